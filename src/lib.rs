@@ -1,0 +1,11 @@
+pub mod config;
+pub mod domain;
+pub mod load;
+pub mod search;
+pub mod server;
+pub mod sim;
+pub mod stats;
+pub mod store;
+pub mod tune;
+pub mod twin;
+pub mod workload;
