@@ -1,0 +1,83 @@
+//! What a worker appends to its candidate's journal.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Fault, Finding, ServerInfo, Trial};
+
+/// One line of a journal.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry<E> {
+    /// Seconds since the Unix epoch.
+    pub at: f64,
+    #[serde(flatten)]
+    pub event: E,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    Starting {
+        memory_utilization: Option<f64>,
+    },
+    Ready {
+        info: ServerInfo,
+        startup_s: f64,
+    },
+    Trial {
+        trial: Box<Trial>,
+    },
+    /// Replaces any earlier finding for the workload.
+    Found {
+        workload: usize,
+        finding: Box<Finding>,
+    },
+    Confirmed {
+        workload: usize,
+        rate: f64,
+    },
+    Warning {
+        text: String,
+    },
+    Fault {
+        fault: Fault,
+    },
+    /// The server ran out of memory and will be given less, which makes it another server: earlier trials no longer count.
+    MemoryLowered {
+        memory_utilization: f64,
+    },
+    Failed {
+        fault: Fault,
+    },
+    /// The user asked for a failed candidate to be tried again.
+    Retry,
+    Profiled {
+        saved: bool,
+    },
+    Stopped {
+        gpu_use: Option<GpuUse>,
+    },
+}
+
+/// What NVML saw while one server ran.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GpuUse {
+    /// On the fullest GPU.
+    pub peak_memory_mib: f64,
+    /// Summed over the GPUs.
+    pub peak_power_w: Option<f64>,
+    /// The share of samples in which heat or a power brake slowed a GPU.
+    pub throttled_share: f64,
+}
+
+/// Why one invocation of `run` or `resume` ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ending {
+    Complete,
+    TimeLimit,
+    Signal(i32),
+    /// Going on would have been pointless, for this reason.
+    Abandoned(String),
+    /// Going on would have mixed results that cannot be compared.
+    Refused(String),
+}

@@ -1,0 +1,68 @@
+//! The seam between the coordinator and a worker: plain data, so that it can cross to another machine.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Candidate, Fit, Stalls};
+
+/// Which loads a search may try.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Loads {
+    #[default]
+    AnyRate,
+    /// These rates in rising order, and then full load if `saturate`.
+    Rates {
+        rates: Vec<f64>,
+        saturate: bool,
+    },
+    AnyUsers,
+    Users(Vec<u32>),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Goal {
+    #[default]
+    Search,
+    Confirm,
+}
+
+/// What to do for one workload. Rates are per replica of the job's candidate.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Task {
+    pub workload: usize,
+    pub goal: Goal,
+    /// A search that ends in the lead confirms at once, to save a start, if that takes less than this many seconds.
+    pub confirm_within_s: f64,
+    pub start_rate: Option<f64>,
+    /// The best other candidate's capacity.
+    pub rate_to_beat: Option<f64>,
+    /// Whether a candidate that is shown to lose may be dropped at once.
+    pub may_prune: bool,
+    /// The fit of the most similar candidate so far.
+    pub prior: Option<Fit>,
+    /// Stalls seen on other candidates. They belong to the host more than to the flags.
+    pub stalls: Stalls,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Job {
+    pub candidate: Candidate,
+    pub tasks: Vec<Task>,
+    /// Where `gpu-memory-utilization: auto` may begin, given what smaller candidates needed.
+    pub memory_ceiling: Option<f64>,
+    /// The vLLM release that the run's earlier results came from.
+    pub version: Option<String>,
+    /// Seconds since the Unix epoch. Searching ends earlier than the job, to leave time for a confirmation.
+    pub search_until: Option<f64>,
+    pub deadline: Option<f64>,
+    /// Whether to record a profiler trace at this rate in place of measuring.
+    pub profile_rate: Option<f64>,
+}
+
+impl Job {
+    /// Whether the machine should be otherwise quiet.
+    pub fn confirms(&self) -> bool {
+        self.tasks.iter().any(|task| task.goal == Goal::Confirm)
+    }
+}

@@ -1,0 +1,32 @@
+//! The nouns that every other folder shares. Times are seconds unless a name says otherwise.
+
+mod candidate;
+mod event;
+mod finding;
+mod fit;
+pub mod flags;
+mod histogram;
+mod job;
+mod record;
+mod seam;
+mod slo;
+mod state;
+mod stop;
+pub mod text;
+mod traffic;
+mod trial;
+
+pub use candidate::Candidate;
+pub use event::{Ending, Entry, Event, GpuUse};
+pub use finding::{Basis, Bottleneck, Estimate, Finding, Status};
+pub use fit::{EngineLimits, Fit, Stalls, StepCost};
+pub use flags::Flags;
+pub use histogram::Histogram;
+pub use job::{Goal, Job, Loads, Task};
+pub use record::{Outcome, Record};
+pub use seam::{Clock, Fault, FaultKind, Measurement, Server, ServerCounts, ServerInfo, Silence, Watch};
+pub use slo::{Limit, Metric, Slo, Statistic};
+pub use state::{CandidateState, WorkloadState};
+pub use stop::Stop;
+pub use traffic::{Shape, Traffic, mix};
+pub use trial::{Judgement, Load, Metrics, Purpose, Trial, TrialPlan, TrialRun, Verdict};

@@ -1,0 +1,61 @@
+//! What is kept of one request.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Metric, Shape};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    /// Still in flight, or cancelled when its trial ended.
+    #[default]
+    Open,
+    Ok,
+    Failed,
+}
+
+/// Latencies count from the scheduled time, so that a late client cannot hide a queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    /// From the start of the trial.
+    pub scheduled_s: f64,
+    /// Spent waiting under a concurrency cap.
+    pub held_s: f32,
+    /// The client's own lateness in sending.
+    pub lag_s: f32,
+    pub ttft_s: f32,
+    pub e2el_s: f32,
+    pub input_tokens: u32,
+    pub output_tokens: u32,
+    /// Leading prompt tokens that an earlier request also had.
+    pub shared_tokens: u32,
+    /// Stream events that carried tokens.
+    pub chunks: u32,
+    pub outcome: Outcome,
+}
+
+impl Record {
+    /// A request just sent; its lengths are those asked for until the server gives its own.
+    pub fn open(scheduled_s: f64, shape: Shape) -> Record {
+        Record {
+            scheduled_s,
+            input_tokens: shape.input,
+            output_tokens: shape.output,
+            shared_tokens: shape.shared,
+            ..Record::default()
+        }
+    }
+
+    pub fn is_ok(&self) -> bool {
+        self.outcome == Outcome::Ok
+    }
+
+    pub fn finished_s(&self) -> f64 {
+        self.scheduled_s + f64::from(self.e2el_s)
+    }
+
+    /// The metric's value, for a request that succeeded.
+    pub fn value(&self, metric: Metric) -> Option<f32> {
+        metric.of(self.ttft_s, self.e2el_s, self.output_tokens).filter(|_| self.is_ok())
+    }
+}

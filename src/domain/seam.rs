@@ -1,0 +1,176 @@
+//! The seam between a worker and its server. Real processes implement it, and so does an engine on a virtual clock.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use super::{Candidate, GpuUse, Histogram, Record, TrialPlan};
+
+/// One instance serves one slot, and is called by one worker at a time. Dropping a call's future cancels it;
+/// only `stop` may follow that.
+#[allow(async_fn_in_trait)]
+pub trait Server {
+    /// Returns once the server is ready and is known to be ours.
+    async fn start(&mut self, candidate: &Candidate) -> Result<ServerInfo, Fault>;
+
+    /// Sends one real request of the workload.
+    async fn probe(&mut self, workload: usize) -> Result<(), Fault>;
+
+    /// Waits until the server is idle, and empties its prefix cache.
+    async fn reset(&mut self) -> Result<(), Fault>;
+
+    /// Primes the shared prefixes, then sends load until the plan is exhausted or `watch` ends it.
+    async fn run(&mut self, plan: &TrialPlan, watch: Watch<'_>) -> Result<Measurement, Fault>;
+
+    /// Switches vLLM's profiler on or off.
+    async fn profile(&mut self, _on: bool) -> Result<(), Fault> {
+        Err(Fault::new(FaultKind::Refused, "this server has no profiler"))
+    }
+
+    /// Takes what has been worth a warning since the last call.
+    fn take_warnings(&mut self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Returns once every process is gone. Does nothing if none was started.
+    async fn stop(&mut self) -> Option<GpuUse>;
+}
+
+/// Sees a trial's records as they arrive, and returns true to end it.
+pub type Watch<'a> = &'a mut dyn FnMut(&Measurement) -> bool;
+
+/// Wall-clock time that advances with tokio's clock, which tests pause.
+#[derive(Clone, Copy, Debug)]
+pub struct Clock {
+    origin: Instant,
+    origin_epoch_s: f64,
+}
+
+impl Default for Clock {
+    fn default() -> Clock {
+        let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        Clock { origin: Instant::now(), origin_epoch_s: since_epoch.as_secs_f64() }
+    }
+}
+
+impl Clock {
+    /// Seconds since the Unix epoch.
+    pub fn now(&self) -> f64 {
+        self.origin_epoch_s + self.origin.elapsed().as_secs_f64()
+    }
+
+    /// Never returns without a deadline.
+    pub async fn reach(&self, deadline: Option<f64>) {
+        match deadline.and_then(|deadline| Duration::try_from_secs_f64((deadline - self.now()).max(0.0)).ok()) {
+            Some(left) => tokio::time::sleep(left).await,
+            None => std::future::pending().await,
+        }
+    }
+}
+
+/// What a started server says about itself. What it does not say is absent.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ServerInfo {
+    pub version: Option<String>,
+    pub max_seqs: Option<u32>,
+    pub max_tokens: Option<u32>,
+    pub max_model_len: Option<u32>,
+    pub kv_tokens: Option<u64>,
+    pub block_size: Option<u32>,
+    pub host: Option<String>,
+    /// The devices given to it.
+    pub gpus: Vec<String>,
+    pub gpu_model: Option<String>,
+    pub driver: Option<String>,
+}
+
+/// The server's own view of one trial.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ServerCounts {
+    pub prompt_tokens: Option<f64>,
+    pub cache_queries: Option<f64>,
+    pub cache_hits: Option<f64>,
+    pub preemptions: Option<f64>,
+    pub peak_running: Option<f64>,
+    pub peak_waiting: Option<f64>,
+    /// From 0 to 1.
+    pub peak_kv_usage: Option<f64>,
+    pub mean_step_tokens: Option<f64>,
+    /// Tokens a step under speculative decoding.
+    pub acceptance_length: Option<f64>,
+    /// Summed over the candidate's GPUs.
+    pub mean_power_w: Option<f64>,
+}
+
+/// A stretch in which requests were decoding and no token arrived.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Silence {
+    pub start_s: f64,
+    pub length_s: f32,
+}
+
+impl Silence {
+    /// Adds itself to a trial's longest silences, which stay in order of falling length.
+    pub fn keep_if_long(self, longest: &mut Vec<Silence>) {
+        const KEPT: usize = 48;
+        if longest.get(KEPT - 1).is_none_or(|shortest| shortest.length_s < self.length_s) {
+            longest.truncate(KEPT - 1);
+            longest.insert(longest.partition_point(|kept| kept.length_s >= self.length_s), self);
+        }
+    }
+}
+
+/// Everything seen in one trial so far.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Measurement {
+    /// In the order of the schedule. Stored in a file of their own.
+    #[serde(skip)]
+    pub records: Vec<Record>,
+    pub elapsed_s: f64,
+    pub completed: usize,
+    pub failed: usize,
+    pub gaps: Histogram,
+    pub silences: Vec<Silence>,
+    /// The longest time for which the client itself did not run.
+    pub client_pause_s: f64,
+    /// Requests whose token counts are estimates, because the server sent no usage.
+    pub estimated: usize,
+    /// Output tokens asked of the requests that succeeded, and prompt tokens sent in them.
+    pub asked_output: u64,
+    pub sent_input: u64,
+    pub first_error: Option<String>,
+    pub counts: ServerCounts,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FaultKind {
+    /// The process ended, or its engine did.
+    Crash,
+    /// No token came for the stall time-out.
+    Hang,
+    OutOfMemory,
+    PortTaken,
+    /// Another try would end the same way, because of this candidate's limits or sizes.
+    Refused,
+    /// Another try would end the same way, and other candidates may well share the cause.
+    SetUp,
+    /// The server is not the release that the run began with. That is no fault of the candidate.
+    Changed,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Fault {
+    pub kind: FaultKind,
+    pub message: String,
+    /// The lines of the server's log around the cause.
+    pub log_excerpt: Option<String>,
+}
+
+impl Fault {
+    pub fn new(kind: FaultKind, message: impl Into<String>) -> Fault {
+        Fault { kind, message: message.into(), log_excerpt: None }
+    }
+}

@@ -1,0 +1,105 @@
+//! A candidate's journal, folded into where it stands.
+
+use std::collections::BTreeMap;
+
+use super::{Entry, Event, Fault, FaultKind, Finding, GpuUse, ServerInfo, Trial};
+
+#[derive(Clone, Debug, Default)]
+pub struct WorkloadState {
+    pub finding: Option<Finding>,
+    /// The rate at which it passed its confirmation.
+    pub confirmed: Option<f64>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct CandidateState {
+    pub starts: usize,
+    /// Each start that became ready, with the seconds it took.
+    pub ready: Vec<(ServerInfo, f64)>,
+    pub memory_utilization: Option<f64>,
+    pub trials: Vec<Trial>,
+    /// How many of the first trials were run with a memory utilisation that later proved too high.
+    pub superseded: usize,
+    pub workloads: BTreeMap<usize, WorkloadState>,
+    pub warnings: Vec<String>,
+    pub faults: Vec<Fault>,
+    /// Crashes and hangs since the last retry.
+    pub breakdowns: usize,
+    pub failure: Option<Fault>,
+    pub profiled: Option<bool>,
+    pub gpu_use: Option<GpuUse>,
+    /// Seconds for which it held a server, and how many of them went on starting one.
+    pub server_s: f64,
+    pub starting_s: f64,
+    /// When the last entry was written, if a server was up then, and whether that one was still starting.
+    holding: Option<(f64, bool)>,
+}
+
+impl CandidateState {
+    pub fn apply(&mut self, entry: Entry<Event>) {
+        // A start that follows no stop follows a kill, and the time in between was not spent on a server.
+        if let Some((since, starting)) =
+            self.holding.filter(|_| !matches!(entry.event, Event::Starting { .. } | Event::Retry))
+        {
+            self.server_s += entry.at - since;
+            self.starting_s += if starting { entry.at - since } else { 0.0 };
+            self.holding = Some((entry.at, starting));
+        }
+        match entry.event {
+            Event::Starting { memory_utilization } => {
+                self.starts += 1;
+                self.memory_utilization = memory_utilization;
+                self.holding = Some((entry.at, true));
+            }
+            Event::Ready { info, startup_s } => {
+                self.ready.push((info, startup_s));
+                self.holding = Some((entry.at, false));
+            }
+            Event::Trial { trial } => self.trials.push(*trial),
+            Event::Found { workload, finding } => {
+                self.workloads.insert(workload, WorkloadState { finding: Some(*finding), confirmed: None });
+            }
+            Event::Confirmed { workload, rate } => self.workloads.entry(workload).or_default().confirmed = Some(rate),
+            Event::Warning { text } => self.warnings.push(text),
+            Event::Fault { fault } => {
+                self.breakdowns += usize::from(!matches!(fault.kind, FaultKind::PortTaken | FaultKind::Changed));
+                self.faults.push(fault);
+            }
+            Event::MemoryLowered { memory_utilization } => {
+                self.memory_utilization = Some(memory_utilization);
+                self.superseded = self.trials.len();
+                self.workloads.clear();
+                self.breakdowns = self.breakdowns.saturating_sub(1);
+            }
+            Event::Failed { fault } => self.failure = Some(fault),
+            Event::Retry => (self.failure, self.breakdowns, self.holding) = (None, 0, None),
+            Event::Profiled { saved } => self.profiled = Some(saved),
+            Event::Stopped { gpu_use } => {
+                self.gpu_use = gpu_use.or(self.gpu_use.take());
+                self.holding = None;
+            }
+        }
+    }
+
+    pub fn finding(&self, workload: usize) -> Option<&Finding> {
+        self.workloads.get(&workload)?.finding.as_ref()
+    }
+
+    pub fn confirmed(&self, workload: usize) -> Option<f64> {
+        self.workloads.get(&workload)?.confirmed
+    }
+
+    /// The trials that count for a workload.
+    pub fn trials_of(&self, workload: usize) -> impl DoubleEndedIterator<Item = &Trial> + Clone {
+        self.trials[self.superseded..].iter().filter(move |trial| trial.plan.workload == workload)
+    }
+
+    /// What the latest start said.
+    pub fn info(&self) -> Option<&ServerInfo> {
+        self.ready.last().map(|(info, _)| info)
+    }
+
+    pub fn startup_s(&self) -> Option<f64> {
+        self.ready.last().map(|(_, seconds)| *seconds)
+    }
+}

@@ -1,0 +1,172 @@
+//! One load run: what was planned, what was seen and how it was judged.
+
+use std::fmt;
+
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use super::{Measurement, ServerCounts, text};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Load {
+    /// Open loop, in requests a second.
+    Rate(f64),
+    /// Closed loop: this many users, each sending again as soon as it is answered.
+    Users(u32),
+    /// The rate `inf`: a closed loop of enough requests to keep a queue at the server.
+    Saturate(u32),
+}
+
+impl Load {
+    pub fn rate(self) -> Option<f64> {
+        if let Load::Rate(rate) = self { Some(rate) } else { None }
+    }
+
+    /// How many requests a closed loop keeps in flight.
+    pub fn in_flight(self) -> Option<u32> {
+        match self {
+            Load::Rate(_) => None,
+            Load::Users(users) | Load::Saturate(users) => Some(users),
+        }
+    }
+}
+
+impl fmt::Display for Load {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Load::Rate(rate) => write!(f, "{} req/s", text::figure(*rate)),
+            Load::Users(users) => f.write_str(&text::count(*users as usize, "user")),
+            Load::Saturate(_) => f.write_str("full load"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    /// Short requests that let the server compile and allocate. Never recorded.
+    WarmUp,
+    /// One request at a time: the best latency there can be.
+    Alone,
+    /// Evidence for the twin.
+    Calibrate,
+    /// Runs until its own verdict is clear.
+    Decide,
+    /// The winner's long trial on a fresh seed.
+    Confirm,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TrialPlan {
+    /// Index into the sweep's workloads.
+    pub workload: usize,
+    pub purpose: Purpose,
+    pub load: Load,
+    pub seed: u64,
+    /// The trial may pass once this many requests have been judged.
+    pub min_requests: usize,
+    /// It ends, whatever the verdict, once this many have been.
+    pub max_requests: usize,
+    /// With a value, exactly this many requests are sent and all are awaited.
+    pub send_exactly: Option<usize>,
+    pub max_s: f64,
+    /// The expected ramp, during which gaps between chunks are not counted.
+    pub ramp_s: f64,
+}
+
+impl TrialPlan {
+    /// A run of exactly `requests` requests.
+    pub fn counted(workload: usize, purpose: Purpose, load: Load, seed: u64, requests: usize) -> TrialPlan {
+        TrialPlan {
+            workload,
+            purpose,
+            load,
+            seed,
+            min_requests: requests,
+            max_requests: requests,
+            send_exactly: Some(requests),
+            max_s: f64::MAX,
+            ramp_s: 0.0,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Pass,
+    Fail,
+    #[default]
+    Undecided,
+    /// The trial says nothing about the budget: no request succeeded, or the server or the client broke down.
+    Error,
+}
+
+impl Verdict {
+    pub fn name(self) -> &'static str {
+        ["pass", "fail", "undecided", "error"][self as usize]
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Judgement {
+    pub verdict: Verdict,
+    /// Requests in the steady window.
+    pub judged: usize,
+    /// The largest ratio of an observed latency to its limit: 1 is exactly on budget.
+    pub strain: Option<f64>,
+    /// The key of the limit with that ratio, or `error-rate`.
+    pub binding: Option<String>,
+    /// Whether the backlog grew by more than chance explains.
+    pub growing: bool,
+    /// Whether more requests failed than the budget allows.
+    pub erring: bool,
+    /// Whether a percentile of the budget rests on fewer than one request beyond it.
+    pub under_sampled: bool,
+    /// Arrivals a second in the steady window.
+    pub arrival_rate: f64,
+    /// Completions a second in the steady window, and that figure's relative standard error.
+    pub throughput: f64,
+    pub throughput_error: f64,
+    pub mean_e2el_s: f64,
+}
+
+impl Judgement {
+    /// Whether what was observed is within the budget, however uncertain.
+    pub fn within_budget(&self) -> bool {
+        self.judged > 0
+            && self.verdict != Verdict::Error
+            && !self.growing
+            && !self.erring
+            && self.strain.is_none_or(|strain| strain <= 1.0)
+    }
+}
+
+/// Figures under `vllm bench serve`'s names. What was not measured is absent.
+pub type Metrics = IndexMap<String, f64>;
+
+/// A finished trial, as the journal holds it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Trial {
+    /// Counts from 1 within the candidate, and names the file of records.
+    pub number: usize,
+    pub plan: TrialPlan,
+    pub judgement: Judgement,
+    pub duration_s: f64,
+    pub completed: usize,
+    pub failed: usize,
+    pub cancelled: usize,
+    /// Whether the client could not keep to the schedule.
+    pub client_limited: bool,
+    pub metrics: Metrics,
+    pub counts: ServerCounts,
+    pub note: Option<String>,
+}
+
+/// A trial with its records.
+#[derive(Clone, Debug)]
+pub struct TrialRun {
+    pub trial: Trial,
+    pub measurement: Measurement,
+}
