@@ -1,0 +1,112 @@
+//! What one candidate's search is given, and the trials that it can plan from that.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::domain::{EngineLimits, Load, Loads, Purpose, Slo, Task, Traffic, Trial, TrialPlan, mix};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Strategy {
+    #[default]
+    Grid,
+    Guided,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub loads: Loads,
+    /// The half-width, as a share, at which a contender's interval is narrow enough.
+    pub tolerance: f64,
+    pub strategy: Strategy,
+    pub max_trial_s: f64,
+    pub seed: u64,
+}
+
+impl Default for Settings {
+    fn default() -> Settings {
+        Settings { loads: Loads::AnyRate, tolerance: 0.05, strategy: Strategy::Grid, max_trial_s: 600.0, seed: 0 }
+    }
+}
+
+/// A workload with its budget.
+#[derive(Clone, Debug)]
+pub struct Bench {
+    pub slo: Slo,
+    pub traffic: Arc<Traffic>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Context {
+    pub settings: Settings,
+    pub bench: Bench,
+    pub task: Task,
+    /// Absent if the server does not tell, as behind a gateway. There is no twin then.
+    pub limits: Option<EngineLimits>,
+    pub startup_s: f64,
+    /// Until the job's deadline.
+    pub time_left_s: f64,
+}
+
+/// No trial holds more requests than this, which bounds a run's memory.
+pub(super) const MOST_REQUESTS: usize = 100_000;
+
+impl Context {
+    pub(super) fn slo(&self) -> &Slo {
+        &self.bench.slo
+    }
+
+    /// A trial's seed follows from its place among the candidate's trials, so that candidates face the same arrivals.
+    pub(super) fn seed(&self, purpose: Purpose, trials: &[&Trial]) -> u64 {
+        let alike = |other: Purpose| {
+            other == purpose || [other, purpose].iter().all(|p| matches!(p, Purpose::Calibrate | Purpose::Decide))
+        };
+        let place = trials.iter().filter(|trial| alike(trial.plan.purpose)).count() as u64;
+        let family = if purpose == Purpose::Decide { Purpose::Calibrate } else { purpose };
+        mix(mix(self.settings.seed, family as u64), place)
+    }
+
+    pub(super) fn plan(&self, purpose: Purpose, load: Load, requests: (usize, usize), trials: &[&Trial]) -> TrialPlan {
+        let allowance = if purpose == Purpose::Confirm { 2.0 } else { 1.0 };
+        TrialPlan {
+            workload: self.task.workload,
+            purpose,
+            load,
+            seed: self.seed(purpose, trials),
+            min_requests: requests.0.min(MOST_REQUESTS),
+            max_requests: requests.1.min(MOST_REQUESTS),
+            send_exactly: None,
+            max_s: (allowance * self.settings.max_trial_s).min(0.9 * self.time_left_s),
+            ramp_s: 1.5 * latency_s(trials),
+        }
+    }
+
+    /// A trial that runs until its verdict is clear, or until more requests could not narrow the answer usefully.
+    pub(super) fn deciding(&self, load: Load, trials: &[&Trial]) -> TrialPlan {
+        let in_flight = load.in_flight().map_or_else(|| load.rate().unwrap_or(0.0) * latency_s(trials), f64::from);
+        let fewest = match load {
+            Load::Rate(_) => (6.0 * in_flight).max(80.0),
+            _ => (3.0 * in_flight).max(30.0),
+        };
+        // The rate that n random arrivals really offer is only known to 1 / sqrt(n).
+        let enough = (1.5 / self.settings.tolerance.powi(2)).min(20.0 * fewest).max(2.0 * fewest);
+        self.plan(Purpose::Decide, load, (fewest as usize, enough as usize), trials)
+    }
+
+    /// Whether a capacity of at most `high` is clearly below the best so far.
+    pub(super) fn loses(&self, high: f64) -> bool {
+        self.task.rate_to_beat.is_some_and(|best| high < 0.97 * best)
+    }
+}
+
+/// The workload's own time scale: the mean latency of the latest trial that was not overloaded.
+pub(super) fn latency_s(trials: &[&Trial]) -> f64 {
+    let calm = |trial: &&&Trial| trial.judgement.within_budget() || trial.plan.purpose == Purpose::Alone;
+    trials.iter().rev().find(calm).map_or(0.0, |trial| trial.judgement.mean_e2el_s).max(1e-3)
+}
+
+/// The trials of open-loop load, with their rates.
+pub(super) fn rated<'a>(trials: &[&'a Trial]) -> Vec<(f64, &'a Trial)> {
+    trials.iter().filter_map(|trial| Some((trial.plan.load.rate()?, *trial))).collect()
+}

@@ -1,0 +1,25 @@
+//! Which load next, which candidate next, and the ranking. Pure.
+
+mod alone;
+mod bracket;
+mod calibration;
+mod candidate;
+mod confirm;
+mod context;
+mod gauges;
+mod guided_rate;
+mod listed;
+mod neighbours;
+mod planner;
+mod rank;
+mod saturation;
+mod stopper;
+mod users;
+
+pub use candidate::{CandidateSearch, Step};
+pub use confirm::CONFIRM_REQUESTS;
+pub use context::{Bench, Context, Settings, Strategy};
+pub use neighbours::{Edge, edges};
+pub use planner::{Hint, Planner};
+pub use rank::{best_trial, ranking, tied};
+pub use stopper::Stopper;

@@ -1,0 +1,75 @@
+//! The order of the candidates, and which are tied with the best.
+
+use crate::domain::{Candidate, CandidateState, Estimate, Purpose, Trial, Verdict, flags};
+use crate::stats::Z90;
+
+/// Rates this close count as equal, and latency decides.
+const EQUAL_RATE: f64 = 0.01;
+/// Latencies this close count as equal, and the smaller limits decide.
+const EQUAL_LATENCY: f64 = 0.10;
+const TIE: f64 = 0.03;
+
+struct Standing {
+    index: usize,
+    rate_per_gpu: f64,
+    latency_s: f64,
+    limits: [u64; 2],
+}
+
+/// The indices of the candidates that have a rank, best first.
+pub fn ranking(candidates: &[Candidate], states: &[CandidateState], workload: usize) -> Vec<usize> {
+    let standing = |(index, (candidate, state)): (usize, (&Candidate, &CandidateState))| {
+        let estimate = state.finding(workload).filter(|_| state.failure.is_none())?.ranked()?;
+        // The confirmation is left out, so that the order does not depend on who has had one.
+        let searched = state
+            .trials_of(workload)
+            .filter(|trial| matches!(trial.plan.purpose, Purpose::Calibrate | Purpose::Decide));
+        let distance = |trial: &&Trial| (trial.judgement.arrival_rate / estimate.rate).ln().abs();
+        let nearest = searched.min_by(|a, b| distance(a).total_cmp(&distance(b)));
+        Some(Standing {
+            index,
+            rate_per_gpu: estimate.rate / f64::from(candidate.gpus()),
+            latency_s: nearest.map_or(0.0, |trial| trial.judgement.mean_e2el_s),
+            limits: [flags::MAX_SEQS, flags::MAX_TOKENS].map(|flag| candidate.number(flag).unwrap_or(u64::MAX)),
+        })
+    };
+    let mut left: Vec<Standing> = candidates.iter().zip(states).enumerate().filter_map(standing).collect();
+    left.sort_by(|a, b| b.rate_per_gpu.total_cmp(&a.rate_per_gpu));
+    let mut order = Vec::with_capacity(left.len());
+    while let Some(top) = left.first() {
+        let equal =
+            &left[..left.partition_point(|other| other.rate_per_gpu >= (1.0 - EQUAL_RATE) * top.rate_per_gpu).max(1)];
+        let quickest = equal.iter().map(|standing| standing.latency_s).fold(f64::INFINITY, f64::min);
+        let quick =
+            equal.iter().enumerate().filter(|(_, standing)| standing.latency_s <= (1.0 + EQUAL_LATENCY) * quickest);
+        let place = quick.min_by_key(|(_, standing)| standing.limits).map_or(0, |(place, _)| place);
+        order.push(left.remove(place).index);
+    }
+    order
+}
+
+/// Whether a candidate is within 3% of the best or cannot be told from it. Each comes with its number of GPUs.
+///
+/// Candidates face the same arrivals and share their forecasts' luck, so only their own errors blur the difference.
+pub fn tied(best: (&Estimate, u32), other: (&Estimate, u32)) -> bool {
+    let share = other.0.rate / f64::from(other.1) / (best.0.rate / f64::from(best.1));
+    share >= 1.0 - TIE || -share.ln() <= Z90 * best.0.own_error.hypot(other.0.own_error)
+}
+
+/// The trial whose figures stand for a candidate: the busiest that passed, or else that stayed within the budget.
+pub fn best_trial(state: &CandidateState, workload: usize) -> Option<&Trial> {
+    let loaded = || {
+        state
+            .trials_of(workload)
+            .filter(|trial| trial.plan.purpose != Purpose::Alone && trial.judgement.within_budget())
+    };
+    let busiest = |a: &&Trial, b: &&Trial| {
+        let load = |trial: &Trial| trial.plan.load.rate().unwrap_or(trial.judgement.throughput);
+        load(a).total_cmp(&load(b))
+    };
+    let rate = state.finding(workload)?.estimate.as_ref()?.rate;
+    // A pass at a light load says less about the candidate than an undecided trial near its capacity.
+    let passed =
+        loaded().filter(|trial| trial.judgement.verdict == Verdict::Pass && trial.judgement.throughput >= 0.7 * rate);
+    passed.max_by(busiest).or_else(|| loaded().max_by(busiest))
+}

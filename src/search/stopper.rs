@@ -1,0 +1,55 @@
+//! Ends a trial as soon as it has told what it was run for.
+
+use crate::domain::{Measurement, Purpose, Slo, TrialPlan, Verdict};
+use crate::stats::{judge, steady_window};
+
+/// A failure seen in fewer requests than this may be one bad moment.
+const FEWEST_TO_FAIL: usize = 20;
+/// A trial with this many requests unanswered has no chance, and must not exhaust the client.
+const MOST_IN_FLIGHT: usize = 20_000;
+
+pub struct Stopper<'a> {
+    plan: TrialPlan,
+    slo: &'a Slo,
+    next_look: usize,
+}
+
+impl<'a> Stopper<'a> {
+    pub fn new(plan: TrialPlan, slo: &'a Slo) -> Stopper<'a> {
+        Stopper { plan, slo, next_look: 1 }
+    }
+
+    pub fn should_stop(&mut self, measurement: &Measurement) -> bool {
+        let plan = &self.plan;
+        let finished = measurement.completed + measurement.failed;
+        let swamped = plan.load.rate().is_some() && measurement.records.len() - finished > MOST_IN_FLIGHT;
+        if plan.send_exactly.is_some() {
+            return false;
+        } else if swamped || (measurement.elapsed_s >= plan.max_s && finished > 0) {
+            return true;
+        } else if finished < self.next_look {
+            return false;
+        }
+        // Looking at growing intervals keeps the work linear, and limits how often chance gets to decide.
+        let judged = steady_window(measurement, plan).len();
+        let to_goal = [plan.min_requests, plan.max_requests]
+            .into_iter()
+            .find_map(|goal| goal.checked_sub(judged).filter(|left| *left > 0));
+        self.next_look = finished + (finished / 5).min(to_goal.unwrap_or(0)).max(1 + finished / 100);
+
+        let judgement = judge(measurement, plan, self.slo);
+        // The twin learns from a trial that is somewhat over budget as much as from any other.
+        let far_over = judgement.growing || judgement.erring || judgement.strain.is_some_and(|strain| strain > 1.5);
+        match judgement.verdict {
+            _ if judged >= plan.max_requests => true,
+            Verdict::Error => measurement.failed >= FEWEST_TO_FAIL,
+            Verdict::Fail => {
+                judged >= FEWEST_TO_FAIL
+                    && (far_over || plan.purpose != Purpose::Calibrate)
+                    && (far_over || 2 * judged >= plan.min_requests)
+            }
+            Verdict::Pass => judged >= plan.min_requests,
+            Verdict::Undecided => false,
+        }
+    }
+}
