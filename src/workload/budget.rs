@@ -1,0 +1,75 @@
+//! Synthetic lengths, fitted to the context.
+
+use std::fmt;
+
+use anyhow::{Result, bail};
+
+use super::spec::{Length, Prefix, WorkloadSpec};
+
+/// Shortest and longest lengths. The input is the whole prompt, shared prefix included.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TokenBudget {
+    pub input: (u32, u32),
+    pub output: (u32, u32),
+    pub prefix: Prefix,
+}
+
+impl TokenBudget {
+    pub fn new(spec: &WorkloadSpec, context: Option<u32>) -> Result<TokenBudget> {
+        let Some(Length::Between(shortest, longest)) = spec.output else {
+            bail!("output-len needs a number or a range")
+        };
+        let input = match (spec.input, context) {
+            (Some(Length::Between(shortest, longest)), _) => (shortest, longest),
+            (Some(Length::Max), Some(context)) if context > longest => (context - longest, context - longest),
+            (Some(Length::Max), Some(context)) => {
+                bail!(
+                    "output-len {longest} leaves no room for a prompt in the context of {context} tokens; lower it or raise max-model-len"
+                )
+            }
+            (Some(Length::Max), None) => {
+                bail!(
+                    "`input-len: max` needs the context length, and the model's config could not be read; set max-model-len under server.args"
+                )
+            }
+            (None, _) => bail!("the workload needs input-len or a dataset"),
+        };
+        let budget = TokenBudget { input, output: (shortest, longest), prefix: spec.prefix };
+        if let Some(misfit) = context.and_then(|context| budget.misfit(context)) {
+            bail!(misfit);
+        }
+        Ok(budget)
+    }
+
+    pub fn longest(&self) -> u32 {
+        self.input.1 + self.output.1
+    }
+
+    /// Why the lengths do not fit a context, and what would.
+    pub fn misfit(&self, context: u32) -> Option<String> {
+        let (input, output, total) = (self.input.1, self.output.1, self.longest());
+        let mut cures = Vec::new();
+        cures.extend(context.checked_sub(output).filter(|room| *room > 0).map(|room| format!("input-len {room}")));
+        cures.extend(context.checked_sub(input).filter(|room| *room > 0).map(|room| format!("output-len {room}")));
+        cures.push(format!("max-model-len {total}"));
+        (total > context).then(|| {
+            format!("input-len {input} + output-len {output} = {total} tokens, more than the context of {context}; {} would fit", cures.join(", or "))
+        })
+    }
+}
+
+impl fmt::Display for TokenBudget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let range = |(low, high): (u32, u32)| Length::Between(low, high);
+        let prefix = (self.prefix.of(self.input.0), self.prefix.of(self.input.1));
+        let unique = (self.input.0 - prefix.0, self.input.1 - prefix.1);
+        write!(
+            f,
+            "{} in ({} shared prefix + {} unique) + {} out",
+            range(self.input),
+            range(prefix),
+            range(unique),
+            range(self.output)
+        )
+    }
+}

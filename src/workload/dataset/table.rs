@@ -1,0 +1,145 @@
+//! CSV files of lengths: Azure's and BurstGPT's traces, and any other with named columns.
+
+use std::io::{BufRead, Read};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use csv::{ByteRecord, ReaderBuilder};
+
+use super::times::Times;
+use super::{Dataset, Role, Row, token_count};
+use crate::domain::text;
+use crate::workload::Columns;
+
+/// Titles and notes may fill this many rows above the header.
+const MOST_TITLE_ROWS: usize = 50;
+/// A row is refused before it can grow beyond this, as after an unclosed quote.
+const MOST_ROW_BYTES: u64 = 16 << 20;
+
+struct Header {
+    delimiter: u8,
+    /// How many records come before the data.
+    rows: usize,
+    width: usize,
+    input: usize,
+    output: Option<usize>,
+    time: Option<usize>,
+}
+
+fn builder(delimiter: u8) -> ReaderBuilder {
+    let mut builder = ReaderBuilder::new();
+    builder.delimiter(delimiter).has_headers(false).flexible(true);
+    builder
+}
+
+/// The header is the first row that, under some separator, has a column of input lengths.
+fn find_header(opening: &[u8], columns: &Columns) -> Result<Header> {
+    for delimiter in *b",;\t|" {
+        for (row, record) in builder(delimiter)
+            .from_reader(opening)
+            .byte_records()
+            .map_while(Result::ok)
+            .take(MOST_TITLE_ROWS)
+            .enumerate()
+        {
+            let names: Vec<String> = record.iter().map(|name| String::from_utf8_lossy(name).into_owned()).collect();
+            let playing = |role: Role| {
+                (0..names.len()).filter(|index| role.is_played_by(&names[*index], columns)).collect::<Vec<_>>()
+            };
+            let (inputs, outputs, times) = (playing(Role::Input), playing(Role::Output), playing(Role::Time));
+            // Under the wrong separator a whole header is one cell, which must not pass for a column.
+            let Some(&input) = inputs.first().filter(|_| names.len() > 1 || !names[0].contains([',', ';', '\t', '|']))
+            else {
+                continue;
+            };
+            for (role, found, named) in [
+                ("input", &inputs, &columns.input),
+                ("output", &outputs, &columns.output),
+                ("time", &times, &columns.time),
+            ] {
+                if let [first, second, ..] = found[..] {
+                    bail!(
+                        "both `{}` and `{}` could be the {role} column; name one as workload.columns.{role}",
+                        names[first],
+                        names[second]
+                    );
+                } else if let Some(named) = named.as_ref().filter(|_| found.is_empty()) {
+                    bail!("it has no column `{named}`; its columns are {}", names.join(", "));
+                }
+            }
+            return Ok(Header {
+                delimiter,
+                rows: row + 1,
+                width: names.len(),
+                input,
+                output: outputs.first().copied(),
+                time: times.first().copied(),
+            });
+        }
+    }
+    let first_line = String::from_utf8_lossy(opening.trim_ascii_start())
+        .lines()
+        .next()
+        .map(|line| text::excerpt(line, 120))
+        .unwrap_or_default();
+    let wanted = columns.input.as_ref().map_or("of input lengths".to_owned(), |name| format!("`{name}`"));
+    Err(anyhow!(
+        "no column {wanted} was found; it begins `{first_line}`. Name the columns with `columns: {{input: NAME, output: NAME}}`"
+    ))
+}
+
+pub fn read(source: &mut dyn BufRead, opening: &[u8], columns: &Columns, dataset: &mut Dataset) -> Result<()> {
+    let header = find_header(opening, columns)?;
+    dataset.format = "CSV of lengths";
+    let mut reader = builder(header.delimiter).from_reader(source.take(MOST_ROW_BYTES));
+    let (mut record, mut times) = (ByteRecord::new(), Times::default());
+    let mut seen = 0;
+    while reader.read_byte_record(&mut record)? {
+        let line = record.position().map_or(0, csv::Position::line);
+        ensure!(
+            reader.get_ref().limit() > 0,
+            "line {line} runs on for more than {} MiB; is a quote left open?",
+            MOST_ROW_BYTES >> 20
+        );
+        reader.get_mut().set_limit(MOST_ROW_BYTES);
+        seen += 1;
+        let cell = |index: usize| String::from_utf8_lossy(record.get(index).unwrap_or_default());
+        let filled = record.iter().filter(|cell| !cell.trim_ascii().is_empty()).count();
+        // Joined files repeat their header.
+        if seen <= header.rows
+            || filled == 0
+            || (cell(header.input).parse::<u32>().is_err() && Role::Input.is_played_by(&cell(header.input), columns))
+        {
+            continue;
+        }
+        let mut parse = || -> Result<Option<Row>> {
+            let overflows = record.iter().skip(header.width).any(|cell| !cell.trim_ascii().is_empty());
+            ensure!(
+                !overflows,
+                "it has {} cells under {} columns; is a separator inside a value unquoted?",
+                record.len(),
+                header.width
+            );
+            let first = cell(0).trim().to_lowercase();
+            ensure!(
+                !["total", "totals", "sum", "grand total"].contains(&first.as_str()),
+                "it is a row of totals, not a request; delete it"
+            );
+            let (input, output) =
+                (token_count(&cell(header.input))?, header.output.map_or(Ok(0), |index| token_count(&cell(index)))?);
+            if input == 0 {
+                return Ok(None);
+            }
+            let at_s = header.time.map_or(Ok(0.0), |index| times.read(&cell(index)))?;
+            Ok(Some(Row { input, output, at_s, ..Row::default() }))
+        };
+        match parse().with_context(|| format!("line {line}"))? {
+            None => dataset.empty += 1,
+            Some(row) => {
+                if !dataset.push(row, None) {
+                    break;
+                }
+            }
+        }
+    }
+    times.settle(&mut dataset.rows)
+}

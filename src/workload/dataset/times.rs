@@ -1,0 +1,108 @@
+//! A trace's times, as numbers or as dates in the common spellings. Only the gaps between them matter.
+
+use anyhow::{Result, anyhow, bail};
+use jiff::Timestamp;
+use jiff::civil::{Date, Time};
+use jiff::tz::TimeZone;
+
+use super::Row;
+use crate::domain::text;
+
+const NAMED_MONTHS: [&str; 8] =
+    ["%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%Y%m%d"];
+const CLOCKS: [&str; 4] = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p"];
+
+/// Reads one column. A date such as 01/02/2024 is kept in both readings until the column shows which is meant.
+#[derive(Default)]
+pub struct Times {
+    /// For each row, the time with the month first; absent once that reading has proved impossible.
+    month_first: Vec<Option<f64>>,
+    day_first_impossible: bool,
+    example: Option<String>,
+}
+
+impl Times {
+    /// Seconds from any fixed origin, with the day first where that is open.
+    pub fn read(&mut self, cell: &str) -> Result<f64> {
+        let cell = cell.trim();
+        let unreadable = || {
+            anyhow!(
+                "`{}` is not a time; write a number, or a date such as 2024-03-01 18:15:46.5",
+                text::excerpt(cell, 40)
+            )
+        };
+        let (day_first, month_first) = readings(cell).ok_or_else(unreadable)?;
+        self.day_first_impossible |= day_first.is_none();
+        self.month_first.push(month_first);
+        if day_first != month_first {
+            self.example.get_or_insert_with(|| cell.to_owned());
+        }
+        day_first.or(month_first).ok_or_else(unreadable)
+    }
+
+    pub fn settle(self, rows: &mut [Row]) -> Result<()> {
+        let Some(example) = self.example else { return Ok(()) };
+        match self.month_first.into_iter().collect::<Option<Vec<f64>>>() {
+            None if self.day_first_impossible => {
+                bail!("its dates mix day/month and month/day; write them as 2024-03-01")
+            }
+            None => {}
+            Some(times) if self.day_first_impossible => {
+                rows.iter_mut().zip(times).for_each(|(row, time)| row.at_s = time)
+            }
+            Some(times) => {
+                let shift = times[0] - rows[0].at_s;
+                if rows.iter().zip(times).any(|(row, time)| (time - row.at_s - shift).abs() > 1.0) {
+                    bail!(
+                        "`{example}` could be day/month or month/day, and the gaps differ; write dates as 2024-03-01"
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn readings(cell: &str) -> Option<(Option<f64>, Option<f64>)> {
+    let plain = cell
+        .parse::<f64>()
+        .ok()
+        .or_else(|| cell.replacen(',', ".", 1).parse().ok())
+        .filter(|number| number.is_finite());
+    if let Some(seconds) = plain.or_else(|| Some(cell.parse::<Timestamp>().ok()?.as_duration().as_secs_f64())) {
+        return Some((Some(seconds), Some(seconds)));
+    }
+    let cell = cell.trim_end_matches(" UTC");
+    let hours_end = cell.find(':').unwrap_or(cell.len());
+    let clock_start = if hours_end == cell.len() {
+        hours_end
+    } else {
+        cell[..hours_end].trim_end_matches(|c: char| c.is_ascii_digit()).len()
+    };
+    let (date, clock) =
+        (cell[..clock_start].trim_end_matches([' ', 'T', 't', ',']), cell[clock_start..].replace(',', "."));
+    let time = if clock.is_empty() {
+        Time::midnight()
+    } else {
+        CLOCKS.iter().find_map(|format| Time::strptime(format, &clock).ok())?
+    };
+    let seconds = |date: Option<Date>| {
+        Some(TimeZone::UTC.to_timestamp(date?.to_datetime(time)).ok()?.as_duration().as_secs_f64())
+    };
+
+    let parts: Vec<&str> = date.split(['-', '/', '.']).map(str::trim).collect();
+    let numbers: Option<Vec<i16>> = parts.iter().map(|part| part.parse().ok()).collect();
+    let on = |year: i16, month: i16, day: i16| {
+        Date::new(if year < 100 { year + 2000 } else { year }, month.try_into().ok()?, day.try_into().ok()?).ok()
+    };
+    let (day_first, month_first) = match numbers.as_deref() {
+        Some(&[year, month, day]) if parts[0].len() == 4 => (on(year, month, day), on(year, month, day)),
+        Some(&[first, second, year]) => (on(year, second, first), on(year, first, second)),
+        _ if date.is_empty() && !clock.is_empty() => (on(0, 1, 1), on(0, 1, 1)),
+        _ => {
+            let named = NAMED_MONTHS.iter().find_map(|format| Date::strptime(format, date).ok());
+            (named, named)
+        }
+    };
+    Some((seconds(day_first), seconds(month_first)))
+}
