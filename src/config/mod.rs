@@ -1,0 +1,24 @@
+//! The sweep file and other tools' inputs, turned into a validated `Sweep`.
+
+pub mod auto_tune;
+mod candidates;
+mod cautions;
+mod flag_values;
+pub mod import;
+mod keys;
+mod node;
+mod read_search;
+mod read_server;
+mod read_sweep;
+mod read_workload;
+pub mod secrets;
+pub mod starter;
+mod sweep;
+pub mod units;
+
+pub use cautions::check_against_models;
+pub use keys::json_schema;
+pub use node::read_text;
+pub use read_sweep::{load, parse};
+pub use read_workload::override_slo;
+pub use sweep::{Capacity, Endpoint, NamedWorkload, Slurm, Sweep, Target};

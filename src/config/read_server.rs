@@ -1,0 +1,238 @@
+//! The `server` and `slurm` sections.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use indexmap::IndexMap;
+
+use super::flag_values::{overlay, read_flags};
+use super::keys::{self, Section};
+use super::node::{Kind, Node, read_text};
+use super::secrets::{Secrets, is_secret_name, references};
+use super::sweep::{Endpoint, Slurm, Target};
+use crate::domain::{Flags, flags};
+
+/// Each server gets a free port on loopback, whatever a production file says.
+pub const RESERVED_FLAGS: [&str; 6] = ["host", "port", "uds", "ssl-keyfile", "ssl-certfile", "ssl-ca-certs"];
+/// These go to the server as variables, because a command line is public.
+pub const SECRET_FLAGS: [(&str, &str); 2] = [("api-key", "VLLM_API_KEY"), ("hf-token", "HF_TOKEN")];
+
+/// A path as the sweep file means it.
+pub fn locate(path: &str, dir: &Path) -> PathBuf {
+    match path.strip_prefix("~/").zip(std::env::home_dir()) {
+        Some((rest, home)) => home.join(rest),
+        None => dir.join(path).components().collect(),
+    }
+}
+
+/// A folder's full path, or else the name as typed.
+pub fn locate_model(model: &str, dir: &Path) -> String {
+    let path = locate(model, dir);
+    if path.exists() { path.to_string_lossy().into_owned() } else { model.to_owned() }
+}
+
+pub fn variable(name: &str, node: &Node) -> Result<String> {
+    if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
+        return Err(node.error(format!("`{name}` is not the name of an environment variable")));
+    }
+    match &node.kind {
+        // vLLM reads its switches with int().
+        Kind::Scalar(serde_json::Value::Bool(on)) if name.starts_with("VLLM_") => Ok(u8::from(*on).to_string()),
+        _ => node.text().and_then(|text| {
+            if text.contains('\0') { Err(node.error("a variable cannot hold a NUL byte")) } else { Ok(text) }
+        }),
+    }
+}
+
+pub fn target(server: &Section, dir: &Path, secrets: &mut Secrets) -> Result<Target> {
+    let chosen: Vec<(&str, &Node)> =
+        ["command", "simulate", "url"].into_iter().filter_map(|key| Some((key, server.get(key)?))).collect();
+    let misplaced = |keys: &[&str], reason: &str| {
+        keys.iter().find_map(|key| server.get(key)).map_or(Ok(()), |node| Err(node.error(reason)))
+    };
+    if let [(first, _), (_, second), ..] = chosen[..] {
+        return Err(
+            second.error(format!("this cannot be combined with `{first}`; keep one of command, simulate and url"))
+        );
+    } else if let Some(url) = server.get("url") {
+        misplaced(
+            &["args", "config", "env", "gpus", "stop-command"],
+            "this has no effect on a server that is already running; remove it, or remove `url`",
+        )?;
+        return endpoint(server, url, dir, secrets).map(Target::Url);
+    }
+    misplaced(&["headers", "ca-cert", "reset-cache", "api-key-env"], "this applies only to `server.url`")?;
+    if let Some(profile) = server.get("simulate") {
+        return Ok(Target::Simulate(if profile.switch().is_ok_and(|on| on) {
+            "h100-8b".to_owned()
+        } else {
+            profile.text()?.to_lowercase()
+        }));
+    }
+    let command = |node: &Node| {
+        let mut words = node.words()?;
+        if let Some((flag, _)) =
+            SECRET_FLAGS.iter().find(|(flag, _)| words.iter().any(|word| word.starts_with(&format!("--{flag}"))))
+        {
+            return Err(node.error(format!(
+                "the command is stored with the results; move --{flag} to `server.args`, where it is kept secret"
+            )));
+        }
+        // As in `docker run -e HF_TOKEN=...`, which passes the variable on just as well without its value.
+        for word in &mut words {
+            if let Some((name, value)) =
+                word.clone().split_once('=').filter(|(name, _)| is_secret_name(name) && !name.starts_with('-'))
+            {
+                secrets.keep(name, value.to_owned());
+                *word = format!("{name}=${{{name}}}");
+            }
+        }
+        let program = words.first_mut().ok_or_else(|| node.error("the command is empty"))?;
+        if program.contains('/') {
+            *program = locate(program, dir).to_string_lossy().into_owned();
+        }
+        Ok(words)
+    };
+    let mut command = command;
+    let words = server.read("command", &mut command)?.unwrap_or_else(|| vec!["vllm".to_owned(), "serve".to_owned()]);
+    Ok(Target::Command { words, stop_words: server.read("stop-command", &mut command)? })
+}
+
+fn endpoint(server: &Section, url: &Node, dir: &Path, secrets: &mut Secrets) -> Result<Endpoint> {
+    let typed = url.text()?;
+    let full = if typed.contains("://") { typed } else { format!("http://{typed}") };
+    let parsed = reqwest::Url::parse(&full).ok().filter(|parsed| ["http", "https"].contains(&parsed.scheme()));
+    let parsed = parsed.ok_or_else(|| url.error("expected a URL such as http://127.0.0.1:8000"))?;
+    if !parsed.username().is_empty() || parsed.password().is_some() || parsed.query().is_some() {
+        return Err(url.error(
+            "the URL is stored with the results, so it may hold no password or query; use `api-key-env` or `headers`",
+        ));
+    }
+    let mut headers = IndexMap::new();
+    for (name, node) in server.get("headers").map_or(Ok(&[][..]), Node::entries)? {
+        let mut value = node.text()?;
+        if reqwest::header::HeaderName::try_from(name).is_err()
+            || reqwest::header::HeaderValue::try_from(&value).is_err()
+        {
+            return Err(
+                node.error("a header's name may hold only letters, digits and dashes, and its value no line break")
+            );
+        } else if references(&value).is_empty() && is_secret_name(name) {
+            let variable = format!("SERVETUNE_HEADER_{}", name.to_uppercase().replace('-', "_"));
+            secrets.keep(&variable, std::mem::replace(&mut value, format!("${{{variable}}}")));
+        }
+        references(&value).iter().for_each(|name| secrets.need(name));
+        headers.insert(name.clone(), value);
+    }
+    let is_name = |text: &str| {
+        text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') && !text.chars().any(|c| c.is_ascii_lowercase())
+            || std::env::var_os(text).is_some()
+    };
+    let api_key_env = server.read("api-key-env", |node| {
+        let name = node.text()?.trim_matches(['$', '{', '}']).to_owned();
+        // The value is not quoted back, in case it is the key itself.
+        if is_name(&name) {
+            Ok(name)
+        } else {
+            Err(node.error("expected the name of a variable, such as OPENAI_API_KEY, and not the key itself"))
+        }
+    })?;
+    api_key_env.iter().for_each(|name| secrets.need(name));
+    Ok(Endpoint {
+        url: full,
+        api_key_env,
+        headers,
+        ca_cert: server.read("ca-cert", |node| Ok(locate(&node.text()?, dir)))?,
+        reset_cache: server.read("reset-cache", Node::switch)?.unwrap_or(false),
+    })
+}
+
+/// `args` over `config`, and the model if either names one.
+pub fn base_flags(
+    server: &Section,
+    dir: &Path,
+    secrets: &mut Secrets,
+    warnings: &mut Vec<String>,
+) -> Result<(Flags, Option<String>)> {
+    let mut args = server.read("args", read_flags)?.unwrap_or_default();
+    let in_args = args.shift_remove("config").map(|path| flags::word(&path));
+    let mut merged = Flags::new();
+    if let Some(path) = server.read("config", Node::text)?.or(in_args) {
+        let path = locate(&path, dir);
+        let file = Node::parse(&read_text(&path)?, &path.display().to_string())?;
+        file.entries()?;
+        overlay(&mut merged, &read_flags(&file)?);
+    }
+    overlay(&mut merged, &args);
+    for flag in RESERVED_FLAGS.into_iter().filter(|flag| merged.shift_remove(*flag).is_some()) {
+        warnings.push(format!("`{flag}` is ignored: each server gets a free port on 127.0.0.1, without TLS"));
+    }
+    for (flag, variable) in SECRET_FLAGS {
+        match merged.shift_remove(flag) {
+            None | Some(serde_json::Value::Bool(_)) => {}
+            Some(value) => keep_secret(secrets, variable, flags::word(value.get(0).unwrap_or(&value))),
+        }
+    }
+    let model = merged.shift_remove("model").map(|model| flags::word(&model));
+    Ok((merged, model))
+}
+
+fn keep_secret(secrets: &mut Secrets, name: &str, value: String) {
+    let whole_reference = value.strip_prefix('$').map(|name| name.trim_matches(['{', '}']));
+    match whole_reference.map(|other| secrets.get(other)) {
+        Some(None) => secrets.need(name),
+        Some(Some(found)) => secrets.keep(name, found),
+        None => secrets.keep(name, value),
+    }
+}
+
+pub fn base_env(server: &Section, secrets: &mut Secrets) -> Result<IndexMap<String, String>> {
+    let mut env = IndexMap::new();
+    for (name, node) in server.get("env").map_or(Ok(&[][..]), Node::entries)?.iter().filter(|(_, node)| !node.is_null())
+    {
+        if name == "CUDA_VISIBLE_DEVICES" {
+            return Err(node.error("servetune sets this for each server; list the GPUs as `server.gpus`"));
+        }
+        let value = variable(name, node)?;
+        if is_secret_name(name) {
+            keep_secret(secrets, name, value);
+        } else {
+            env.insert(name.clone(), value);
+        }
+    }
+    Ok(env)
+}
+
+pub fn gpus(node: &Node) -> Result<Vec<String>> {
+    let is_device = |text: &str| text.parse::<u16>().is_ok() || text.starts_with("GPU-") || text.starts_with("MIG-");
+    let mut devices = Vec::new();
+    for item in node.items()? {
+        let device = item.read("a GPU's index or UUID", |text| is_device(text).then(|| text.to_owned()))?;
+        if devices.contains(&device) {
+            return Err(item.error(format!("GPU {device} is listed twice")));
+        }
+        devices.push(device);
+    }
+    Ok(devices)
+}
+
+pub fn slurm(node: &Node) -> Result<Slurm> {
+    let section = Section::new(Some(node).filter(|node| node.switch().is_err()), keys::SLURM)?;
+    let mut sbatch_args = Vec::new();
+    for key in ["partition", "account"] {
+        sbatch_args.extend(section.read(key, Node::text)?.map(|value| format!("--{key}={value}")));
+    }
+    let time = section.read("time", |node| match node.text()? {
+        // Slurm's own forms, in which a bare number is minutes.
+        text if text.chars().all(|c| c.is_ascii_digit() || ":-".contains(c)) => Ok(text),
+        _ => Ok((node.positive_duration()? / 60.0).ceil().to_string()),
+    })?;
+    sbatch_args.extend(time.map(|time| format!("--time={time}")));
+    sbatch_args.extend(section.read("sbatch-args", Node::words)?.unwrap_or_default());
+    let lines = |node: &Node| if matches!(node.kind, Kind::List(_)) { node.words() } else { Ok(vec![node.text()?]) };
+    Ok(Slurm {
+        sbatch_args,
+        max_jobs: section.read("max-jobs", |node| node.count(1..=10_000))?.unwrap_or(8) as usize,
+        setup: section.read("setup", lines)?.unwrap_or_default(),
+    })
+}

@@ -1,0 +1,102 @@
+//! A sweep, resolved and validated. It is stored in the run's journal, and holds no secret that is stored with it.
+
+use std::path::PathBuf;
+
+use indexmap::{IndexMap, IndexSet};
+use serde::{Deserialize, Serialize};
+
+use super::secrets::Secrets;
+use crate::domain::{Candidate, Slo};
+use crate::search::Settings;
+use crate::workload::WorkloadSpec;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    /// The model and the flags are appended to `words`.
+    Command {
+        words: Vec<String>,
+        stop_words: Option<Vec<String>>,
+    },
+    /// The name of a simulator profile.
+    Simulate(String),
+    Url(Endpoint),
+}
+
+/// A server that someone else runs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Endpoint {
+    pub url: String,
+    pub api_key_env: Option<String>,
+    /// Values may refer to variables as `${NAME}`.
+    pub headers: IndexMap<String, String>,
+    pub ca_cert: Option<PathBuf>,
+    pub reset_cache: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NamedWorkload {
+    pub name: String,
+    pub spec: WorkloadSpec,
+    pub slo: Slo,
+    /// Filled in before the run: the context that it was fitted to, and what identifies its dataset's rows.
+    pub context: Option<u32>,
+    pub fingerprint: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Capacity {
+    pub target_rate: Option<f64>,
+    /// As a share: 0.2 is 20%.
+    pub headroom: f64,
+    pub gpu_hour_cost: Option<f64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Slurm {
+    pub sbatch_args: Vec<String>,
+    pub max_jobs: usize,
+    /// Shell lines that each job runs first.
+    pub setup: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sweep {
+    pub name: String,
+    pub model: String,
+    /// The sweep file's folder. Servers run in it, so that relative paths in their flags start there.
+    pub dir: PathBuf,
+    pub target: Target,
+    pub gpus: Option<Vec<String>>,
+    pub parallel: Option<usize>,
+    pub wait_for_gpus_s: f64,
+    pub startup_timeout_s: f64,
+    pub candidates: Vec<Candidate>,
+    pub workloads: Vec<NamedWorkload>,
+    pub search: Settings,
+    pub stall_timeout_s: f64,
+    pub time_limit_s: Option<f64>,
+    pub warm_start: Option<PathBuf>,
+    pub confirm_full_node: bool,
+    pub capacity: Option<Capacity>,
+    pub profile: bool,
+    pub slurm: Option<Slurm>,
+    pub secrets: Secrets,
+    pub warnings: Vec<String>,
+}
+
+impl Sweep {
+    pub fn is_simulated(&self) -> bool {
+        match &self.target {
+            Target::Simulate(_) => true,
+            Target::Command { words, .. } => words.windows(2).any(|pair| pair == ["sim", "serve"]),
+            Target::Url(_) => false,
+        }
+    }
+
+    /// Every swept key, in the order of the file.
+    pub fn swept_keys(&self) -> Vec<&str> {
+        let keys = self.candidates.iter().flat_map(|candidate| candidate.swept.keys().map(String::as_str));
+        keys.collect::<IndexSet<_>>().into_iter().collect()
+    }
+}
