@@ -1,0 +1,117 @@
+//! The scheduler in real time, on a thread of its own.
+
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+
+use super::options::Options;
+use crate::domain::mix;
+use crate::twin::scheduler::Scheduler;
+
+/// An out-of-memory rehearsal strikes once this many requests run at once.
+const OOM_RUNNING: usize = 12;
+
+pub struct State {
+    /// Each request is sent the number of its tokens so far. Its channel closes when it ends.
+    pub scheduler: Scheduler<UnboundedSender<u32>>,
+    pub dead: bool,
+    pub frozen: bool,
+    received: u64,
+}
+
+pub struct Engine {
+    pub options: Options,
+    state: Mutex<State>,
+    work: Condvar,
+}
+
+impl Engine {
+    pub fn start(options: Options) -> Arc<Engine> {
+        let state = State {
+            scheduler: Scheduler::new(options.limits, options.chunked_prefill),
+            dead: false,
+            frozen: false,
+            received: 0,
+        };
+        let engine = Arc::new(Engine { options, state: Mutex::new(state), work: Condvar::new() });
+        let stepping = Arc::clone(&engine);
+        std::thread::spawn(move || stepping.run());
+        engine
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn submit(&self, prompt: &[u32], salt: u64, max_output: u32) -> UnboundedReceiver<u32> {
+        let blocks =
+            prompt.chunks_exact(self.options.limits.block_size as usize).filter(|_| self.options.prefix_caching);
+        let hashes = blocks.scan(salt, |hash, block| {
+            *hash = block.iter().fold(*hash, |hash, token| mix(hash, (*token).into()));
+            Some(*hash)
+        });
+        let (hashes, (sender, receiver)) = (hashes.collect(), unbounded_channel());
+        let mut state = self.state();
+        state.received += 1;
+        if !state.dead {
+            state.scheduler.add(sender, prompt.len() as u32, max_output, hashes);
+            self.work.notify_one();
+        }
+        receiver
+    }
+
+    fn run(&self) {
+        let mut step_end = Instant::now();
+        let mut state = self.state();
+        loop {
+            state.scheduler.abort(UnboundedSender::is_closed);
+            if state.scheduler.is_idle() {
+                state = self.work.wait(state).unwrap_or_else(PoisonError::into_inner);
+                step_end = Instant::now();
+                continue;
+            } else if self.breaks_down(&mut state) {
+                break;
+            }
+            let batch = state.scheduler.schedule();
+            drop(state);
+            // Deadlines add up, so that oversleeping one step does not slow the server down.
+            step_end = step_end.max(Instant::now() - Duration::from_millis(20))
+                + Duration::from_secs_f64(self.options.profile.step_s(&batch));
+            std::thread::sleep(step_end.saturating_duration_since(Instant::now()));
+            state = self.state();
+            let interval = self.options.stream_interval;
+            state.scheduler.complete(
+                || 1,
+                |sequence, _| {
+                    if (sequence.emitted - 1) % interval == 0 || sequence.is_finished() {
+                        let _ = sequence.tag.send(sequence.emitted);
+                    }
+                },
+            );
+        }
+        if state.dead {
+            state.scheduler.abort(|_| true);
+            drop(state);
+            // vLLM's watchdog notices a little later, and exits as if all were well.
+            std::thread::sleep(Duration::from_millis(500));
+            std::process::exit(0);
+        }
+    }
+
+    fn breaks_down(&self, state: &mut State) -> bool {
+        let options = &self.options;
+        let first_time = || options.fault_once.as_ref().is_none_or(|path| std::fs::File::create_new(path).is_ok());
+        let due = |after: Option<u64>| after.is_some_and(|count| state.received > count) && first_time();
+        if options.oom_under_load && state.scheduler.running() >= OOM_RUNNING {
+            eprintln!("ERROR torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 512.00 MiB.");
+            state.dead = true;
+        } else if due(options.crash_after) {
+            eprintln!("ERROR RuntimeError: CUDA error: an illegal memory access was encountered");
+            state.dead = true;
+        } else {
+            state.frozen = due(options.hang_after);
+        }
+        state.dead || state.frozen
+    }
+}

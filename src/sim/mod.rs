@@ -1,0 +1,12 @@
+//! The model of vLLM's scheduler as a server: behind vLLM's HTTP interface, or on a virtual clock.
+
+mod engine;
+mod options;
+mod profiles;
+mod routes;
+mod streaming;
+mod virtual_server;
+
+pub use profiles::Profile;
+pub use routes::serve;
+pub use virtual_server::{Hardware, VirtualEngine, VirtualServer};

@@ -1,0 +1,207 @@
+//! The scheduler as a `Server` on tokio's paused clock, so that the search that ships can be run thousands of times.
+
+use std::time::Duration;
+
+use crate::domain::{
+    Candidate, EngineLimits, Fault, GpuUse, Measurement, Outcome, Record, Server, ServerCounts, ServerInfo, Silence,
+    TrialPlan, Watch, mix,
+};
+use crate::twin::scheduler::{Batch, Scheduler};
+use crate::workload::{Drawn, Workload};
+
+/// What a test or benchmark believes about a machine.
+pub trait Hardware {
+    /// The seconds that a start takes, and the limits that the server then has.
+    fn start(&mut self, candidate: &Candidate) -> Result<(f64, EngineLimits), Fault>;
+
+    /// The time of the next step, noise and stalls included.
+    fn step_s(&mut self, batch: &Batch) -> f64;
+
+    /// The tokens that a decoding sequence gains in this step.
+    fn accepted_tokens(&mut self) -> u32 {
+        1
+    }
+
+    /// Whether the server tells its limits and metrics, as one behind a gateway does not.
+    fn is_transparent(&self) -> bool {
+        true
+    }
+}
+
+/// One trial on an empty server, computed without any waiting.
+pub struct VirtualEngine<'a, H> {
+    hardware: &'a mut H,
+    limits: EngineLimits,
+    scheduler: Scheduler<(usize, f64)>,
+    measurement: Measurement,
+}
+
+impl<'a, H: Hardware> VirtualEngine<'a, H> {
+    pub fn run(
+        hardware: &'a mut H,
+        limits: EngineLimits,
+        workload: &Workload,
+        plan: &TrialPlan,
+        watch: Watch<'_>,
+    ) -> Measurement {
+        let mut engine = VirtualEngine {
+            hardware,
+            limits,
+            scheduler: Scheduler::new(limits, true),
+            measurement: Measurement::default(),
+        };
+        for primer in workload.primers() {
+            engine.scheduler.add((0, 0.0), primer.shape.input, 1, engine.hashes(&primer));
+        }
+        while !engine.scheduler.is_idle() {
+            engine.scheduler.schedule();
+            engine.scheduler.complete(|| 1, |_, _| ());
+        }
+        engine.scheduler.counters = Default::default();
+        engine.load(workload, plan, watch);
+        engine.measurement
+    }
+
+    fn hashes(&self, drawn: &Drawn) -> Vec<u64> {
+        (0..drawn.shape.shared / self.limits.block_size).map(|block| mix(drawn.group.into(), block.into())).collect()
+    }
+
+    fn load(&mut self, workload: &Workload, plan: &TrialPlan, watch: Watch<'_>) {
+        let mut draws = workload.trial_draws(plan).peekable();
+        let (mut now, mut peak_running, mut peak_waiting, mut peak_kv) = (0.0, 0, 0, 0.0f64);
+        let (mut chunks, mut tokens) = (0u64, 0u64);
+        loop {
+            let due = |drawn: &Drawn, in_flight: usize| match plan.load.in_flight() {
+                Some(users) => (in_flight < users as usize).then_some(now),
+                None => plan.load.rate().map(|rate| drawn.unit_time / rate).filter(|at| *at <= now),
+            };
+            while let Some(at) =
+                draws.peek().and_then(|drawn| due(drawn, self.measurement.records.len() - self.measurement.completed))
+            {
+                let Some(drawn) = draws.next() else { break };
+                self.scheduler.add(
+                    (self.measurement.records.len(), at),
+                    drawn.shape.input,
+                    drawn.shape.output,
+                    self.hashes(&drawn),
+                );
+                self.measurement.records.push(Record::open(at, drawn.shape));
+            }
+            if self.scheduler.is_idle() {
+                let Some((drawn, rate)) = draws.peek().zip(plan.load.rate()) else { break };
+                now = drawn.unit_time / rate;
+                continue;
+            }
+            let batch = self.scheduler.schedule();
+            (peak_running, peak_waiting) =
+                (peak_running.max(self.scheduler.running()), peak_waiting.max(self.scheduler.waiting()));
+            peak_kv = peak_kv.max(self.scheduler.kv_usage());
+            let step_s = self.hardware.step_s(&batch);
+            if batch.decodes > 0 {
+                Silence { start_s: now, length_s: step_s as f32 }.keep_if_long(&mut self.measurement.silences);
+                self.measurement.gaps.add(step_s as f32, if now >= plan.ramp_s { batch.decodes.into() } else { 0 });
+            }
+            now += step_s;
+            let (hardware, measurement) = (&mut *self.hardware, &mut self.measurement);
+            self.scheduler.complete(
+                || hardware.accepted_tokens(),
+                |sequence, new| {
+                    let record = &mut measurement.records[sequence.tag.0];
+                    (record.chunks, chunks, tokens) = (record.chunks + 1, chunks + 1, tokens + u64::from(new));
+                    if record.chunks == 1 {
+                        record.ttft_s = (now - sequence.tag.1) as f32;
+                    }
+                    if sequence.is_finished() {
+                        (record.e2el_s, record.outcome) = ((now - sequence.tag.1) as f32, Outcome::Ok);
+                        measurement.completed += 1;
+                        measurement.asked_output += u64::from(record.output_tokens);
+                        measurement.sent_input += u64::from(record.input_tokens);
+                    }
+                },
+            );
+            self.measurement.elapsed_s = now;
+            if watch(&self.measurement) {
+                break;
+            }
+        }
+        let counters = self.scheduler.counters;
+        if self.hardware.is_transparent() {
+            self.measurement.counts = ServerCounts {
+                prompt_tokens: Some(counters.prompt_tokens as f64),
+                cache_queries: Some(counters.cache_queries as f64),
+                cache_hits: Some(counters.cache_hits as f64),
+                preemptions: Some(counters.preemptions as f64),
+                peak_running: Some(peak_running as f64),
+                peak_waiting: Some(peak_waiting as f64),
+                peak_kv_usage: Some(peak_kv),
+                mean_step_tokens: Some(counters.step_tokens as f64 / counters.steps.max(1) as f64),
+                acceptance_length: (tokens > chunks).then(|| tokens as f64 / chunks as f64),
+                mean_power_w: None,
+            };
+        }
+    }
+}
+
+/// `L` is the slot that it holds for as long as it exists.
+pub struct VirtualServer<H, L> {
+    _slot: L,
+    hardware: H,
+    workloads: Vec<Workload>,
+    limits: Option<EngineLimits>,
+}
+
+/// What a reset and a shutdown are charged.
+const RESET_S: f64 = 0.3;
+const SHUTDOWN_S: f64 = 3.0;
+
+async fn spend(seconds: f64) {
+    tokio::time::sleep(Duration::from_secs_f64(seconds)).await;
+}
+
+impl<H: Hardware, L> VirtualServer<H, L> {
+    pub fn new(hardware: H, workloads: Vec<Workload>, slot: L) -> VirtualServer<H, L> {
+        VirtualServer { _slot: slot, hardware, workloads, limits: None }
+    }
+}
+
+impl<H: Hardware, L> Server for VirtualServer<H, L> {
+    async fn start(&mut self, candidate: &Candidate) -> Result<ServerInfo, Fault> {
+        let (seconds, limits) = self.hardware.start(candidate)?;
+        self.limits = Some(limits);
+        spend(seconds).await;
+        let told = self.limits.filter(|_| self.hardware.is_transparent());
+        Ok(ServerInfo {
+            max_seqs: told.map(|limits| limits.max_seqs),
+            max_tokens: told.map(|limits| limits.max_tokens),
+            kv_tokens: told.and_then(|limits| limits.kv_tokens),
+            block_size: told.map(|limits| limits.block_size),
+            ..ServerInfo::default()
+        })
+    }
+
+    async fn probe(&mut self, workload: usize) -> Result<(), Fault> {
+        let plan = TrialPlan::counted(workload, crate::domain::Purpose::Alone, crate::domain::Load::Users(1), 0, 1);
+        self.run(&plan, &mut |_| false).await.map(drop)
+    }
+
+    async fn reset(&mut self) -> Result<(), Fault> {
+        spend(RESET_S).await;
+        Ok(())
+    }
+
+    async fn run(&mut self, plan: &TrialPlan, watch: Watch<'_>) -> Result<Measurement, Fault> {
+        let limits = self
+            .limits
+            .ok_or_else(|| Fault::new(crate::domain::FaultKind::Crash, "the server has not been started"))?;
+        let measurement = VirtualEngine::run(&mut self.hardware, limits, &self.workloads[plan.workload], plan, watch);
+        spend(measurement.elapsed_s).await;
+        Ok(measurement)
+    }
+
+    async fn stop(&mut self) -> Option<GpuUse> {
+        if self.limits.take().is_some() {
+            spend(SHUTDOWN_S).await;
+        }
+        None
+    }
+}
