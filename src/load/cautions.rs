@@ -1,0 +1,43 @@
+//! Where the server's token counts depart from what was asked.
+
+use crate::domain::{Measurement, Record, text};
+use crate::workload::Workload;
+
+/// `tokenizer` names where the prompts' tokens came from.
+pub fn count_warnings(measurement: &Measurement, workload: &Workload, tokenizer: &str) -> Vec<String> {
+    let answered = measurement.completed as f64;
+    let mean = |tokens: fn(&Record) -> u32| {
+        measurement.records.iter().filter(|r| r.is_ok()).map(|r| f64::from(tokens(r))).sum::<f64>() / answered
+    };
+    let (counted, sent) = (mean(|record| record.input_tokens), measurement.sent_input as f64 / answered);
+    let (generated, asked) = (mean(|record| record.output_tokens), measurement.asked_output as f64 / answered);
+    // Real text gets a template and a tag on top of what was counted here.
+    let slack = if workload.has_text() { 60.0 + 0.2 * sent } else { 0.01 * sent };
+    let mut warnings = Vec::new();
+    if measurement.estimated > 0 {
+        warnings.push(
+            "the server sends no usage, so token counts are estimates, from the prompts sent and the chunks received"
+                .to_owned(),
+        );
+    }
+    if (counted - sent).abs() > slack {
+        warnings.push(format!(
+            "the server counts {} prompt tokens where {} were meant, and its count is reported; is `{tokenizer}` the tokenizer that it uses?",
+            text::figure(counted),
+            text::figure(sent)
+        ));
+    }
+    if generated < 0.99 * asked && measurement.estimated == 0 {
+        let cause = if workload.spec.ignore_eos {
+            "it may ignore ignore_eos, or cut answers to fit its context"
+        } else {
+            "the model stops by itself, as ignore-eos is off"
+        };
+        warnings.push(format!(
+            "the server generated {} tokens where {} were asked for, and its count is reported; {cause}",
+            text::figure(generated),
+            text::figure(asked)
+        ));
+    }
+    warnings
+}

@@ -1,0 +1,204 @@
+//! Reads one response's server-sent events, without allocating for a token.
+
+use std::fmt;
+
+use serde::de::{IgnoredAny, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+
+use crate::domain::text;
+
+/// No event of a token stream comes near this.
+const MOST_LINE_BYTES: usize = 4 << 20;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+pub struct Usage {
+    pub prompt_tokens: Option<u32>,
+    pub completion_tokens: Option<u32>,
+}
+
+#[derive(Deserialize)]
+struct Chunk<'a> {
+    #[serde(borrow, default, deserialize_with = "first_choice")]
+    choices: Option<Choice<'a>>,
+    usage: Option<Usage>,
+    error: Option<&'a RawValue>,
+    /// vLLM 0.10 has its errors' fields at the top.
+    message: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Choice<'a> {
+    text: Option<&'a RawValue>,
+    #[serde(borrow)]
+    delta: Option<Delta<'a>>,
+    finish_reason: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Delta<'a> {
+    role: Option<IgnoredAny>,
+    #[serde(borrow)]
+    content: Option<&'a RawValue>,
+    reasoning: Option<&'a RawValue>,
+    reasoning_content: Option<&'a RawValue>,
+    tool_calls: Option<&'a RawValue>,
+}
+
+fn first_choice<'de: 'a, 'a, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Choice<'a>>, D::Error> {
+    struct First;
+    impl<'de> Visitor<'de> for First {
+        type Value = Option<Choice<'de>>;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a list of choices")
+        }
+
+        fn visit_unit<E>(self) -> Result<Self::Value, E> {
+            Ok(None)
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, mut choices: A) -> Result<Self::Value, A::Error> {
+            let first = choices.next_element()?;
+            while first.is_some() && choices.next_element::<IgnoredAny>()?.is_some() {}
+            Ok(first)
+        }
+    }
+    deserializer.deserialize_any(First)
+}
+
+/// A server's own words for an error, from a body in any of the usual shapes.
+pub fn error_message(body: &[u8]) -> String {
+    let value: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
+    let fields = [&value["error"]["message"], &value["error"], &value["message"], &value["detail"], &value];
+    text::excerpt(
+        &fields.iter().find_map(|field| field.as_str()).map_or_else(|| String::from_utf8_lossy(body), Into::into),
+        400,
+    )
+}
+
+/// Times are seconds on the caller's clock.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct StreamReader {
+    partial_line: Vec<u8>,
+    pub first_token_s: f64,
+    pub last_token_s: f64,
+    /// Events that carried tokens.
+    pub chunks: u32,
+    pub usage: Usage,
+    /// Collected only if present.
+    pub text: Option<String>,
+    error: Option<String>,
+    finished: bool,
+    done: bool,
+    saw_text: bool,
+    /// When an event came that had a finish reason and no text. Only the usage can tell whether it was a token.
+    bare_finish_s: Option<f64>,
+}
+
+impl StreamReader {
+    pub fn keeping_text(keep: bool) -> StreamReader {
+        StreamReader { text: keep.then(String::new), ..StreamReader::default() }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.error.is_some()
+    }
+
+    fn fail(&mut self, reason: String) {
+        self.error.get_or_insert(reason);
+    }
+
+    /// `on_token` is called for each event that carries tokens, with the gap since the one before.
+    pub fn feed(&mut self, mut bytes: &[u8], now_s: f64, on_token: &mut impl FnMut(Option<f64>)) {
+        while let Some(end) = memchr::memchr2(b'\n', b'\r', bytes) {
+            if !self.partial_line.is_empty() {
+                let mut line = std::mem::take(&mut self.partial_line);
+                line.extend(&bytes[..end]);
+                self.line(&line, now_s, on_token);
+                line.clear();
+                self.partial_line = line;
+            } else if end > 0 {
+                self.line(&bytes[..end], now_s, on_token);
+            }
+            bytes = &bytes[end + 1..];
+        }
+        if self.partial_line.len() + bytes.len() > MOST_LINE_BYTES {
+            self.fail(format!("an event is larger than {} MiB", MOST_LINE_BYTES >> 20));
+        } else {
+            self.partial_line.extend(bytes);
+        }
+    }
+
+    fn line(&mut self, line: &[u8], now_s: f64, on_token: &mut impl FnMut(Option<f64>)) {
+        let Some(data) = line.strip_prefix(b"data:").map(<[u8]>::trim_ascii).filter(|data| !data.is_empty()) else {
+            if line.starts_with(b"{") && self.chunks == 0 {
+                self.fail(format!("the answer is not an event stream: {}", error_message(line)));
+            }
+            return;
+        };
+        if data == b"[DONE]" {
+            self.done = true;
+            return;
+        }
+        let chunk = match serde_json::from_slice::<Chunk>(data) {
+            Ok(chunk) if chunk.error.is_none() && chunk.message.is_none() => chunk,
+            _ => return self.fail(error_message(data)),
+        };
+        self.usage = chunk.usage.unwrap_or(self.usage);
+        let Some(choice) = chunk.choices else { return };
+        // vLLM ends open streams this way when it is shut down, complete with usage and [DONE].
+        if let Some(reason) = choice.finish_reason.filter(|reason| [r#""abort""#, r#""error""#].contains(&reason.get()))
+        {
+            return self.fail(format!("the server ended the stream with finish_reason {reason}"));
+        }
+        self.finished |= choice.finish_reason.is_some();
+
+        let delta = choice.delta.as_ref();
+        let parts = delta
+            .map_or([choice.text, None, None, None], |d| [d.content, d.reasoning, d.reasoning_content, d.tool_calls]);
+        let filled = parts.iter().flatten().find(|part| part.get().len() > 2);
+        if let Some((text, part)) = self.text.as_mut().zip(filled) {
+            text.extend(serde_json::from_str::<String>(part.get()).ok());
+        }
+        // Empty text is still a token, such as half a character, unless the event is there for another reason.
+        match filled {
+            Some(_) => self.saw_text = true,
+            None if choice.finish_reason.is_some() => return self.bare_finish_s = Some(now_s),
+            None if delta.is_some_and(|delta| delta.role.is_some()) || parts[..3].iter().all(Option::is_none) => return,
+            None => {}
+        }
+        self.token(now_s, on_token);
+    }
+
+    fn token(&mut self, now_s: f64, on_token: &mut impl FnMut(Option<f64>)) {
+        on_token((self.chunks > 0).then_some(now_s - self.last_token_s));
+        if self.chunks == 0 {
+            self.first_token_s = now_s;
+        }
+        self.last_token_s = now_s;
+        self.chunks += 1;
+    }
+
+    /// Call at the end of the body. Fails with the reason if the request did not succeed.
+    pub fn finish(&mut self, now_s: f64, on_token: &mut impl FnMut(Option<f64>)) -> Result<(), String> {
+        self.feed(b"\n", now_s, on_token);
+        let was_token = self
+            .usage
+            .completion_tokens
+            .map_or(!self.saw_text, |tokens| tokens == self.chunks + 1 || (!self.saw_text && tokens > self.chunks));
+        if let Some(at_s) = self.bare_finish_s.take().filter(|_| was_token) {
+            self.token(at_s, on_token);
+        }
+        match self.error.take() {
+            Some(error) => Err(error),
+            None if !self.finished && !self.done => Err("the stream ended before the answer did".to_owned()),
+            None if self.chunks == 0 => Err("the answer had no tokens".to_owned()),
+            None => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+#[path = "stream_tests.rs"]
+mod tests;
