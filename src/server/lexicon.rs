@@ -1,0 +1,102 @@
+//! What prompts for one model are made from. Loaded once for each model, while its first server starts.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use tokenizers::Tokenizer;
+
+use crate::config::{Sweep, Target};
+use crate::domain::{Candidate, flags};
+use crate::load::hub_client;
+use crate::workload::model_files::ModelFiles;
+use crate::workload::{Vocabulary, WorkloadSpec};
+
+pub struct Lexicon {
+    /// The tokenizer's name, for messages.
+    pub name: String,
+    pub tokenizer: Option<Tokenizer>,
+    /// Why there is no tokenizer.
+    pub problem: Option<String>,
+    vocab_size: Option<u32>,
+    words: OnceCell<Option<Vocabulary>>,
+}
+
+impl Lexicon {
+    /// `model` gives the size of the embedding table, and `tokenizer` the tokens.
+    pub async fn load(model: &ModelFiles, tokenizer: &ModelFiles) -> Lexicon {
+        let (config, loaded) = tokio::join!(model.config(), tokenizer.tokenizer());
+        Lexicon {
+            name: tokenizer.model.clone(),
+            problem: loaded.as_ref().err().map(|error| format!("{error:#}")),
+            tokenizer: loaded.ok(),
+            vocab_size: config.ok().and_then(|config| config.vocab_size),
+            words: OnceCell::new(),
+        }
+    }
+
+    pub fn ids(&self) -> Vocabulary {
+        Vocabulary::ids(self.tokenizer.as_ref(), self.vocab_size)
+    }
+
+    pub fn words(&self) -> Option<Vocabulary> {
+        self.words.get_or_init(|| Vocabulary::words(self.tokenizer.as_ref()?)).clone()
+    }
+
+    pub fn count(&self, texts: &[&str]) -> Option<Vec<u32>> {
+        let tokenizer = self.tokenizer.as_ref()?;
+        // In small batches, because an encoding is many times larger than its text.
+        let batches = texts.chunks(64).map(|batch| {
+            Some(
+                tokenizer
+                    .encode_batch_fast(batch.to_vec(), false)
+                    .ok()?
+                    .iter()
+                    .map(|tokens| tokens.len() as u32)
+                    .collect(),
+            )
+        });
+        batches.collect::<Option<Vec<Vec<u32>>>>().map(|counts| counts.concat())
+    }
+}
+
+/// Where a candidate's model is looked for. The simulator never needs the hub.
+pub fn model_files(sweep: &Sweep, candidate: &Candidate, online: bool) -> ModelFiles {
+    let mut env: Vec<(String, String)> = candidate.env.clone().into_iter().chain(sweep.secrets.variables()).collect();
+    env.extend(
+        candidate
+            .flags
+            .get("download-dir")
+            .map(|dir| ("HF_HUB_CACHE".to_owned(), sweep.dir.join(flags::word(dir)).display().to_string())),
+    );
+    let simulated = matches!(sweep.target, Target::Simulate(_));
+    let hub = (online && !simulated && !std::path::Path::new(&candidate.model).is_dir()).then(hub_client).flatten();
+    ModelFiles { model: candidate.model.clone(), revision: candidate.flags.get("revision").map(flags::word), env, hub }
+}
+
+/// The latest lexicons, by model and tokenizer.
+#[derive(Default)]
+pub struct Lexicons(RefCell<HashMap<(String, String), Rc<Lexicon>>>);
+
+impl Lexicons {
+    pub async fn get(&self, sweep: &Sweep, candidate: &Candidate, spec: &WorkloadSpec, online: bool) -> Rc<Lexicon> {
+        /// A tokenizer takes up to 100 MB, so a sweep over many models must not keep them all.
+        const KEPT: usize = 2;
+        let name = spec
+            .tokenizer
+            .clone()
+            .or_else(|| candidate.flags.get("tokenizer").map(flags::word))
+            .unwrap_or_else(|| candidate.model.clone());
+        let key = (candidate.model.clone(), name.clone());
+        if let Some(known) = self.0.borrow().get(&key) {
+            return Rc::clone(known);
+        }
+        let tokenizer = model_files(sweep, &Candidate { model: name, ..candidate.clone() }, online);
+        let lexicon = Rc::new(Lexicon::load(&model_files(sweep, candidate, online), &tokenizer).await);
+        let mut known = self.0.borrow_mut();
+        if known.len() >= KEPT {
+            known.clear();
+        }
+        Rc::clone(known.entry(key).or_insert(lexicon))
+    }
+}

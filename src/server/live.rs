@@ -1,0 +1,334 @@
+//! The `Server` that users get: a process that we start, or a URL that someone else serves.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use reqwest::Method;
+
+use super::command::{self, Placement};
+use super::control::{Control, Listed};
+use super::gpus::{self, Monitor};
+use super::guardian::Orders;
+use super::lexicon::{Lexicon, Lexicons};
+use super::pool::Lease;
+use super::process::Process;
+use super::session::Session;
+use super::{log, ports};
+use crate::config::{Endpoint, Sweep, Target};
+use crate::domain::{
+    Candidate, Fault, FaultKind, GpuUse, Measurement, Purpose, Server, ServerInfo, Stop, TrialPlan, Watch, flags, text,
+};
+use crate::load::{Connection, count_warnings};
+use crate::workload::{Bodies, Workload};
+
+/// What all the servers of one run share.
+pub struct Site {
+    pub sweep: Sweep,
+    pub workloads: Vec<Workload>,
+    pub lexicons: Lexicons,
+    pub stop: Stop,
+}
+
+pub struct LiveServer {
+    site: Rc<Site>,
+    lease: Lease,
+    log: PathBuf,
+    /// Where the present process's part of the log begins.
+    log_start: u64,
+    process: Option<Process>,
+    session: Option<Session>,
+    info: ServerInfo,
+    lexicons: Vec<Rc<Lexicon>>,
+    bodies: HashMap<usize, Arc<Bodies>>,
+    monitor: Monitor,
+    warnings: Vec<String>,
+}
+
+fn set_up(error: impl std::fmt::Display) -> Fault {
+    Fault::new(FaultKind::SetUp, format!("{error:#}"))
+}
+
+/// Runs `work` unless the process ends first.
+async fn while_alive<T>(
+    process: &mut Option<Process>,
+    work: impl Future<Output = Result<T, Fault>>,
+) -> Result<T, Fault> {
+    let Some(process) = process else { return work.await };
+    tokio::select! {
+        outcome = work => outcome,
+        ending = process.ended() => Err(Fault::new(FaultKind::Crash, ending.description)),
+    }
+}
+
+impl LiveServer {
+    pub fn new(site: Rc<Site>, lease: Lease, log: PathBuf) -> LiveServer {
+        LiveServer {
+            site,
+            lease,
+            log,
+            log_start: 0,
+            process: None,
+            session: None,
+            info: ServerInfo::default(),
+            lexicons: Vec::new(),
+            bodies: HashMap::new(),
+            monitor: Monitor::default(),
+            warnings: Vec::new(),
+        }
+    }
+
+    /// Returns the port, and the name that only this server has.
+    async fn spawn(&mut self, candidate: &Candidate) -> std::io::Result<(u16, String)> {
+        let sweep = &self.site.sweep;
+        let (port, id) = (ports::free_port()?, format!("{}-{:08x}", candidate.id, rand::random::<u32>()));
+        let gpus = self.lease.gpus.iter().map(|gpu| gpu.id.as_str()).collect::<Vec<_>>().join(",");
+        let placement = Placement { port: &port.to_string(), gpus: &gpus, id: &id };
+        let expand = |words: Vec<String>| words.iter().map(|word| sweep.secrets.expand(word)).collect::<Vec<_>>();
+        let stop_words =
+            if let Target::Command { stop_words, .. } = &sweep.target { stop_words.as_deref() } else { None };
+        let orders = Orders {
+            words: expand(command::words(sweep, candidate, &placement, &std::env::current_exe()?.to_string_lossy())),
+            stop_words: stop_words.map(|words| expand(command::fill(words, &placement))),
+            log: std::path::absolute(&self.log)?,
+            secrets: sweep.secrets.values(),
+        };
+        let mut env =
+            vec![("VLLM_SERVER_DEV_MODE".to_owned(), "1".to_owned()), ("PYTHONUNBUFFERED".to_owned(), "1".to_owned())];
+        env.extend(
+            candidate
+                .env
+                .iter()
+                .map(|(name, value)| (name.clone(), sweep.secrets.expand(value)))
+                .chain(sweep.secrets.variables()),
+        );
+        if self.lease.sets_devices {
+            env.extend([
+                ("CUDA_VISIBLE_DEVICES".to_owned(), gpus.clone()),
+                ("CUDA_DEVICE_ORDER".to_owned(), "PCI_BUS_ID".to_owned()),
+            ]);
+        }
+        // VLLM_PORT seeds a racy scan for internal ports, and a variable swept to null must not be inherited either.
+        let swept_away =
+            candidate.swept.iter().filter(|(_, value)| value.is_null()).filter_map(|(key, _)| key.strip_prefix("env."));
+        let unset: Vec<&str> = swept_away.chain(["VLLM_PORT"]).collect();
+        self.log_start = self.log.metadata().map_or(0, |file| file.len());
+        let dir = if sweep.dir.is_dir() { &sweep.dir } else { std::path::Path::new(".") };
+        self.process = Some(Process::spawn(&orders, dir, &env, &unset).await?);
+        Ok((port, id))
+    }
+
+    async fn start_process(&mut self, candidate: &Candidate) -> Result<(Control, Listed), Fault> {
+        let (port, id) =
+            self.spawn(candidate).await.map_err(|error| set_up(format!("cannot start the server: {error}")))?;
+        let sweep = &self.site.sweep;
+        let endpoint = Endpoint {
+            url: format!("http://127.0.0.1:{port}"),
+            api_key_env: Some("VLLM_API_KEY".to_owned()),
+            ..Endpoint::default()
+        };
+        let control = Connection::new(&endpoint, &sweep.secrets).and_then(Control::new).map_err(set_up)?;
+        let Some(process) = &mut self.process else { return Err(set_up("the server was not started")) };
+        let models = tokio::select! {
+            models = control.wait_for_models(sweep.startup_timeout_s) => models.map_err(|_| {
+                (format!("the server was not ready within {}; raise server.startup-timeout if it was still loading", text::duration(sweep.startup_timeout_s)), FaultKind::Refused)
+            }),
+            ending = process.ended() => Err((format!("the server did not start ({})", ending.description), if ending.killed { FaultKind::Crash } else { FaultKind::SetUp })),
+        };
+        let models =
+            models.map_err(|(what, kind)| log::explain(&log::read_from(&self.log, self.log_start), &what, kind))?;
+
+        // A server in a container is not below our guardian, and is known by its name alone.
+        let (ours, others) = ports::listeners(port, process.root());
+        let named = models.iter().find(|model| model.id == id);
+        match (named, ours, others) {
+            (Some(model), 0, 0..=1) | (Some(model), 1.., 0) => Ok((control, model.clone())),
+            (Some(model), 0, _) if candidate.number("data-parallel-size") > Some(1) => Ok((control, model.clone())),
+            (None, 1.., 0) => control.choose_model(&candidate.model, &models).map(|model| (control, model)),
+            _ => Err(Fault::new(FaultKind::PortTaken, format!("another server answers on port {port}"))),
+        }
+    }
+
+    async fn describe(&self, control: &Control, candidate: &Candidate, context: Option<u32>) -> ServerInfo {
+        let said = control.info().await;
+        let ranks = candidate.number("data-parallel-size").unwrap_or(1);
+        let flagged = |flag| u32::try_from(candidate.number(flag)?.checked_mul(ranks)?).ok();
+        let first_gpu = self.lease.gpus.first();
+        ServerInfo {
+            max_seqs: said.max_seqs.or(flagged(flags::MAX_SEQS)),
+            max_tokens: said.max_tokens.or(flagged(flags::MAX_TOKENS)),
+            max_model_len: context,
+            kv_tokens: said.kv_tokens.or_else(|| log::kv_tokens(&log::read_from(&self.log, self.log_start))),
+            host: self.process.as_ref().and(std::env::var("SLURMD_NODENAME").ok()),
+            gpus: self.lease.gpus.iter().map(|gpu| gpu.id.clone()).collect(),
+            gpu_model: first_gpu.and_then(|gpu| gpu.model.clone()),
+            driver: first_gpu.and_then(|gpu| gpu.model.as_ref()).and_then(|_| gpus::driver_version()),
+            ..said
+        }
+    }
+
+    /// Looks behind a fault, or behind failed requests, for a server that has died.
+    async fn autopsy(&mut self, fault: Option<Fault>) -> Option<Fault> {
+        let hung = fault.as_ref().is_some_and(|fault| fault.kind == FaultKind::Hang);
+        let (Some(process), Some(session)) = (&mut self.process, &self.session) else { return fault };
+        // vLLM takes a moment to notice that its engine is gone.
+        tokio::time::sleep(Duration::from_millis(if hung { 0 } else { 100 })).await;
+        let dead = !hung
+            && (fault.as_ref().is_some_and(|fault| fault.kind == FaultKind::Crash)
+                || !session.control.is_alive().await);
+        if !dead {
+            return fault;
+        }
+        let ending = tokio::time::timeout(Duration::from_secs(2), process.ended()).await;
+        let how = ending.map_or("its engine died".to_owned(), |ending| ending.description);
+        let mut fault = log::explain(
+            &log::read_from(&self.log, self.log_start),
+            &format!("the server crashed ({how})"),
+            FaultKind::Crash,
+        );
+        if fault.kind != FaultKind::OutOfMemory {
+            fault.kind = FaultKind::Crash;
+        }
+        Some(fault)
+    }
+
+    async fn examined<T>(&mut self, outcome: Result<T, Fault>) -> Result<T, Fault> {
+        match outcome {
+            Err(fault) => Err(self.autopsy(Some(fault.clone())).await.unwrap_or(fault)),
+            ok => ok,
+        }
+    }
+}
+
+fn not_started() -> Fault {
+    set_up("the server has not been started and probed")
+}
+
+impl Server for LiveServer {
+    async fn start(&mut self, candidate: &Candidate) -> Result<ServerInfo, Fault> {
+        let site = Rc::clone(&self.site);
+        let sweep = &site.sweep;
+        let reach = async {
+            let Target::Url(endpoint) = &sweep.target else { return self.start_process(candidate).await };
+            let control = Connection::new(endpoint, &sweep.secrets).and_then(Control::new).map_err(set_up)?;
+            let model =
+                control.choose_model(&candidate.model, &control.wait_for_models(sweep.startup_timeout_s).await?)?;
+            Ok((control, model))
+        };
+        let load_lexicons = async {
+            let mut lexicons = Vec::new();
+            for workload in &site.workloads {
+                lexicons.push(site.lexicons.get(sweep, candidate, &workload.spec, true).await);
+            }
+            Ok(lexicons)
+        };
+        let ((control, model), lexicons) = tokio::try_join!(reach, load_lexicons)?;
+        self.lexicons = lexicons;
+        self.info = self.describe(&control, candidate, model.context).await;
+        let may_reset = !matches!(&sweep.target, Target::Url(endpoint) if !endpoint.reset_cache);
+        self.session = Some(Session::new(control, model.id, sweep.stall_timeout_s, may_reset));
+        self.monitor.sample(&self.lease.gpus);
+        Ok(self.info.clone())
+    }
+
+    async fn probe(&mut self, index: usize) -> Result<(), Fault> {
+        let (site, lexicon) = (Rc::clone(&self.site), Rc::clone(self.lexicons.get(index).ok_or_else(not_started)?));
+        let workload = &site.workloads[index];
+        if let Some(misfit) = self.info.max_model_len.and_then(|context| workload.misfit(context)) {
+            return Err(set_up(misfit));
+        }
+        let prefix = workload.primers().first().map(|primer| primer.prefix);
+        if let Some((prefix, block)) = prefix.zip(self.info.block_size).filter(|(prefix, block)| prefix < block) {
+            self.warnings.push(format!("no cache hit is possible: the shared prefix of {prefix} tokens is shorter than the server's block of {block}"));
+        }
+        if let Some(problem) = lexicon.problem.as_ref().filter(|_| !site.sweep.is_simulated() && !workload.has_text()) {
+            self.warnings.push(format!(
+                "prompts are made without the model's tokenizer ({problem}); set workload.tokenizer to use one"
+            ));
+        }
+        let session = self.session.as_mut().ok_or_else(not_started)?;
+        // A server of ours that has listed its models is ready, so a refusal then means that it has died.
+        let patience_s =
+            if self.process.is_some() { site.sweep.startup_timeout_s.min(30.0) } else { site.sweep.startup_timeout_s };
+        let bodies = while_alive(&mut self.process, session.probe(workload, &lexicon, patience_s)).await;
+        let bodies = self.examined(bodies).await?;
+        self.bodies.insert(index, bodies);
+        Ok(())
+    }
+
+    async fn reset(&mut self) -> Result<(), Fault> {
+        let sample = self.bodies.iter().next().map(|(index, bodies)| (&self.site.workloads[*index], &**bodies));
+        let outcome =
+            while_alive(&mut self.process, self.session.as_mut().ok_or_else(not_started)?.reset(sample)).await;
+        self.examined(outcome).await
+    }
+
+    async fn run(&mut self, plan: &TrialPlan, watch: Watch<'_>) -> Result<Measurement, Fault> {
+        let site = Rc::clone(&self.site);
+        let (workload, bodies) =
+            (&site.workloads[plan.workload], self.bodies.get(&plan.workload).ok_or_else(not_started)?);
+        let trial = self
+            .session
+            .as_mut()
+            .ok_or_else(not_started)?
+            .run(workload, bodies, plan, watch, || self.monitor.sample(&self.lease.gpus));
+        let outcome = while_alive(&mut self.process, trial).await;
+        let mut measurement = self.examined(outcome).await?;
+        if measurement.failed > 0
+            && let Some(fault) = self.autopsy(None).await
+        {
+            return Err(fault);
+        }
+        measurement.counts.mean_power_w = self.monitor.take_mean_power_w();
+        if matches!(plan.purpose, Purpose::Calibrate | Purpose::Decide) {
+            self.warnings.extend(count_warnings(&measurement, workload, &self.lexicons[plan.workload].name));
+        }
+        Ok(measurement)
+    }
+
+    async fn profile(&mut self, on: bool) -> Result<(), Fault> {
+        /// Writing a trace can take minutes.
+        const PATIENCE: Duration = Duration::from_secs(600);
+        let (route, control) = (
+            if on { "/start_profile" } else { "/stop_profile" },
+            &self.session.as_ref().ok_or_else(not_started)?.control,
+        );
+        match control.call(Method::POST, route, None, PATIENCE).await {
+            Ok(reply) if reply.status == 200 => Ok(()),
+            Ok(reply) => Err(control.refusal(format!(
+                "{route} answered {}: {}",
+                reply.status,
+                text::excerpt(&reply.text(), 200)
+            ))),
+            Err(error) => Err(control.refusal(format!("{route}: {}", crate::load::describe(&error)))),
+        }
+    }
+
+    fn take_warnings(&mut self) -> Vec<String> {
+        self.warnings.drain(..).chain(self.session.iter_mut().flat_map(|session| session.warnings.drain(..))).collect()
+    }
+
+    async fn stop(&mut self) -> Option<GpuUse> {
+        self.warnings = self.take_warnings();
+        (self.session, self.bodies) = (None, HashMap::new());
+        let survivors = self.process.take()?.stop(&self.site.stop).await;
+        if !survivors.is_empty() {
+            self.warnings.push(format!(
+                "processes {survivors:?} of the server survived SIGKILL; they may be stuck in the GPU's driver"
+            ));
+        }
+        // The driver frees memory a little after the process has gone, and a restart in this slot needs it.
+        for _ in 0..120 {
+            if !self.lease.sets_devices
+                || self.site.stop.signal().is_some()
+                || self.lease.gpus.iter().all(|gpu| gpu.occupant().is_none())
+            {
+                break;
+            }
+            tokio::time::sleep(Duration::from_millis(250)).await;
+        }
+        std::mem::take(&mut self.monitor).summary()
+    }
+}

@@ -1,0 +1,272 @@
+//! Hands out disjoint sets of GPUs, and never one that someone else is using.
+
+use std::cell::RefCell;
+use std::fs::{File, TryLockError};
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use anyhow::{Result, ensure};
+
+use super::gpus::{self, Gpu};
+use crate::config::{Sweep, Target};
+use crate::domain::text;
+
+#[derive(Default)]
+struct Taken {
+    gpus: Vec<String>,
+    servers: usize,
+}
+
+pub struct Pool {
+    /// With none, there is one slot and device variables are left alone.
+    gpus: Vec<Gpu>,
+    most_servers: usize,
+    /// Absent where the GPUs are only pretended.
+    lock_dir: Option<PathBuf>,
+    taken: Rc<RefCell<Taken>>,
+    pub warning: Option<String>,
+}
+
+/// A slot, which is given back when this is dropped.
+#[derive(Default)]
+pub struct Lease {
+    pub(super) gpus: Vec<Gpu>,
+    /// Whether the server is to be told which GPUs are its own.
+    pub(super) sets_devices: bool,
+    _locks: Vec<File>,
+    taken: Option<Rc<RefCell<Taken>>>,
+}
+
+pub enum Claim {
+    Granted(Lease),
+    /// Our own servers are in the way.
+    Full,
+    /// Someone else is, or a server of ours has not given its memory back yet.
+    Occupied(String),
+    Impossible(String),
+}
+
+impl Lease {
+    /// The GPUs that a scheduler has already chosen for this process.
+    pub fn inherited() -> Lease {
+        let (found, visible) = (gpus::discover(), visible_devices());
+        // Where the scheduler hides the other GPUs, NVML numbers ours from 0 whatever the variable says.
+        let gpus = match visible {
+            Some(visible) if visible.len() != found.len() => {
+                select(&found, &visible).unwrap_or_else(|_| visible.iter().map(|id| Gpu::on_trust(id)).collect())
+            }
+            _ => found,
+        };
+        let mut lease = Lease::default();
+        lease.gpus = gpus;
+        lease
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if let Some(mut taken) = self.taken.as_ref().map(|taken| taken.borrow_mut()) {
+            taken.gpus.retain(|id| self.gpus.iter().all(|gpu| gpu.id != *id));
+            taken.servers -= 1;
+        }
+    }
+}
+
+fn visible_devices() -> Option<Vec<String>> {
+    let listed = std::env::var("CUDA_VISIBLE_DEVICES").ok()?;
+    // CUDA stops reading at the first entry that names no device, such as -1.
+    Some(
+        listed
+            .split(',')
+            .map(str::trim)
+            .take_while(|name| name.parse::<u32>().is_ok() || name.starts_with("GPU-") || name.starts_with("MIG-"))
+            .map(str::to_owned)
+            .collect(),
+    )
+}
+
+/// The named GPUs. Without NVML, and for MIG instances, a name is taken on trust.
+fn select(found: &[Gpu], names: &[String]) -> Result<Vec<Gpu>> {
+    let pick = |name: &String| {
+        let known = found.iter().find(|gpu| gpu.is_called(name));
+        ensure!(
+            known.is_some() || found.is_empty() || name.starts_with("MIG-"),
+            "there is no GPU {name}; this machine has {}",
+            text::count(found.len(), "GPU")
+        );
+        Ok(known.cloned().unwrap_or_else(|| Gpu::on_trust(name)))
+    };
+    names.iter().map(pick).collect()
+}
+
+impl Pool {
+    pub fn new(sweep: &Sweep) -> Result<Pool> {
+        let real = matches!(sweep.target, Target::Command { .. });
+        let (found, visible) = if real { (gpus::discover(), visible_devices()) } else { (Vec::new(), None) };
+        let lock_dir = real.then(|| std::env::var_os("SERVETUNE_LOCK_DIR").map_or("/tmp".into(), PathBuf::from));
+        Pool::from_found(found, visible, sweep.gpus.as_deref(), sweep.parallel, lock_dir)
+    }
+
+    /// The GPUs that a sweep with no `server.gpus` would use, and their model.
+    pub fn survey() -> (usize, Option<String>) {
+        Pool::from_found(gpus::discover(), visible_devices(), None, None, None)
+            .map_or((0, None), |pool| (pool.gpus.len(), pool.gpu_model()))
+    }
+
+    fn from_found(
+        found: Vec<Gpu>,
+        visible: Option<Vec<String>>,
+        wanted: Option<&[String]>,
+        parallel: Option<usize>,
+        lock_dir: Option<PathBuf>,
+    ) -> Result<Pool> {
+        let visible = visible.map(|names| select(&found, &names)).transpose()?;
+        let mut gpus = match wanted {
+            Some(wanted) => select(&found, wanted)?,
+            None if found.is_empty() => Vec::new(),
+            None => visible.clone().unwrap_or(found),
+        };
+        let hidden = gpus.iter().find(|gpu| visible.as_ref().is_some_and(|visible| !visible.contains(gpu)));
+        ensure!(
+            hidden.is_none(),
+            "server.gpus lists GPU {}, which CUDA_VISIBLE_DEVICES hides; list only visible GPUs, by their index on the machine",
+            hidden.map_or("", |gpu| &gpu.id)
+        );
+
+        // Rates from different models of GPU cannot be ranked together.
+        let commonest = gpus
+            .iter()
+            .rev()
+            .max_by_key(|gpu| gpus.iter().filter(|other| other.model == gpu.model).count())
+            .and_then(|gpu| gpu.model.clone());
+        let others: Vec<String> = gpus.extract_if(.., |gpu| gpu.model != commonest).map(|gpu| gpu.id).collect();
+        let warning = commonest.filter(|_| !others.is_empty()).map(|model| {
+            format!(
+                "only the {model} GPUs are used, and not GPU {}; set server.gpus to choose others",
+                others.join(", ")
+            )
+        });
+        Ok(Pool {
+            most_servers: parallel.unwrap_or(usize::MAX).min(gpus.len().max(1)),
+            gpus,
+            lock_dir,
+            taken: Rc::default(),
+            warning,
+        })
+    }
+
+    pub fn gpu_model(&self) -> Option<String> {
+        self.gpus.first()?.model.clone()
+    }
+
+    /// How many servers of this many GPUs can run at once.
+    pub fn slots(&self, gpus_each: u32) -> usize {
+        if self.gpus.is_empty() { 1 } else { self.most_servers.min(self.gpus.len() / gpus_each.max(1) as usize) }
+    }
+
+    pub fn has_room(&self, count: u32) -> bool {
+        let taken = self.taken.borrow();
+        taken.servers < self.most_servers
+            && (self.gpus.is_empty() || self.gpus.len() - taken.gpus.len() >= count as usize || self.slots(count) == 0)
+    }
+
+    /// Makes the candidates that can never run here invalid.
+    pub fn mark_misfits(&self, sweep: &mut Sweep) {
+        for candidate in sweep.candidates.iter_mut().filter(|candidate| candidate.invalid.is_none()) {
+            candidate.invalid = self.misfit(candidate.gpus());
+        }
+    }
+
+    fn misfit(&self, count: u32) -> Option<String> {
+        (self.slots(count) == 0).then(|| format!("it needs {count} GPUs, and the sweep has {}", self.gpus.len()))
+    }
+
+    pub fn claim(&self, count: u32) -> Claim {
+        if let Some(reason) = self.misfit(count) {
+            return Claim::Impossible(reason);
+        }
+        let (count, mut taken) = (if self.gpus.is_empty() { 0 } else { count as usize }, self.taken.borrow_mut());
+        let unclaimed: Vec<&Gpu> = self.gpus.iter().filter(|gpu| !taken.gpus.contains(&gpu.id)).collect();
+        if taken.servers >= self.most_servers || unclaimed.len() < count {
+            return Claim::Full;
+        }
+        let (mut gpus, mut locks, mut obstacle) = (Vec::new(), Vec::new(), String::new());
+        for gpu in unclaimed {
+            if gpus.len() == count {
+                break;
+            }
+            match self.lock(gpu).and_then(|lock| gpu.occupant().map_or(Ok(lock), Err)) {
+                Ok(lock) => {
+                    gpus.push(gpu.clone());
+                    locks.extend(lock);
+                }
+                Err(reason) => obstacle = reason,
+            }
+        }
+        if gpus.len() < count {
+            return Claim::Occupied(obstacle);
+        }
+        taken.gpus.extend(gpus.iter().map(|gpu| gpu.id.clone()));
+        taken.servers += 1;
+        Claim::Granted(Lease {
+            sets_devices: !gpus.is_empty(),
+            gpus,
+            _locks: locks,
+            taken: Some(Rc::clone(&self.taken)),
+        })
+    }
+
+    /// A starting server holds no memory for its first minute, so only a lock keeps a second servetune away.
+    fn lock(&self, gpu: &Gpu) -> Result<Option<File>, String> {
+        let Some(dir) = &self.lock_dir else { return Ok(None) };
+        let path = dir.join(format!("servetune-gpu-{}.lock", gpu.uuid.as_ref().unwrap_or(&gpu.id).replace('/', "-")));
+        // Another user's lock file can be locked, though not written.
+        let file = File::open(&path)
+            .or_else(|_| File::create_new(&path))
+            .map_err(|error| format!("cannot create {} ({error}); set SERVETUNE_LOCK_DIR", path.display()))?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(file)),
+            Err(TryLockError::WouldBlock) => Err(format!("GPU {} is in use by another servetune", gpu.id)),
+            Err(TryLockError::Error(error)) => {
+                Err(format!("cannot lock {} ({error}); set SERVETUNE_LOCK_DIR", path.display()))
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn machine(models: &[&str]) -> Vec<Gpu> {
+        let gpu = |(index, model): (usize, &&str)| Gpu {
+            id: index.to_string(),
+            uuid: Some(format!("GPU-{index}abc")),
+            model: Some((*model).to_owned()),
+        };
+        models.iter().enumerate().map(gpu).collect()
+    }
+
+    fn ids(pool: &Pool) -> Vec<&str> {
+        pool.gpus.iter().map(|gpu| gpu.id.as_str()).collect()
+    }
+
+    #[test]
+    fn only_visible_gpus_of_one_model_are_used() {
+        let visible = Some(["0", "GPU-2a", "3"].map(String::from).to_vec());
+        let pool =
+            Pool::from_found(machine(&["T4", "H100", "H100", "H100"]), visible.clone(), None, None, None).unwrap();
+        assert_eq!(ids(&pool), ["2", "3"]);
+        assert!(pool.warning.unwrap().contains("not GPU 0"));
+        let hidden = Pool::from_found(machine(&["H100"; 4]), visible, Some(&["1".to_owned()]), None, None);
+        assert!(hidden.is_err_and(|error| error.to_string().contains("hides")));
+    }
+
+    #[test]
+    fn without_nvml_there_is_one_slot_whatever_the_variable_says() {
+        let pool = Pool::from_found(Vec::new(), Some(vec!["0".to_owned(), "1".to_owned()]), None, None, None).unwrap();
+        let Claim::Granted(lease) = pool.claim(4) else { panic!("no slot") };
+        assert!(!lease.sets_devices);
+        assert!(matches!(pool.claim(1), Claim::Full));
+    }
+}

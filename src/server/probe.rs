@@ -1,0 +1,137 @@
+//! The first request of a workload. It is a real one, and it settles in what form the prompts are sent.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::control::cure;
+use super::lexicon::Lexicon;
+use super::session::Session;
+use crate::domain::{Fault, FaultKind, Shape, text};
+use crate::load::Failure;
+use crate::workload::{Api, Bodies, COMMON_WORDS, Drawn, OPENER, PromptStyle, Vocabulary, Workload};
+
+/// Why a request outside a trial got no answer.
+pub(super) enum Unanswered {
+    Failed(Failure),
+    Stalled,
+}
+
+impl Session {
+    /// `patience_s` is how long a server that is not ready yet is waited for.
+    pub async fn probe(
+        &mut self,
+        workload: &Workload,
+        lexicon: &Lexicon,
+        patience_s: f64,
+    ) -> Result<Arc<Bodies>, Fault> {
+        let url = self.control.connection.generation_url(workload.api());
+        let began = tokio::time::Instant::now();
+        loop {
+            let failure = match self.find_style(workload, lexicon).await {
+                Ok(bodies) => return Ok(Arc::new(bodies)),
+                Err(Unanswered::Stalled) => return Err(self.stalled()),
+                Err(Unanswered::Failed(failure)) => failure,
+            };
+            let not_ready = matches!(failure, Failure::Connect(_) | Failure::Status(502..=504, _));
+            if not_ready && began.elapsed().as_secs_f64() < patience_s {
+                tokio::time::sleep(Duration::from_millis(200)).await;
+                continue;
+            }
+            let cure =
+                if let Failure::Status(status, _) = failure { format!("; {}", cure(status)) } else { String::new() };
+            return Err(self.control.refusal(format!("POST {url}: {failure}{cure}")));
+        }
+    }
+
+    async fn find_style(&mut self, workload: &Workload, lexicon: &Lexicon) -> Result<Bodies, Unanswered> {
+        let first = workload.draws(0, 0).next().ok_or(Unanswered::Stalled)?;
+        let mut refused_ids = None;
+        if workload.has_text() || workload.api() == Api::Completions {
+            let bodies = Bodies::new(workload, &self.model, &PromptStyle { vocabulary: lexicon.ids(), overhead: 0 });
+            match self.ask(workload, &bodies, &first, None).await {
+                Err(Unanswered::Failed(failure @ (Failure::Status(400 | 422 | 500, _) | Failure::Stream(_))))
+                    if !workload.has_text() =>
+                {
+                    refused_ids = Some(failure);
+                }
+                outcome => return outcome.map(|_| bodies),
+            }
+        }
+        let as_text = async {
+            let bodies = self.text_bodies(workload, lexicon).await?;
+            self.ask(workload, &bodies, &first, None).await.map(|_| bodies)
+        };
+        match (as_text.await, refused_ids) {
+            (Ok(bodies), Some(failure)) => {
+                self.warn(format!("the server refused a prompt of token ids ({failure}), so prompts are sent as text"));
+                Ok(bodies)
+            }
+            // Both forms failed, so the form was not the trouble.
+            (Err(Unanswered::Failed(_)), Some(failure)) => Err(Unanswered::Failed(failure)),
+            (outcome, _) => outcome,
+        }
+    }
+
+    /// Finds words that are one token each on this server, and how many tokens it adds to them.
+    async fn text_bodies(&mut self, workload: &Workload, lexicon: &Lexicon) -> Result<Bodies, Unanswered> {
+        let mut style = None;
+        if let Some(vocabulary) = lexicon.words() {
+            style = self.overhead(workload, &vocabulary).await?.map(|overhead| PromptStyle { vocabulary, overhead });
+        }
+        let style = match style {
+            Some(style) => style,
+            None => {
+                let vocabulary = self.common_words().await;
+                let overhead = self.overhead(workload, &vocabulary).await?.unwrap_or(1);
+                PromptStyle { vocabulary, overhead }
+            }
+        };
+        if workload.budget().is_some_and(|budget| budget.input.0 <= style.overhead) {
+            let added = text::count(style.overhead as usize, "token");
+            self.warn(format!("the server adds {added} to every prompt, so none can be as short as input-len asks"));
+        }
+        Ok(Bodies::new(workload, &self.model, &style))
+    }
+
+    /// From two prompts of different lengths. `None` if the server's count does not rise by one for each word.
+    async fn overhead(&mut self, workload: &Workload, vocabulary: &Vocabulary) -> Result<Option<u32>, Unanswered> {
+        let bodies = Bodies::new(workload, &self.model, &PromptStyle { vocabulary: vocabulary.clone(), overhead: 0 });
+        let mut extra = Vec::new();
+        for words in [4, (workload.longest().0 / 2).clamp(5, 200)] {
+            let shape = Shape { input: words, output: workload.short_output(1), shared: 0 };
+            let counted = self
+                .ask(workload, &bodies, &Drawn { shape, unit_time: 0.0, prefix: 0, group: 0, row: None, pass: 0 }, None)
+                .await?;
+            // Without usage, only the opener is known to be added.
+            extra.push(counted.map_or(Some(1), |counted| counted.checked_sub(words)));
+        }
+        Ok(extra[0].filter(|_| extra[0] == extra[1]))
+    }
+
+    /// Everyday words, less those that the server's tokenizer splits.
+    async fn common_words(&self) -> Vocabulary {
+        let words: Vec<&str> = COMMON_WORDS.split_whitespace().collect();
+        let texts: Vec<String> =
+            std::iter::once(OPENER.to_owned()).chain(words.iter().map(|word| format!("{OPENER} {word}"))).collect();
+        let counts =
+            self.control.count_tokens(&self.model, &texts.iter().map(String::as_str).collect::<Vec<_>>()).await;
+        let whole = counts.map(|counts| {
+            words
+                .iter()
+                .zip(&counts[1..])
+                .filter(|(_, count)| **count == counts[0] + 1)
+                .map(|(word, _)| *word)
+                .collect::<Vec<_>>()
+        });
+        Vocabulary::Words(
+            whole.filter(|whole| whole.len() >= 8).unwrap_or(words).into_iter().map(str::to_owned).collect(),
+        )
+    }
+
+    pub(super) fn stalled(&self) -> Fault {
+        Fault::new(
+            FaultKind::Hang,
+            format!("the server hung: no token came for {}", text::duration(self.stall_timeout_s)),
+        )
+    }
+}

@@ -1,0 +1,108 @@
+//! One server process, held through its guardian.
+
+use std::path::Path;
+use std::process::Stdio;
+
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
+use tokio::process::{Child, ChildStdin, ChildStdout, Command};
+
+use super::guardian::{Notice, Orders};
+use crate::domain::Stop;
+
+/// Dropping it closes the guardian's pipe, which ends the server too.
+pub struct Process {
+    guardian: Child,
+    orders: ChildStdin,
+    notices: Lines<BufReader<ChildStdout>>,
+    leader: Option<Pid>,
+    may_detach: bool,
+    ending: Option<Ending>,
+    survivors: Vec<i32>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Ending {
+    pub description: String,
+    /// Whether something outside killed it, so that another start may go better.
+    pub killed: bool,
+}
+
+impl Process {
+    pub async fn spawn(
+        orders: &Orders,
+        dir: &Path,
+        env: &[(String, String)],
+        unset: &[&str],
+    ) -> std::io::Result<Process> {
+        // This path holds even if the binary is replaced during the night.
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("server-guardian").arg("guard").current_dir(dir).process_group(0);
+        for name in unset {
+            command.env_remove(name);
+        }
+        let mut guardian = command
+            .envs(env.iter().cloned())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()?;
+        let (mut stdin, stdout) =
+            guardian.stdin.take().zip(guardian.stdout.take()).ok_or(std::io::ErrorKind::BrokenPipe)?;
+        stdin.write_all(format!("{}\n", serde_json::to_string(orders)?).as_bytes()).await?;
+        let (notices, may_detach) = (BufReader::new(stdout).lines(), orders.stop_words.is_some());
+        Ok(Process { guardian, orders: stdin, notices, leader: None, may_detach, ending: None, survivors: Vec::new() })
+    }
+
+    /// The guardian, below which every process of the server lies.
+    pub fn root(&self) -> i32 {
+        self.guardian.id().map_or(0, |pid| pid as i32)
+    }
+
+    /// Returns once the server has ended and its log is complete. May be cancelled and called again.
+    pub async fn ended(&mut self) -> Ending {
+        while let Ok(Some(line)) = self.notices.next_line().await {
+            let (description, killed) = match serde_json::from_str(&line) {
+                Ok(Notice::Started(pid)) => {
+                    self.leader = Some(Pid::from_raw(pid));
+                    continue;
+                }
+                Ok(Notice::Survivors(pids)) => {
+                    self.survivors = pids;
+                    continue;
+                }
+                Ok(Notice::NotStarted(reason)) => (reason, false),
+                // vLLM exits with 0 when it is told to, and when its engine dies.
+                Ok(Notice::Ended { status: Some(status), .. }) => {
+                    (format!("it exited with status {status}"), status > 128 || (status == 0 && !self.may_detach))
+                }
+                Ok(Notice::Ended { signal, .. }) => (format!("it was killed by signal {}", signal.unwrap_or(0)), true),
+                Err(_) => continue,
+            };
+            (self.ending, self.leader) = (Some(Ending { description, killed }), None);
+        }
+        // If the guardian was killed first, the process group is the best that is left.
+        if let Some(leader) = self.leader.take() {
+            let _ = killpg(leader, Signal::SIGKILL);
+        }
+        self.ending
+            .get_or_insert_with(|| Ending { description: "its guardian was killed".to_owned(), killed: true })
+            .clone()
+    }
+
+    /// Returns the processes that could not be ended.
+    pub async fn stop(mut self, stop: &Stop) -> Vec<i32> {
+        let _ = self.orders.write_all(b"stop\n").await;
+        let hurried = tokio::select! {
+            _ = self.ended() => false,
+            () = stop.hurried() => true,
+        };
+        if hurried {
+            let _ = self.orders.write_all(b"hurry\n").await;
+            self.ended().await;
+        }
+        let _ = self.guardian.wait().await;
+        self.survivors
+    }
+}

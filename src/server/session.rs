@@ -1,0 +1,257 @@
+//! Measuring a server that is up: draining, resetting, priming, and running one trial.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::time::Duration;
+
+use reqwest::Method;
+use tokio::time::{Instant, sleep};
+
+use super::control::Control;
+use super::probe::Unanswered;
+use crate::domain::{Fault, FaultKind, Load, Measurement, ServerCounts, TrialPlan, Watch, mix, text};
+use crate::load::{self, Breakdown, LoadRun, Pace};
+use crate::workload::{Bodies, Drawn, Workload};
+
+/// Each reading of `/metrics` costs vLLM's API server a few milliseconds.
+const SAMPLE_EVERY: Duration = Duration::from_secs(1);
+
+pub struct Session {
+    pub control: Control,
+    /// The name that requests use.
+    pub model: String,
+    pub stall_timeout_s: f64,
+    pub may_reset: bool,
+    pub warnings: Vec<String>,
+    /// Random, so that no prompt repeats one of an earlier run that is still in a running server's cache.
+    next_serial: u64,
+    /// What others had running on the server before we came.
+    foreign_load: Option<f64>,
+    reset_checked: bool,
+    /// Whether the last trial left requests to be cancelled.
+    cancelled: bool,
+}
+
+impl Session {
+    pub fn new(control: Control, model: String, stall_timeout_s: f64, may_reset: bool) -> Session {
+        let next_serial = rand::random::<u64>() >> 8;
+        Session {
+            control,
+            model,
+            stall_timeout_s,
+            may_reset,
+            warnings: Vec::new(),
+            next_serial,
+            foreign_load: None,
+            reset_checked: false,
+            cancelled: false,
+        }
+    }
+
+    pub(super) fn warn(&mut self, text: String) {
+        self.warnings.push(text::redact(&text, &self.control.connection.secrets));
+    }
+
+    fn take_serials(&mut self, count: u64) -> u64 {
+        self.next_serial += count;
+        self.next_serial - count
+    }
+
+    /// One request outside a trial, with fresh tokens unless `keys` says otherwise. Returns the server's prompt count.
+    pub(super) async fn ask(
+        &mut self,
+        workload: &Workload,
+        bodies: &Bodies,
+        drawn: &Drawn,
+        keys: Option<(u64, u64)>,
+    ) -> Result<Option<u32>, Unanswered> {
+        let serial = self.take_serials(1);
+        let (trial, serial) = keys.unwrap_or((mix(serial, 0), serial));
+        let (url, last_token) = (self.control.connection.generation_url(workload.api()), Cell::new(Instant::now()));
+        let stalled = async {
+            while last_token.get().elapsed().as_secs_f64() < self.stall_timeout_s {
+                sleep(Duration::from_millis(100)).await;
+            }
+        };
+        tokio::select! {
+            outcome = load::send_once(&self.control.client, &url, bodies.body(drawn, trial, serial), || last_token.set(Instant::now())) => outcome.map_err(Unanswered::Failed),
+            () = stalled => Err(Unanswered::Stalled),
+        }
+    }
+
+    /// Waits for cancelled requests to leave the server. One that is shared, or whose gauges lag, may never show zero.
+    async fn drain(&mut self) {
+        let (began, mut least, mut last_fall) = (Instant::now(), f64::INFINITY, Instant::now());
+        while let Some(busy) = self.control.gauges().await.and_then(|gauges| gauges.busy()) {
+            if busy < least {
+                (least, last_fall) = (busy, Instant::now());
+            }
+            let usual = *self.foreign_load.get_or_insert(if self.cancelled { 0.0 } else { busy });
+            if busy <= 1.5 * usual
+                || last_fall.elapsed().as_secs_f64() > self.stall_timeout_s.min(10.0)
+                || began.elapsed().as_secs() > 600
+            {
+                return self.cancelled = false;
+            }
+            sleep(Duration::from_millis(20).max(began.elapsed() / 10)).await;
+        }
+    }
+
+    /// `sample` is a workload with its bodies, with which a reset that does not say how it went can be checked.
+    pub async fn reset(&mut self, sample: Option<(&Workload, &Bodies)>) -> Result<(), Fault> {
+        self.drain().await;
+        // Without gauges, the answer to a request sent now shows that the queue before it is gone.
+        if let Some((workload, bodies)) = sample.filter(|_| std::mem::take(&mut self.cancelled)) {
+            let mut brief = workload.draws(0, 0).next().ok_or_else(|| self.stalled())?;
+            brief.shape.output = workload.short_output(1);
+            let _ = self.ask(workload, bodies, &brief, None).await;
+        }
+        if !self.may_reset {
+            return Ok(());
+        }
+        let trouble = match self.call_reset().await? {
+            Ok(Some(true)) => None,
+            Ok(Some(false)) => Some("it stayed busy".to_owned()),
+            Err(status) => Some(format!("it answered {status}; is VLLM_SERVER_DEV_MODE=1 passed to it?")),
+            Ok(None) if std::mem::replace(&mut self.reset_checked, true) => None,
+            Ok(None) => self.reset_is_ignored(sample).await?.then(|| "a prompt was still cached afterwards".to_owned()),
+        };
+        if let Some(trouble) = trouble {
+            self.warn(format!(
+                "the prefix cache could not be reset: {trouble}. Prompts never repeat, so results still hold"
+            ));
+        }
+        Ok(())
+    }
+
+    /// The server's word on the reset, if it gives one, or the status with which it refused.
+    async fn call_reset(&self) -> Result<Result<Option<bool>, u16>, Fault> {
+        for attempt in 1..=4 {
+            match self
+                .control
+                .call(Method::POST, "/reset_prefix_cache", None, Duration::from_secs_f64(self.stall_timeout_s))
+                .await
+            {
+                Ok(reply) if reply.status >= 300 => return Ok(Err(reply.status)),
+                Ok(reply) if reply.json()["success"] != false => return Ok(Ok(reply.json()["success"].as_bool())),
+                Err(error) if error.is_timeout() => {
+                    return Err(Fault::new(FaultKind::Hang, "the server hung: it did not answer a cache reset"));
+                }
+                Err(error) if attempt > 1 => {
+                    return Err(Fault::new(
+                        FaultKind::Crash,
+                        format!("the server stopped answering: {}", load::describe(&error)),
+                    ));
+                }
+                _ => sleep(Duration::from_millis(50 * attempt)).await,
+            }
+        }
+        Ok(Ok(Some(false)))
+    }
+
+    /// Older releases answer an empty 200 whatever happened, so a prompt is sent on both sides of a reset.
+    async fn reset_is_ignored(&mut self, sample: Option<(&Workload, &Bodies)>) -> Result<bool, Fault> {
+        let Some(((workload, bodies), mut canary)) =
+            sample.and_then(|sample| Some((sample, sample.0.draws(0, 0).next()?)))
+        else {
+            return Ok(false);
+        };
+        canary.shape.output = workload.short_output(1);
+        let key = self.take_serials(1);
+        let mut hits = Vec::new();
+        for _ in 0..2 {
+            if self.control.gauges().await.and_then(|gauges| gauges.cache_hits()).is_none() {
+                return Ok(false);
+            }
+            let _ = self.ask(workload, bodies, &canary, Some((key, key))).await;
+            let _ = self.call_reset().await?;
+            hits.push(self.control.gauges().await.and_then(|gauges| gauges.cache_hits()));
+        }
+        Ok(hits[1] > hits[0])
+    }
+
+    /// Puts the shared prefixes in the cache, and returns a run of `draws` that uses them.
+    pub async fn primed_run(
+        &mut self,
+        workload: &Workload,
+        bodies: &Arc<Bodies>,
+        draws: Box<dyn Iterator<Item = Drawn> + Send>,
+        pace: Pace,
+    ) -> Result<LoadRun, Fault> {
+        let trial_key = mix(self.take_serials(1), 1);
+        for primer in workload.primers() {
+            let serial = self.take_serials(1);
+            // A primer that fails is not the place to give up: the trial will show why.
+            if let Err(Unanswered::Stalled) = self.ask(workload, bodies, &primer, Some((trial_key, serial))).await {
+                return Err(self.stalled());
+            }
+        }
+        Ok(LoadRun {
+            connection: self.control.connection.clone(),
+            url: self.control.connection.generation_url(workload.api()),
+            bodies: Arc::clone(bodies),
+            draws,
+            pace,
+            trial_key,
+            first_serial: self.next_serial,
+            ramp_s: 0.0,
+            stall_timeout_s: self.stall_timeout_s,
+            keep_details: false,
+        })
+    }
+
+    /// `on_sample` is called about once a second while the load runs.
+    pub async fn run(
+        &mut self,
+        workload: &Workload,
+        bodies: &Arc<Bodies>,
+        plan: &TrialPlan,
+        watch: Watch<'_>,
+        mut on_sample: impl FnMut(),
+    ) -> Result<Measurement, Fault> {
+        let own_fault = |message: String| Fault::new(FaultKind::SetUp, message);
+        load::raise_file_limit(plan.load.in_flight().unwrap_or(0) as usize)
+            .map_err(|error| own_fault(error.to_string()))?;
+        let pace = match plan.load {
+            Load::Rate(rate) => Pace::Open { rate, cap: None },
+            Load::Users(users) | Load::Saturate(users) => Pace::Closed(users as usize),
+        };
+        let run = LoadRun {
+            ramp_s: plan.ramp_s,
+            ..self.primed_run(workload, bodies, Box::new(workload.trial_draws(plan)), pace).await?
+        };
+        let (before, mut counts) = (self.control.gauges().await, ServerCounts::default());
+        let sampling = async {
+            let mut pause = SAMPLE_EVERY / 4;
+            loop {
+                sleep(pause).await;
+                pause = SAMPLE_EVERY.min(pause * 3 / 2);
+                on_sample();
+                if before.is_some() {
+                    self.control.gauges().await.inspect(|gauges| gauges.note_peaks(&mut counts));
+                }
+            }
+        };
+        let (mut measurement, _, breakdown) = tokio::select! {
+            ended = run.run(watch) => ended,
+            never = sampling => never,
+        };
+        // The load thread may have sent a few more than it reported.
+        self.take_serials(measurement.records.len() as u64 + 50_000);
+        self.cancelled = measurement.completed + measurement.failed < measurement.records.len();
+        match breakdown {
+            Some(Breakdown::Stalled(_)) => return Err(self.stalled()),
+            // An overload that uses up our open files first is an overload all the same, but not one to blame on the server.
+            Some(Breakdown::Client(_)) if measurement.completed > 0 => {
+                measurement.client_pause_s = measurement.elapsed_s.max(1.0)
+            }
+            Some(Breakdown::Client(message)) => return Err(own_fault(message)),
+            None => {}
+        }
+        if let Some((after, before)) = self.control.gauges().await.zip(before) {
+            after.note_gains(&before, &mut counts);
+        }
+        measurement.counts = counts;
+        Ok(measurement)
+    }
+}
