@@ -1,0 +1,100 @@
+//! Where things lie in a run folder, and how they are written.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::journal::Tail;
+use crate::domain::{CandidateState, Event};
+
+#[derive(Clone, Debug)]
+pub struct Folder {
+    pub path: PathBuf,
+    /// False only on the virtual clock, where nothing has to survive a power cut.
+    pub durable: bool,
+}
+
+impl Folder {
+    pub const RUN_JOURNAL: &str = "run.jsonl";
+    pub const CANDIDATE_JOURNAL: &str = "journal.jsonl";
+
+    pub fn at(path: impl Into<PathBuf>) -> Folder {
+        Folder { path: path.into(), durable: true }
+    }
+
+    /// Fails unless the folder is new or empty.
+    pub fn check_unused(&self) -> Result<()> {
+        let path = self.path.display();
+        ensure!(
+            !self.path.join(Folder::RUN_JOURNAL).exists(),
+            "{path} already holds a run; choose another --out, or continue it with `servetune resume {path}`"
+        );
+        ensure!(!self.path.exists() || self.path.is_dir(), "{path} is a file; --out must be a new or empty folder");
+        ensure!(
+            !fs::read_dir(&self.path).is_ok_and(|mut entries| entries.next().is_some()),
+            "{path} is not empty; --out must be a new or empty folder"
+        );
+        Ok(())
+    }
+
+    pub fn candidate_dir(&self, id: &str) -> PathBuf {
+        self.path.join("candidates").join(id)
+    }
+
+    pub fn create_candidate_dir(&self, id: &str) -> Result<PathBuf> {
+        let dir = self.candidate_dir(id);
+        let create = || {
+            fs::create_dir_all(&dir)?;
+            if self.durable { sync_parent(&dir).and(sync_parent(&self.path.join("candidates"))) } else { Ok(()) }
+        };
+        create().with_context(|| format!("cannot create {}", dir.display()))?;
+        Ok(dir)
+    }
+
+    pub fn tail(&self, id: &str) -> Tail<Event> {
+        Tail::new(self.candidate_dir(id).join(Folder::CANDIDATE_JOURNAL))
+    }
+
+    pub fn state(&self, id: &str) -> Result<CandidateState> {
+        let mut state = CandidateState::default();
+        self.tail(id).read()?.into_iter().for_each(|entry| state.apply(entry));
+        Ok(state)
+    }
+
+    /// Points `latest`, beside this folder, at it.
+    pub fn mark_latest(&self) -> Result<()> {
+        let (parent, name) = self.path.parent().zip(self.path.file_name()).context("the run folder has no parent")?;
+        let (fresh, latest) = (parent.join(format!(".latest-{}", std::process::id())), parent.join("latest"));
+        let link = std::os::unix::fs::symlink(name, &fresh).and_then(|()| fs::rename(&fresh, &latest));
+        link.with_context(|| format!("cannot write {}", latest.display()))
+    }
+}
+
+pub(super) fn sync_parent(path: &Path) -> io::Result<()> {
+    let parent = File::open(path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new(".")))?;
+    // Not every file system can sync a folder.
+    parent.sync_all().or_else(|error| if error.kind() == io::ErrorKind::InvalidInput { Ok(()) } else { Err(error) })
+}
+
+/// Replaces a file in one step, so that a reader or a crash sees the old one or the new one.
+pub fn write_atomically(path: &Path, durable: bool, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let write = || -> Result<()> {
+        let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        fs::create_dir_all(dir)?;
+        let permissions = path.metadata().map_or(Permissions::from_mode(0o666), |old| old.permissions());
+        let mut file = BufWriter::new(tempfile::Builder::new().permissions(permissions).tempfile_in(dir)?);
+        fill(&mut file)?;
+        let file = file.into_inner().map_err(io::IntoInnerError::into_error)?;
+        if durable {
+            file.as_file().sync_all()?;
+        }
+        file.persist(path)?;
+        Ok(if durable {
+            sync_parent(path)?
+        })
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}

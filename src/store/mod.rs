@@ -1,0 +1,10 @@
+//! The run folder: journals, per-request records, and the format's version.
+
+mod folder;
+mod journal;
+mod records;
+mod run;
+
+pub use folder::{Folder, write_atomically};
+pub use journal::{CandidateJournal, Journal, Tail};
+pub use run::{FORMAT_VERSION, Header, Run, RunEvent};

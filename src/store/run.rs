@@ -1,0 +1,197 @@
+//! The run's own journal, and a whole run as read back from its folder.
+
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::folder::Folder;
+use super::journal::{Journal, Tail};
+use crate::config::Sweep;
+use crate::domain::{CandidateState, Ending, Entry};
+use crate::search::Hint;
+
+/// Raised whenever an older release could misread a folder.
+pub const FORMAT_VERSION: u64 = 1;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Header {
+    pub format_version: u64,
+    pub servetune_version: String,
+    pub sweep: Sweep,
+    /// From the run that this one was warm-started from.
+    pub hints: Vec<Hint>,
+    /// The command that began the run, without secrets.
+    pub command: String,
+    /// Whether `latest` beside the folder should point at it once it has a winner.
+    pub marks_latest: bool,
+    /// For a what-if report, the budgets that were really searched.
+    pub derived_from: Option<String>,
+}
+
+impl Header {
+    pub fn new(sweep: Sweep, command: String) -> Header {
+        let servetune_version = env!("CARGO_PKG_VERSION").to_owned();
+        Header {
+            format_version: FORMAT_VERSION,
+            servetune_version,
+            sweep,
+            hints: Vec::new(),
+            command,
+            marks_latest: false,
+            derived_from: None,
+        }
+    }
+}
+
+/// Candidates are named by their index in the sweep.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum RunEvent {
+    Created(Box<Header>),
+    Resumed,
+    Warning {
+        text: String,
+    },
+    /// It can never run on this machine.
+    Invalid {
+        candidate: usize,
+        reason: String,
+    },
+    /// It was not started, and what the twin expects of it.
+    Predicted {
+        candidate: usize,
+        workload: usize,
+        rate: f64,
+    },
+    Ended {
+        ending: Ending,
+    },
+}
+
+pub struct Run {
+    pub folder: Folder,
+    pub header: Header,
+    /// In the order of the sweep's candidates.
+    pub states: Vec<CandidateState>,
+    pub predictions: HashMap<(usize, usize), f64>,
+    pub warnings: Vec<String>,
+    /// Absent while it runs, and if it was killed.
+    pub ending: Option<Ending>,
+    /// Seconds since the Unix epoch.
+    pub created_at: f64,
+    pub updated_at: f64,
+    /// Summed over the invocations that ended in order.
+    pub wall_s: f64,
+}
+
+impl Run {
+    pub fn sweep(&self) -> &Sweep {
+        &self.header.sweep
+    }
+
+    /// Begins a run in a new folder, and locks it.
+    pub fn create(folder: Folder, header: Header, at: f64) -> Result<(Run, Journal<RunEvent>)> {
+        std::fs::create_dir_all(&folder.path).with_context(|| format!("cannot create {}", folder.path.display()))?;
+        let (mut journal, earlier) = Journal::open(&folder.path.join(Folder::RUN_JOURNAL), folder.durable)?;
+        ensure!(earlier.is_empty(), "{} already holds a run", folder.path.display());
+        let entry = Entry { at, event: RunEvent::Created(Box::new(header)) };
+        journal.append(&entry)?;
+        Ok((Run::fold(folder, vec![entry])?, journal))
+    }
+
+    /// Opens a run to go on with it, and locks it.
+    pub fn reopen(folder: Folder) -> Result<(Run, Journal<RunEvent>)> {
+        check_version(&folder)?;
+        let (journal, entries) = Journal::open(&folder.path.join(Folder::RUN_JOURNAL), folder.durable)?;
+        Ok((Run::fold(folder, entries)?, journal))
+    }
+
+    pub fn read(folder: Folder) -> Result<Run> {
+        check_version(&folder)?;
+        let entries = Tail::new(folder.path.join(Folder::RUN_JOURNAL)).read()?;
+        Run::fold(folder, entries)
+    }
+
+    /// The header alone, without the candidates' journals.
+    pub fn read_header(folder: &Folder) -> Result<Header> {
+        Ok(serde_json::from_str(&check_version(folder)?)?)
+    }
+
+    fn fold(folder: Folder, entries: Vec<Entry<RunEvent>>) -> Result<Run> {
+        let mut entries = entries.into_iter();
+        let Some(Entry { at, event: RunEvent::Created(header) }) = entries.next() else {
+            bail!("{} does not begin as a run's journal does", Folder::RUN_JOURNAL)
+        };
+        let is_plain = |id: &str| !id.is_empty() && !id.contains('/') && !id.starts_with('.');
+        let sweep = &header.sweep;
+        ensure!(
+            !sweep.workloads.is_empty() && sweep.candidates.iter().all(|candidate| is_plain(&candidate.id)),
+            "{} is damaged",
+            Folder::RUN_JOURNAL
+        );
+        let states = sweep.candidates.iter().map(|candidate| folder.state(&candidate.id)).collect::<Result<_>>()?;
+        let (predictions, warnings) = (HashMap::new(), sweep.warnings.clone());
+        let mut run = Run {
+            folder,
+            header: *header,
+            states,
+            predictions,
+            warnings,
+            ending: None,
+            created_at: at,
+            updated_at: at,
+            wall_s: 0.0,
+        };
+        entries.for_each(|entry| run.apply(entry));
+        Ok(run)
+    }
+
+    pub fn apply(&mut self, Entry { at, event }: Entry<RunEvent>) {
+        let since_last = at - std::mem::replace(&mut self.updated_at, at);
+        self.wall_s += if matches!(event, RunEvent::Resumed) { 0.0 } else { since_last };
+        match event {
+            RunEvent::Created(_) | RunEvent::Resumed => self.ending = None,
+            RunEvent::Warning { text } => self.warnings.push(text),
+            RunEvent::Invalid { candidate, reason } => self
+                .header
+                .sweep
+                .candidates
+                .iter_mut()
+                .skip(candidate)
+                .take(1)
+                .for_each(|it| it.invalid = Some(reason.clone())),
+            RunEvent::Predicted { candidate, workload, rate } => {
+                drop(self.predictions.insert((candidate, workload), rate))
+            }
+            RunEvent::Ended { ending } => self.ending = Some(ending),
+        }
+    }
+
+    /// The first thing of its kind that any server of the run said about itself.
+    pub fn first_info<T>(&self, pick: impl Fn(&crate::domain::ServerInfo) -> Option<T>) -> Option<T> {
+        self.states.iter().flat_map(|state| &state.ready).find_map(|(info, _)| pick(info))
+    }
+}
+
+/// Looks at the version alone first, because a newer format may not parse at all. Returns the first line.
+fn check_version(folder: &Folder) -> Result<String> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        format_version: u64,
+    }
+    let dir = folder.path.display();
+    let file = std::fs::File::open(folder.path.join(Folder::RUN_JOURNAL))
+        .with_context(|| format!("{dir} is not a run folder: cannot read its {}", Folder::RUN_JOURNAL))?;
+    let first_line = BufReader::new(file).lines().next().transpose()?.unwrap_or_default();
+    let found = serde_json::from_str::<Versioned>(&first_line).with_context(|| {
+        format!("{dir} holds no run: the first line of its {} is missing or damaged", Folder::RUN_JOURNAL)
+    })?;
+    let version = found.format_version;
+    ensure!(
+        version <= FORMAT_VERSION,
+        "{dir} has format_version {version}, and this servetune reads up to {FORMAT_VERSION}; upgrade servetune"
+    );
+    Ok(first_line)
+}
