@@ -1,0 +1,356 @@
+//! Hands out jobs until there is a confirmed winner, time is up, or the user says stop.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
+
+use anyhow::Result;
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::{FuturesUnordered, StreamExt};
+
+use super::alike::common_failure;
+use super::executor::{Executor, Launch};
+use super::shop::{Shop, Update};
+use super::timetable::Timetable;
+use crate::domain::{Candidate, Ending, Entry, Event, Fault, FaultKind, Goal, Job, flags, text};
+use crate::search::{Planner, Strategy, ranking};
+use crate::store::{CandidateJournal, Journal, Run, RunEvent};
+
+/// How often GPUs that someone else holds are looked at.
+const OCCUPIED_POLL: Duration = Duration::from_millis(500);
+
+struct Coordinator<'a, E> {
+    shop: &'a Shop,
+    executor: &'a E,
+    run: &'a mut Run,
+    journal: &'a mut Journal<RunEvent>,
+    planner: Planner<'a>,
+    timetable: Option<Timetable>,
+    running: FuturesUnordered<LocalBoxFuture<'a, (usize, Result<()>)>>,
+    /// Candidates that have had their search job in this invocation.
+    taken: BTreeSet<usize>,
+    /// How many trials a candidate had when it was last sent to be confirmed.
+    confirming: HashMap<usize, usize>,
+    occupied_since: Option<f64>,
+    out_of_time: bool,
+    abandoned: Option<Ending>,
+}
+
+/// `deadline_from` is when this invocation began. Fails only if the run folder cannot be written or a job cannot be
+/// submitted, and no job is left running even then.
+pub async fn coordinate<E: Executor>(
+    shop: &Shop,
+    executor: &E,
+    run: &mut Run,
+    journal: &mut Journal<RunEvent>,
+    deadline_from: f64,
+) -> Result<Ending> {
+    let hints = run.header.hints.clone();
+    let mut coordinator = Coordinator {
+        shop,
+        executor,
+        run,
+        journal,
+        planner: Planner::new(&shop.sweep.candidates, &shop.benches, shop.sweep.search.strategy, &hints),
+        timetable: shop.sweep.time_limit_s.map(|limit_s| Timetable::new(deadline_from, limit_s)),
+        running: FuturesUnordered::new(),
+        taken: BTreeSet::new(),
+        confirming: HashMap::new(),
+        occupied_since: None,
+        out_of_time: false,
+        abandoned: None,
+    };
+    let outcome = coordinator.dispatch().await;
+    shop.halt.request(0);
+    while let Some((index, _)) = coordinator.running.next().await {
+        coordinator.reload(index)?;
+    }
+    outcome?;
+    coordinator.conclude()
+}
+
+impl<'a, E: Executor> Coordinator<'a, E> {
+    fn record(&mut self, event: RunEvent) -> Result<()> {
+        let entry = Entry { at: self.shop.clock.now(), event };
+        self.journal.append(&entry)?;
+        self.run.apply(entry);
+        Ok(())
+    }
+
+    fn candidate(&self, index: usize) -> &'a Candidate {
+        &self.shop.sweep.candidates[index]
+    }
+
+    fn reload(&mut self, index: usize) -> Result<()> {
+        self.run.states[index] = self.shop.folder.state(&self.candidate(index).id)?;
+        Ok(())
+    }
+
+    async fn dispatch(&mut self) -> Result<()> {
+        for index in self.executor.orphans() {
+            let goal = if self.planner.open_workloads(index, &self.run.states[index]).is_empty() {
+                Goal::Confirm
+            } else {
+                Goal::Search
+            };
+            let job = self.job(index, (0..self.shop.benches.len()).collect(), goal);
+            self.launch(index, job)?;
+            self.taken.insert(index);
+        }
+        let mut profiled = !self.shop.sweep.profile;
+        while !self.shop.is_interrupted() && self.abandoned.is_none() {
+            let mut obstacle = self.launch_searches()?;
+            if self.running.is_empty() && obstacle.is_none() && self.abandoned.is_none() {
+                let Some((index, job)) = self.confirmation().or_else(|| self.profiling(&mut profiled)) else { break };
+                let profiling = job.profile_rate.is_some();
+                obstacle = self.launch(index, job)?.map(|reason| (vec![index], reason));
+                if obstacle.is_some() {
+                    self.confirming.remove(&index);
+                    profiled &= !profiling;
+                }
+            }
+            self.note_obstacle(obstacle)?;
+            let (waiting, deadline) =
+                (self.occupied_since.is_some(), self.timetable.as_ref().map(|timetable| timetable.deadline));
+            let idle = self.running.is_empty();
+            tokio::select! {
+                Some((index, outcome)) = self.running.next() => {
+                    outcome?;
+                    self.finished(index)?;
+                }
+                () = tokio::time::sleep(OCCUPIED_POLL), if waiting => {}
+                () = self.shop.clock.reach(deadline), if waiting && idle => return Ok(self.out_of_time = true),
+                () = std::future::ready(()), if idle && !waiting => {}
+                () = self.shop.interrupted() => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Starts every wanted candidate that has room. Returns those that someone else is in the way of, and why.
+    fn launch_searches(&mut self) -> Result<Option<(Vec<usize>, String)>> {
+        let mut obstacle: Option<(Vec<usize>, String)> = None;
+        let mut blocked_sizes = BTreeSet::new();
+        // The order depends on what is under way, so it is made anew after each launch.
+        while self.executor.has_room(1) {
+            let queue = self.planner.queue(&self.run.states, &self.taken);
+            self.shop.tell(Update::Overall(
+                self.taken.len().saturating_sub(self.running.len()),
+                self.taken.len() + queue.len(),
+            ));
+            if let Some(cause) = common_failure(&self.shop.sweep.candidates, &self.run.states, &queue) {
+                self.abandoned = Some(Ending::Abandoned(format!("every candidate would fail alike: {cause}")));
+                break;
+            } else if !queue.is_empty() && !self.has_time_to_search() {
+                self.out_of_time = true;
+                break;
+            }
+            let fits = |index: &&usize| {
+                self.executor.has_room(self.candidate(**index).gpus())
+                    && !blocked_sizes.contains(&self.candidate(**index).gpus())
+            };
+            let Some(&index) = queue.iter().find(fits) else { break };
+            let mut job = self.job(index, self.planner.open_workloads(index, &self.run.states[index]), Goal::Search);
+            let confirm_within_s = self.confirm_within_s(index, queue.len());
+            job.tasks.iter_mut().for_each(|task| task.confirm_within_s = confirm_within_s);
+            match self.launch(index, job)? {
+                Some(reason) => {
+                    let gpus = self.candidate(index).gpus();
+                    blocked_sizes.insert(gpus);
+                    obstacle
+                        .get_or_insert((Vec::new(), reason))
+                        .0
+                        .extend(queue.iter().filter(|other| self.candidate(**other).gpus() == gpus));
+                }
+                None => drop(self.taken.insert(index)),
+            }
+        }
+        Ok(obstacle)
+    }
+
+    fn has_time_to_search(&self) -> bool {
+        let (Some(timetable), states) = (&self.timetable, &self.run.states) else { return true };
+        let has_leader = !ranking(&self.shop.sweep.candidates, states, 0).is_empty();
+        let until = if has_leader || !self.running.is_empty() {
+            timetable.search_until(&self.shop.sweep, states)
+        } else {
+            timetable.deadline
+        };
+        timetable.is_worth_starting(self.shop.clock.now(), until, states)
+    }
+
+    /// A confirmation on the server that is already up saves a start, but is wasted if a later candidate wins.
+    fn confirm_within_s(&self, index: usize, queued: usize) -> f64 {
+        let states = &self.run.states;
+        let is_last = queued == 1
+            && (self.shop.sweep.search.strategy == Strategy::Grid || self.planner.is_surrounded(states, index));
+        let quiet = self.running.is_empty() && (is_last || self.executor.is_serial());
+        match states.iter().find_map(|state| state.startup_s()) {
+            _ if !quiet || self.shop.sweep.confirm_full_node => 0.0,
+            _ if is_last => f64::MAX,
+            startup_s => (0.6 * startup_s.unwrap_or(0.0)).max(1e-3),
+        }
+    }
+
+    fn job(&mut self, index: usize, workloads: Vec<usize>, goal: Goal) -> Job {
+        let (candidate, states) = (self.candidate(index), &self.run.states);
+        // Larger limits need more memory outside the KV cache, so they cannot survive what smaller ones did not.
+        let smaller = |other: &Candidate| {
+            let no_larger = |flag| {
+                other
+                    .number(flag)
+                    .zip(candidate.number(flag))
+                    .map_or(other.number(flag) == candidate.number(flag), |(a, b)| a <= b)
+            };
+            other.same_apart_from_limits(candidate) && no_larger(flags::MAX_SEQS) && no_larger(flags::MAX_TOKENS)
+        };
+        let needed = self
+            .shop
+            .sweep
+            .candidates
+            .iter()
+            .zip(states)
+            .filter_map(|(other, state)| state.memory_utilization.filter(|_| smaller(other)));
+        let searching = self.timetable.as_ref().filter(|_| goal == Goal::Search);
+        let search_until = searching
+            .map(|timetable| timetable.search_until(&self.shop.sweep, states))
+            .filter(|until| *until > self.shop.clock.now());
+        Job {
+            candidate: candidate.clone(),
+            tasks: workloads.into_iter().map(|workload| self.planner.task(states, index, workload, goal)).collect(),
+            memory_ceiling: needed.reduce(f64::min),
+            version: self.run.first_info(|info| info.version.clone()).filter(|_| !self.sweeps_release()),
+            search_until,
+            deadline: self.timetable.as_ref().map(|timetable| timetable.deadline),
+            profile_rate: None,
+        }
+    }
+
+    /// A swept variable such as PATH may well choose between releases.
+    fn sweeps_release(&self) -> bool {
+        self.shop.sweep.swept_keys().iter().any(|key| key.starts_with("env.") && !key.starts_with("env.VLLM_"))
+    }
+
+    /// Returns why the job could not start now, if someone else is in the way.
+    fn launch(&mut self, index: usize, job: Job) -> Result<Option<String>> {
+        match self.executor.launch(job) {
+            Launch::Started(job) => self.running.push(Box::pin(async move { (index, job.await) })),
+            Launch::Impossible(reason) => self.record(RunEvent::Invalid { candidate: index, reason })?,
+            Launch::Occupied(reason) => return Ok(Some(reason)),
+            Launch::Full => return Ok(Some("every slot is taken".to_owned())),
+        }
+        Ok(None)
+    }
+
+    /// The next leader that has yet to pass its confirmation.
+    fn confirmation(&mut self) -> Option<(usize, Job)> {
+        let mut unconfirmed: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+        for workload in 0..self.shop.benches.len() {
+            let leader = ranking(&self.shop.sweep.candidates, &self.run.states, workload).first().copied();
+            if let Some(leader) = leader.filter(|leader| self.run.states[*leader].confirmed(workload).is_none()) {
+                unconfirmed.entry(leader).or_default().push(workload);
+            }
+        }
+        // A job that added no trial would add none the next time either.
+        let made_progress = |index: &usize| self.confirming.get(index) != Some(&self.run.states[*index].trials.len());
+        self.out_of_time |= self.timetable.is_some() && unconfirmed.keys().any(|index| !made_progress(index));
+        let (index, workloads) = unconfirmed.into_iter().find(|(index, _)| made_progress(index))?;
+        if !self.has_time_to_start(index) {
+            self.out_of_time = true;
+            return None;
+        }
+        self.confirming.insert(index, self.run.states[index].trials.len());
+        Some((index, self.job(index, workloads, Goal::Confirm)))
+    }
+
+    fn has_time_to_start(&self, index: usize) -> bool {
+        let ready_at = self.shop.clock.now() + self.run.states[index].startup_s().unwrap_or(0.0);
+        self.timetable.as_ref().is_none_or(|timetable| ready_at + 1.0 < timetable.deadline)
+    }
+
+    /// The winner once more, with whichever way of switching the profiler on its release has.
+    fn profiling(&mut self, done: &mut bool) -> Option<(usize, Job)> {
+        let index = *ranking(&self.shop.sweep.candidates, &self.run.states, 0)
+            .first()
+            .filter(|_| !std::mem::replace(done, true))?;
+        let rate = self.run.states[index]
+            .confirmed(0)
+            .filter(|_| self.run.states[index].profiled != Some(true) && self.has_time_to_start(index))?;
+        let mut job = Job { profile_rate: Some(rate), search_until: None, ..self.job(index, vec![0], Goal::Search) };
+        let dir = std::path::absolute(self.shop.folder.path.join("profile")).ok()?.display().to_string();
+        let release: Vec<u32> = self
+            .run
+            .first_info(|info| info.version.clone())
+            .iter()
+            .flat_map(|version| version.split('.'))
+            .map_while(|part| part.parse().ok())
+            .collect();
+        if matches!(release[..], [0, 2..13, ..]) {
+            job.candidate.env.insert("VLLM_TORCH_PROFILER_DIR".to_owned(), dir);
+        } else {
+            job.candidate.flags.insert(
+                "profiler-config".to_owned(),
+                serde_json::json!({"profiler": "torch", "torch_profiler_dir": dir}),
+            );
+        }
+        Some((index, job))
+    }
+
+    /// Keeps the time for which others have been in the way while nothing of ours could run.
+    fn note_obstacle(&mut self, obstacle: Option<(Vec<usize>, String)>) -> Result<()> {
+        let Some((waiting, reason)) = obstacle else { return Ok(self.occupied_since = None) };
+        let (now, patience_s) = (self.shop.clock.now(), self.shop.sweep.wait_for_gpus_s);
+        if self.occupied_since.is_none() && self.running.is_empty() {
+            self.shop.tell(Update::Note(&format!("waiting up to {}: {reason}", text::duration(patience_s))));
+        }
+        let since = self.occupied_since.filter(|_| self.running.is_empty()).unwrap_or(now);
+        self.occupied_since = Some(since);
+        if self.running.is_empty() && now - since >= patience_s {
+            let message =
+                format!("no GPU came free within {}: {reason}; raise server.wait-for-gpus", text::duration(patience_s));
+            self.occupied_since = None;
+            // A measured leader keeps its rank, and is confirmed by `resume`.
+            if waiting.iter().any(|index| self.run.states[*index].finding(0).is_some()) {
+                return Ok(self.abandoned = Some(Ending::Abandoned(message)));
+            }
+            for index in waiting {
+                let (id, event) =
+                    (&self.candidate(index).id, Event::Failed { fault: Fault::new(FaultKind::Refused, &message) });
+                self.shop.tell(Update::Event(id, &event));
+                CandidateJournal::open(&self.shop.folder, id)?.append(Entry { at: now, event })?;
+                self.reload(index)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn finished(&mut self, index: usize) -> Result<()> {
+        let faults_before = self.run.states[index].faults.len();
+        self.reload(index)?;
+        let state = &self.run.states[index];
+        if let Some(fault) = state.faults.iter().skip(faults_before).find(|fault| fault.kind == FaultKind::Changed) {
+            self.abandoned = Some(Ending::Refused(fault.message.clone()));
+        }
+        self.out_of_time |= self.timetable.is_some() && !self.planner.open_workloads(index, state).is_empty();
+        Ok(())
+    }
+
+    fn conclude(mut self) -> Result<Ending> {
+        let unstarted = (0..self.run.states.len())
+            .filter(|index| self.run.states[*index].starts == 0 && self.candidate(*index).invalid.is_none());
+        for candidate in unstarted.collect::<Vec<_>>() {
+            for workload in 0..self.shop.benches.len() {
+                if let Some(rate) = self
+                    .planner
+                    .predict(&self.run.states, candidate, workload)
+                    .filter(|_| self.shop.stop.signal().is_none())
+                {
+                    self.record(RunEvent::Predicted { candidate, workload, rate })?;
+                }
+            }
+        }
+        let in_order = if self.out_of_time { Ending::TimeLimit } else { Ending::Complete };
+        let ending = self.shop.stop.signal().map(Ending::Signal).or(self.abandoned.take()).unwrap_or(in_order);
+        self.record(RunEvent::Ended { ending: ending.clone() })?;
+        Ok(ending)
+    }
+}

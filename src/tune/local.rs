@@ -1,0 +1,66 @@
+//! Runs jobs as tasks of this process.
+
+use std::rc::Rc;
+
+use super::executor::{Executor, Launch};
+use super::replicas::Replicas;
+use super::shop::Shop;
+use super::worker::work;
+use crate::domain::{Candidate, Job, Server};
+use crate::server::{Claim, LiveServer, Pool, Site};
+use crate::store::Folder;
+
+/// Makes a server for a slot. Dropping the server gives the slot back.
+pub trait Fleet {
+    type Server: Server;
+
+    /// `replica` is 0 for the server that is measured.
+    fn server(&self, candidate: &Candidate, lease: crate::server::Lease, replica: usize) -> Self::Server;
+}
+
+pub struct LiveFleet {
+    pub site: Rc<Site>,
+    pub folder: Folder,
+}
+
+impl Fleet for LiveFleet {
+    type Server = LiveServer;
+
+    fn server(&self, candidate: &Candidate, lease: crate::server::Lease, replica: usize) -> LiveServer {
+        let log = if replica == 0 { "server.log".to_owned() } else { format!("replica-{replica}.log") };
+        LiveServer::new(Rc::clone(&self.site), lease, self.folder.candidate_dir(&candidate.id).join(log))
+    }
+}
+
+pub struct Local<'a, F> {
+    pub shop: &'a Shop,
+    pub pool: Pool,
+    pub fleet: F,
+}
+
+impl<F: Fleet> Executor for Local<'_, F> {
+    fn launch(&self, job: Job) -> Launch<'_> {
+        let gpus = job.candidate.gpus();
+        let mut servers = match self.pool.claim(gpus) {
+            Claim::Granted(lease) => vec![self.fleet.server(&job.candidate, lease, 0)],
+            Claim::Full => return Launch::Full,
+            Claim::Occupied(reason) => return Launch::Occupied(reason),
+            Claim::Impossible(reason) => return Launch::Impossible(reason),
+        };
+        while self.shop.sweep.confirm_full_node
+            && job.confirms()
+            && let Claim::Granted(lease) = self.pool.claim(gpus)
+        {
+            servers.push(self.fleet.server(&job.candidate, lease, servers.len()));
+        }
+        Launch::Started(Box::pin(async move { work(self.shop, &job, &mut Replicas(servers)).await }))
+    }
+
+    fn has_room(&self, gpus: u32) -> bool {
+        self.pool.has_room(gpus)
+    }
+
+    fn is_serial(&self) -> bool {
+        self.pool.slots(1) == 1
+    }
+}

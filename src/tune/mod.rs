@@ -1,0 +1,23 @@
+//! The coordinator, which decides what is measured next, and the worker, which measures one candidate.
+
+mod alike;
+mod coordinator;
+mod executor;
+mod local;
+mod prepare;
+pub mod rehearsal;
+mod replicas;
+mod shop;
+mod slurm;
+mod timetable;
+mod warm_start;
+mod worker;
+
+pub use coordinator::coordinate;
+pub use executor::Executor;
+pub use local::{LiveFleet, Local};
+pub use prepare::{Prepared, fit_dataset, prepare, restore};
+pub use shop::{Shop, Update};
+pub use slurm::{Cluster, run_submitted_job};
+pub use timetable::expected_duration_s;
+pub use warm_start::hints;

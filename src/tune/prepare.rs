@@ -1,0 +1,165 @@
+//! Fits a sweep's workloads to its models, before anything is started.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::config::{NamedWorkload, Sweep, Target, check_against_models};
+use crate::domain::Candidate;
+use crate::load::Connection;
+use crate::server::{Control, Lexicon, Lexicons, model_files};
+use crate::sim::Profile;
+use crate::workload::dataset::Dataset;
+use crate::workload::model_files::ModelConfig;
+use crate::workload::{Length, Workload, WorkloadSpec};
+
+/// Rows of text beyond this many add tokenising time and nothing to the measurement.
+const MOST_TEXT_ROWS: usize = 20_000;
+
+pub struct Prepared {
+    pub sweep: Sweep,
+    /// Absent, without the network, for one whose lengths depend on a context that only a server or the hub can tell.
+    pub workloads: Vec<Option<Workload>>,
+    pub lexicons: Lexicons,
+}
+
+/// Every error is the input's fault. Without `online`, the network is not used.
+pub async fn prepare(mut sweep: Sweep, online: bool) -> Result<Prepared> {
+    let configs = model_configs(&sweep, online).await?;
+    let lexicons = Lexicons::default();
+    let valid = || sweep.candidates.iter().filter(|candidate| candidate.invalid.is_none());
+    let contexts: Vec<Option<u32>> =
+        valid().map(|candidate| candidate.context(configs.get(&candidate.model))).collect();
+    let mut workloads = Vec::new();
+    for index in 0..sweep.workloads.len() {
+        let spec = &sweep.workloads[index].spec;
+        // All candidates get the same requests. Lengths that adapt fit the shortest context, and fixed ones that
+        // fit only some candidates make the others invalid.
+        let adapts = spec.dataset.is_some() || spec.input == Some(Length::Max);
+        let context = if adapts {
+            contexts.iter().flatten().min().copied()
+        } else {
+            contexts.iter().copied().collect::<Option<Vec<u32>>>().and_then(|all| all.into_iter().max())
+        };
+        sweep.workloads[index].context = context;
+        if context.is_none() && !online && sweep.workloads[index].spec.input == Some(Length::Max) {
+            workloads.push(None);
+            continue;
+        }
+        let (workload, warnings) = build(&sweep, &sweep.workloads[index], &lexicons, online).await?;
+        sweep.workloads[index].fingerprint = fingerprint(&workload);
+        sweep.warnings.extend(warnings);
+        workloads.push(Some(workload));
+    }
+    check_against_models(&mut sweep, &workloads.iter().flatten().collect::<Vec<_>>(), &configs)?;
+    Ok(Prepared { sweep, workloads, lexicons })
+}
+
+/// The workloads of a sweep that was prepared before, in another process.
+pub async fn restore(sweep: &Sweep, lexicons: &Lexicons) -> Result<Vec<Workload>> {
+    let mut workloads = Vec::new();
+    for named in &sweep.workloads {
+        let (workload, _) = build(sweep, named, lexicons, true).await?;
+        ensure!(
+            fingerprint(&workload) == named.fingerprint,
+            "the dataset of workload `{}`, or its tokenizer, has changed since the run began; restore it, or begin a new run",
+            named.name
+        );
+        workloads.push(workload);
+    }
+    Ok(workloads)
+}
+
+fn fingerprint(workload: &Workload) -> Option<String> {
+    workload.dataset().map(|dataset| format!("{:016x}", dataset.fingerprint()))
+}
+
+fn connect(sweep: &Sweep, online: bool) -> Result<Option<Control>> {
+    let Target::Url(endpoint) = &sweep.target else { return Ok(None) };
+    Ok(Some(Control::new(Connection::new(endpoint, &sweep.secrets)?)?).filter(|_| online))
+}
+
+async fn model_configs(sweep: &Sweep, online: bool) -> Result<HashMap<String, ModelConfig>> {
+    let mut configs = HashMap::new();
+    for candidate in &sweep.candidates {
+        if configs.contains_key(&candidate.model) {
+            continue;
+        }
+        let config = match &sweep.target {
+            Target::Simulate(profile) => {
+                let context = Profile::named(profile).context("server.simulate")?.context;
+                let config = model_files(sweep, candidate, false).config().await.unwrap_or_default();
+                ModelConfig { context: config.context.or(Some(context)), ..config }
+            }
+            Target::Command { .. } => model_files(sweep, candidate, online).config().await.unwrap_or_default(),
+            // A running server's context is its own, whatever the model allows. If it cannot be reached, the run will say so.
+            Target::Url(_) => {
+                ModelConfig { context: served_context(sweep, candidate, online).await?, ..ModelConfig::default() }
+            }
+        };
+        configs.insert(candidate.model.clone(), config);
+    }
+    Ok(configs)
+}
+
+async fn served_context(sweep: &Sweep, candidate: &Candidate, online: bool) -> Result<Option<u32>> {
+    let Some(control) = connect(sweep, online)? else { return Ok(None) };
+    let adapts =
+        sweep.workloads.iter().any(|named| named.spec.dataset.is_some() || named.spec.input == Some(Length::Max));
+    let models = control.wait_for_models(if adapts { sweep.startup_timeout_s } else { 0.0 }).await.unwrap_or_default();
+    Ok(control.choose_model(&candidate.model, &models)?.context)
+}
+
+async fn build(
+    sweep: &Sweep,
+    named: &NamedWorkload,
+    lexicons: &Lexicons,
+    online: bool,
+) -> Result<(Workload, Vec<String>)> {
+    let place = || if sweep.workloads.len() > 1 { format!("workloads.{}", named.name) } else { "workload".to_owned() };
+    let Some(path) = &named.spec.dataset else {
+        return Ok((Workload::synthetic(named.spec.clone(), named.context).with_context(place)?, Vec::new()));
+    };
+    let mut dataset = Dataset::read(path, &named.spec.columns)?;
+    dataset.thin_text(MOST_TEXT_ROWS);
+    let candidate = &sweep.candidates[0];
+    let lexicon =
+        if dataset.texts().is_empty() { None } else { Some(lexicons.get(sweep, candidate, &named.spec, online).await) };
+    let mut server = None;
+    if let Some(control) = connect(sweep, online)?.filter(|_| lexicon.is_some()) {
+        let models = control.wait_for_models(0.0).await.unwrap_or_default();
+        server = Some((control.choose_model(&candidate.model, &models)?.id, control));
+    }
+    fit_dataset(
+        dataset,
+        &named.spec,
+        named.context,
+        lexicon.as_deref(),
+        server.as_ref().map(|(model, control)| (control, model.as_str())),
+    )
+    .await
+    .with_context(place)
+}
+
+/// Counts a dataset's text with the local tokenizer, or else the server's, and fits its rows to the context.
+pub async fn fit_dataset(
+    mut dataset: Dataset,
+    spec: &WorkloadSpec,
+    context: Option<u32>,
+    lexicon: Option<&Lexicon>,
+    server: Option<(&Control, &str)>,
+) -> Result<(Workload, Vec<String>)> {
+    let (texts, mut warnings) = (dataset.texts(), Vec::new());
+    let mut counts =
+        if texts.is_empty() { Some(Vec::new()) } else { lexicon.and_then(|lexicon| lexicon.count(&texts)) };
+    if let Some((control, model)) = server.filter(|_| counts.is_none()) {
+        counts = control.count_tokens(model, &texts).await;
+    }
+    let counts = counts.unwrap_or_else(|| {
+        warnings.push("the dataset's lengths are estimated at four characters a token, for want of a tokenizer; set workload.tokenizer".to_owned());
+        texts.iter().map(|text| text.len().div_ceil(4) as u32).collect()
+    });
+    dataset.fit(&counts, spec.output, context)?;
+    warnings.extend(dataset.lost_rows().then(|| format!("dataset: {}", dataset.summary())));
+    Ok((Workload::from_dataset(spec.clone(), dataset)?, warnings))
+}

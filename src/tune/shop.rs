@@ -1,0 +1,73 @@
+//! What the coordinator and the workers of one process share.
+
+use std::sync::Arc;
+
+use crate::config::Sweep;
+use crate::domain::{Clock, Event, Stop, TrialPlan};
+use crate::search::Bench;
+use crate::store::Folder;
+use crate::workload::Workload;
+
+/// What a progress display is told. Candidates are named by id.
+pub enum Update<'a> {
+    Event(&'a str, &'a Event),
+    TrialBegan(&'a str, &'a TrialPlan),
+    /// Requests completed in the trial under way.
+    Completed(&'a str, usize),
+    /// Candidates dealt with, out of how many.
+    Overall(usize, usize),
+    Note(&'a str),
+    Warning(&'a str),
+}
+
+pub struct Shop {
+    pub sweep: Sweep,
+    pub benches: Vec<Bench>,
+    pub folder: Folder,
+    pub clock: Clock,
+    /// The user's signals.
+    pub stop: Stop,
+    /// The coordinator's own reason to end the workers.
+    pub halt: Stop,
+    pub observer: Box<dyn Fn(Update)>,
+}
+
+impl Shop {
+    pub fn new(
+        sweep: Sweep,
+        workloads: &[Workload],
+        folder: Folder,
+        stop: Stop,
+        observer: Box<dyn Fn(Update)>,
+    ) -> Shop {
+        let benches = sweep
+            .workloads
+            .iter()
+            .zip(workloads)
+            .map(|(named, workload)| Bench { slo: named.slo.clone(), traffic: Arc::new(workload.long_run()) });
+        Shop {
+            benches: benches.collect(),
+            sweep,
+            folder,
+            clock: Clock::default(),
+            stop,
+            halt: Stop::default(),
+            observer,
+        }
+    }
+
+    pub fn tell(&self, update: Update) {
+        (self.observer)(update);
+    }
+
+    pub async fn interrupted(&self) {
+        tokio::select! {
+            () = self.stop.requested() => {}
+            () = self.halt.requested() => {}
+        }
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.stop.signal().or(self.halt.signal()).is_some()
+    }
+}

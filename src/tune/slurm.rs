@@ -1,0 +1,262 @@
+//! Runs each job through Slurm. The job is this same binary, and answers in its journal on the shared file system.
+
+use std::cell::Cell;
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
+use super::executor::{Executor, Launch};
+use super::prepare::restore;
+use super::shop::{Shop, Update};
+use super::worker::work;
+use crate::config::Slurm;
+use crate::domain::{Entry, Event, Fault, FaultKind, Job, Stop, mix, text};
+use crate::server::{Lease, Lexicons, LiveServer, Site};
+use crate::store::{CandidateJournal, Folder, Run, write_atomically};
+
+/// How often one job is submitted before its candidate is given up.
+const MOST_SUBMISSIONS: usize = 4;
+const JOB_FILE: &str = "job.json";
+/// Written by a job that did all that it was asked, which one that was cancelled did not.
+const DONE_FILE: &str = "job.done";
+const JOURNAL_POLL: Duration = Duration::from_millis(250);
+
+/// The names of our jobs in the queue, with their ids.
+type Queue = HashMap<String, String>;
+
+pub struct Cluster<'a> {
+    shop: &'a Shop,
+    settings: &'a Slurm,
+    dir: PathBuf,
+    /// Begins the name of each of this run's jobs, and of no other's.
+    prefix: String,
+    orphans: Vec<usize>,
+    running: Cell<usize>,
+    /// One look at the queue serves all jobs, to spare the controller.
+    queue: Mutex<Option<(Instant, Queue)>>,
+    began: Instant,
+}
+
+/// Runs one of Slurm's commands, and fails with its own words.
+async fn slurm(program: &'static str, arguments: Vec<String>, variables: Vec<(String, String)>) -> Result<String> {
+    let run = move || {
+        let command =
+            variables.iter().fold(duct::cmd(program, arguments), |command, (name, value)| command.env(name, value));
+        // In a group of its own, so that Ctrl-C cannot end an sbatch whose job we would then not know of.
+        let own_group = |command: &mut std::process::Command| {
+            std::os::unix::process::CommandExt::process_group(command, 0);
+            Ok(())
+        };
+        command.before_spawn(own_group).stdin_null().stdout_capture().stderr_capture().unchecked().run()
+    };
+    let output = tokio::task::spawn_blocking(run)
+        .await?
+        .with_context(|| format!("cannot run {program}; is Slurm's client on PATH?"))?;
+    if !output.status.success() {
+        bail!("{program} refused: {}", String::from_utf8_lossy(&output.stderr).trim());
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+impl<'a> Cluster<'a> {
+    /// Fails if Slurm cannot be reached.
+    pub async fn check() -> Result<()> {
+        read_queue("").await.map(drop)
+    }
+
+    pub async fn new(shop: &'a Shop, settings: &'a Slurm, run: &Run) -> Result<Cluster<'a>> {
+        let dir = shop.folder.path.canonicalize()?;
+        let identity = dir
+            .as_os_str()
+            .as_encoded_bytes()
+            .iter()
+            .fold(run.created_at.to_bits(), |hash, byte| mix(hash, (*byte).into()));
+        let prefix = format!("servetune-{:08x}-", identity as u32);
+        let queued: HashSet<String> = read_queue(&prefix).await?.into_keys().collect();
+        let orphans = (0..shop.sweep.candidates.len())
+            .filter(|index| queued.contains(&format!("{prefix}{}", shop.sweep.candidates[*index].id)))
+            .collect();
+        Ok(Cluster {
+            shop,
+            settings,
+            dir,
+            prefix,
+            orphans,
+            running: Cell::new(0),
+            queue: Mutex::new(None),
+            began: Instant::now(),
+        })
+    }
+
+    /// The job's id, if it was in the queue at some time after `since`.
+    async fn queued(&self, name: &str, since: Instant) -> Result<Option<String>> {
+        let mut latest = self.queue.lock().await;
+        if latest.as_ref().is_none_or(|(at, _)| *at < since) {
+            *latest = Some((Instant::now(), read_queue(&self.prefix).await?));
+        }
+        Ok(latest.as_ref().and_then(|(_, queue)| queue.get(name).cloned()))
+    }
+
+    async fn submit(&self, job: &Job, name: &str, dir: &Path) -> Result<String> {
+        write_atomically(&dir.join(JOB_FILE), true, |file| Ok(serde_json::to_writer(file, job)?))?;
+        let program = std::env::current_exe()?;
+        let command =
+            text::shell_line([&*program.to_string_lossy(), "work", &self.dir.to_string_lossy(), &job.candidate.id]);
+        // A login shell, because that is where `module` is defined; the submitter's PATH is put back after it.
+        let path = text::shell_line([std::env::var("PATH").unwrap_or_default().as_str()]);
+        let script =
+            format!("#!/bin/bash -l\nexport PATH={path}\nset -e\n{}\nexec {command}\n", self.settings.setup.join("\n"));
+        write_atomically(&dir.join("job.sh"), true, |file| Ok(file.write_all(script.as_bytes())?))?;
+
+        let own = &self.settings.sbatch_args;
+        let asks_for_gpus = own.iter().any(|argument| {
+            argument.starts_with("--gres") || argument.starts_with("--gpus") || argument.starts_with("-G")
+        });
+        let mut arguments = vec!["--nodes=1".to_owned(), "--ntasks=1".to_owned()];
+        arguments.extend((!asks_for_gpus).then(|| format!("--gres=gpu:{}", job.candidate.gpus())));
+        arguments.extend(own.iter().map(|argument| argument.replace("{gpus}", &job.candidate.gpus().to_string())));
+        // Slurm would read a % in the path as a pattern.
+        let output = format!("--output={}", dir.join("slurm.log").display()).replace('%', "%%");
+        arguments.extend(
+            ["--parsable", "--no-requeue", "--open-mode=append", &format!("--job-name={name}"), &output]
+                .map(str::to_owned),
+        );
+        arguments.push(dir.join("job.sh").display().to_string());
+        let answer = slurm("sbatch", arguments, self.shop.sweep.secrets.variables()).await?;
+        Ok(answer.trim().split(';').next().unwrap_or_default().to_owned())
+    }
+
+    /// Shows the job's progress until it has left the queue. Cancels it if the run ends first.
+    async fn follow(&self, job: &Job, name: &str, id: &str) -> Result<()> {
+        let (shop, mut journal) = (self.shop, self.shop.folder.tail(&job.candidate.id));
+        journal.read()?;
+        let (mut last_look, mut cancelled_at, mut stopped, mut started) = (Instant::now(), None, false, false);
+        loop {
+            tokio::time::sleep(JOURNAL_POLL).await;
+            for entry in journal.read()? {
+                (stopped, started) = (matches!(entry.event, Event::Stopped { .. }), true);
+                shop.tell(Update::Event(&job.candidate.id, &entry.event));
+            }
+            // A search that is still in the queue when its time is over would only hold up the confirmation.
+            let end = if started { job.deadline } else { job.search_until.or(job.deadline) };
+            if cancelled_at.is_none() && (shop.is_interrupted() || end.is_some_and(|end| shop.clock.now() > end)) {
+                slurm("scancel", vec![id.to_owned()], Vec::new()).await.unwrap_or_default();
+                cancelled_at = Some(Instant::now());
+            }
+            let pause = if stopped || cancelled_at.is_some() {
+                JOURNAL_POLL
+            } else {
+                (self.began.elapsed() / 60).clamp(Duration::from_secs(1), Duration::from_secs(15))
+            };
+            if last_look.elapsed() < pause {
+                continue;
+            }
+            // A controller that does not answer says nothing about the job.
+            let gone = self.queued(name, last_look).await.is_ok_and(|found| found.is_none());
+            last_look = Instant::now();
+            if gone || cancelled_at.is_some_and(|at| at.elapsed() > Duration::from_secs(45)) {
+                return journal.read().map(|entries| {
+                    entries.iter().for_each(|entry| shop.tell(Update::Event(&job.candidate.id, &entry.event)))
+                });
+            }
+        }
+    }
+
+    async fn see_through(&self, job: Job) -> Result<()> {
+        let (shop, id) = (self.shop, &job.candidate.id);
+        let (name, dir) = (format!("{}{id}", self.prefix), shop.folder.create_candidate_dir(id)?.canonicalize()?);
+        let mut adopted = self.queued(&name, Instant::now()).await?;
+        for submission in 1..=MOST_SUBMISSIONS {
+            let (slurm_id, how) = match adopted.take() {
+                Some(slurm_id) => (slurm_id, "adopted"),
+                None => {
+                    std::fs::remove_file(dir.join(DONE_FILE)).unwrap_or_default();
+                    match self.submit(&job, &name, &dir).await {
+                        Ok(slurm_id) => (
+                            slurm_id,
+                            if submission == 1 { "submitted as" } else { "ended early, and was submitted again as" },
+                        ),
+                        Err(refusal) => {
+                            return self.give_up(&job, Fault::new(FaultKind::SetUp, format!("{refusal:#}")));
+                        }
+                    }
+                }
+            };
+            shop.tell(Update::Note(&format!("{id}: {how} Slurm job {slurm_id}")));
+            self.follow(&job, &name, &slurm_id).await?;
+            let late = job.search_until.or(job.deadline).is_some_and(|end| shop.clock.now() > end);
+            if dir.join(DONE_FILE).exists() || shop.is_interrupted() || late {
+                return Ok(());
+            }
+        }
+        let log = std::fs::read_to_string(dir.join("slurm.log")).unwrap_or_default();
+        let last_words =
+            text::redact(&text::excerpt(log.lines().last().unwrap_or_default(), 300), &shop.sweep.secrets.values());
+        self.give_up(
+            &job,
+            Fault::new(FaultKind::SetUp, format!("its Slurm job ended early {MOST_SUBMISSIONS} times: {last_words}")),
+        )
+    }
+
+    /// No job of the candidate is in the queue, so its journal has no other writer.
+    fn give_up(&self, job: &Job, fault: Fault) -> Result<()> {
+        let event = if job.profile_rate.is_some() {
+            Event::Warning { text: format!("no profiler trace was saved: {fault}") }
+        } else {
+            Event::Failed { fault }
+        };
+        self.shop.tell(Update::Event(&job.candidate.id, &event));
+        CandidateJournal::open(&self.shop.folder, &job.candidate.id)?.append(Entry { at: self.shop.clock.now(), event })
+    }
+}
+
+async fn read_queue(prefix: &str) -> Result<Queue> {
+    let listing =
+        slurm("squeue", ["--me", "--noheader", "--all", "--format=%i %j"].map(str::to_owned).to_vec(), Vec::new())
+            .await?;
+    let jobs =
+        listing.lines().filter_map(|line| line.trim().split_once(' ')).filter(|(_, name)| name.starts_with(prefix));
+    Ok(jobs.map(|(id, name)| (name.to_owned(), id.to_owned())).collect())
+}
+
+impl Executor for Cluster<'_> {
+    fn launch(&self, job: Job) -> Launch<'_> {
+        self.running.set(self.running.get() + 1);
+        Launch::Started(Box::pin(async move {
+            let outcome = self.see_through(job).await;
+            self.running.set(self.running.get() - 1);
+            outcome
+        }))
+    }
+
+    fn has_room(&self, _gpus: u32) -> bool {
+        self.running.get() < self.settings.max_jobs
+    }
+
+    fn is_serial(&self) -> bool {
+        self.settings.max_jobs == 1
+    }
+
+    fn orphans(&self) -> Vec<usize> {
+        self.orphans.clone()
+    }
+}
+
+/// The body of the hidden `work` command, which a Slurm job runs on its node.
+pub async fn run_submitted_job(folder: Folder, id: &str, stop: Stop, observer: Box<dyn Fn(Update)>) -> Result<()> {
+    let (sweep, dir) = (Run::read_header(&folder)?.sweep, folder.candidate_dir(id));
+    let job: Job = serde_json::from_slice(
+        &std::fs::read(dir.join(JOB_FILE)).with_context(|| format!("cannot read the job in {}", dir.display()))?,
+    )?;
+    let lexicons = Lexicons::default();
+    let workloads = restore(&sweep, &lexicons).await?;
+    let shop = Shop::new(sweep.clone(), &workloads, folder, stop.clone(), observer);
+    let site = Rc::new(Site { sweep, workloads, lexicons, stop });
+    work(&shop, &job, &mut LiveServer::new(site, Lease::inherited(), dir.join("server.log"))).await?;
+    if shop.is_interrupted() { Ok(()) } else { write_atomically(&dir.join(DONE_FILE), true, |_| Ok(())) }
+}

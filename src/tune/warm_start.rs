@@ -1,0 +1,38 @@
+//! What an earlier run can tell a new one.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::config::Sweep;
+use crate::domain::Basis;
+use crate::search::{Hint, ranking};
+use crate::store::{Folder, Run};
+
+/// Rates and fits of the candidates and workloads that the two runs have in common.
+pub fn hints(sweep: &Sweep, earlier: &Path) -> Result<Vec<Hint>> {
+    let old = Run::read(Folder::at(earlier))?;
+    let mut hints = Vec::new();
+    for (workload, named) in sweep.workloads.iter().enumerate() {
+        let Some(old_workload) = old.sweep().workloads.iter().position(|other| other.name == named.name) else {
+            continue;
+        };
+        let winner = ranking(&old.sweep().candidates, &old.states, old_workload).first().copied();
+        for (old_index, (was, state)) in old.sweep().candidates.iter().zip(&old.states).enumerate() {
+            let candidate =
+                sweep.candidates.iter().position(|candidate| candidate.id == was.id && candidate.model == was.model);
+            let Some((candidate, finding)) = candidate.zip(state.finding(old_workload)) else { continue };
+            if let Some(estimate) = finding.estimate.as_ref().filter(|estimate| estimate.basis != Basis::Predicted) {
+                hints.push(Hint {
+                    candidate,
+                    workload,
+                    rate: estimate.rate,
+                    fit: finding.fit.clone(),
+                    won: winner == Some(old_index),
+                });
+            }
+        }
+    }
+    anyhow::ensure!(!hints.is_empty(), "{} has no result for any candidate of this sweep", earlier.display());
+    Ok(hints)
+}
