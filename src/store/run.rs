@@ -163,7 +163,7 @@ impl Run {
                 .take(1)
                 .for_each(|it| it.invalid = Some(reason.clone())),
             RunEvent::Predicted { candidate, workload, rate } => {
-                drop(self.predictions.insert((candidate, workload), rate))
+                self.predictions.insert((candidate, workload), rate);
             }
             RunEvent::Ended { ending } => self.ending = Some(ending),
         }

@@ -1,0 +1,184 @@
+//! The benchmark's workloads, and their true capacities.
+
+use std::path::Path;
+
+use servetune::config::{self, Sweep};
+use servetune::domain::{Candidate, Load, Measurement, Metric, Purpose, Slo, Statistic, TrialPlan, mix};
+use servetune::sim::{Hardware, VirtualEngine};
+use servetune::stats::sample::{mean, quantile};
+use servetune::store::Run;
+use servetune::tune::rehearsal::rehearse;
+use servetune::workload::Workload;
+use tempfile::TempDir;
+
+use super::gpu::{Gpu, LLAMA_8B, LLAMA_70B, Model, SLOW};
+
+#[derive(Clone, Copy)]
+pub struct Case {
+    pub name: &'static str,
+    pub model: Model,
+    pub workload: &'static str,
+    pub slo: &'static str,
+    pub seqs: &'static str,
+    pub tokens: &'static str,
+}
+
+const USUAL: &str = "512, 1024, 2048, 4096";
+
+const fn case(
+    name: &'static str,
+    model: Model,
+    workload: &'static str,
+    slo: &'static str,
+    seqs: &'static str,
+    tokens: &'static str,
+) -> Case {
+    Case { name, model, workload, slo, seqs, tokens }
+}
+
+/// The first `TIMED` are those that `auto_tune.sh` can express, and on which time is compared.
+pub const TIMED: usize = 6;
+pub const CASES: [Case; 9] = [
+    case("8B 1800/20", LLAMA_8B, "input-len: 1800, output-len: 20", "p99-e2el: 500ms", "128, 256", USUAL),
+    case(
+        "8B 1800/20 60%",
+        LLAMA_8B,
+        "input-len: 1800, output-len: 20, cache-hit-pct: 60",
+        "p99-e2el: 500ms",
+        "128, 256",
+        USUAL,
+    ),
+    case("8B 512/256", LLAMA_8B, "input-len: 512, output-len: 256", "p99-e2el: 5s", "64, 128, 256", USUAL),
+    case(
+        "8B 128/32",
+        LLAMA_8B,
+        "input-len: 128, output-len: 32",
+        "p99-e2el: 600ms",
+        "16, 32, 64, 128",
+        "256, 1024, 4096",
+    ),
+    case(
+        "70B 4000/400 25%",
+        LLAMA_70B,
+        "input-len: 4000, output-len: 400, cache-hit-pct: 25",
+        "p99-e2el: 20s",
+        "32, 64, 128",
+        "1024, 2048, 4096, 8192",
+    ),
+    case(
+        "slow 1500/200 50%",
+        SLOW,
+        "input-len: 1500, output-len: 200, cache-hit-pct: 50",
+        "p99-e2el: 14s",
+        "10",
+        USUAL,
+    ),
+    case(
+        "KV-limited",
+        Model { kv_tokens: 48_000, ..LLAMA_8B },
+        "input-len: 2000, output-len: 300",
+        "p99-e2el: 8s",
+        "16, 32, 128",
+        "512, 2048, 8192",
+    ),
+    case(
+        "mixed, speculative",
+        Model { acceptance: 0.6, ..LLAMA_8B },
+        "input-len: 100-3000, output-len: 20-400",
+        "p95-e2el: 4s",
+        "32, 64, 128",
+        "512, 2048, 8192",
+    ),
+    case(
+        "TTFT + TPOT",
+        LLAMA_8B,
+        "input-len: 3000, output-len: 100",
+        "p95-ttft: 1500ms, p99-tpot: 17ms",
+        "32, 128",
+        "256, 512, 2048, 8192",
+    ),
+];
+
+impl Case {
+    /// `sets` are as for `--set`.
+    pub fn sweep(&self, sets: &[&str]) -> Sweep {
+        let Case { workload, slo, seqs, tokens, .. } = self;
+        let yaml = format!(
+            "model: m\nserver: {{simulate: h100-8b}}\nworkload: {{{workload}}}\nslo: {{{slo}}}\n\
+             sweep: {{max-num-seqs: [{seqs}], max-num-batched-tokens: [{tokens}]}}"
+        );
+        config::parse(
+            &yaml,
+            self.name,
+            "case",
+            Path::new("/"),
+            &sets.iter().map(|set| (*set).to_owned()).collect::<Vec<_>>(),
+        )
+        .unwrap()
+    }
+
+    /// The folder is deleted when the second value is dropped.
+    pub fn run(&self, seed: u64, sets: &[&str]) -> (Run, TempDir) {
+        let (dir, seeded) = (TempDir::new().unwrap(), format!("search.seed={seed}"));
+        let sweep = self.sweep(&[&[seeded.as_str()], sets].concat());
+        (rehearse(sweep, dir.path(), |server| Gpu::new(self.model, mix(seed, server))).unwrap(), dir)
+    }
+
+    pub fn workload(&self) -> Workload {
+        Workload::synthetic(self.sweep(&[]).workloads.remove(0).spec, None).unwrap()
+    }
+
+    /// Sends exactly `requests` requests to a fresh server.
+    pub fn load(&self, candidate: &Candidate, load: Load, requests: usize, seed: u64) -> Measurement {
+        let mut gpu = Gpu::new(Model { start_noise: 0.0, ..self.model }, seed);
+        let limits = gpu.start(candidate).unwrap().1;
+        let plan = TrialPlan::counted(0, Purpose::Decide, load, seed, requests);
+        // A queue this long will never clear, and running on would only take time.
+        let hopeless = |so_far: &Measurement| requests > 5000 && so_far.records.len() - so_far.completed > 3000;
+        VirtualEngine::run(&mut gpu, limits, &self.workload(), &plan, &mut |so_far| hopeless(so_far))
+    }
+
+    /// The highest rate at which `requests` requests meet the budget and leave no backlog. It uses none of the
+    /// product's statistics.
+    pub fn true_capacity(&self, candidate: &Candidate, slo: &Slo, requests: usize) -> f64 {
+        let meets = |rate: f64, requests: usize| {
+            let measurement = self.load(candidate, Load::Rate(rate), requests, 99);
+            let keeps_up =
+                measurement.completed == requests && measurement.elapsed_s < requests as f64 / rate * 1.01 + 60.0;
+            keeps_up
+                && slo
+                    .limits
+                    .iter()
+                    .all(|limit| statistic(&measurement, limit.metric, limit.statistic) <= limit.max_s())
+        };
+        let bisect = |(mut low, mut high): (f64, f64), requests: usize, steps: usize| {
+            for _ in 0..steps {
+                let middle = (low * high).sqrt();
+                *(if meets(middle, requests) { &mut low } else { &mut high }) = middle;
+            }
+            (low * high).sqrt()
+        };
+        let rough = bisect((0.01, 10_000.0), 10_000, 9);
+        if rough < 0.02 { 0.0 } else { bisect((rough / 1.2, rough * 1.2), requests, 7) }
+    }
+}
+
+pub fn statistic(measurement: &Measurement, metric: Metric, statistic: Statistic) -> f64 {
+    let mut values: Vec<f32> = measurement.records.iter().filter_map(|record| record.value(metric)).collect();
+    match statistic {
+        Statistic::Mean => mean(values.into_iter().map(f64::from)),
+        Statistic::Percentile(percent) => quantile(&mut values, percent / 100.0),
+    }
+    .unwrap_or(f64::INFINITY)
+}
+
+/// Seconds for which the run held servers, starts included.
+pub fn server_s(run: &Run) -> f64 {
+    run.states.iter().map(|state| state.server_s).sum()
+}
+
+/// The index of rank 1 and its estimate.
+pub fn winner(run: &Run) -> Option<(usize, &servetune::domain::Estimate)> {
+    let index = *servetune::search::ranking(&run.sweep().candidates, &run.states, 0).first()?;
+    Some((index, run.states[index].finding(0)?.ranked()?))
+}

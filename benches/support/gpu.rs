@@ -1,0 +1,144 @@
+//! A GPU whose step time has a form that the twin does not share: a roofline knee, padding, a CUDA-graph cliff that
+//! depends on both swept flags, noise and rare stalls.
+
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use rand_distr::StandardNormal;
+use servetune::domain::{Candidate, EngineLimits, Fault, flags};
+use servetune::sim::Hardware;
+use servetune::twin::scheduler::Batch;
+
+/// Times are milliseconds.
+#[derive(Clone, Copy, Debug)]
+pub struct Model {
+    pub start_s: f64,
+    /// Reading the weights, which a step cannot beat however small it is.
+    pub weights_ms: f64,
+    pub per_token_ms: f64,
+    pub per_context_token_ms: f64,
+    pub per_attention_pair_ms: f64,
+    pub per_sampled_ms: f64,
+    /// Launching kernels one by one, for a batch larger than the largest graph.
+    pub eager_ms: f64,
+    pub kv_tokens: u64,
+    /// The chance that each of three drafted tokens is accepted; 0 without speculation.
+    pub acceptance: f64,
+    /// Scales every step: 1.1 is a machine 10% slower.
+    pub slowdown: f64,
+    /// The deviation of a step's time, and of one start's speed from the next.
+    pub step_noise: f64,
+    pub start_noise: f64,
+    pub stall_every_s: f64,
+    pub transparent: bool,
+}
+
+pub const LLAMA_8B: Model = Model {
+    start_s: 60.0,
+    weights_ms: 6.6,
+    per_token_ms: 0.0215,
+    per_context_token_ms: 4.5e-5,
+    per_attention_pair_ms: 6e-7,
+    per_sampled_ms: 0.015,
+    eager_ms: 3.0,
+    kv_tokens: 467_000,
+    acceptance: 0.0,
+    slowdown: 1.0,
+    step_noise: 0.04,
+    start_noise: 0.003,
+    stall_every_s: 120.0,
+    transparent: true,
+};
+
+pub const LLAMA_70B: Model = Model {
+    start_s: 150.0,
+    weights_ms: 11.0,
+    per_token_ms: 0.045,
+    per_context_token_ms: 2.8e-5,
+    per_sampled_ms: 0.03,
+    eager_ms: 6.0,
+    kv_tokens: 660_000,
+    ..LLAMA_8B
+};
+
+/// A large model on a small GPU.
+pub const SLOW: Model = Model {
+    start_s: 150.0,
+    weights_ms: 38.0,
+    per_token_ms: 0.42,
+    per_context_token_ms: 3e-4,
+    per_attention_pair_ms: 1e-5,
+    per_sampled_ms: 0.1,
+    eager_ms: 8.0,
+    kv_tokens: 40_000,
+    ..LLAMA_8B
+};
+
+const DRAFTS: u32 = 3;
+
+pub struct Gpu {
+    model: Model,
+    largest_graph: u32,
+    speed: f64,
+    rng: ChaCha8Rng,
+}
+
+impl Gpu {
+    pub fn new(model: Model, seed: u64) -> Gpu {
+        Gpu { model, largest_graph: 0, speed: 1.0, rng: ChaCha8Rng::seed_from_u64(seed) }
+    }
+
+    fn noise(&mut self, deviation: f64) -> f64 {
+        (deviation * self.rng.sample::<f64, _>(StandardNormal)).exp()
+    }
+}
+
+impl Hardware for Gpu {
+    fn start(&mut self, candidate: &Candidate) -> Result<(f64, EngineLimits), Fault> {
+        let limit = |flag, default| candidate.number(flag).unwrap_or(default) as u32;
+        let (max_seqs, max_tokens) = (limit(flags::MAX_SEQS, 256), limit(flags::MAX_TOKENS, 2048));
+        let drafts = if self.model.acceptance > 0.0 { DRAFTS } else { 0 };
+        self.largest_graph = (2 * max_seqs * (1 + drafts)).min(512).min(max_tokens);
+        // A flag that the twin knows nothing about.
+        let tuned = if candidate.flags.get("kv-cache-dtype").is_some_and(|dtype| dtype == "fp8") { 0.9 } else { 1.0 };
+        self.speed =
+            tuned * self.model.slowdown * self.noise(self.model.start_noise) / f64::from(candidate.gpus()).powf(0.7);
+        // Buffers for larger limits come out of the KV cache.
+        let kv_tokens = self.model.kv_tokens - (self.model.kv_tokens / 4).min(u64::from(max_tokens + 4 * max_seqs));
+        Ok((self.model.start_s, EngineLimits { max_seqs, max_tokens, kv_tokens: Some(kv_tokens), block_size: 64 }))
+    }
+
+    fn step_s(&mut self, batch: &Batch) -> f64 {
+        let model = self.model;
+        let tokens = batch.prefill_tokens + batch.decodes * if model.acceptance > 0.0 { 1 + DRAFTS } else { 1 };
+        let graphed = tokens <= self.largest_graph;
+        let padded = match tokens {
+            _ if !graphed => tokens.next_multiple_of(128),
+            0..=4 => tokens.next_power_of_two(),
+            5..=256 => tokens.next_multiple_of(8),
+            _ => tokens.next_multiple_of(16),
+        };
+        let roofline = (model.weights_ms.powi(3) + (model.per_token_ms * f64::from(padded)).powi(3)).cbrt();
+        let attention = model.per_context_token_ms * batch.context_tokens as f64
+            + model.per_attention_pair_ms * batch.attention_pairs as f64;
+        let ms = roofline
+            + attention
+            + model.per_sampled_ms * f64::from(batch.decodes)
+            + if graphed { 0.0 } else { model.eager_ms };
+        let seconds = ms / 1e3 * self.speed * self.noise(model.step_noise);
+        seconds
+            + if self.rng.random::<f64>() < seconds / model.stall_every_s {
+                self.rng.random_range(0.05..0.15)
+            } else {
+                0.0
+            }
+    }
+
+    fn accepted_tokens(&mut self) -> u32 {
+        let chance = self.model.acceptance;
+        1 + if chance > 0.0 { (0..DRAFTS).take_while(|_| self.rng.random::<f64>() < chance).count() as u32 } else { 0 }
+    }
+
+    fn is_transparent(&self) -> bool {
+        self.model.transparent
+    }
+}

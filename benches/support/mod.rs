@@ -1,0 +1,48 @@
+//! Shared by the benchmarks and the tests on the virtual clock. Each of them uses only a part.
+#![allow(dead_code)]
+
+pub mod cases;
+pub mod gpu;
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+/// Maps `0..count` on every core.
+pub fn in_parallel<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    let (next, done) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
+    let threads = setting("THREADS", std::thread::available_parallelism().map_or(1, usize::from));
+    std::thread::scope(|scope| {
+        for _ in 0..threads {
+            scope.spawn(|| {
+                for index in
+                    std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|index| *index < count)
+                {
+                    let result = work(index);
+                    done.lock().unwrap().push((index, result));
+                }
+            });
+        }
+    });
+    let mut done = done.into_inner().unwrap();
+    done.sort_by_key(|(index, _)| *index);
+    done.into_iter().map(|(_, result)| result).collect()
+}
+
+/// A number from the environment, for shorter or longer runs.
+pub fn setting(name: &str, default: usize) -> usize {
+    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
+}
+
+pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    servetune::stats::sample::median(values).unwrap_or(f64::NAN)
+}
+
+/// The percentage of outcomes that are true.
+pub fn percent(outcomes: impl IntoIterator<Item = bool>) -> f64 {
+    100.0 * servetune::stats::sample::mean(outcomes.into_iter().map(f64::from)).unwrap_or(f64::NAN)
+}
+
+/// Whether `cargo bench` is running this, and not `cargo test --all-targets`.
+pub fn is_benchmarking() -> bool {
+    std::env::args().any(|argument| argument == "--bench")
+}
