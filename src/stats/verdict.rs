@@ -45,7 +45,7 @@ pub fn judge(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> Judgemen
     // A closed loop cannot build a backlog.
     let open_loop = plan.load.rate().is_some();
     let growth = Growth::of(window).filter(|_| open_loop);
-    judgement.growing = growth.is_some_and(|growth| growth.is_growing());
+    judgement.growing = growth.is_some_and(|growth| growth.is_growing()) && is_past_ramp(measurement, window);
     let steady = !open_loop || growth.is_some_and(|growth| growth.is_steady());
 
     let clearly_over = readings.iter().any(|(limit, reading)| reading.low > limit.max_s());
@@ -62,6 +62,13 @@ pub fn judge(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> Judgemen
         Verdict::Undecided
     };
     judgement
+}
+
+/// While an empty server fills, latency rises just as it does under overload. That takes a few of its first latencies.
+fn is_past_ramp(measurement: &Measurement, window: &[Record]) -> bool {
+    let first = measurement.records.iter().filter(|record| record.is_ok()).take(10);
+    let first_latency_s = mean(first.map(|record| f64::from(record.e2el_s))).unwrap_or(0.0);
+    window.last().is_some_and(|last| last.scheduled_s > 4.0 * first_latency_s)
 }
 
 fn read(limit: &Limit, window: &[Record], measurement: &Measurement) -> Option<Reading> {
