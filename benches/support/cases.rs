@@ -42,7 +42,7 @@ pub const CASES: [Case; 9] = [
     case("8B 1800/20", LLAMA_8B, "input-len: 1800, output-len: 20", "p99-e2el: 500ms", "128, 256", USUAL),
     case(
         "8B 1800/20 60%",
-        LLAMA_8B,
+        Model { knee: 1.3, eager_ms: 0.5, ..LLAMA_8B },
         "input-len: 1800, output-len: 20, cache-hit-pct: 60",
         "p99-e2el: 500ms",
         "128, 256",

@@ -15,6 +15,8 @@ pub struct Model {
     /// Reading the weights, which a step cannot beat however small it is.
     pub weights_ms: f64,
     pub per_token_ms: f64,
+    /// How sharply the step turns from reading weights to computing: 1 is their sum, and infinity their maximum.
+    pub knee: f64,
     pub per_context_token_ms: f64,
     pub per_attention_pair_ms: f64,
     pub per_sampled_ms: f64,
@@ -36,6 +38,7 @@ pub const LLAMA_8B: Model = Model {
     start_s: 60.0,
     weights_ms: 6.6,
     per_token_ms: 0.0215,
+    knee: 3.0,
     per_context_token_ms: 4.5e-5,
     per_attention_pair_ms: 6e-7,
     per_sampled_ms: 0.015,
@@ -55,7 +58,7 @@ pub const LLAMA_70B: Model = Model {
     per_token_ms: 0.045,
     per_context_token_ms: 2.8e-5,
     per_sampled_ms: 0.03,
-    eager_ms: 6.0,
+    eager_ms: 25.0,
     kv_tokens: 660_000,
     ..LLAMA_8B
 };
@@ -68,7 +71,7 @@ pub const SLOW: Model = Model {
     per_context_token_ms: 3e-4,
     per_attention_pair_ms: 1e-5,
     per_sampled_ms: 0.1,
-    eager_ms: 8.0,
+    eager_ms: 120.0,
     kv_tokens: 40_000,
     ..LLAMA_8B
 };
@@ -117,7 +120,8 @@ impl Hardware for Gpu {
             5..=256 => tokens.next_multiple_of(8),
             _ => tokens.next_multiple_of(16),
         };
-        let roofline = (model.weights_ms.powi(3) + (model.per_token_ms * f64::from(padded)).powi(3)).cbrt();
+        let roofline = (model.weights_ms.powf(model.knee) + (model.per_token_ms * f64::from(padded)).powf(model.knee))
+            .powf(1.0 / model.knee);
         let attention = model.per_context_token_ms * batch.context_tokens as f64
             + model.per_attention_pair_ms * batch.attention_pairs as f64;
         let ms = roofline

@@ -14,20 +14,16 @@ const AIM: f64 = 0.95;
 /// `None` hands the search over to plain measurement.
 pub fn step(context: &Context, twin: &mut Calibration, trials: &[&Trial]) -> Option<Step> {
     let loaded = rated(trials);
-    let rough = twin.answer.clone().filter(|_| twin.abandoned.is_none())?;
+    let answer = twin.answer.clone().filter(|_| twin.abandoned.is_none())?;
     let Some(&(last_rate, last)) = loaded.last() else {
-        return Some(trial(context, first_rate(context, &rough, trials), &loaded, trials));
+        return Some(trial(context, first_rate(context, &answer, trials), &loaded, trials));
     };
-    if rough.rate <= 0.0 {
+    if answer.rate <= 0.0 {
         twin.abandon("it finds no rate within the budget".to_owned());
         return None;
     }
     let high = |answer: &Answer| answer.rate * answer.margin().exp();
-    let losing = context.loses(high(&rough)) && rough.distance <= 2.0 * NEAR;
-    if !losing && rough.distance <= NEAR {
-        twin.sharpen(context);
-    }
-    let answer = twin.answer.clone()?;
+    let losing = context.loses(high(&answer)) && answer.distance <= 2.0 * NEAR;
 
     if let Some(best) = context.task.rate_to_beat.filter(|_| context.task.may_prune) {
         let failed_there =
@@ -54,6 +50,9 @@ pub fn step(context: &Context, twin: &mut Calibration, trials: &[&Trial]) -> Opt
     // Where time caps the trials, more of them would be no longer, and the interval stays as wide as it is.
     let spent = loaded.len() >= 4 && checked && answer.distance <= NEAR / 2.0 && answer.margin() <= 0.12;
     if seen_within_budget && (losing || (checked && narrow) || spent) {
+        if !losing {
+            twin.sharpen(context);
+        }
         return twin.finding(context).map(Step::Found);
     }
     let near_trials = loaded.iter().filter(|(rate, _)| (rate / answer.rate).ln().abs() <= NEAR).count();

@@ -34,6 +34,15 @@ pub fn neighbours(candidates: &[Candidate], centre: usize) -> Vec<usize> {
     found
 }
 
+/// The candidate that differs from `centre` only in having the lowest value of `key`, if that is not `centre` itself.
+pub fn lowest_along(candidates: &[Candidate], centre: usize, key: &str) -> Option<usize> {
+    let own = candidates[centre].swept_value(key).as_u64()?;
+    let line = along(candidates, &keys(candidates), &candidates[centre], key).into_iter();
+    line.filter_map(|(index, value)| Some((value.as_u64().filter(|value| *value < own)?, index)))
+        .min()
+        .map(|(_, index)| index)
+}
+
 /// How unlike two candidates are. Any difference that the twin cannot model outweighs all that it can.
 pub fn distance(a: &Candidate, b: &Candidate) -> f64 {
     let apart = |flag| match (a.number(flag), b.number(flag)) {

@@ -11,7 +11,9 @@ use crate::domain::{Basis, Candidate, CandidateState, EngineLimits, Finding, Fit
 use crate::twin::{Forecast, Precision};
 
 /// A candidate far from the leader is started only if the twin expects it to be this much better.
-const PROMISING: f64 = 1.03;
+const PROMISING: f64 = 1.02;
+/// The twin may be wrong by this much about steps of a size that it has not seen.
+const DOUBTFUL: f64 = 0.75;
 
 /// What an earlier run found for a candidate under a workload.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -65,6 +67,9 @@ impl<'a> Planner<'a> {
         let promise: HashMap<usize, f64> =
             open.iter().filter_map(|index| Some((*index, self.promise(states, *index)?))).collect();
         let centrality = self.centrality(&open, taken);
+        // If the scout wins, the present leader's neighbours need never be started.
+        let leader = ranking(self.candidates, states, 0).first().copied().filter(|_| self.strategy == Strategy::Guided);
+        let scout = leader.and_then(|leader| self.scout(states, 0, leader));
         // Predictions within a percent or two of each other are equal, and the smaller limits would then win.
         let best = promise.values().copied().fold(1e-12, f64::max);
         let order = |index: &usize| {
@@ -73,6 +78,7 @@ impl<'a> Planner<'a> {
             (
                 !won_before(*index),
                 states[*index].starts == 0,
+                scout != Some(*index),
                 shortfall.unwrap_or(u64::MAX),
                 shortfall.map_or(centrality[index], |_| 0),
                 limits,
@@ -96,7 +102,7 @@ impl<'a> Planner<'a> {
             .all(|other| self.open_workloads(other, &states[other]).is_empty())
     }
 
-    /// Orders candidates of which nothing is known: the middle of the sweep first, then those far from any under way.
+    /// Orders candidates of which nothing is known: a central one first, then those far from any under way.
     fn centrality(&self, open: &[usize], taken: &BTreeSet<usize>) -> HashMap<usize, i64> {
         let sample: Vec<&Candidate> =
             self.candidates.iter().step_by(self.candidates.len().div_ceil(64).max(1)).collect();
@@ -105,12 +111,9 @@ impl<'a> Planner<'a> {
             let clearance =
                 taken.iter().take(64).map(|other| distance(candidate, &self.candidates[*other])).reduce(f64::min);
             let spread = sample.iter().map(|other| distance(candidate, other).powi(2)).sum::<f64>();
-            // Of equally central candidates, larger limits are less likely to bind, so their trials teach the twin more.
-            let size = [flags::MAX_SEQS, flags::MAX_TOKENS]
-                .iter()
-                .filter_map(|flag| candidate.number(flag))
-                .map(|n| (n as f64).ln())
-                .sum::<f64>();
+            // A sequence cap that does not bind lets the twin see every batch size, so the largest comes first.
+            let size = |flag| candidate.number(flag).map_or(0.0, |value| (value as f64).ln());
+            let size = if taken.is_empty() { 1e6 * size(flags::MAX_SEQS) } else { 0.0 } + size(flags::MAX_TOKENS);
             (1e3 * (clearance.map_or(spread, |clearance| -clearance) - 0.01 * size)) as i64
         };
         open.iter().map(|index| (*index, score(*index))).collect()
@@ -133,6 +136,7 @@ impl<'a> Planner<'a> {
             predicted.is_some_and(|rate| rate / f64::from(candidates[*index].gpus()) > PROMISING * best)
         };
         wanted.extend(open.iter().copied().filter(&mut promising).take(1));
+        wanted.extend(self.scout(states, workload, leader));
 
         for key in neighbours::keys(candidates).into_iter().filter(|key| is_unknown(key)) {
             let covered = |wanted: &[usize], index: usize| {
@@ -155,6 +159,20 @@ impl<'a> Planner<'a> {
             }
         }
         wanted
+    }
+
+    /// The leader with the smallest token budget, until some candidate has had that. It runs other kernels and graphs
+    /// than the twin was fitted on, whereas a larger budget mostly runs the same steps.
+    fn scout(&mut self, states: &[CandidateState], workload: usize, leader: usize) -> Option<usize> {
+        let candidates = self.candidates;
+        let scout = neighbours::lowest_along(candidates, leader, flags::MAX_TOKENS)?;
+        let alike = |other: &Candidate| {
+            other.same_apart_from_limits(&candidates[scout])
+                && other.number(flags::MAX_TOKENS) == candidates[scout].number(flags::MAX_TOKENS)
+        };
+        let tried = candidates.iter().zip(states).any(|(other, state)| state.starts > 0 && alike(other));
+        let best = states[leader].finding(workload)?.ranked()?.rate;
+        (!tried && self.predict(states, scout, workload).is_none_or(|rate| rate > DOUBTFUL * best)).then_some(scout)
     }
 
     fn rate_per_gpu(&self, states: &[CandidateState], index: usize, workload: usize) -> Option<f64> {
