@@ -12,10 +12,13 @@ mod read_server;
 mod read_sweep;
 mod read_workload;
 pub mod secrets;
+mod shell_variables;
 pub mod starter;
 mod sweep;
 pub mod units;
+mod yaml_text;
 
+pub use candidates::slug;
 pub use cautions::check_against_models;
 pub use keys::json_schema;
 pub use node::read_text;

@@ -133,7 +133,7 @@ fn length(node: &Node, may_be_max: bool) -> Result<Length> {
     }
 }
 
-fn percent(node: &Node) -> Result<f64> {
+pub fn percent(node: &Node) -> Result<f64> {
     let text = node.text()?;
     let percent = node.read("a percentage from 0 to 100", |text| {
         units::number(text.trim_end_matches('%')).filter(|p| (0.0..=100.0).contains(p))
