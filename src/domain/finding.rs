@@ -87,6 +87,11 @@ impl Finding {
         Finding { status: Status::Ok, estimate: Some(estimate), notes, fit: None, cut_short: false }
     }
 
+    /// The twin, if it held up well enough to give the rate.
+    pub fn trusted_fit(&self) -> Option<&Fit> {
+        self.fit.as_ref().filter(|_| self.estimate.as_ref().is_some_and(|estimate| estimate.basis == Basis::Calibrated))
+    }
+
     /// The estimate, if it may be ranked.
     pub fn ranked(&self) -> Option<&Estimate> {
         self.estimate.as_ref().filter(|_| self.status == Status::Ok)

@@ -85,6 +85,19 @@ pub struct ServerInfo {
     pub driver: Option<String>,
 }
 
+impl ServerInfo {
+    /// Absent if the server does not tell its limits.
+    pub fn limits(&self) -> Option<super::EngineLimits> {
+        let (max_seqs, block_size) = (self.max_seqs?, self.block_size.unwrap_or(16));
+        Some(super::EngineLimits {
+            max_seqs,
+            max_tokens: self.max_tokens?.max(max_seqs),
+            kv_tokens: self.kv_tokens,
+            block_size,
+        })
+    }
+}
+
 /// The server's own view of one trial.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ServerCounts {

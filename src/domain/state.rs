@@ -18,7 +18,7 @@ pub struct CandidateState {
     pub ready: Vec<(ServerInfo, f64)>,
     pub memory_utilization: Option<f64>,
     pub trials: Vec<Trial>,
-    /// How many of the first trials were run with a memory utilisation that later proved too high.
+    /// How many of the first trials no longer count: their memory utilisation proved too high, or they were retried.
     pub superseded: usize,
     pub workloads: BTreeMap<usize, WorkloadState>,
     pub warnings: Vec<String>,
@@ -72,13 +72,25 @@ impl CandidateState {
                 self.breakdowns = self.breakdowns.saturating_sub(1);
             }
             Event::Failed { fault } => self.failure = Some(fault),
-            Event::Retry => (self.failure, self.breakdowns, self.holding) = (None, 0, None),
+            Event::Retry => {
+                // Trials whose requests failed would only lead to the same finding again.
+                if self.failure.is_none() {
+                    (self.superseded, self.workloads) = (self.trials.len(), BTreeMap::new());
+                }
+                (self.failure, self.breakdowns, self.holding) = (None, 0, None);
+            }
             Event::Profiled { saved } => self.profiled = Some(saved),
             Event::Stopped { gpu_use } => {
                 self.gpu_use = gpu_use.or(self.gpu_use.take());
                 self.holding = None;
             }
         }
+    }
+
+    /// Whether it ended in a fault, or in errors that do not depend on the load.
+    pub fn has_failed(&self) -> bool {
+        let mut findings = self.workloads.values().flat_map(|workload| &workload.finding);
+        self.failure.is_some() || findings.any(|finding| finding.status == super::Status::Failed)
     }
 
     pub fn finding(&self, workload: usize) -> Option<&Finding> {

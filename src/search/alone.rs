@@ -45,7 +45,7 @@ pub fn last_resort(context: &Context, runs: &[&TrialRun]) -> Option<Step> {
 }
 
 /// A limit that even the quickest request missed, with that request's latency.
-fn best_miss(context: &Context, run: &TrialRun) -> Option<(String, f64)> {
+pub fn best_miss(context: &Context, run: &TrialRun) -> Option<(String, f64)> {
     context.slo().limits.iter().find_map(|limit| {
         let values = run.measurement.records.iter().filter_map(|record| record.value(limit.metric));
         let best =

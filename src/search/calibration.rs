@@ -3,7 +3,7 @@
 use super::context::Context;
 use super::gauges;
 use crate::domain::{
-    Basis, EngineLimits, Estimate, Finding, Fit, Limit, Metric, Purpose, Stalls, Statistic, TrialRun, text,
+    Basis, EngineLimits, Estimate, Finding, Fit, Limit, Metric, Purpose, Stalls, Statistic, Status, TrialRun, text,
 };
 use crate::stats::sample::{mean, standard_error};
 use crate::stats::{Z90, steady_window};
@@ -48,6 +48,20 @@ impl Answer {
     /// The half-width of the 90% interval, as a logarithm.
     pub fn margin(&self) -> f64 {
         Z90 * self.own_error.hypot(SHARED_ERROR)
+    }
+
+    fn finding(&self, forecast: &Forecast) -> Finding {
+        let estimate = Estimate {
+            rate: self.rate,
+            low: Some(self.rate * (-self.margin()).exp()),
+            high: Some(self.rate * self.margin().exp()),
+            own_error: self.own_error,
+            basis: Basis::Calibrated,
+            limited_by: Some(forecast.bottleneck(&self.fit, self.rate)),
+            users: None,
+        };
+        let note = self.binding.map_or(gauges::SATURATES.to_owned(), |limit| gauges::binds(&limit.key()));
+        Finding::capacity(estimate, vec![note])
     }
 }
 
@@ -162,9 +176,7 @@ impl Calibration {
 
         let forecast = self.forecaster(context, &fit, Precision::Coarse);
         let rate = forecast.capacity(&fit, None, Precision::Coarse);
-        let slower = forecast.capacity(&Forecast::adjusted(&fit, 0.04), Some(0.94 * rate), Precision::Coarse);
-        let sensitivity = if slower > 0.0 { ((rate / slower).ln() / 0.04).clamp(1.0, 10.0) } else { 10.0 };
-
+        let sensitivity = sensitivity(&forecast, &fit, rate);
         let distances = self.evidence.iter().filter_map(|evidence| Some((evidence.rate? / rate).ln().abs()));
         let distance = distances.fold(f64::INFINITY, f64::min).min(5.0);
         let parts: Vec<f64> = found.iter().flat_map(|(_, agreement)| agreement.parts.iter().copied()).collect();
@@ -194,19 +206,7 @@ impl Calibration {
 
     pub fn finding(&self, context: &Context) -> Option<Finding> {
         let answer = self.answer.as_ref().filter(|answer| answer.rate > 0.0)?;
-        let estimate = Estimate {
-            rate: answer.rate,
-            low: Some(answer.rate * (-answer.margin()).exp()),
-            high: Some(answer.rate * answer.margin().exp()),
-            own_error: answer.own_error,
-            basis: Basis::Calibrated,
-            limited_by: Some(
-                self.forecaster(context, &answer.fit, Precision::Coarse).bottleneck(&answer.fit, answer.rate),
-            ),
-            users: None,
-        };
-        let note = answer.binding.map_or(gauges::SATURATES.to_owned(), |limit| gauges::binds(&limit.key()));
-        Some(Finding::capacity(estimate, vec![note]))
+        Some(answer.finding(&self.forecaster(context, &answer.fit, Precision::Coarse)))
     }
 }
 
@@ -229,6 +229,32 @@ fn forecaster<'a>(context: &'a Context, fit: &Fit, seen: &[&Observed], precision
 pub fn dependable_rate(context: &Context, fit: &Fit, runs: &[&TrialRun], at_most: f64, requests: usize) -> f64 {
     let seen: Vec<Observed> = runs.iter().map(|run| observe(run, fit.limits)).collect();
     forecaster(context, fit, &seen.iter().collect::<Vec<_>>(), Precision::Fine).dependable_rate(fit, at_most, requests)
+}
+
+/// What a fit that was made under one budget says about the context's. `own_error` is what it had there.
+pub fn under_another_budget(context: &Context, fit: &Fit, runs: &[&TrialRun], own_error: f64) -> Finding {
+    let seen: Vec<Observed> = runs.iter().map(|run| observe(run, fit.limits)).collect();
+    let forecast = forecaster(context, fit, &seen.iter().collect::<Vec<_>>(), Precision::Fine);
+    let rough = forecast.capacity(fit, None, Precision::Coarse);
+    if rough <= 0.0 {
+        return Finding::without_rate(
+            Status::OverBudget,
+            "extrapolation: the twin finds no rate within this budget".to_owned(),
+        );
+    }
+    let (rate, sensitivity) =
+        (forecast.capacity(fit, Some(rough), Precision::Fine), sensitivity(&forecast, fit, rough));
+    let distances = runs.iter().filter_map(|run| Some((run.trial.plan.load.rate()? / rate).ln().abs()));
+    let distance = distances.reduce(f64::min).unwrap_or(1.0).min(2.0);
+    let own_error = own_error.hypot(FORM_ERROR * sensitivity).hypot(EXTRAPOLATION_ERROR * distance);
+    let binding = forecast.binding(fit, rate.max(1e-6));
+    Answer { fit: fit.clone(), rate, own_error, distance, sensitivity, binding, precision: Precision::Fine }
+        .finding(&forecast)
+}
+
+fn sensitivity(forecast: &Forecast, fit: &Fit, rate: f64) -> f64 {
+    let slower = forecast.capacity(&Forecast::adjusted(fit, 0.04), Some(0.94 * rate), Precision::Coarse);
+    if slower > 0.0 { ((rate / slower).ln() / 0.04).clamp(1.0, 10.0) } else { 10.0 }
 }
 
 /// Whether a fit predicts a trial that it has not seen.

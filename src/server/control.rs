@@ -129,6 +129,19 @@ impl Control {
         }
     }
 
+    pub async fn profile(&self, on: bool) -> Result<(), Fault> {
+        /// Writing a trace can take minutes.
+        const PATIENCE: Duration = Duration::from_secs(600);
+        let route = if on { "/start_profile" } else { "/stop_profile" };
+        match self.call(Method::POST, route, None, PATIENCE).await {
+            Ok(reply) if reply.status == 200 => Ok(()),
+            Ok(reply) => {
+                Err(self.refusal(format!("{route} answered {}: {}", reply.status, text::excerpt(&reply.text(), 200))))
+            }
+            Err(error) => Err(self.refusal(format!("{route}: {}", describe(&error)))),
+        }
+    }
+
     pub async fn gauges(&self) -> Option<Gauges> {
         Some(Gauges::parse(&self.get("/metrics").await?.text()))
     }

@@ -36,6 +36,10 @@ impl Gpu {
         NVML.as_ref()?.device_by_index(self.id.parse().ok()?).ok()
     }
 
+    pub fn memory_bytes(&self) -> Option<u64> {
+        Some(self.device()?.memory_info().ok()?.total)
+    }
+
     /// Who is using it. A process in another container shows only in the memory that it holds.
     pub fn occupant(&self) -> Option<String> {
         let device = self.device()?;

@@ -6,8 +6,6 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use reqwest::Method;
-
 use super::command::{self, Placement};
 use super::control::{Control, Listed};
 use super::gpus::{self, Monitor};
@@ -289,21 +287,7 @@ impl Server for LiveServer {
     }
 
     async fn profile(&mut self, on: bool) -> Result<(), Fault> {
-        /// Writing a trace can take minutes.
-        const PATIENCE: Duration = Duration::from_secs(600);
-        let (route, control) = (
-            if on { "/start_profile" } else { "/stop_profile" },
-            &self.session.as_ref().ok_or_else(not_started)?.control,
-        );
-        match control.call(Method::POST, route, None, PATIENCE).await {
-            Ok(reply) if reply.status == 200 => Ok(()),
-            Ok(reply) => Err(control.refusal(format!(
-                "{route} answered {}: {}",
-                reply.status,
-                text::excerpt(&reply.text(), 200)
-            ))),
-            Err(error) => Err(control.refusal(format!("{route}: {}", crate::load::describe(&error)))),
-        }
+        self.session.as_ref().ok_or_else(not_started)?.control.profile(on).await
     }
 
     fn take_warnings(&mut self) -> Vec<String> {

@@ -107,10 +107,10 @@ impl Pool {
         Pool::from_found(found, visible, sweep.gpus.as_deref(), sweep.parallel, lock_dir)
     }
 
-    /// The GPUs that a sweep with no `server.gpus` would use, and their model.
-    pub fn survey() -> (usize, Option<String>) {
+    /// The GPUs that a sweep with no `server.gpus` would use, and the memory of each in bytes.
+    pub fn survey() -> (usize, Option<u64>) {
         Pool::from_found(gpus::discover(), visible_devices(), None, None, None)
-            .map_or((0, None), |pool| (pool.gpus.len(), pool.gpu_model()))
+            .map_or((0, None), |pool| (pool.gpus.len(), pool.gpus.first().and_then(Gpu::memory_bytes)))
     }
 
     fn from_found(

@@ -52,6 +52,12 @@ impl Session {
         self.warnings.push(text::redact(&text, &self.control.connection.secrets));
     }
 
+    /// Call after a load run, so that no later prompt repeats one of its `sent`.
+    pub fn skip_serials(&mut self, sent: usize) {
+        // The load thread may have sent a few more than it reported.
+        self.take_serials(sent as u64 + 50_000);
+    }
+
     fn take_serials(&mut self, count: u64) -> u64 {
         self.next_serial += count;
         self.next_serial - count
@@ -236,8 +242,7 @@ impl Session {
             ended = run.run(watch) => ended,
             never = sampling => never,
         };
-        // The load thread may have sent a few more than it reported.
-        self.take_serials(measurement.records.len() as u64 + 50_000);
+        self.skip_serials(measurement.records.len());
         self.cancelled = measurement.completed + measurement.failed < measurement.records.len();
         match breakdown {
             Some(Breakdown::Stalled(_)) => return Err(self.stalled()),

@@ -4,6 +4,7 @@ mod folder;
 mod journal;
 mod records;
 mod run;
+mod traffic;
 
 pub use folder::{Folder, write_atomically};
 pub use journal::{CandidateJournal, Journal, Tail};

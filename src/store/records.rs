@@ -24,6 +24,16 @@ impl Folder {
         })
     }
 
+    /// Takes a trial's files over from another run's folder.
+    pub fn copy_measurement(&self, from: &Folder, id: &str, number: usize) -> Result<()> {
+        ["csv", "json"].into_iter().try_for_each(|extension| {
+            let copy = self.trial_file(id, number, extension);
+            std::fs::copy(from.trial_file(id, number, extension), &copy)
+                .map(drop)
+                .with_context(|| format!("cannot write {}", copy.display()))
+        })
+    }
+
     pub fn load_run(&self, id: &str, trial: &Trial) -> Result<TrialRun> {
         let (summary, table) = (self.trial_file(id, trial.number, "json"), self.trial_file(id, trial.number, "csv"));
         let read = || -> Result<Measurement> {

@@ -28,6 +28,8 @@ pub struct Header {
     pub marks_latest: bool,
     /// For a what-if report, the budgets that were really searched.
     pub derived_from: Option<String>,
+    /// The run that this one is compared with when it ends, and the drop that counts, as a share.
+    pub reference: Option<(std::path::PathBuf, f64)>,
 }
 
 impl Header {
@@ -41,6 +43,7 @@ impl Header {
             command,
             marks_latest: false,
             derived_from: None,
+            reference: None,
         }
     }
 }

@@ -44,6 +44,7 @@ pub async fn coordinate<E: Executor>(
     journal: &mut Journal<RunEvent>,
     deadline_from: f64,
 ) -> Result<Ending> {
+    shop.benches.iter().enumerate().try_for_each(|(index, bench)| run.keep_traffic(index, &bench.traffic))?;
     let hints = run.header.hints.clone();
     let mut coordinator = Coordinator {
         shop,

@@ -138,6 +138,7 @@ async fn build(
         server.as_ref().map(|(model, control)| (control, model.as_str())),
     )
     .await
+    .and_then(|(dataset, warnings)| Ok((Workload::from_dataset(named.spec.clone(), dataset)?, warnings)))
     .with_context(place)
 }
 
@@ -148,7 +149,7 @@ pub async fn fit_dataset(
     context: Option<u32>,
     lexicon: Option<&Lexicon>,
     server: Option<(&Control, &str)>,
-) -> Result<(Workload, Vec<String>)> {
+) -> Result<(Dataset, Vec<String>)> {
     let (texts, mut warnings) = (dataset.texts(), Vec::new());
     let mut counts =
         if texts.is_empty() { Some(Vec::new()) } else { lexicon.and_then(|lexicon| lexicon.count(&texts)) };
@@ -161,5 +162,5 @@ pub async fn fit_dataset(
     });
     dataset.fit(&counts, spec.output, context)?;
     warnings.extend(dataset.lost_rows().then(|| format!("dataset: {}", dataset.summary())));
-    Ok((Workload::from_dataset(spec.clone(), dataset)?, warnings))
+    Ok((dataset, warnings))
 }

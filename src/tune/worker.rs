@@ -4,8 +4,7 @@ use anyhow::Result;
 
 use super::shop::{Shop, Update};
 use crate::domain::{
-    EngineLimits, Entry, Event, Fault, FaultKind, Job, Load, Purpose, Server, ServerInfo, Task, TrialPlan, TrialRun,
-    mix, text,
+    Entry, Event, Fault, FaultKind, Job, Load, Purpose, Server, ServerInfo, Task, TrialPlan, TrialRun, mix, text,
 };
 use crate::search::{CandidateSearch, Context, Step, Stopper};
 use crate::stats::summarize;
@@ -198,14 +197,9 @@ impl<S: Server> Worker<'_, S> {
         {
             return Ok(());
         }
-        let limits = info.max_seqs.zip(info.max_tokens).map(|(max_seqs, max_tokens)| EngineLimits {
-            max_seqs,
-            max_tokens: max_tokens.max(max_seqs),
-            kv_tokens: info.kv_tokens,
-            block_size: info.block_size.unwrap_or(16),
-        });
         let (settings, bench) = (shop.sweep.search.clone(), shop.benches[workload].clone());
-        let context = Context { settings, bench, task: task.clone(), limits, startup_s, time_left_s: f64::MAX };
+        let context =
+            Context { settings, bench, task: task.clone(), limits: info.limits(), startup_s, time_left_s: f64::MAX };
         let runs = shop.folder.load_runs(&job.candidate.id, &self.journal.state, workload)?;
         let mut search = CandidateSearch::new(context, runs, self.journal.state.finding(workload).cloned());
         if let Some(plan) = search.stress_plan().filter(|_| job.candidate.finds_memory()) {

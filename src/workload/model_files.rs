@@ -29,6 +29,8 @@ pub struct ModelConfig {
     pub vocab_size: Option<u32>,
     pub attention_heads: Option<u64>,
     pub mixture_of_experts: bool,
+    /// A rough size of the weights.
+    pub weight_bytes: Option<f64>,
 }
 
 impl ModelFiles {
@@ -129,10 +131,24 @@ impl ModelFiles {
                 .and_then(|length| length.try_into().ok()),
             vocab_size: number("vocab_size").and_then(|size| size.try_into().ok()),
             attention_heads: number("num_attention_heads"),
+            weight_bytes: weight_bytes(config, &whole["quantization_config"]),
             mixture_of_experts: ["num_local_experts", "num_experts", "n_routed_experts"]
                 .into_iter()
                 .filter_map(number)
                 .any(|count| count > 1),
         })
     }
+}
+
+/// Counts the matrices of a Llama-like decoder, which is close enough to choose a number of GPUs.
+fn weight_bytes(config: &Value, quantization: &Value) -> Option<f64> {
+    let number = |keys: &[&str]| keys.iter().find_map(|key| config[key].as_f64());
+    let width = number(&["hidden_size"])?;
+    let shared_heads =
+        number(&["num_key_value_heads"]).zip(number(&["num_attention_heads"])).map_or(1.0, |(kv, all)| kv / all);
+    let experts = number(&["num_local_experts", "num_experts", "n_routed_experts"]).unwrap_or(1.0).max(1.0);
+    let layer = width * width * (2.0 + 2.0 * shared_heads)
+        + 3.0 * width * number(&["moe_intermediate_size", "intermediate_size"])? * experts;
+    let bytes_each = if quantization.is_null() { 2.0 } else { quantization["bits"].as_f64().unwrap_or(8.0) / 8.0 };
+    Some(bytes_each * (layer * number(&["num_hidden_layers"])? + 2.0 * width * number(&["vocab_size"])?))
 }

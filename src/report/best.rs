@@ -1,0 +1,77 @@
+//! The winner as something to deploy: a config file, its variables and a command.
+
+use anyhow::Result;
+use serde_json::Value;
+
+use super::row::Row;
+use super::summary::Summary;
+use crate::config::{Sweep, Target, slug};
+use crate::domain::{Flags, flags, text};
+
+/// Without what served only the measurement.
+fn deployed_flags(row: &Row) -> Flags {
+    let mut flags = row.resolved().flags;
+    flags.retain(|name, value| {
+        !(name.starts_with("sim-")
+            || name.starts_with("profiler-config")
+            || (name == "load-format" && value == "dummy"))
+    });
+    flags
+}
+
+fn assignments(row: &Row) -> Vec<String> {
+    row.candidate.env.iter().map(|(name, value)| format!("{name}={}", text::shell_line([value.as_str()]))).collect()
+}
+
+/// A running server has no flags of ours.
+pub fn command(sweep: &Sweep, row: &Row) -> Option<String> {
+    let words = flags::command_words(&deployed_flags(row));
+    let line =
+        text::shell_line(["vllm", "serve", &row.candidate.model].into_iter().chain(words.iter().map(String::as_str)));
+    (!matches!(sweep.target, Target::Url(_))).then(|| [assignments(row), vec![line]].concat().join(" "))
+}
+
+fn config_file(summary: &Summary, row: &Row) -> Result<String> {
+    let mut file = Flags::from([("model".to_owned(), row.candidate.model.as_str().into())]);
+    for (name, value) in deployed_flags(row) {
+        match value {
+            // Every release reads JSON from a string, and only later ones from a map.
+            Value::Bool(_) | Value::Object(_) if name.contains('.') || value.is_object() => {
+                file.extend([(name, value.to_string().into())])
+            }
+            // vLLM drops `false` from a file.
+            Value::Bool(false) => file.extend(flags::negation(&name).map(|name| (name, true.into()))),
+            _ => file.extend([(name, value)]),
+        }
+    }
+    let source = text::excerpt(&summary.source(), 200);
+    Ok(format!("# For `vllm serve --config`: {}. {source}.\n{}", row.candidate.id, serde_saphyr::to_string(&file)?))
+}
+
+/// File names with their content, or without any for a file that must not exist.
+pub fn files(summary: &Summary) -> Result<Vec<(String, Option<String>)>> {
+    let mut winners = vec![("best".to_owned(), summary.overall().map(|(row, _)| row))];
+    if summary.rankings.len() > 1 {
+        winners.extend(
+            summary
+                .rankings
+                .iter()
+                .map(|ranking| (format!("best-{}", file_stem(summary, ranking.index)), ranking.winner())),
+        );
+    }
+    let mut files = Vec::new();
+    for (stem, winner) in winners {
+        let winner = winner.filter(|_| !matches!(summary.run.sweep().target, Target::Url(_)));
+        let variables = winner.map(assignments).filter(|lines| !lines.is_empty());
+        files.push((format!("{stem}.yaml"), winner.map(|row| config_file(summary, row)).transpose()?));
+        files.push((format!("{stem}.env"), variables.map(|lines| lines.join("\n") + "\n")));
+    }
+    Ok(files)
+}
+
+/// A workload's name as part of a file's, and different from every other workload's.
+pub fn file_stem(summary: &Summary, workload: usize) -> String {
+    let name = &summary.run.sweep().workloads[workload].name;
+    let stem: String = slug(name).chars().take(60).collect();
+    if stem == *name { stem } else { format!("{stem}+{}", workload + 1) }
+}

@@ -1,0 +1,59 @@
+//! Tables, charts, the page and comparisons. Everything here derives from a run folder.
+
+pub mod auto_tune;
+pub mod bench;
+mod best;
+mod cautions;
+mod charts;
+mod compare;
+mod curves;
+mod heat;
+mod history;
+mod page;
+mod plot;
+mod prometheus;
+mod prose;
+mod ranking;
+mod row;
+mod sizing;
+mod summary;
+mod sweep_plot;
+mod tables;
+mod what_if;
+
+use anyhow::Result;
+
+pub use compare::{Comparison, check_comparable, compare};
+pub use history::History;
+pub use prose::terminal;
+pub use summary::Summary;
+pub use what_if::what_if;
+
+use crate::store::write_atomically;
+
+/// Writes every output, each in one step.
+pub fn write_outputs(summary: &Summary) -> Result<()> {
+    let mut files = vec![
+        ("results.csv".to_owned(), Some(tables::results(summary)?)),
+        ("trials.csv".to_owned(), Some(tables::trials(summary.run)?)),
+        ("result.json".to_owned(), Some(format!("{:#}\n", summary.json()))),
+        ("report.md".to_owned(), Some(prose::markdown(summary))),
+        ("metrics.prom".to_owned(), Some(prometheus::text_file(summary))),
+    ];
+    files.extend(best::files(summary)?);
+    files.extend(sweep_plot::files(summary.run));
+    files.extend(
+        auto_tune::is_its_run(summary.run).then(|| ("result.txt".to_owned(), Some(auto_tune::result_text(summary)))),
+    );
+    let curves: Vec<_> = summary.rankings.iter().map(|ranking| curves::Curves::of(summary.run, ranking)).collect();
+    files.push(("report.html".to_owned(), Some(page::render(summary, &curves)?)));
+    for (name, text) in files {
+        let path = summary.out.join(name);
+        match text {
+            Some(text) => write_atomically(&path, false, |file| Ok(file.write_all(text.as_bytes())?))?,
+            // What an earlier winner left must not be deployed by mistake.
+            None => std::fs::remove_file(path).unwrap_or_default(),
+        }
+    }
+    charts::write_all(summary, &curves)
+}

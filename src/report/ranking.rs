@@ -1,0 +1,185 @@
+//! One workload's rows in order, and what is said about its winner.
+
+use serde::Serialize;
+
+use super::row::Row;
+use super::sizing::Sizing;
+use crate::config::NamedWorkload;
+use crate::domain::{Basis, Bottleneck, Status, flags, text};
+use crate::search::{edges, ranking, tied};
+use crate::stats::Z90;
+use crate::store::Run;
+
+pub struct Ranking<'a> {
+    pub index: usize,
+    pub workload: &'a NamedWorkload,
+    pub rows: Vec<Row<'a>>,
+    pub gain: Option<Change>,
+    pub sizing: Option<Sizing>,
+    /// Values worth adding to the sweep.
+    pub advice: Vec<String>,
+}
+
+/// One rate against another, with the 90% interval of the difference. 0.1 is 10% more.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Change {
+    pub share: f64,
+    pub low: f64,
+    pub high: f64,
+}
+
+impl Change {
+    /// `error` is the relative standard error of the ratio.
+    pub fn new(ratio: f64, error: f64) -> Change {
+        Change { share: ratio - 1.0, low: ratio * (-Z90 * error).exp() - 1.0, high: ratio * (Z90 * error).exp() - 1.0 }
+    }
+}
+
+impl std::fmt::Display for Change {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:+.1}%", 100.0 * self.share)?;
+        if self.low < self.high {
+            write!(f, " ({:+.1}% to {:+.1}%)", 100.0 * self.low, 100.0 * self.high)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl<'a> Ranking<'a> {
+    pub fn new(run: &'a Run, index: usize) -> Ranking<'a> {
+        let (sweep, order) = (run.sweep(), ranking(&run.sweep().candidates, &run.states, index));
+        let mut rows: Vec<Row> = (0..run.states.len()).map(|candidate| Row::new(run, candidate, index)).collect();
+        let mut advice = Vec::new();
+        if let Some((&winner, best)) = order.first().and_then(|winner| Some((winner, rows[*winner].estimate.clone()?)))
+        {
+            for (place, row) in order.iter().enumerate() {
+                let (row, best) = (&mut rows[*row], (&best, sweep.candidates[winner].gpus()));
+                row.rank = Some(place + 1);
+                row.tied = row.estimate.as_ref().map(|estimate| tied(best, (estimate, row.candidate.gpus())));
+            }
+            rows[winner].recommended = run.states[winner].confirmed(index);
+            // Where the next value inwards does as well, going further out is unlikely to help.
+            let binds = |key: &str| best.limited_by.is_some_and(|limit| limit.name() == key.replace('-', "_"));
+            let promising = edges(&sweep.candidates, winner).into_iter().filter(|edge| {
+                let inner = &rows[edge.inner];
+                let beaten = inner.tied == Some(false) || matches!(inner.status, Status::Pruned | Status::OverBudget);
+                beaten || (binds(&edge.key) && edge.beyond[0] > edge.value)
+            });
+            advice.extend(promising.map(|edge| {
+                let [near, far] = edge.beyond;
+                format!("the winner's {} {} is on the edge of the sweep; add {near} and {far}", edge.key, edge.value)
+            }));
+        }
+        rows.sort_by(|a, b| {
+            let rate = |row: &Row| row.rate_per_gpu().unwrap_or(0.0);
+            (a.status, a.rank).cmp(&(b.status, b.rank)).then(rate(b).total_cmp(&rate(a)))
+        });
+        let mut ranking = Ranking { index, workload: &sweep.workloads[index], rows, gain: None, sizing: None, advice };
+        ranking.gain = ranking.gain_over_baseline();
+        ranking.sizing = ranking.winner().and_then(|winner| Sizing::of(winner, sweep.capacity.as_ref()));
+        ranking
+    }
+
+    pub fn winner(&self) -> Option<&Row<'a>> {
+        self.rows.first().filter(|row| row.rank.is_some())
+    }
+
+    pub fn row(&self, id: &str) -> Option<&Row<'a>> {
+        self.rows.iter().find(|row| row.candidate.id == id)
+    }
+
+    fn baseline(&self) -> Option<&Row<'a>> {
+        self.rows.iter().find(|row| row.candidate.baseline)
+    }
+
+    fn gain_over_baseline(&self) -> Option<Change> {
+        let (winner, baseline) = (self.winner()?, self.baseline().filter(|row| row.rank.is_some())?);
+        let error = winner.estimate.as_ref()?.own_error.hypot(baseline.estimate.as_ref()?.own_error);
+        Some(Change::new(
+            winner.rate_per_gpu()? / baseline.rate_per_gpu()?,
+            if baseline.rank == Some(1) { 0.0 } else { error },
+        ))
+    }
+
+    /// The traffic and the budget.
+    pub fn conditions(&self) -> String {
+        format!("{}; {}", self.workload.spec, self.workload.slo)
+    }
+
+    pub fn headline(&self) -> String {
+        let Some(winner) = self.winner() else {
+            let over = self.rows.iter().any(|row| row.status == Status::OverBudget);
+            return if over { "No candidate meets the budget" } else { "No candidate could be measured" }.to_owned();
+        };
+        let (id, users) = (&winner.candidate.id, winner.estimate.as_ref().and_then(|estimate| estimate.users));
+        let tokens = winner.tokens_per_gpu().filter(|_| self.workload.slo.limits.is_empty());
+        let lead = tokens.map(|tokens| format!("{} output tokens/s per GPU at full load. ", text::figure(tokens)));
+        let users = users.map(|users| format!(", or {}", text::count(users as usize, "simultaneous user")));
+        lead.unwrap_or_default()
+            + &match winner.recommended {
+                Some(rate) => format!(
+                    "Recommended: {} req/s per replica{}, with {id}",
+                    text::figure(rate),
+                    users.unwrap_or_default()
+                ),
+                None => format!("Best, but not confirmed by a long trial: {id}"),
+            }
+    }
+
+    /// What someone deciding needs to know, by label.
+    pub fn facts(&self) -> Vec<(&'static str, String)> {
+        let Some((winner, estimate)) = self.winner().and_then(|row| Some((row, row.estimate.as_ref()?))) else {
+            return self
+                .rows
+                .iter()
+                .take(1)
+                .map(|row| ("Cause", format!("{}: {}", row.candidate.id, row.note)))
+                .collect();
+        };
+        let interval = match (estimate.low, estimate.high) {
+            (Some(low), Some(high)) => format!(", 90% interval {} to {}", text::figure(low), text::figure(high)),
+            (Some(_), None) => " or more".to_owned(),
+            _ => String::new(),
+        };
+        let basis = if estimate.basis == Basis::Calibrated { "a model fitted to its own trials" } else { "measured" };
+        let gpus = text::count(winner.candidate.gpus() as usize, "GPU");
+        let mut facts =
+            vec![("Capacity", format!("{} req/s{interval}, on {gpus} ({basis})", text::figure(estimate.rate)))];
+        facts.extend(self.baseline().map(|baseline| {
+            let gain = match (self.gain, baseline.rate()) {
+                _ if baseline.rank == Some(1) => "none: the baseline is the winner".to_owned(),
+                (Some(gain), Some(rate)) => {
+                    format!("{gain} per GPU; the baseline carries {} req/s", text::figure(rate))
+                }
+                _ => format!("unknown: the baseline is {} ({})", baseline.status.name(), baseline.note),
+            };
+            ("Gain over baseline", gain)
+        }));
+        let cause = estimate.limited_by.map(|limit| match limit {
+            Bottleneck::MaxNumSeqs => flags::MAX_SEQS,
+            Bottleneck::MaxNumBatchedTokens => flags::MAX_TOKENS,
+            Bottleneck::KvCache => "the KV cache",
+            Bottleneck::Compute => "compute",
+            Bottleneck::Client => "the load generator, not the server",
+        });
+        let limits: Vec<&str> =
+            cause.into_iter().chain([winner.note.as_str()]).filter(|part| !part.is_empty()).collect();
+        facts.extend((!limits.is_empty()).then(|| ("Limited by", limits.join("; "))));
+        let asked = self.workload.spec.asked_hit_pct();
+        if let Some(hits) = winner.metric("cache_hit_pct").filter(|hits| asked > 0.0 || *hits >= 1.0) {
+            let asked = if asked > 0.0 { format!(", {}% asked for", text::figure(asked)) } else { String::new() };
+            facts.push(("Cache hits", format!("{}% measured{asked}", text::figure(hits))));
+        }
+        let tied: Vec<&str> =
+            self.rows[1..].iter().filter(|row| row.tied == Some(true)).map(|row| row.candidate.id.as_str()).collect();
+        match tied.len() {
+            0 => {}
+            1..=3 => facts.push(("Tied with", tied.join(", "))),
+            count => facts.push(("Tied with", format!("{} and {} more", tied[..2].join(", "), count - 2))),
+        }
+        facts.extend(self.sizing.iter().flat_map(Sizing::facts));
+        facts.extend(self.advice.iter().map(|advice| ("Next", advice.clone())));
+        facts
+    }
+}
