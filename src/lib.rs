@@ -1,11 +1,31 @@
+//! servetune finds the `vllm serve` flags and the request rate that carry the most traffic within a latency budget.
+//!
+//! Its interface is the `servetune` command. The modules here are public only for its own tests and benchmarks, and
+//! may change in any release.
+
+#[doc(hidden)]
+pub mod cli;
+#[doc(hidden)]
 pub mod config;
+#[doc(hidden)]
 pub mod domain;
+#[doc(hidden)]
 pub mod load;
+#[doc(hidden)]
+pub mod report;
+#[doc(hidden)]
 pub mod search;
+#[doc(hidden)]
 pub mod server;
+#[doc(hidden)]
 pub mod sim;
+#[doc(hidden)]
 pub mod stats;
+#[doc(hidden)]
 pub mod store;
+#[doc(hidden)]
 pub mod tune;
+#[doc(hidden)]
 pub mod twin;
+#[doc(hidden)]
 pub mod workload;

@@ -72,7 +72,10 @@ impl LoadRun {
                 Some(Report::Batch(batch)) => batch.apply(&mut measurement),
                 Some(Report::End(extras, breakdown)) => break (extras, breakdown),
                 None => {
-                    break (Extras::default(), Some(Breakdown::Client("the load thread ended unexpectedly".to_owned())));
+                    break (
+                        Extras::default(),
+                        Some(Breakdown::Client("the load thread ended unexpectedly".to_owned())),
+                    );
                 }
             }
             if watch(&measurement) {

@@ -1,0 +1,219 @@
+//! From bench's flags to a connection and a workload.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Map, Value, json};
+
+use super::arguments::{Arguments, Backend, DatasetName};
+use crate::cli::console;
+use crate::config::Endpoint;
+use crate::config::secrets::{Secrets, is_secret_name};
+use crate::load::{Connection, hub_client};
+use crate::server::{Control, Lexicon};
+use crate::tune::fit_dataset;
+use crate::workload::dataset::Dataset;
+use crate::workload::model_files::ModelFiles;
+use crate::workload::{Api, Arrivals, Length, Prefix, Workload, WorkloadSpec};
+
+/// `KEY=VALUE` options. A value is never quoted back, because it may be a secret.
+pub fn pairs<'a>(flag: &str, given: &'a [String]) -> Result<Vec<(&'a str, &'a str)>> {
+    let pair = |text: &'a String| text.find(['=', ':']).map(|at| (text[..at].trim(), text[at + 1..].trim()));
+    given.iter().map(pair).collect::<Option<_>>().with_context(|| format!("{flag} takes KEY=VALUE"))
+}
+
+impl Arguments {
+    pub fn connection(&self) -> Result<Connection> {
+        let host = if self.host.parse::<std::net::Ipv6Addr>().is_ok() {
+            format!("[{}]", self.host)
+        } else {
+            self.host.clone()
+        };
+        let base = self.base_url.clone().unwrap_or_else(|| format!("{host}:{}", self.port));
+        let url = if base.contains("://") { base } else { format!("http://{base}") };
+        let (mut secrets, headers) = (Secrets::default(), pairs("--header", &self.header)?);
+        secrets.need("OPENAI_API_KEY");
+        headers
+            .iter()
+            .filter(|(name, _)| is_secret_name(name))
+            .for_each(|(name, value)| secrets.keep(name, (*value).to_owned()));
+        let endpoint = Endpoint {
+            url,
+            api_key_env: Some("OPENAI_API_KEY".to_owned()),
+            headers: headers.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect(),
+            ca_cert: self.ca_cert.clone(),
+            reset_cache: false,
+        };
+        let mut connection = Connection::new(&endpoint, &secrets)?;
+        connection.insecure = self.insecure;
+        let Some(route) = self.endpoint.as_ref().map(|route| format!("/{}", route.trim_start_matches('/'))) else {
+            return Ok(connection);
+        };
+        let mismatched = self.backend == Backend::OpenaiChat && route == Api::Completions.route();
+        ensure!(
+            !mismatched,
+            "--backend openai-chat cannot use --endpoint {route}; leave --endpoint out, or use {}",
+            Api::Chat.route()
+        );
+        // A base URL that ends in /v1 must not get a second one.
+        let url = if route.starts_with("/v1/") {
+            connection.url(&route)
+        } else {
+            format!("{}{route}", endpoint.url.trim_end_matches('/'))
+        };
+        Ok(connection.with_route(url))
+    }
+
+    fn api(&self) -> Api {
+        let chat_route = self.endpoint.as_ref().is_some_and(|route| route.ends_with("chat/completions"));
+        if self.backend == Backend::OpenaiChat || chat_route { Api::Chat } else { Api::Completions }
+    }
+
+    fn extra_body(&self) -> Map<String, Value> {
+        let sampling = [
+            ("temperature", json!(self.temperature)),
+            ("top_p", json!(self.top_p)),
+            ("top_k", json!(self.top_k)),
+            ("min_p", json!(self.min_p)),
+            ("frequency_penalty", json!(self.frequency_penalty)),
+            ("presence_penalty", json!(self.presence_penalty)),
+            ("repetition_penalty", json!(self.repetition_penalty)),
+            ("logprobs", json!(self.logprobs)),
+            ("chat_template_kwargs", json!(self.chat_template_kwargs)),
+        ];
+        let given =
+            sampling.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name.to_owned(), value));
+        given.chain(self.extra_body.clone().unwrap_or_default()).collect()
+    }
+
+    /// With the dataset, if there is one. Its lengths have yet to be counted.
+    pub fn spec(&self) -> Result<(WorkloadSpec, Option<Dataset>)> {
+        let exactly = |tokens: u32| Length::Between(tokens, tokens);
+        let around = |added: u32, tokens: u32| {
+            let (tokens, ratio) = (f64::from(tokens), self.random_range_ratio);
+            Length::Between(
+                added + ((tokens * (1.0 - ratio)) as u32).max(1),
+                added + (tokens * (1.0 + ratio)).ceil() as u32,
+            )
+        };
+        let common = WorkloadSpec {
+            api: Some(self.api()),
+            arrivals: if self.burstiness.is_finite() { Arrivals::Gamma(self.burstiness) } else { Arrivals::Constant },
+            ignore_eos: self.ignore_eos || self.dataset_name == DatasetName::Random,
+            extra_body: self.extra_body(),
+            ..WorkloadSpec::default()
+        };
+        let reserved = ["prompt", "messages", "stream", "max_tokens", "max_completion_tokens"]
+            .into_iter()
+            .find(|field| common.extra_body.contains_key(*field));
+        ensure!(
+            reserved.is_none(),
+            "--extra-body: bench sets `{}` itself; use the length flags",
+            reserved.unwrap_or_default()
+        );
+        let (input, output, prefix, prefix_groups) = match self.dataset_name {
+            DatasetName::Random => {
+                let input = around(self.random_prefix_len, self.input_len.unwrap_or(self.random_input_len));
+                (input, around(0, self.output_len.unwrap_or(self.random_output_len)), self.random_prefix_len, 1)
+            }
+            DatasetName::PrefixRepetition => {
+                let (prefix, output) =
+                    (self.prefix_repetition_prefix_len, self.output_len.unwrap_or(self.prefix_repetition_output_len));
+                (
+                    exactly(prefix + self.prefix_repetition_suffix_len),
+                    exactly(output),
+                    prefix,
+                    self.prefix_repetition_num_prefixes,
+                )
+            }
+            name => {
+                let path = self.dataset_path.as_ref().context("this --dataset-name needs --dataset-path FILE")?;
+                let mut dataset = Dataset::read(path, &common.columns)?;
+                // Pruning may leave only a part of the rows, so more are kept than will be sent.
+                dataset.thin_text((3 * self.num_prompts as usize).max(1000));
+                let custom = self
+                    .custom_output_len
+                    .or((!dataset.texts().is_empty()).then_some(256))
+                    .and_then(|tokens| u32::try_from(tokens).ok());
+                let own = if name == DatasetName::Custom {
+                    custom
+                } else {
+                    self.sharegpt_output_len.filter(|_| name == DatasetName::Sharegpt)
+                };
+                ensure!(
+                    !dataset.is_chat_log() || self.api() == Api::Chat,
+                    "the dataset is a chat log; add --backend openai-chat"
+                );
+                return Ok((
+                    WorkloadSpec {
+                        output: self.output_len.or(own).map(exactly),
+                        dataset: Some(path.clone()),
+                        ..common
+                    },
+                    Some(dataset),
+                ));
+            }
+        };
+        ensure!(
+            self.dataset_path.is_none(),
+            "random prompts use no --dataset-path; add --dataset-name sharegpt, burstgpt or custom"
+        );
+        Ok((
+            WorkloadSpec {
+                input: Some(input),
+                output: Some(output),
+                prefix: Prefix::Tokens(prefix),
+                prefix_groups,
+                ..common
+            },
+            None,
+        ))
+    }
+
+    /// Token ids can be made without a tokenizer, so for them the hub is not worth waiting for.
+    pub async fn lexicon(&self, model: &str, spec: &WorkloadSpec) -> Lexicon {
+        let needs_words = spec.dataset.is_some() || spec.api == Some(Api::Chat);
+        let files = |name: &str| {
+            let hub = (needs_words && !self.skip_tokenizer_init && !std::path::Path::new(name).exists())
+                .then(hub_client)
+                .flatten();
+            ModelFiles { model: name.to_owned(), hub, ..ModelFiles::default() }
+        };
+        let tokenizer = if self.skip_tokenizer_init { "" } else { self.tokenizer.as_deref().unwrap_or(model) };
+        Lexicon::load(&files(model), &files(tokenizer)).await
+    }
+
+    pub async fn dataset_workload(
+        &self,
+        spec: WorkloadSpec,
+        dataset: Dataset,
+        context: Option<u32>,
+        lexicon: &Lexicon,
+        server: (&Control, &str),
+    ) -> Result<Workload> {
+        let is_text = !dataset.texts().is_empty();
+        let (mut dataset, warnings) = fit_dataset(dataset, &spec, context, Some(lexicon), Some(server)).await?;
+        warnings.iter().for_each(console::warn);
+        if self.dataset_name == DatasetName::Sharegpt {
+            let before = dataset.rows.len();
+            dataset.rows.retain(|row| {
+                (4..=1024).contains(&row.input)
+                    && (row.output >= 4 || spec.output.is_some())
+                    && row.input + row.output <= 2048
+            });
+            ensure!(
+                !dataset.rows.is_empty(),
+                "no row has a prompt of 4 to 1024 tokens and an answer of 4 or more, as sharegpt needs; use --dataset-name custom"
+            );
+            if dataset.rows.len() < before {
+                console::warn(format!(
+                    "as in vLLM, {} of {before} rows are left out for being very short or long",
+                    before - dataset.rows.len()
+                ));
+            }
+        } else if is_text && self.api() == Api::Completions && !self.skip_chat_template {
+            console::warn(
+                "prompts are sent without the chat template that vLLM's client would add; use --backend openai-chat to have the server add it",
+            );
+        }
+        Workload::from_dataset(spec, dataset)
+    }
+}

@@ -1,0 +1,148 @@
+//! Live progress: bars on a terminal, and timestamped lines anywhere else.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
+use std::time::Duration;
+
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+
+use super::console;
+use crate::domain::{Event, Purpose, Trial, text};
+use crate::tune::Update;
+
+pub struct Progress {
+    bars: MultiProgress,
+    overall: ProgressBar,
+    by_candidate: RefCell<HashMap<String, ProgressBar>>,
+    warned: RefCell<HashSet<String>>,
+}
+
+pub fn bar_style(template: &str) -> ProgressStyle {
+    ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar())
+}
+
+fn trial_line(trial: &Trial) -> String {
+    let judgement = &trial.judgement;
+    let load = match trial.plan.purpose {
+        Purpose::Alone => "one request at a time".to_owned(),
+        Purpose::Confirm => format!("confirming {}", trial.plan.load),
+        _ => trial.plan.load.to_string(),
+    };
+    let figure = match judgement.binding.as_ref().zip(judgement.strain) {
+        Some((key, strain)) if !judgement.erring && strain < 1e3 => {
+            format!(", {key} at {:.0}% of its limit", 100.0 * strain)
+        }
+        _ if trial.completed > 0 => format!(", {} req/s answered", text::figure(judgement.throughput)),
+        _ => String::new(),
+    };
+    let note = trial
+        .note
+        .as_ref()
+        .filter(|_| trial.plan.purpose != Purpose::Alone || trial.failed > 0)
+        .map(|note| format!("; {note}"));
+    let (verdict, requests) = (judgement.verdict.name(), text::count(trial.completed, "request"));
+    format!(
+        "{load}: {verdict}{figure} ({requests} in {}{})",
+        text::duration(trial.duration_s),
+        note.unwrap_or_default()
+    )
+}
+
+fn event_line(event: &Event) -> Option<String> {
+    Some(match event {
+        Event::Starting { memory_utilization: Some(share) } => format!("starting at gpu-memory-utilization {share}"),
+        Event::Starting { .. } => "starting".to_owned(),
+        Event::Ready { info, startup_s } => {
+            format!(
+                "ready after {}{}",
+                text::duration(*startup_s),
+                info.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default()
+            )
+        }
+        Event::Trial { trial } => trial_line(trial),
+        Event::Found { finding, .. } => {
+            let rate = finding.estimate.as_ref().map(|estimate| format!(", {} req/s", text::figure(estimate.rate)));
+            format!("{}{} ({})", finding.status.name(), rate.unwrap_or_default(), finding.notes.join("; "))
+        }
+        Event::Confirmed { rate, .. } => format!("confirmed at {} req/s", text::figure(*rate)),
+        Event::Fault { fault } => fault.message.clone(),
+        Event::Failed { .. } => "failed".to_owned(),
+        Event::Profiled { saved: true } => "saved a profiler trace".to_owned(),
+        _ => return None,
+    })
+}
+
+impl Progress {
+    pub fn new() -> Rc<Progress> {
+        let bars = MultiProgress::new();
+        let overall = bars.add(ProgressBar::new(0).with_style(bar_style("{bar:30} {pos}/{len} candidates, {elapsed}")));
+        Rc::new(Progress { bars, overall, by_candidate: RefCell::default(), warned: RefCell::default() })
+    }
+
+    pub fn observer(self: &Rc<Self>) -> Box<dyn Fn(Update)> {
+        let progress = Rc::clone(self);
+        Box::new(move |update| progress.show(update))
+    }
+
+    fn line(&self, text: &str) {
+        self.bars
+            .suspend(|| console::note(format!("{} {text}", jiff::ZonedDateTime::now().strftime("%Y-%m-%d %H:%M:%S"))));
+    }
+
+    /// Each warning is shown once, whatever its figures.
+    pub fn warn(&self, text: &str) {
+        if self.warned.borrow_mut().insert(text::gist(text)) {
+            self.line(&format!("warning: {text}"));
+        }
+    }
+
+    pub fn clear(&self) {
+        self.by_candidate.take().into_values().chain([self.overall.clone()]).for_each(|bar| bar.finish_and_clear());
+    }
+
+    fn activity(&self, id: &str, template: &str, what: String) {
+        let mut by_candidate = self.by_candidate.borrow_mut();
+        let bar = by_candidate
+            .entry(id.to_owned())
+            .or_insert_with(|| self.bars.add(ProgressBar::no_length().with_prefix(id.to_owned())));
+        bar.set_style(bar_style(template));
+        bar.reset();
+        bar.set_message(what);
+        if !self.bars.is_hidden() {
+            bar.enable_steady_tick(Duration::from_millis(250));
+        }
+    }
+
+    fn show(&self, update: Update) {
+        const WAITING: &str = "{spinner} {prefix}: {msg}, {elapsed}";
+        match update {
+            Update::Event(id, event) => {
+                match event {
+                    Event::Warning { text } => self.warn(text),
+                    Event::Starting { .. } => self.activity(id, WAITING, "starting".to_owned()),
+                    Event::Ready { .. } => self.activity(id, WAITING, "warming up".to_owned()),
+                    Event::Stopped { .. } => {
+                        self.by_candidate.borrow_mut().remove(id).iter().for_each(ProgressBar::finish_and_clear)
+                    }
+                    _ => {}
+                }
+                event_line(event).iter().for_each(|line| self.line(&format!("{id}: {line}")));
+            }
+            Update::TrialBegan(id, plan) => self.activity(
+                id,
+                "{spinner} {prefix}: {msg}, {pos} requests completed, {elapsed}",
+                plan.load.to_string(),
+            ),
+            Update::Completed(id, count) => {
+                self.by_candidate.borrow().get(id).iter().for_each(|bar| bar.set_position(count as u64))
+            }
+            Update::Overall(done, all) => {
+                self.overall.set_length(all as u64);
+                self.overall.set_position(done as u64);
+            }
+            Update::Note(text) => self.line(text),
+            Update::Warning(text) => self.warn(text),
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! `resume`: continues a run from its folder.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::exit::{Failure, Outcome};
+use super::signals;
+use super::supervise::{Invocation, Site};
+use crate::config::units;
+use crate::domain::{Clock, Entry, Event};
+use crate::server::Lexicons;
+use crate::store::{CandidateJournal, Folder, Run, RunEvent};
+use crate::tune::restore;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  servetune resume results/sweep/2026-01-15T02-00-00Z --time-limit 1h")]
+pub struct Arguments {
+    /// The run folder
+    dir: PathBuf,
+    /// Try the failed candidates again
+    #[arg(long)]
+    retry_failed: bool,
+    /// For this invocation, in place of the sweep's; `none` lifts it
+    #[arg(long, value_name = "TIME", value_parser = time_limit)]
+    time_limit: Option<f64>,
+}
+
+fn time_limit(text: &str) -> Result<f64> {
+    let limit_s = if text.eq_ignore_ascii_case("none") { Some(f64::INFINITY) } else { units::seconds(text, 1.0) };
+    limit_s.filter(|seconds| *seconds > 0.0).ok_or_else(|| anyhow!("expected a duration such as 90m or 6h, or `none`"))
+}
+
+async fn check(run: &Run) -> Result<Site> {
+    let dir = run.folder.path.display();
+    ensure!(
+        run.header.derived_from.is_none(),
+        "{dir} is a what-if report, which cannot be continued; run the sweep with that budget instead"
+    );
+    let site = Site::check(run.sweep()).await?;
+    if let (Site::Here(pool), Some(before)) = (&site, run.first_info(|info| info.gpu_model.clone())) {
+        let now = pool.gpu_model().unwrap_or("no NVIDIA GPU".to_owned());
+        ensure!(
+            now == before,
+            "the run began on {before}, and this machine has {now}; their rates cannot be ranked together, so begin a new run"
+        );
+    }
+    Ok(site)
+}
+
+fn retry_failed(run: &mut Run, at: f64) -> Result<()> {
+    for (candidate, state) in
+        run.header.sweep.candidates.iter().zip(&mut run.states).filter(|(_, state)| state.has_failed())
+    {
+        let mut journal = CandidateJournal::open(&run.folder, &candidate.id)?;
+        journal.append(Entry { at, event: Event::Retry })?;
+        *state = journal.state;
+    }
+    Ok(())
+}
+
+pub async fn resume(arguments: Arguments, json: bool) -> Outcome {
+    let began = Clock::default().now();
+    let (mut run, mut journal) = Run::reopen(Folder::at(arguments.dir))?;
+    let (site, lexicons) = (check(&run).await?, Lexicons::default());
+    let workloads = restore(run.sweep(), &lexicons).await?;
+    let (stop, entry) = (signals::listen()?, Entry { at: began, event: RunEvent::Resumed });
+    journal.append(&entry).map_err(Failure::unable)?;
+    run.apply(entry);
+    if arguments.retry_failed {
+        retry_failed(&mut run, began).map_err(Failure::unable)?;
+    }
+    let time_limit_s = arguments.time_limit.or(run.sweep().time_limit_s).filter(|seconds| seconds.is_finite());
+    Ok(Invocation { run, journal, workloads, lexicons, site, time_limit_s, began }.see_through(&stop, json).await.0)
+}

@@ -1,0 +1,137 @@
+//! `run`: every check that can be made before anything is started or written, and then the sweep.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+
+use super::exit::{Failure, Outcome};
+use super::signals;
+use super::supervise::{Invocation, Site};
+use crate::config::{self, Sweep};
+use crate::domain::{Clock, text};
+use crate::report::check_comparable;
+use crate::server::Lexicons;
+use crate::store::{Folder, Header, Run};
+use crate::tune::{hints, prepare};
+use crate::workload::Workload;
+
+#[derive(clap::Args)]
+pub struct SweepFile {
+    /// The sweep file, in YAML
+    pub file: PathBuf,
+    /// Override a key with a YAML value, such as --set 'sweep.max-num-seqs=[64, 128]'
+    #[arg(long, value_name = "KEY=VALUE")]
+    pub set: Vec<String>,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  servetune run sweep.yaml
+  servetune run sweep.yaml --set search.strategy=guided --set search.time-limit=2h
+  servetune run nightly.yaml --compare-to results/nightly/reference")]
+pub struct Arguments {
+    #[command(flatten)]
+    sweep: SweepFile,
+    /// The run folder, new or empty [default: results/NAME/TIMESTAMP]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Compare with this run at the end, and exit 4 if its winner has regressed
+    #[arg(long, value_name = "DIR")]
+    compare_to: Option<PathBuf>,
+    /// The smallest drop that counts as a regression
+    #[arg(long, default_value = "5%", value_parser = super::compare::threshold, requires = "compare_to")]
+    threshold: f64,
+}
+
+/// A sweep that has passed every check.
+pub struct Checked {
+    pub header: Header,
+    workloads: Vec<Workload>,
+    lexicons: Lexicons,
+    site: Site,
+    began: f64,
+}
+
+impl Checked {
+    pub async fn new(sweep: Sweep) -> anyhow::Result<Checked> {
+        let began = Clock::default().now();
+        let site = Site::check(&sweep).await?;
+        let mut prepared = prepare(sweep, true).await?;
+        let sweep = &mut prepared.sweep;
+        if let Site::Here(pool) = &site {
+            pool.mark_misfits(sweep);
+            sweep.warnings.extend(pool.warning.clone());
+        }
+        let reasons: Option<Vec<&String>> =
+            sweep.candidates.iter().map(|candidate| candidate.invalid.as_ref()).collect();
+        ensure!(reasons.is_none(), "no candidate is valid: {}", reasons.map_or("", |reasons| reasons[0]));
+        let earlier = sweep.warm_start.as_ref().map(|dir| hints(sweep, dir)).transpose();
+        sweep.warnings.extend(
+            earlier
+                .as_ref()
+                .err()
+                .map(|error| format!("starting cold, because search.warm-start cannot be used: {error:#}")),
+        );
+        let typed: Vec<String> = std::env::args_os()
+            .skip(1)
+            .map(|word| text::redact(&word.to_string_lossy(), &sweep.secrets.values()))
+            .collect();
+        let command = text::shell_line(["servetune"].into_iter().chain(typed.iter().map(String::as_str)));
+        let header =
+            Header { hints: earlier.ok().flatten().unwrap_or_default(), ..Header::new(prepared.sweep, command) };
+        let workloads =
+            prepared.workloads.into_iter().collect::<Option<_>>().context("`input-len: max` needs max-model-len")?;
+        Ok(Checked { header, workloads, lexicons: prepared.lexicons, site, began })
+    }
+
+    pub fn begin(self, folder: Folder) -> Result<Invocation, Failure> {
+        let (run, journal) = Run::create(folder, self.header, self.began).map_err(Failure::unable)?;
+        let Checked { workloads, lexicons, site, began, .. } = self;
+        Ok(Invocation { time_limit_s: run.sweep().time_limit_s, run, journal, workloads, lexicons, site, began })
+    }
+}
+
+/// Creates `parent/name`, or that with a number if another run has taken it.
+pub fn fresh_folder(parent: &Path, name: &str) -> Result<Folder, Failure> {
+    let create = || {
+        std::fs::create_dir_all(parent)?;
+        let mut number = 1;
+        loop {
+            let path = parent.join(if number == 1 { name.to_owned() } else { format!("{name}_{number}") });
+            match std::fs::create_dir(&path) {
+                Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => number += 1,
+                outcome => return outcome.map(|()| Folder::at(path)),
+            }
+        }
+    };
+    create().with_context(|| format!("cannot create a run folder in {}", parent.display())).map_err(Failure::unable)
+}
+
+pub async fn run(arguments: Arguments, json: bool) -> Outcome {
+    let sweep = config::load(&arguments.sweep.file, &arguments.sweep.set)?;
+    let out = arguments.out.map(Folder::at);
+    out.iter().try_for_each(Folder::check_unused)?;
+    let mut checked = Checked::new(sweep).await?;
+    let header = &mut checked.header;
+    if let Some(dir) = arguments.compare_to {
+        check_comparable(Run::read(Folder::at(&dir)).context("--compare-to")?.sweep(), &header.sweep)?;
+        // The verdict is about the reference's winner, so that one is measured whatever the strategy.
+        for winner in hints(&header.sweep, &dir).unwrap_or_default().into_iter().filter(|hint| hint.won) {
+            match header
+                .hints
+                .iter_mut()
+                .find(|hint| (hint.candidate, hint.workload) == (winner.candidate, winner.workload))
+            {
+                Some(hint) => hint.won = true,
+                None => header.hints.push(winner),
+            }
+        }
+        // The folder may be `latest`, which this run is about to move.
+        header.reference = Some((dir.canonicalize().context("--compare-to")?, arguments.threshold));
+    }
+    header.marks_latest = out.is_none();
+    let (stop, now) = (signals::listen()?, jiff::Timestamp::now().strftime("%Y-%m-%dT%H-%M-%SZ").to_string());
+    let folder = out.map_or_else(|| fresh_folder(&Path::new("results").join(header.sweep.folder_name()), &now), Ok)?;
+    Ok(checked.begin(folder)?.see_through(&stop, json).await.0)
+}

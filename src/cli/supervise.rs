@@ -1,0 +1,128 @@
+//! One invocation of a run, new or resumed: from its first job to its outputs and its exit code.
+
+use std::rc::Rc;
+
+use anyhow::Result;
+
+use super::console;
+use super::exit::{Exit, Failure, Outcome};
+use super::progress::Progress;
+use crate::config::Sweep;
+use crate::domain::{Ending, Stop, text};
+use crate::report::{self, Summary};
+use crate::server::{self, Lexicons, Pool, check_program};
+use crate::store::{Folder, Journal, Run, RunEvent};
+use crate::tune::{Cluster, LiveFleet, Local, Shop, Update, coordinate};
+use crate::workload::Workload;
+
+/// Where the jobs will run.
+pub enum Site {
+    Here(Pool),
+    Slurm,
+}
+
+impl Site {
+    /// Fails if servers cannot be started or reached as the sweep says.
+    pub async fn check(sweep: &Sweep) -> Result<Site> {
+        sweep.secrets.check_present()?;
+        // Set-up lines may put the server on a job's PATH.
+        if sweep.slurm.as_ref().is_none_or(|slurm| slurm.setup.is_empty()) {
+            check_program(sweep)?;
+        }
+        if sweep.slurm.is_some() {
+            Cluster::check().await.map(|()| Site::Slurm)
+        } else {
+            Pool::new(sweep).map(Site::Here)
+        }
+    }
+}
+
+pub struct Invocation {
+    pub run: Run,
+    pub journal: Journal<RunEvent>,
+    pub workloads: Vec<Workload>,
+    pub lexicons: Lexicons,
+    pub site: Site,
+    pub time_limit_s: Option<f64>,
+    /// When the command was given, in seconds since the Unix epoch.
+    pub began: f64,
+}
+
+impl Invocation {
+    /// Also returns the run as it then stands.
+    pub async fn see_through(self, stop: &Stop, json: bool) -> (Exit, Run) {
+        let Invocation { mut run, mut journal, workloads, lexicons, site, time_limit_s, began } = self;
+        let (progress, sweep) = (Progress::new(), Sweep { time_limit_s, ..run.sweep().clone() });
+        let shop = Shop::new(sweep.clone(), &workloads, run.folder.clone(), stop.clone(), progress.observer());
+        let simulated = if sweep.is_simulated() { ", SIMULATED" } else { "" };
+        shop.tell(Update::Note(&format!(
+            "{}{simulated}, in {}",
+            text::count(sweep.candidates.len(), "candidate"),
+            run.folder.path.display()
+        )));
+        run.warnings.iter().for_each(|warning| progress.warn(warning));
+        let measuring = async {
+            match (site, &shop.sweep.slurm) {
+                (Site::Here(pool), _) => {
+                    let site = Rc::new(server::Site { sweep, workloads, lexicons, stop: stop.clone() });
+                    let local = Local { shop: &shop, pool, fleet: LiveFleet { site, folder: run.folder.clone() } };
+                    coordinate(&shop, &local, &mut run, &mut journal, began).await
+                }
+                (Site::Slurm, Some(slurm)) => {
+                    coordinate(&shop, &Cluster::new(&shop, slurm, &run).await?, &mut run, &mut journal, began).await
+                }
+                (Site::Slurm, None) => anyhow::bail!("the sweep has no `slurm` section"),
+            }
+        };
+        let ending = measuring.await;
+        progress.clear();
+        let outcome = match ending {
+            Ok(Ending::Refused(reason)) => Err(anyhow::anyhow!(reason).into()),
+            Ok(ending) => conclude(&run, &ending, &progress, json),
+            Err(error) => Err(Failure::unable(error)),
+        };
+        if !matches!(run.ending, Some(Ending::Complete | Ending::Refused(_))) {
+            let retry = if matches!(run.ending, Some(Ending::Abandoned(_))) { " --retry-failed" } else { "" };
+            console::note(format!(
+                "To continue: {}{retry}",
+                text::shell_line(["servetune", "resume", &run.folder.path.to_string_lossy()])
+            ));
+        }
+        // A signal comes first, whatever else went wrong.
+        let exit = outcome.unwrap_or_else(Failure::show);
+        (stop.signal().map_or(exit, Exit::signal), run)
+    }
+}
+
+fn conclude(run: &Run, ending: &Ending, progress: &Progress, json: bool) -> Outcome {
+    let summary = Summary::of(run);
+    summary.warnings.iter().for_each(|warning| progress.warn(warning));
+    report::write_outputs(&summary).map_err(Failure::unable)?;
+    let finished = matches!(ending, Ending::Complete | Ending::TimeLimit);
+    if run.header.marks_latest && finished && summary.has_winner() {
+        run.folder.mark_latest().map_err(Failure::unable)?;
+    }
+    let against = |(dir, threshold): &(std::path::PathBuf, f64)| {
+        report::compare(&Summary::of(&Run::read(Folder::at(dir))?), &summary, *threshold)
+    };
+    let comparison =
+        run.header.reference.as_ref().filter(|_| !matches!(ending, Ending::Signal(_))).map(against).transpose();
+    let shown = comparison.as_ref().ok().and_then(Option::as_ref);
+    if json {
+        let mut result = summary.json();
+        result["comparison"] = serde_json::json!(shown);
+        console::result(format!("{result:#}"))?;
+    } else {
+        console::result(
+            shown.map(|comparison| format!("{comparison}\n\n")).unwrap_or_default() + &report::terminal(&summary),
+        )?;
+    }
+    Ok(match comparison.map_err(Failure::unable)? {
+        _ if !summary.measured_any() => Exit::UNABLE,
+        Some(comparison) if comparison.regression => Exit::REGRESSION,
+        // Waiting for GPUs is the one other thing that can end a run after something was measured.
+        _ if *ending != Ending::Complete => Exit::TIME_LIMIT,
+        _ if !summary.has_winner() => Exit::OVER_BUDGET,
+        _ => Exit::SUCCESS,
+    })
+}
