@@ -165,7 +165,7 @@ fn main() {
         );
     }
 
-    for strategy in ["grid", "guided"] {
+    for strategy in ["guided", "grid"] {
         header(&format!("strategy: {strategy}"));
         let (mut all, mut ratios) = (Vec::new(), Vec::new());
         for (place, ((_, case), truth)) in cases.iter().zip(&truths).enumerate() {

@@ -23,6 +23,18 @@ pub fn step(context: &Context, twin: &mut Calibration, trials: &[&Trial]) -> Opt
         return None;
     }
     let high = |answer: &Answer| answer.rate * answer.margin().exp();
+    // A close call is not left to a quick forecast.
+    let close = context.task.may_prune
+        && context.task.rate_to_beat.is_some_and(|best| (0.95 * best..best).contains(&answer.rate));
+    if close {
+        twin.sharpen(context);
+    }
+    let answer = twin.answer.clone()?;
+    // More precision is not worth its time where it could at most turn a tie one way or the other.
+    let at_best_tied = context
+        .task
+        .rate_to_beat
+        .is_some_and(|best| answer.rate < best && answer.rate * answer.own_error.exp() < 1.03 * best);
     let losing = context.loses(high(&answer)) && answer.distance <= 2.0 * NEAR;
 
     if let Some(best) = context.task.rate_to_beat.filter(|_| context.task.may_prune) {
@@ -49,7 +61,8 @@ pub fn step(context: &Context, twin: &mut Calibration, trials: &[&Trial]) -> Opt
     let narrow = answer.margin() <= context.settings.tolerance && answer.distance <= NEAR / 2.0;
     // Where time caps the trials, more of them would be no longer, and the interval stays as wide as it is.
     let spent = loaded.len() >= 4 && checked && answer.distance <= NEAR / 2.0 && answer.margin() <= 0.12;
-    if seen_within_budget && (losing || (checked && narrow) || spent) {
+    if seen_within_budget && (losing || (at_best_tied && answer.distance <= NEAR / 2.0) || (checked && narrow) || spent)
+    {
         if !losing {
             twin.sharpen(context);
         }
@@ -88,6 +101,12 @@ fn trial(context: &Context, rate: f64, loaded: &[(f64, &Trial)], trials: &[&Tria
     let turnovers = 4.0 * rate * latency_s(trials);
     let cheap = (0.15 * context.startup_s * rate).min(600.0);
     let near = loaded.iter().filter(|(tried, _)| (tried / rate).ln().abs() <= NEAR).count();
-    let requests = (turnovers.max(cheap).max(50.0) * 1.6f64.powi(near as i32)) as usize;
+    // A guess from one lone request only has to be corrected.
+    let fewest = if loaded.is_empty() && context.task.prior.is_none() && context.task.start_rate.is_none() {
+        20.0
+    } else {
+        50.0
+    };
+    let requests = (turnovers.max(cheap).max(fewest) * 1.6f64.powi(near as i32)) as usize;
     Step::Trial(context.plan(Purpose::Calibrate, Load::Rate(text::significant(rate, 3)), (requests, requests), trials))
 }

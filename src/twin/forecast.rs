@@ -12,7 +12,7 @@ use crate::stats::sample::{mean, quantile, variance};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
     /// Enough to put candidates in order.
-    Rough = 5_000,
+    Rough = 4_000,
     Coarse = 12_000,
     Fine = 100_000,
 }

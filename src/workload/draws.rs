@@ -148,7 +148,17 @@ impl Workload {
     pub fn long_run(&self) -> Traffic {
         let (shapes, unit_times) =
             self.draws(0x7717, LONG_RUN).take(LONG_RUN).map(|drawn| (drawn.shape, drawn.unit_time)).unzip();
-        Traffic { shapes, unit_times }
+        let mut traffic = Traffic { shapes, unit_times };
+        if self.spec.arrivals != Arrivals::Trace {
+            // Quick forecasts use only the beginning, whose rate must not be off by chance.
+            let (mut raw_start, mut start) = (0.0, 0.0);
+            for times in traffic.unit_times.chunks_mut(LONG_RUN / 25) {
+                let (raw_end, span) = (times[times.len() - 1], times.len() as f64);
+                times.iter_mut().for_each(|time| *time = start + span * (*time - raw_start) / (raw_end - raw_start));
+                (raw_start, start) = (raw_end, start + span);
+            }
+        }
+        traffic
     }
 }
 
