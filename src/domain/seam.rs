@@ -79,6 +79,8 @@ pub struct ServerInfo {
     pub kv_tokens: Option<u64>,
     pub block_size: Option<u32>,
     pub host: Option<String>,
+    /// vLLM's own word for its hardware, such as `cuda`, `cpu` or `tpu`.
+    pub device: Option<String>,
     /// The devices given to it.
     pub gpus: Vec<String>,
     pub gpu_model: Option<String>,

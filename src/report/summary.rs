@@ -51,8 +51,11 @@ impl<'a> Summary<'a> {
             _ if self.is_simulated() => "SIMULATED: not measured on a GPU".to_owned(),
             (Target::Url(endpoint), _) => format!("{server} at {}", endpoint.url),
             (_, Some(gpu)) => format!("{server} on {gpu}"),
-            _ if version.is_some_and(|version| version.contains("cpu")) => format!("{server} on a CPU"),
-            _ => format!("{server}, on hardware that NVML did not identify"),
+            _ => match self.seen(|info| &info.device).as_deref() {
+                Some("cpu") => format!("{server} on a CPU"),
+                Some(device) => format!("{server} on a `{device}` device"),
+                None => format!("{server}, on hardware that it did not name"),
+            },
         }
     }
 

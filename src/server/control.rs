@@ -166,6 +166,7 @@ impl Control {
         ServerInfo {
             version: version
                 .and_then(|reply| reply.json()["version"].as_str().map(|version| text::excerpt(version, 60))),
+            device: config["device_config"]["device"].as_str().map(|device| text::excerpt(device, 20)),
             max_seqs: limit(["max_num_active_seqs", "max_num_seqs"]),
             max_tokens: limit(["max_num_scheduled_tokens", "max_num_batched_tokens"]),
             kv_tokens: gauges.as_ref().and_then(|gauges| gauges.kv_tokens),

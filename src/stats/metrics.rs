@@ -51,7 +51,9 @@ pub fn summarize(number: usize, plan: TrialPlan, measurement: &Measurement, slo:
     let notes = [
         client_limited.then(|| "client-limited".to_owned()),
         judgement.growing.then(|| "the queue was growing".to_owned()),
-        judgement.under_sampled.then(|| format!("under-sampled: {} requests", judgement.judged)),
+        judgement
+            .under_sampled
+            .then(|| format!("under-sampled: {}", crate::domain::text::count(judgement.judged, "request"))),
         (measurement.estimated > 0).then(|| "token counts are estimates".to_owned()),
         measurement.first_error.clone(),
     ];
