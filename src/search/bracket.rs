@@ -3,7 +3,7 @@
 use super::candidate::Step;
 use super::context::{Context, latency_s, rated};
 use super::gauges;
-use crate::domain::{Estimate, Finding, Load, Purpose, Status, Trial, Verdict, text};
+use crate::domain::{Estimate, Finding, Load, Purpose, Status, Trial, TrialPlan, Verdict, text};
 use crate::stats::Z90;
 
 const MOST_TRIALS: usize = 14;
@@ -30,11 +30,20 @@ impl<'a> Bracket<'a> {
     pub fn new(trials: &[&'a Trial]) -> Bracket<'a> {
         let mut trials = rated(trials);
         trials.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let passed = |(_, trial): &&(f64, &Trial)| trial.judgement.verdict == Verdict::Pass;
+        // A short trial can pass by luck, so one that is much longer and no faster overrules it.
+        let overruled = |rate: f64, judged: usize| {
+            trials.iter().any(|(other_rate, other)| {
+                *other_rate <= rate && other.judgement.judged > 2 * judged && !other.judgement.within_budget()
+            })
+        };
+        let passed = |(rate, trial): &&(f64, &Trial)| {
+            trial.judgement.verdict == Verdict::Pass && !overruled(*rate, trial.judgement.judged)
+        };
         let lowest_fail = trials.iter().find(|(_, trial)| failed(trial)).map_or(f64::INFINITY, |(rate, _)| *rate);
+        let pass = trials.iter().filter(passed).rfind(|(rate, _)| *rate < lowest_fail).copied();
         let highest_pass = trials.iter().rfind(passed).map_or(0.0, |(rate, _)| *rate);
         Bracket {
-            pass: trials.iter().filter(passed).rfind(|(rate, _)| *rate < lowest_fail).copied(),
+            pass,
             fail: trials.iter().find(|(rate, trial)| failed(trial) && *rate > highest_pass).copied(),
             contradiction: (lowest_fail <= highest_pass).then_some(lowest_fail),
             trials,
@@ -76,7 +85,7 @@ impl<'a> Bracket<'a> {
         let ceiling =
             Some(fail_trial.judgement.throughput).filter(|throughput| (0.02 * fail..0.85 * fail).contains(throughput));
         let losing = context.loses(fail);
-        let Some((pass, _)) = self.pass else {
+        let Some((pass, pass_trial)) = self.pass else {
             // Where time caps the trials, none may ever pass clearly, and lower rates only bring fewer requests.
             let calm = self.trials.iter().filter(|(_, trial)| trial.judgement.within_budget()).count();
             let step = if failed(lowest_trial) {
@@ -95,6 +104,9 @@ impl<'a> Bracket<'a> {
         (fail / pass > 1.0 + narrow_enough)
             .then(|| suggested.or_else(|| self.widest_gap(pass, fail, narrow_enough)))
             .flatten()
+            // The interval rests on the highest pass, so a contender's is not left to a short trial.
+            .or((!losing && tries_at(pass) == 1 && pass_trial.plan.min_requests < pass_trial.plan.max_requests)
+                .then_some(pass))
     }
 
     /// The middle of the wider of the two gaps that lie outside the undecided trials, if it exceeds `enough`.
@@ -111,8 +123,11 @@ impl<'a> Bracket<'a> {
             self.trials.iter().filter(|(_, t)| t.judgement.within_budget()).map(|(rate, _)| *rate).collect();
         let Some(&lowest_within) = within.first() else { return self.nothing_passed() };
         // A trial's verdict belongs to the rate that its random arrivals really offered.
-        let offered =
-            |(rate, trial): (f64, &Trial)| (rate, trial.judgement.arrival_rate.clamp(0.8 * rate, 1.25 * rate));
+        // And n requests can hide an overload of about 1 / sqrt(n) in a queue that has yet to grow.
+        let offered = |(rate, trial): (f64, &Trial)| {
+            let luck = (trial.judgement.judged.max(1) as f64).sqrt().recip().exp();
+            (rate, trial.judgement.arrival_rate.clamp(0.8 * rate, 1.25 * rate), luck)
+        };
         let low = self.pass.map(offered).map_or_else(
             || {
                 let judged = self
@@ -122,9 +137,9 @@ impl<'a> Bracket<'a> {
                     .map_or(1, |(_, trial)| trial.judgement.judged);
                 lowest_within * (-Z90 * (1.0 / judged as f64).sqrt() - 0.1).exp()
             },
-            |(nominal, real)| nominal.min(real),
+            |(nominal, real, luck)| nominal.min(real) / luck,
         );
-        let high = self.fail.map(offered).map(|(nominal, real)| nominal.max(real));
+        let high = self.fail.map(offered).map(|(nominal, real, luck)| nominal.max(real) * luck.sqrt().min(1.05));
         let rate = match high {
             Some(high) => self.crossing(low, high),
             None => within.last().copied().unwrap_or(low),
@@ -223,7 +238,12 @@ pub fn step(context: &Context, trials: &[&Trial]) -> Step {
     let idle_latency =
         trials.iter().filter(|trial| trial.completed > 0).map(|trial| trial.judgement.mean_e2el_s).filter(|s| *s > 0.0);
     match bracket.next_rate(context, idle_latency.reduce(f64::min).unwrap_or_else(|| latency_s(trials))) {
-        Some(rate) => Step::Trial(context.deciding(Load::Rate(text::significant(rate, 3)), trials)),
+        Some(rate) => {
+            let plan = context.deciding(Load::Rate(text::significant(rate, 3)), trials);
+            // Near the capacity, a queue takes long to show what it will do.
+            let close = bracket.fail.is_some_and(|(fail, _)| !context.loses(fail) && rate > fail / 1.4);
+            Step::Trial(TrialPlan { min_requests: if close { plan.max_requests } else { plan.min_requests }, ..plan })
+        }
         None => Step::Found(bracket.conclude(context)),
     }
 }
