@@ -110,6 +110,19 @@ impl Control {
         }
     }
 
+    pub async fn why_no_models(&self) -> Fault {
+        let answer = match self.call(Method::GET, "/v1/models", None, QUICK).await {
+            Ok(reply) => format!(
+                "answered {}: {}; {}",
+                reply.status,
+                text::excerpt(&text::redact(&reply.text(), &self.connection.secrets), 200),
+                cure(reply.status)
+            ),
+            Err(error) => describe(&error),
+        };
+        self.refusal(format!("no model is listed: {} {answer}", self.connection.url("/v1/models")))
+    }
+
     /// The model to ask for: the wanted one if the server lists it, or else its only one.
     pub fn choose_model(&self, wanted: &str, models: &[Listed]) -> Result<Listed, Fault> {
         let by_id = models.iter().find(|model| model.id == wanted);

@@ -18,7 +18,7 @@ pub fn common_failure(candidates: &[Candidate], states: &[CandidateState], waiti
     let named = |flag: &&String| {
         fault
             .message
-            .split([' ', ':', '/', '='])
+            .split([' ', ':', '/', '=', ';', ','])
             .any(|word| word.strip_prefix("--").is_some_and(|word| word.trim_start_matches("no-") == *flag))
     };
     let blamed: Vec<&String> = failed.flags.keys().filter(named).collect();

@@ -42,9 +42,10 @@ pub async fn bench(arguments: Arguments, json: bool) -> Outcome {
     models.retain(|model| arguments.served_model_name.as_ref().is_none_or(|name| model.id == *name));
     let wanted =
         arguments.served_model_name.as_ref().or(arguments.model.as_ref()).or(models.first().map(|model| &model.id));
-    let served = control
-        .choose_model(wanted.context("the server lists no model; name one with --model")?, &models)
-        .context("--model")?;
+    let Some(wanted) = wanted else {
+        return Err(Failure::unable(anyhow!("{}; or name the model with --model", control.why_no_models().await)));
+    };
+    let served = control.choose_model(wanted, &models).context("--model")?;
     let model = arguments.model.clone().or(served.root).unwrap_or_else(|| served.id.clone());
     let lexicon = arguments.lexicon(&model, &spec).await;
     let workload = match dataset {

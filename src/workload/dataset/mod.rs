@@ -93,6 +93,10 @@ impl Dataset {
                 Some(_) => table::read(whole, &opening, columns, &mut dataset)?,
             }
             ensure!(!dataset.rows.is_empty(), "it has no usable row ({} empty)", dataset.empty);
+            // Mooncake's traces, the only ones with prefix blocks and no text, count in milliseconds.
+            if dataset.rows.iter().any(|row| !row.blocks.is_empty() && row.text.is_none()) {
+                dataset.rows.iter_mut().for_each(|row| row.at_s /= 1e3);
+            }
             Ok(dataset)
         };
         read().with_context(|| format!("dataset {}", path.display()))
