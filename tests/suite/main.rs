@@ -1,0 +1,25 @@
+//! Behaviour through the binary, and decisions on the virtual clock. One program, so that it is linked once.
+//!
+//! Tests that need vLLM, Slurm, Chromium or public data are ignored by default; `.ci/run` shows how to run them.
+
+mod browser;
+mod chaos;
+mod containers;
+mod datasets;
+mod decisions;
+mod endpoints;
+mod formats;
+mod lengths;
+mod load;
+mod real_vllm;
+mod reports;
+mod resume;
+mod servers;
+#[path = "../../benches/support/mod.rs"]
+mod simulated;
+mod slurm;
+mod support;
+mod sweep_file;
+mod sweeps;
+mod switching;
+mod twin;
