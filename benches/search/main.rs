@@ -1,6 +1,6 @@
 //! The search against the truth and against `auto_tune.sh`, on the virtual clock. All figures are simulated.
 //!
-//! `SEEDS` (40), `FIRST_SEED` (0) and `CASE` (an index) change the run; `VERBOSE=1` prints every sweep.
+//! `SEEDS` (40), `FIRST_SEED` (0) and `CASE` (an index; 9 for the extras alone) change the run; `VERBOSE=1` prints every sweep.
 
 mod script;
 #[path = "../support/mod.rs"]
@@ -165,7 +165,7 @@ fn main() {
         );
     }
 
-    for strategy in ["guided", "grid"] {
+    for strategy in ["guided", "grid"].into_iter().filter(|_| !cases.is_empty()) {
         header(&format!("strategy: {strategy}"));
         let (mut all, mut ratios) = (Vec::new(), Vec::new());
         for (place, ((_, case), truth)) in cases.iter().zip(&truths).enumerate() {
@@ -193,12 +193,13 @@ fn main() {
         );
     }
 
-    if only == usize::MAX && setting("EXTRAS", 1) > 0 {
+    if only >= CASES.len() && setting("EXTRAS", 1) > 0 {
         header("Without a twin (a server that hides its limits), and on a large space");
-        for index in [0, 2, 4] {
+        for index in [0, 2, 3, 4] {
             let hidden =
                 Case { model: support::gpu::Model { transparent: false, ..CASES[index].model }, ..CASES[index] };
-            let scores = in_parallel(seeds, |seed| score(&hidden, &truths[index], first_seed + seed as u64, &[]));
+            let truth = truth(&CASES[index], &[]);
+            let scores = in_parallel(seeds, |seed| score(&hidden, &truth, first_seed + seed as u64, &[]));
             row(
                 &format!("{}, measured", hidden.name),
                 &scores,

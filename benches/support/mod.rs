@@ -46,3 +46,14 @@ pub fn percent(outcomes: impl IntoIterator<Item = bool>) -> f64 {
 pub fn is_benchmarking() -> bool {
     std::env::args().any(|argument| argument == "--bench")
 }
+
+/// Runs the parts that the command line names, or all of them.
+pub fn run_parts(parts: &[(&str, fn())]) {
+    let named: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    for (name, part) in
+        parts.iter().filter(|(name, _)| is_benchmarking() && (named.is_empty() || named.iter().any(|it| it == name)))
+    {
+        println!("\n{name}\n");
+        part();
+    }
+}
