@@ -26,6 +26,14 @@ fn failed(trial: &Trial) -> bool {
         || (trial.client_limited && !trial.judgement.within_budget())
 }
 
+/// The factor of overload that a trial can hide. Its queue wanders by the square root of its requests, and can grow by
+/// a good part of those in flight before latency shows it.
+fn luck(trial: &Trial) -> f64 {
+    let (judged, in_flight) =
+        (trial.judgement.judged.max(1) as f64, trial.judgement.arrival_rate * trial.judgement.mean_e2el_s);
+    (judged.sqrt().recip() + (0.6 * in_flight / judged).min(0.2)).exp()
+}
+
 impl<'a> Bracket<'a> {
     pub fn new(trials: &[&'a Trial]) -> Bracket<'a> {
         let mut trials = rated(trials);
@@ -123,10 +131,8 @@ impl<'a> Bracket<'a> {
             self.trials.iter().filter(|(_, t)| t.judgement.within_budget()).map(|(rate, _)| *rate).collect();
         let Some(&lowest_within) = within.first() else { return self.nothing_passed() };
         // A trial's verdict belongs to the rate that its random arrivals really offered.
-        // And n requests can hide an overload of about 1 / sqrt(n) in a queue that has yet to grow.
         let offered = |(rate, trial): (f64, &Trial)| {
-            let luck = (trial.judgement.judged.max(1) as f64).sqrt().recip().exp();
-            (rate, trial.judgement.arrival_rate.clamp(0.8 * rate, 1.25 * rate), luck)
+            (rate, trial.judgement.arrival_rate.clamp(0.8 * rate, 1.25 * rate), luck(trial))
         };
         let low = self.pass.map(offered).map_or_else(
             || {
@@ -141,7 +147,9 @@ impl<'a> Bracket<'a> {
         );
         let high = self.fail.map(offered).map(|(nominal, real, luck)| nominal.max(real) * luck.sqrt().min(1.05));
         let rate = match high {
-            Some(high) => self.crossing(low, high),
+            Some(high) => {
+                (self.crossing(low, high) / self.pass.map_or(1.0, |(_, trial)| luck(trial).sqrt())).max(low.min(high))
+            }
             None => within.last().copied().unwrap_or(low),
         };
         let nearest = self.fail.or(self.trials.last().copied()).map(|(_, trial)| trial);
