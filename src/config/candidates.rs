@@ -1,5 +1,6 @@
 //! Expands `sweep` and `baseline` into candidates.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 
@@ -45,8 +46,8 @@ pub fn expand(base: &Candidate, sweep: Option<&Node>, baseline: Option<&Node>, d
     let (mut places, mut ids) = (HashMap::new(), HashSet::new());
     for point in points {
         let mut candidate = at(base, point, dir);
-        if !places.contains_key(&identity(&candidate)) {
-            places.insert(identity(&candidate), candidates.len());
+        if let Entry::Vacant(place) = places.entry(identity(&candidate)) {
+            place.insert(candidates.len());
             while !ids.insert(candidate.id.to_lowercase()) || candidate.id == "baseline" {
                 candidate.id = format!("{}-{}", candidate.id, digest(&identity(&candidate)));
             }

@@ -6,11 +6,11 @@ use crate::domain::{Load, Purpose, Status, Trial, flags, text};
 
 /// The trial that a line's figures come from, and the rate that stands for it. The winner's is its confirmation.
 fn stated<'a>(row: &Row<'a>) -> Option<(String, &'a Trial)> {
-    let searched = row
+    let mut searched = row
         .state
         .trials_of(0)
         .filter(|trial| trial.plan.purpose != Purpose::Confirm && trial.judgement.within_budget());
-    if let Some(flat_out) = searched.filter(|trial| matches!(trial.plan.load, Load::Saturate(_))).next_back() {
+    if let Some(flat_out) = searched.rfind(|trial| matches!(trial.plan.load, Load::Saturate(_))) {
         return Some(("inf".to_owned(), flat_out));
     }
     Some((text::figure(row.rate()?), row.trial?))

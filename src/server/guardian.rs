@@ -67,7 +67,10 @@ pub fn run() -> Result<()> {
     let requests = stop_requests()?;
     let (leader, log_copy) = match spawn(&orders) {
         Ok(started) => started,
-        Err(error) => return Ok(tell(&Notice::NotStarted(format!("{error:#}")))),
+        Err(error) => {
+            tell(&Notice::NotStarted(format!("{error:#}")));
+            return Ok(());
+        }
     };
     tell(&Notice::Started(leader.as_raw()));
 

@@ -92,9 +92,10 @@ pub fn write_atomically(path: &Path, durable: bool, fill: impl FnOnce(&mut dyn W
             file.as_file().sync_all()?;
         }
         file.persist(path)?;
-        Ok(if durable {
-            sync_parent(path)?
-        })
+        if durable {
+            sync_parent(path)?;
+        }
+        Ok(())
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }

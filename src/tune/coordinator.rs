@@ -119,7 +119,10 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                     self.finished(index)?;
                 }
                 () = tokio::time::sleep(OCCUPIED_POLL), if waiting => {}
-                () = self.shop.clock.reach(deadline), if waiting && idle => return Ok(self.out_of_time = true),
+                () = self.shop.clock.reach(deadline), if waiting && idle => {
+                    self.out_of_time = true;
+                    break;
+                }
                 () = std::future::ready(()), if idle && !waiting => {}
                 () = self.shop.interrupted() => {}
             }
@@ -298,7 +301,10 @@ impl<'a, E: Executor> Coordinator<'a, E> {
 
     /// Keeps the time for which others have been in the way while nothing of ours could run.
     fn note_obstacle(&mut self, obstacle: Option<(Vec<usize>, String)>) -> Result<()> {
-        let Some((waiting, reason)) = obstacle else { return Ok(self.occupied_since = None) };
+        let Some((waiting, reason)) = obstacle else {
+            self.occupied_since = None;
+            return Ok(());
+        };
         let (now, patience_s) = (self.shop.clock.now(), self.shop.sweep.wait_for_gpus_s);
         if self.occupied_since.is_none() && self.running.is_empty() {
             self.shop.tell(Update::Note(&format!("waiting up to {}: {reason}", text::duration(patience_s))));
@@ -311,7 +317,8 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             self.occupied_since = None;
             // A measured leader keeps its rank, and is confirmed by `resume`.
             if waiting.iter().any(|index| self.run.states[*index].finding(0).is_some()) {
-                return Ok(self.abandoned = Some(Ending::Abandoned(message)));
+                self.abandoned = Some(Ending::Abandoned(message));
+                return Ok(());
             }
             for index in waiting {
                 let (id, event) =

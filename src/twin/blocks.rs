@@ -1,6 +1,7 @@
 //! vLLM's pool of KV blocks, with its prefix cache.
 
 use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
 
@@ -81,11 +82,11 @@ impl BlockPool {
 
     /// Makes an allocated block hittable. If an equal block exists, the two become one.
     pub fn publish(&mut self, hash: u64) {
-        if self.cached.contains_key(&hash) {
+        if let Entry::Vacant(place) = self.cached.entry(hash) {
+            place.insert(Cached { users: 1, release: 0 });
+        } else {
             self.share(&[hash]);
             self.release(&[], 1);
-        } else {
-            self.cached.insert(hash, Cached { users: 1, release: 0 });
         }
     }
 

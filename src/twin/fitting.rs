@@ -18,40 +18,25 @@ const PRIOR_WEIGHT: f64 = 0.1;
 /// A relative error beyond this is an outlier and weighs linearly (Huber's loss).
 const OUTLIER: f64 = 0.15;
 
+fn coefficients(cost: &mut StepCost) -> [&mut f64; COEFFICIENTS] {
+    [
+        &mut cost.decode_step,
+        &mut cost.prefill_step,
+        &mut cost.per_prefill_token,
+        &mut cost.per_decode,
+        &mut cost.per_context_token,
+        &mut cost.per_attention_pair,
+        &mut cost.front_end,
+    ]
+}
+
 fn to_point(cost: &StepCost) -> Point {
-    let StepCost {
-        decode_step,
-        prefill_step,
-        per_prefill_token,
-        per_decode,
-        per_context_token,
-        per_attention_pair,
-        front_end,
-    } = *cost;
-    Point::from([
-        decode_step,
-        prefill_step,
-        per_prefill_token,
-        per_decode,
-        per_context_token,
-        per_attention_pair,
-        front_end,
-    ])
-    .map(|coefficient| coefficient.max(1e-15).ln())
+    Point::from(coefficients(&mut { *cost }).map(|coefficient| coefficient.max(1e-15).ln()))
 }
 
 fn at_point(fit: &Fit, point: &Point) -> Fit {
-    let [decode_step, prefill_step, per_prefill_token, per_decode, per_context_token, per_attention_pair, front_end] =
-        point.map(f64::exp).into();
-    let cost = StepCost {
-        decode_step,
-        prefill_step,
-        per_prefill_token,
-        per_decode,
-        per_context_token,
-        per_attention_pair,
-        front_end,
-    };
+    let mut cost = fit.cost;
+    coefficients(&mut cost).into_iter().zip(point).for_each(|(coefficient, logarithm)| *coefficient = logarithm.exp());
     Fit { cost, ..fit.clone() }
 }
 

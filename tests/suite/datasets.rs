@@ -51,7 +51,11 @@ fn a_spreadsheets_ways_of_saving_change_nothing() {
     for content in texts.map(String::into_bytes).into_iter().chain([utf16]) {
         assert_eq!(plan(&content, "").exits(0).stdout, expected, "{}", String::from_utf8_lossy(&content));
     }
-    plan(AZURE.replace("879", "many"), "").exits(2).says("line 4").says("`many` is not a count of tokens");
+    for line_end in ["\n", "\r\n"] {
+        plan(AZURE.replace("879", "many").replace('\n', line_end), "")
+            .exits(2)
+            .says("line 4: `many` is not a count of tokens");
+    }
 }
 
 #[test]

@@ -93,8 +93,10 @@ pub fn read(source: &mut dyn BufRead, opening: &[u8], columns: &Columns, dataset
     let mut reader = builder(header.delimiter).from_reader(source.take(MOST_ROW_BYTES));
     let (mut record, mut times) = (ByteRecord::new(), Times::default());
     let mut seen = 0;
+    // The reader ends a record at the CR of a CRLF, and counts that line only with the next record.
+    let unread_line_feed = u64::from(memchr::memmem::find(opening, b"\r\n").is_some());
     while reader.read_byte_record(&mut record)? {
-        let line = record.position().map_or(0, csv::Position::line);
+        let line = record.position().map_or(0, csv::Position::line) + unread_line_feed;
         ensure!(
             reader.get_ref().limit() > 0,
             "line {line} runs on for more than {} MiB; is a quote left open?",
