@@ -17,6 +17,8 @@ pub const MISS: f64 = 0.10;
 const FORM_ERROR: f64 = 0.012;
 /// Errors that all candidates share: the finite forecast, and stalls too rare to have been seen.
 const SHARED_ERROR: f64 = 0.012;
+/// The long run has larger batches than any trial had. A cliff there can only lower the capacity.
+const UNSEEN_ERROR: f64 = 0.022;
 /// The error that comes with each unit of distance between the capacity and the nearest trial.
 const EXTRAPOLATION_ERROR: f64 = 0.15;
 
@@ -53,7 +55,7 @@ impl Answer {
     fn finding(&self, forecast: &Forecast) -> Finding {
         let estimate = Estimate {
             rate: self.rate,
-            low: Some(self.rate * (-self.margin()).exp()),
+            low: Some(self.rate * (-self.margin().hypot(Z90 * UNSEEN_ERROR)).exp()),
             high: Some(self.rate * self.margin().exp()),
             own_error: self.own_error,
             basis: Basis::Calibrated,

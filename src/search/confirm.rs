@@ -65,8 +65,8 @@ fn rate(context: &Context, finding: &Finding, estimate: &Estimate, runs: &[&Tria
         (Loads::Rates { .. }, _) => return at_most,
         (_, Some(fit)) if estimate.basis == Basis::Calibrated => {
             let affordable = (2.0 * context.settings.max_trial_s).min(context.time_left_s) * at_most;
-            // A trial of any length can pass just beyond saturation, so some distance from the interval is kept.
-            calibration::dependable_rate(context, fit, runs, 0.98 * at_most, requests.min(affordable as usize).max(20))
+
+            calibration::dependable_rate(context, fit, runs, at_most, requests.min(affordable as usize).max(20))
                 .max(0.8 * at_most)
         }
         _ => 0.95 * at_most,

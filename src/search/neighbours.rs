@@ -43,6 +43,14 @@ pub fn lowest_along(candidates: &[Candidate], centre: usize, key: &str) -> Optio
         .map(|(_, index)| index)
 }
 
+/// vLLM captures CUDA graphs for batches of up to twice the sequence cap, and at most 512 tokens. With a token budget
+/// within that, prefills run in graphs too.
+pub fn is_all_graphed(candidate: &Candidate) -> bool {
+    let limits = candidate.number(flags::MAX_SEQS).zip(candidate.number(flags::MAX_TOKENS));
+    candidate.switch("enforce-eager") != Some(true)
+        && limits.is_some_and(|(seqs, tokens)| tokens <= (2 * seqs).min(512))
+}
+
 /// How unlike two candidates are. Any difference that the twin cannot model outweighs all that it can.
 pub fn distance(a: &Candidate, b: &Candidate) -> f64 {
     let apart = |flag| match (a.number(flag), b.number(flag)) {
@@ -51,7 +59,10 @@ pub fn distance(a: &Candidate, b: &Candidate) -> f64 {
     };
     let unlike =
         a.swept.keys().chain(b.swept.keys()).filter(|key| is_unknown(key) && a.swept_value(key) != b.swept_value(key));
-    apart(flags::MAX_SEQS) + 1.5 * apart(flags::MAX_TOKENS) + 10.0 * unlike.count() as f64
+    apart(flags::MAX_SEQS)
+        + 1.5 * apart(flags::MAX_TOKENS)
+        + 2.0 * f64::from(is_all_graphed(a) != is_all_graphed(b))
+        + 10.0 * unlike.count() as f64
 }
 
 /// Whether the twin knows nothing of a swept key.

@@ -161,18 +161,30 @@ impl<'a> Planner<'a> {
         wanted
     }
 
-    /// The leader with the smallest token budget, until some candidate has had that. It runs other kernels and graphs
-    /// than the twin was fitted on, whereas a larger budget mostly runs the same steps.
+    /// A candidate whose steps are unlike any that the twin was fitted on, until one such has been started: the most
+    /// promising of those that run wholly in CUDA graphs, or else the leader with the smallest token budget.
     fn scout(&mut self, states: &[CandidateState], workload: usize, leader: usize) -> Option<usize> {
         let candidates = self.candidates;
-        let scout = neighbours::lowest_along(candidates, leader, flags::MAX_TOKENS)?;
-        let alike = |other: &Candidate| {
-            other.same_apart_from_limits(&candidates[scout])
-                && other.number(flags::MAX_TOKENS) == candidates[scout].number(flags::MAX_TOKENS)
+        let kin = || {
+            (0..candidates.len()).filter(|index| {
+                candidates[*index].invalid.is_none() && candidates[*index].same_apart_from_limits(&candidates[leader])
+            })
         };
-        let tried = candidates.iter().zip(states).any(|(other, state)| state.starts > 0 && alike(other));
+        let graphed: Vec<usize> = kin().filter(|index| neighbours::is_all_graphed(&candidates[*index])).collect();
+        let (class, doubt) = if graphed.is_empty() {
+            let lowest = neighbours::lowest_along(candidates, leader, flags::MAX_TOKENS)?;
+            let budget = |index: usize| candidates[index].number(flags::MAX_TOKENS);
+            let tried = kin().any(|other| states[other].starts > 0 && budget(other) == budget(lowest));
+            (vec![Some(lowest).filter(|_| !tried)?], DOUBTFUL)
+        } else {
+            (graphed, DOUBTFUL * DOUBTFUL)
+        };
+        if class.iter().any(|index| states[*index].starts > 0) {
+            return None;
+        }
         let best = states[leader].finding(workload)?.ranked()?.rate;
-        (!tried && self.predict(states, scout, workload).is_none_or(|rate| rate > DOUBTFUL * best)).then_some(scout)
+        let predicted = class.into_iter().map(|index| (index, self.predict(states, index, workload).unwrap_or(best)));
+        predicted.filter(|(_, rate)| *rate > doubt * best).max_by(|a, b| a.1.total_cmp(&b.1)).map(|(index, _)| index)
     }
 
     fn rate_per_gpu(&self, states: &[CandidateState], index: usize, workload: usize) -> Option<f64> {
