@@ -142,7 +142,6 @@ impl Progress {
                 self.overall.set_position(done as u64);
             }
             Update::Note(text) => self.line(text),
-            Update::Warning(text) => self.warn(text),
         }
     }
 }

@@ -21,6 +21,7 @@ pub struct Point {
 
 pub struct Curve {
     pub id: String,
+    pub label: String,
     pub rank: Option<usize>,
     /// In order of rate.
     pub measured: Vec<Point>,
@@ -66,7 +67,13 @@ impl Curves {
                 .as_ref()
                 .filter(|_| place < MODELLED)
                 .and_then(|traffic| modelled(row, ranking.index, traffic, shown));
-            Curve { id: row.candidate.id.clone(), rank: row.rank, measured, modelled: modelled.unwrap_or_default() }
+            Curve {
+                id: row.candidate.id.clone(),
+                label: row.label(),
+                rank: row.rank,
+                measured,
+                modelled: modelled.unwrap_or_default(),
+            }
         };
         let curves = ranking.rows.iter().enumerate().map(curve).filter(|curve| !curve.measured.is_empty()).collect();
         Curves { key: shown.key(), budget_ms: budget.map(|limit| limit.max_ms), curves }

@@ -23,6 +23,7 @@ struct Mark {
 #[derive(Serialize)]
 struct Series {
     id: String,
+    label: String,
     rank: Option<usize>,
     colour: (u8, u8, u8),
     line: String,
@@ -96,7 +97,15 @@ impl Plot {
 
     fn add(&mut self, curve: &Curve, line: String, marks: Vec<Mark>) {
         let (colour, modelled) = (PALETTE[self.series.len() % PALETTE.len()], !curve.modelled.is_empty());
-        self.series.push(Series { id: curve.id.clone(), rank: curve.rank, colour, line, modelled, marks });
+        self.series.push(Series {
+            id: curve.id.clone(),
+            label: curve.label.clone(),
+            rank: curve.rank,
+            colour,
+            line,
+            modelled,
+            marks,
+        });
     }
 
     pub fn latency(curves: &Curves) -> Plot {

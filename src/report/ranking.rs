@@ -143,9 +143,8 @@ impl<'a> Ranking<'a> {
             _ => String::new(),
         };
         let basis = if estimate.basis == Basis::Calibrated { "a model fitted to its own trials" } else { "measured" };
-        let gpus = text::count(winner.candidate.gpus() as usize, "GPU");
-        let mut facts =
-            vec![("Capacity", format!("{} req/s{interval}, on {gpus} ({basis})", text::figure(estimate.rate)))];
+        let gpus = if winner.gpus() > 1.0 { format!(", on {} GPUs", winner.gpus()) } else { String::new() };
+        let mut facts = vec![("Capacity", format!("{} req/s{interval}{gpus} ({basis})", text::figure(estimate.rate)))];
         facts.extend(self.baseline().map(|baseline| {
             let gain = match (self.gain, baseline.rate()) {
                 _ if baseline.rank == Some(1) => "none: the baseline is the winner".to_owned(),

@@ -88,6 +88,12 @@ impl<'a> Row<'a> {
         }
     }
 
+    /// Short enough for a chart: the id, or else the swept values in the order of the columns.
+    pub fn label(&self) -> String {
+        let values = || self.candidate.swept.values().map(crate::domain::flags::word).collect::<Vec<_>>().join(" · ");
+        if self.candidate.id.len() <= 32 { self.candidate.id.clone() } else { values() }
+    }
+
     pub fn rate(&self) -> Option<f64> {
         self.estimate.as_ref().map(|estimate| estimate.rate)
     }

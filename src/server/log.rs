@@ -101,7 +101,7 @@ pub fn explain(log: &str, what: &str, otherwise: FaultKind) -> Fault {
     };
     Fault {
         kind,
-        message: format!("{what}: {}{cure}", text::excerpt(&lines[place], 300)),
+        message: format!("{what}: {}{cure}", text::excerpt(&lines[place], 300).trim_end_matches('.')),
         log_excerpt: excerpt(&lines, place + 3),
     }
 }

@@ -17,7 +17,6 @@ pub enum Update<'a> {
     /// Candidates dealt with, out of how many.
     Overall(usize, usize),
     Note(&'a str),
-    Warning(&'a str),
 }
 
 pub struct Shop {

@@ -27,7 +27,7 @@ impl Chart for Latency<'_> {
         let mut keys: Vec<_> = shown
             .iter()
             .enumerate()
-            .map(|(index, curve)| (Key::Patch(series_colour(index)), ranked(curve.rank) + &curve.id))
+            .map(|(index, curve)| (Key::Patch(series_colour(index)), ranked(curve.rank) + &curve.label))
             .collect();
         keys.extend([
             (Key::Dot(GREY), "measured trial".to_owned()),

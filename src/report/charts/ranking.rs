@@ -44,7 +44,14 @@ impl Chart for Bars<'_> {
             (Key::Patch(OTHER), "slower"),
             (Key::Line(BLACK), "90% interval"),
         ];
-        let rest = legend(area, &keys.map(|(key, label)| (key, label.to_owned())))?;
+        let mut keys = Vec::from(keys.map(|(key, label)| (key, label.to_owned())));
+        if let Some(row) = self.rows().iter().find(|row| row.label() != row.candidate.id) {
+            let names = row.candidate.swept.keys().map(|key| format!("  {key}"));
+            keys.extend(
+                ["labels are the values of".to_owned()].into_iter().chain(names).map(|text| (Key::Line(WHITE), text)),
+            );
+        }
+        let rest = legend(area, &keys)?;
         let rows = self.rows();
         let rate = |row: &Row| row.rate_per_gpu().filter(|_| row.rank.is_some());
         let reach =
@@ -83,7 +90,7 @@ impl Chart for Bars<'_> {
             let figure = rate(row).map_or_else(|| row.status.name().replace('_', " "), text::figure);
             rest.draw_text(&figure, &style(14, &GREY, HPos::Left), (x - left + 8, y - top))?;
             rest.draw_text(
-                &shortened(&row.candidate.id, 34),
+                &shortened(&row.label(), 34),
                 &style(14, &BLACK, HPos::Right),
                 (LABEL_WIDTH as i32 - 10, y - top),
             )?;
