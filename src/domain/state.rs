@@ -77,11 +77,15 @@ impl CandidateState {
                 if self.failure.is_none() {
                     (self.superseded, self.workloads) = (self.trials.len(), BTreeMap::new());
                 }
+                if self.failure.as_ref().is_some_and(|fault| fault.kind == FaultKind::OutOfMemory) {
+                    self.memory_utilization = None;
+                    (self.superseded, self.workloads) = (self.trials.len(), BTreeMap::new());
+                }
                 (self.failure, self.breakdowns, self.holding) = (None, 0, None);
             }
             Event::Profiled { saved } => self.profiled = Some(saved),
             Event::Stopped { gpu_use } => {
-                self.gpu_use = gpu_use.or(self.gpu_use.take());
+                self.gpu_use = gpu_use.into_iter().chain(self.gpu_use.take()).reduce(GpuUse::worse);
                 self.holding = None;
             }
         }

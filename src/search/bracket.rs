@@ -1,12 +1,14 @@
 //! The rate search by measurement alone: bracket, then bisect.
 
 use super::candidate::Step;
-use super::context::{Context, latency_s, rated};
+use super::context::{Context, MOST_REQUESTS, latency_s, rated};
 use super::gauges;
 use crate::domain::{Estimate, Finding, Load, Purpose, Status, Trial, TrialPlan, Verdict, text};
 use crate::stats::Z90;
 
 const MOST_TRIALS: usize = 14;
+/// How many requests should lie beyond the budget's percentile in a trial near a contender's capacity.
+const TAIL_REQUESTS: f64 = 16.0;
 const HIGHEST_RATE: f64 = 50_000.0;
 /// The mean number of requests in flight below which a server is as good as idle.
 const IDLE_CONCURRENCY: f64 = 0.01;
@@ -32,6 +34,13 @@ fn luck(trial: &Trial) -> f64 {
     let (judged, in_flight) =
         (trial.judgement.judged.max(1) as f64, trial.judgement.arrival_rate * trial.judgement.mean_e2el_s);
     (judged.sqrt().recip() + (0.6 * in_flight / judged).min(0.2)).exp()
+}
+
+/// The further factor by which a pass may flatter the server, when few of its requests lie beyond the percentile.
+/// Latency rises at least in step with the rate there, so what the trial left of the budget offsets it.
+fn tail_luck(trial: &Trial, tail_share: f64) -> f64 {
+    let beyond = (trial.judgement.judged as f64 * tail_share).max(0.5);
+    (trial.judgement.strain.unwrap_or(0.0) * (0.35 / beyond.sqrt()).exp()).max(1.0)
 }
 
 impl<'a> Bracket<'a> {
@@ -92,10 +101,17 @@ impl<'a> Bracket<'a> {
         // An overloaded server shows its ceiling in what it completes.
         let ceiling =
             Some(fail_trial.judgement.throughput).filter(|throughput| (0.02 * fail..0.85 * fail).contains(throughput));
-        let losing = context.loses(fail);
+        let losing = context.loses(fail.max(fail_trial.judgement.arrival_rate));
         let Some((pass, pass_trial)) = self.pass else {
+            let calm = || self.trials.iter().filter(|(rate, trial)| *rate < fail && trial.judgement.within_budget());
+            // The twin's trials are too short to pass, so one that can goes just below the busiest of them.
+            let only_short = !losing && calm().all(|(_, trial)| trial.plan.purpose == Purpose::Calibrate);
+            let below_busiest = calm().next_back().map(|(rate, _)| text::significant(0.93 * rate, 3));
+            if let Some(rate) = below_busiest.filter(|rate| only_short && tries_at(*rate) == 0) {
+                return Some(rate);
+            }
             // Where time caps the trials, none may ever pass clearly, and lower rates only bring fewer requests.
-            let calm = self.trials.iter().filter(|(_, trial)| trial.judgement.within_budget()).count();
+            let calm = calm().count();
             let step = if failed(lowest_trial) {
                 0.8 / strain(lowest_trial).clamp(1.0, 2.0) / (1.0 + 0.3 * (self.trials.len() - 1) as f64)
             } else {
@@ -109,12 +125,13 @@ impl<'a> Bracket<'a> {
         let narrow_enough = if losing { (4.0 * tolerance).max(0.25) } else { 2.0 * tolerance };
         let suggested = ceiling
             .filter(|rate| *rate > 1.1 * pass && !self.trials.iter().any(|(tried, _)| (tried / rate).ln().abs() < 0.1));
+        let is_short = pass_trial.plan.purpose == Purpose::Calibrate
+            || pass_trial.plan.min_requests < pass_trial.plan.max_requests;
         (fail / pass > 1.0 + narrow_enough)
             .then(|| suggested.or_else(|| self.widest_gap(pass, fail, narrow_enough)))
             .flatten()
             // The interval rests on the highest pass, so a contender's is not left to a short trial.
-            .or((!losing && tries_at(pass) == 1 && pass_trial.plan.min_requests < pass_trial.plan.max_requests)
-                .then_some(pass))
+            .or((!losing && tries_at(pass) == 1 && is_short).then_some(pass))
     }
 
     /// The middle of the wider of the two gaps that lie outside the undecided trials, if it exceeds `enough`.
@@ -127,30 +144,27 @@ impl<'a> Bracket<'a> {
     }
 
     pub fn conclude(&self, context: &Context) -> Finding {
-        let within: Vec<f64> =
-            self.trials.iter().filter(|(_, t)| t.judgement.within_budget()).map(|(rate, _)| *rate).collect();
+        let within: Vec<(f64, &Trial)> =
+            self.trials.iter().copied().filter(|(_, trial)| trial.judgement.within_budget()).collect();
         let Some(&lowest_within) = within.first() else { return self.nothing_passed() };
         // A trial's verdict belongs to the rate that its random arrivals really offered.
         let offered = |(rate, trial): (f64, &Trial)| {
             (rate, trial.judgement.arrival_rate.clamp(0.8 * rate, 1.25 * rate), luck(trial))
         };
-        let low = self.pass.map(offered).map_or_else(
-            || {
-                let judged = self
-                    .trials
-                    .iter()
-                    .find(|(rate, _)| *rate == lowest_within)
-                    .map_or(1, |(_, trial)| trial.judgement.judged);
-                lowest_within * (-Z90 * (1.0 / judged as f64).sqrt() - 0.1).exp()
-            },
-            |(nominal, real, luck)| nominal.min(real) / luck,
-        );
+        // Without a pass, the interval rests on the undecided trial that vouches for the most.
+        let vouched = |(rate, trial): (f64, &Trial)| rate * (-Z90 / (trial.judgement.judged as f64).sqrt() - 0.1).exp();
+        let below_failure = within.iter().copied().filter(|(rate, _)| self.fail.is_none_or(|(fail, _)| *rate < fail));
+        let undecided = below_failure.max_by(|a, b| vouched(*a).total_cmp(&vouched(*b))).unwrap_or(lowest_within);
+        let tail_luck = tail_luck(self.pass.unwrap_or(undecided).1, context.tail_share());
+        let low = self.pass.map(offered).map_or(vouched(undecided), |(nominal, real, luck)| nominal.min(real) / luck)
+            / tail_luck;
         let high = self.fail.map(offered).map(|(nominal, real, luck)| nominal.max(real) * luck.sqrt().min(1.05));
         let rate = match high {
             Some(high) => {
-                (self.crossing(low, high) / self.pass.map_or(1.0, |(_, trial)| luck(trial).sqrt())).max(low.min(high))
+                let flattery = self.pass.map_or(1.0, |(_, trial)| luck(trial)) * tail_luck;
+                (self.crossing(low, high) / flattery.sqrt()).max(low.min(high))
             }
-            None => within.last().copied().unwrap_or(low),
+            None => within.last().map_or(low, |(rate, _)| *rate),
         };
         let nearest = self.fail.or(self.trials.last().copied()).map(|(_, trial)| trial);
         let notes = [
@@ -250,7 +264,10 @@ pub fn step(context: &Context, trials: &[&Trial]) -> Step {
             let plan = context.deciding(Load::Rate(text::significant(rate, 3)), trials);
             // Near the capacity, a queue takes long to show what it will do.
             let close = bracket.fail.is_some_and(|(fail, _)| !context.loses(fail) && rate > fail / 1.4);
-            Step::Trial(TrialPlan { min_requests: if close { plan.max_requests } else { plan.min_requests }, ..plan })
+            let may_lead = context.task.rate_to_beat.is_none_or(|best| rate >= 0.97 * best);
+            let for_tail = if may_lead { (TAIL_REQUESTS / context.tail_share()) as usize } else { 0 };
+            let long = plan.max_requests.max(for_tail).min(MOST_REQUESTS);
+            Step::Trial(if close { TrialPlan { min_requests: long, max_requests: long, ..plan } } else { plan })
         }
         None => Step::Found(bracket.conclude(context)),
     }

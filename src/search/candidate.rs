@@ -28,7 +28,8 @@ pub struct CandidateSearch {
 
 impl CandidateSearch {
     pub fn new(context: Context, runs: Vec<TrialRun>, finding: Option<Finding>) -> CandidateSearch {
-        let finding = finding.filter(|finding| !finding.cut_short || context.task.goal == Goal::Confirm);
+        let is_final = |finding: &Finding| !finding.cut_short && finding.status != Status::Pruned;
+        let finding = finding.filter(|finding| is_final(finding) || context.task.goal == Goal::Confirm);
         CandidateSearch {
             context,
             runs,
@@ -45,9 +46,8 @@ impl CandidateSearch {
         self.runs.push(run);
     }
 
-    /// A load that fills the server, to see that it survives that.
+    /// A load that fills the server, to see that it survives that. It comes before the first trial.
     pub fn stress_plan(&self) -> Option<TrialPlan> {
-        let stressed = self.runs.iter().any(|run| matches!(run.trial.plan.load, Load::Saturate(_)));
         let in_flight = saturation::filling(&self.context).unwrap_or(256);
         let seed = self.context.seed(Purpose::WarmUp, &[]);
         let plan = TrialPlan::counted(
@@ -57,7 +57,7 @@ impl CandidateSearch {
             seed,
             2 * in_flight as usize,
         );
-        (!stressed).then_some(plan)
+        self.runs.is_empty().then_some(plan)
     }
 
     /// The arguments are the seconds left for searching, and for confirming.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::domain::{EngineLimits, Load, Loads, Purpose, Slo, Task, Traffic, Trial, TrialPlan, mix};
+use crate::domain::{EngineLimits, Load, Loads, Metric, Purpose, Slo, Statistic, Task, Traffic, Trial, TrialPlan, mix};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -55,6 +55,15 @@ pub(super) const MOST_REQUESTS: usize = 100_000;
 impl Context {
     pub(super) fn slo(&self) -> &Slo {
         &self.bench.slo
+    }
+
+    /// The share of requests that lie beyond the budget's highest percentile.
+    pub(super) fn tail_share(&self) -> f64 {
+        let shares = self.slo().limits.iter().filter_map(|limit| match limit.statistic {
+            Statistic::Percentile(percent) if limit.metric != Metric::Itl => Some(1.0 - percent / 100.0),
+            _ => None,
+        });
+        shares.fold(0.5, f64::min)
     }
 
     /// A trial's seed follows from its place among the candidate's trials, so that candidates face the same arrivals.

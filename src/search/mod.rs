@@ -23,5 +23,5 @@ pub use context::{Bench, Context, Settings, Strategy};
 pub use hindsight::reconsider;
 pub use neighbours::{Edge, edges};
 pub use planner::{Hint, Planner};
-pub use rank::{best_trial, ranking, tied};
+pub use rank::{best_trial, ranking, tied, wrongly_pruned};
 pub use stopper::Stopper;

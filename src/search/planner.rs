@@ -230,8 +230,11 @@ impl<'a> Planner<'a> {
             self.most_similar(states, index, workload, |finding| finding.fit.is_some() && finding.estimate.is_some())?;
         let (fit, measured) = (finding.fit.as_ref()?, finding.estimate.as_ref()?.rate);
         let (candidate, bench) = (&self.candidates[index], &self.benches[workload]);
-        let limit =
-            |flag, otherwise| candidate.number(flag).map_or(otherwise, |value| value.min(u32::MAX.into()) as u32);
+        // Each data-parallel rank has the limits to itself, and the twin takes them as one engine.
+        let ranks = candidate.number("data-parallel-size").unwrap_or(1);
+        let limit = |flag, otherwise| {
+            candidate.number(flag).map_or(otherwise, |value| value.saturating_mul(ranks).min(u32::MAX.into()) as u32)
+        };
         let limits = EngineLimits {
             max_seqs: limit(flags::MAX_SEQS, fit.limits.max_seqs),
             max_tokens: limit(flags::MAX_TOKENS, fit.limits.max_tokens),

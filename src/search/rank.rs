@@ -1,6 +1,6 @@
 //! The order of the candidates, and which are tied with the best.
 
-use crate::domain::{Candidate, CandidateState, Estimate, Purpose, Trial, Verdict, flags};
+use crate::domain::{Candidate, CandidateState, Estimate, Purpose, Status, Trial, Verdict, flags};
 use crate::stats::Z90;
 
 /// Rates this close count as equal, and latency decides.
@@ -46,6 +46,24 @@ pub fn ranking(candidates: &[Candidate], states: &[CandidateState], workload: us
         order.push(left.remove(place).index);
     }
     order
+}
+
+/// Pruned candidates that may win after all, because the leader has failed or been corrected since. Likeliest first.
+pub fn wrongly_pruned(candidates: &[Candidate], states: &[CandidateState], workload: usize) -> Vec<usize> {
+    let rate_per_gpu = |index: usize| {
+        let failed_at = || states[index].trials_of(workload).next_back()?.plan.load.rate();
+        let estimate = states[index].finding(workload)?.estimate.as_ref().map(|estimate| estimate.rate);
+        Some(estimate.or_else(failed_at)? / f64::from(candidates[index].gpus()))
+    };
+    let best = ranking(candidates, states, workload).first().and_then(|leader| rate_per_gpu(*leader)).unwrap_or(0.0);
+    let is_pruned = |state: &CandidateState| {
+        state.failure.is_none() && state.finding(workload).is_some_and(|finding| finding.status == Status::Pruned)
+    };
+    let pruned = (0..states.len()).filter(|index| is_pruned(&states[*index]));
+    let mut hopeful: Vec<(usize, f64)> = pruned.filter_map(|index| Some((index, rate_per_gpu(index)?))).collect();
+    hopeful.retain(|(_, rate)| *rate > (1.0 + TIE + EQUAL_RATE) * best);
+    hopeful.sort_by(|a, b| b.1.total_cmp(&a.1));
+    hopeful.into_iter().map(|(index, _)| index).collect()
 }
 
 /// Whether a candidate is within 3% of the best or cannot be told from it. Each comes with its number of GPUs.

@@ -40,9 +40,12 @@ impl<'a> Stopper<'a> {
         let judgement = judge(measurement, plan, self.slo);
         // The twin learns from a trial that is somewhat over budget as much as from any other.
         let far_over = judgement.growing || judgement.erring || judgement.strain.is_some_and(|strain| strain > 1.5);
+        let only_growing = !judgement.erring && judgement.strain.is_some_and(|strain| strain <= 1.0);
         match judgement.verdict {
             _ if judged >= plan.max_requests => true,
             Verdict::Error => measurement.failed >= FEWEST_TO_FAIL,
+            // A burst can look like a growing queue, and without a twin nothing would correct that verdict.
+            Verdict::Fail if plan.purpose == Purpose::Decide && only_growing => judged >= plan.min_requests.min(200),
             Verdict::Fail => {
                 judged >= FEWEST_TO_FAIL
                     && (far_over || plan.purpose != Purpose::Calibrate)

@@ -57,11 +57,6 @@ pub enum RunEvent {
     Warning {
         text: String,
     },
-    /// It can never run on this machine.
-    Invalid {
-        candidate: usize,
-        reason: String,
-    },
     /// It was not started, and what the twin expects of it.
     Predicted {
         candidate: usize,
@@ -157,14 +152,6 @@ impl Run {
         match event {
             RunEvent::Created(_) | RunEvent::Resumed => self.ending = None,
             RunEvent::Warning { text } => self.warnings.push(text),
-            RunEvent::Invalid { candidate, reason } => self
-                .header
-                .sweep
-                .candidates
-                .iter_mut()
-                .skip(candidate)
-                .take(1)
-                .for_each(|it| it.invalid = Some(reason.clone())),
             RunEvent::Predicted { candidate, workload, rate } => {
                 self.predictions.insert((candidate, workload), rate);
             }

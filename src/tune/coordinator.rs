@@ -12,7 +12,7 @@ use super::executor::{Executor, Launch};
 use super::shop::{Shop, Update};
 use super::timetable::Timetable;
 use crate::domain::{Candidate, Ending, Entry, Event, Fault, FaultKind, Goal, Job, flags, text};
-use crate::search::{Planner, Strategy, ranking};
+use crate::search::{Planner, Strategy, ranking, wrongly_pruned};
 use crate::store::{CandidateJournal, Journal, Run, RunEvent};
 
 /// How often GPUs that someone else holds are looked at.
@@ -30,6 +30,8 @@ struct Coordinator<'a, E> {
     taken: BTreeSet<usize>,
     /// How many trials a candidate had when it was last sent to be confirmed.
     confirming: HashMap<usize, usize>,
+    /// Pruned candidates that have had their second turn.
+    revived: BTreeSet<usize>,
     occupied_since: Option<f64>,
     out_of_time: bool,
     abandoned: Option<Ending>,
@@ -56,6 +58,7 @@ pub async fn coordinate<E: Executor>(
         running: FuturesUnordered::new(),
         taken: BTreeSet::new(),
         confirming: HashMap::new(),
+        revived: BTreeSet::new(),
         occupied_since: None,
         out_of_time: false,
         abandoned: None,
@@ -94,18 +97,20 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                 Goal::Search
             };
             let job = self.job(index, (0..self.shop.benches.len()).collect(), goal);
-            self.launch(index, job)?;
+            self.launch(index, job);
             self.taken.insert(index);
         }
         let mut profiled = !self.shop.sweep.profile;
         while !self.shop.is_interrupted() && self.abandoned.is_none() {
-            let mut obstacle = self.launch_searches()?;
+            let mut obstacle = self.launch_searches();
             if self.running.is_empty() && obstacle.is_none() && self.abandoned.is_none() {
-                let Some((index, job)) = self.confirmation().or_else(|| self.profiling(&mut profiled)) else { break };
+                let next = self.revival().or_else(|| self.confirmation());
+                let Some((index, job)) = next.or_else(|| self.profiling(&mut profiled)) else { break };
                 let profiling = job.profile_rate.is_some();
-                obstacle = self.launch(index, job)?.map(|reason| (vec![index], reason));
+                obstacle = self.launch(index, job).map(|reason| (vec![index], reason));
                 if obstacle.is_some() {
                     self.confirming.remove(&index);
+                    self.revived.remove(&index);
                     profiled &= !profiling;
                 }
             }
@@ -131,11 +136,11 @@ impl<'a, E: Executor> Coordinator<'a, E> {
     }
 
     /// Starts every wanted candidate that has room. Returns those that someone else is in the way of, and why.
-    fn launch_searches(&mut self) -> Result<Option<(Vec<usize>, String)>> {
+    fn launch_searches(&mut self) -> Option<(Vec<usize>, String)> {
         let mut obstacle: Option<(Vec<usize>, String)> = None;
         let mut blocked_sizes = BTreeSet::new();
         // The order depends on what is under way, so it is made anew after each launch.
-        while self.executor.has_room(1) {
+        while self.executor.has_room(1) && self.abandoned.is_none() {
             let queue = self.planner.queue(&self.run.states, &self.taken);
             self.shop.tell(Update::Overall(
                 self.taken.len().saturating_sub(self.running.len()),
@@ -156,7 +161,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             let mut job = self.job(index, self.planner.open_workloads(index, &self.run.states[index]), Goal::Search);
             let confirm_within_s = self.confirm_within_s(index, queue.len());
             job.tasks.iter_mut().for_each(|task| task.confirm_within_s = confirm_within_s);
-            match self.launch(index, job)? {
+            match self.launch(index, job) {
                 Some(reason) => {
                     let gpus = self.candidate(index).gpus();
                     blocked_sizes.insert(gpus);
@@ -168,7 +173,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                 None => drop(self.taken.insert(index)),
             }
         }
-        Ok(obstacle)
+        obstacle
     }
 
     fn has_time_to_search(&self) -> bool {
@@ -235,14 +240,31 @@ impl<'a, E: Executor> Coordinator<'a, E> {
     }
 
     /// Returns why the job could not start now, if someone else is in the way.
-    fn launch(&mut self, index: usize, job: Job) -> Result<Option<String>> {
+    fn launch(&mut self, index: usize, job: Job) -> Option<String> {
         match self.executor.launch(job) {
             Launch::Started(job) => self.running.push(Box::pin(async move { (index, job.await) })),
-            Launch::Impossible(reason) => self.record(RunEvent::Invalid { candidate: index, reason })?,
-            Launch::Occupied(reason) => return Ok(Some(reason)),
-            Launch::Full => return Ok(Some("every slot is taken".to_owned())),
+            // A run begins by making misfits invalid, so this one fitted before `resume`.
+            Launch::Impossible(reason) => {
+                let id = &self.candidate(index).id;
+                self.abandoned =
+                    Some(Ending::Refused(format!("{id}: {reason}; resume with the GPUs that the run began with")));
+            }
+            Launch::Occupied(reason) => return Some(reason),
+            Launch::Full => return Some("every slot is taken".to_owned()),
         }
-        Ok(None)
+        None
+    }
+
+    /// Only a sweep of one workload prunes.
+    fn revival(&mut self) -> Option<(usize, Job)> {
+        let hopeful = wrongly_pruned(&self.shop.sweep.candidates, &self.run.states, 0);
+        let index = hopeful.into_iter().find(|index| !self.revived.contains(index))?;
+        if !self.has_time_to_search() {
+            self.out_of_time = true;
+            return None;
+        }
+        self.revived.insert(index);
+        Some((index, self.job(index, vec![0], Goal::Search)))
     }
 
     /// The next leader that has yet to pass its confirmation.
