@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use super::flag_values::{overlay, read_flags};
 use super::keys::{self, Section};
 use super::node::{Kind, Node, read_text};
-use super::secrets::{Secrets, is_secret_name, references};
+use super::secrets::{Secrets, assigned_secret, credential_in, holds_password, is_secret_name, references};
 use super::sweep::{Endpoint, Slurm, Target};
 use crate::domain::{Flags, flags};
 
@@ -71,8 +71,9 @@ pub fn target(server: &Section, dir: &Path, secrets: &mut Secrets) -> Result<Tar
     }
     let command = |node: &Node| {
         let mut words = node.words()?;
-        if let Some((flag, _)) =
-            SECRET_FLAGS.iter().find(|(flag, _)| words.iter().any(|word| word.starts_with(&format!("--{flag}"))))
+        if let Some((flag, _)) = SECRET_FLAGS
+            .iter()
+            .find(|(flag, _)| words.iter().any(|word| word.replace('_', "-").starts_with(&format!("--{flag}"))))
         {
             return Err(node.error(format!(
                 "the command is stored with the results; move --{flag} to `server.args`, where it is kept secret"
@@ -80,11 +81,13 @@ pub fn target(server: &Section, dir: &Path, secrets: &mut Secrets) -> Result<Tar
         }
         // As in `docker run -e HF_TOKEN=...`, which passes the variable on just as well without its value.
         for word in &mut words {
+            let typed = word.clone();
+            let assignment = typed.strip_prefix("--env=").unwrap_or(&typed);
             if let Some((name, value)) =
-                word.clone().split_once('=').filter(|(name, _)| is_secret_name(name) && !name.starts_with('-'))
+                assignment.split_once('=').filter(|(name, _)| is_secret_name(name) && !name.starts_with('-'))
             {
-                secrets.keep(name, value.to_owned());
-                *word = format!("{name}=${{{name}}}");
+                keep_secret(secrets, name, value.to_owned());
+                *word = format!("{}${{{name}}}", &typed[..typed.len() - value.len()]);
             }
         }
         let program = words.first_mut().ok_or_else(|| node.error("the command is empty"))?;
@@ -173,6 +176,10 @@ pub fn base_flags(
             Some(value) => keep_secret(secrets, variable, flags::word(value.get(0).unwrap_or(&value))),
         }
     }
+    if let Some((flag, key)) = merged.iter().find_map(|(flag, value)| Some((flag, credential_in(&value.to_string())?)))
+    {
+        anyhow::bail!("`{key}` in `{flag}` would be stored with the results; export it, and write \"${{NAME}}\" there");
+    }
     let model = merged.shift_remove("model").map(|model| flags::word(&model));
     Ok((merged, model))
 }
@@ -194,7 +201,7 @@ pub fn base_env(server: &Section, secrets: &mut Secrets) -> Result<IndexMap<Stri
             return Err(node.error("servetune sets this for each server; list the GPUs as `server.gpus`"));
         }
         let value = variable(name, node)?;
-        if is_secret_name(name) {
+        if is_secret_name(name) || holds_password(&value) {
             keep_secret(secrets, name, value);
         } else {
             env.insert(name.clone(), value);
@@ -228,6 +235,14 @@ pub fn slurm(node: &Node) -> Result<Slurm> {
         _ => Ok((node.positive_duration()? / 60.0).ceil().to_string()),
     })?;
     sbatch_args.extend(time.map(|time| format!("--time={time}")));
+    for node in ["sbatch-args", "setup"].into_iter().filter_map(|key| section.get(key)) {
+        let texts = node.json().as_array().cloned().unwrap_or_else(|| vec![node.json()]);
+        if let Some(name) = texts.iter().find_map(|text| assigned_secret(&flags::word(text))) {
+            return Err(node.error(format!(
+                "this is stored with the results; move {name} to `server.env`, where it is kept secret"
+            )));
+        }
+    }
     sbatch_args.extend(section.read("sbatch-args", Node::words)?.unwrap_or_default());
     let lines = |node: &Node| if matches!(node.kind, Kind::List(_)) { node.words() } else { Ok(vec![node.text()?]) };
     Ok(Slurm {

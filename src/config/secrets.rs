@@ -16,7 +16,30 @@ pub fn is_secret_name(name: &str) -> bool {
         ["token", "key", "apikey", "secret", "password", "passwd", "credentials", "authorization", "cookie"];
     let name = name.to_lowercase();
     let points_elsewhere = ["_path", "_file", "_dir"].iter().any(|ending| name.ends_with(ending));
-    !points_elsewhere && name.split(['_', '-']).any(|word| WORDS.contains(&word))
+    // vLLM's own settings speak of tokens and keys in another sense.
+    let telling_words = if name.starts_with("vllm_") { 1 } else { usize::MAX };
+    !points_elsewhere && name.rsplit(['_', '-']).take(telling_words).any(|word| WORDS.contains(&word))
+}
+
+/// Whether a value is a URL with a password in it, as a proxy's may be.
+pub fn holds_password(value: &str) -> bool {
+    reqwest::Url::parse(value).is_ok_and(|url| url.password().is_some()) && references(value).is_empty()
+}
+
+/// A key of a JSON flag that is given a credential, and not a reference to one.
+pub fn credential_in(json: &str) -> Option<String> {
+    static CREDENTIAL: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"(?i)"(\w*(?:secret|password|api_key|access_key|access_token|hf_token)\w*)":"[^$"]"#)
+            .expect("the pattern is valid")
+    });
+    CREDENTIAL.captures(json).map(|found| found[1].to_owned())
+}
+
+/// The name of a secret to which shell text gives a literal value, one that is no variable, command or path.
+pub fn assigned_secret(text: &str) -> Option<String> {
+    static LITERAL: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#"(\w+)=["']?[^\s"'$`/~]"#).expect("the pattern is valid"));
+    LITERAL.captures_iter(text).map(|found| found[1].to_owned()).find(|name| is_secret_name(name))
 }
 
 /// The variables that a text refers to as `${NAME}`.
@@ -76,6 +99,15 @@ impl Secrets {
         REFERENCE
             .replace_all(text, |found: &Captures| self.get(&found[1]).unwrap_or_else(|| found[0].to_owned()))
             .into_owned()
+    }
+
+    /// The references in a text that `expand` would replace, as they are written.
+    pub fn expandable(&self, text: &str) -> BTreeSet<String> {
+        references(text)
+            .into_iter()
+            .filter(|name| self.get(name).is_some())
+            .map(|name| format!("${{{name}}}"))
+            .collect()
     }
 
     /// Everything that must be kept out of files and messages, inherited variables included.

@@ -19,16 +19,23 @@ fn deployed_flags(row: &Row) -> Flags {
     flags
 }
 
-fn assignments(row: &Row) -> Vec<String> {
-    row.candidate.env.iter().map(|(name, value)| format!("{name}={}", text::shell_line([value.as_str()]))).collect()
+/// A `${NAME}` that the server saw expanded is left for the shell to expand, because its value is never stored.
+fn shell_line<'a>(sweep: &Sweep, words: impl IntoIterator<Item = &'a str>) -> String {
+    let line = text::shell_line(words);
+    let references = sweep.secrets.expandable(&line);
+    references.iter().fold(line, |line, reference| line.replace(reference, &format!(r#"'"{reference}"'"#)))
+}
+
+fn assignments(sweep: &Sweep, row: &Row) -> Vec<String> {
+    row.candidate.env.iter().map(|(name, value)| format!("{name}={}", shell_line(sweep, [value.as_str()]))).collect()
 }
 
 /// A running server has no flags of ours.
 pub fn command(sweep: &Sweep, row: &Row) -> Option<String> {
     let words = flags::command_words(&deployed_flags(row));
     let line =
-        text::shell_line(["vllm", "serve", &row.candidate.model].into_iter().chain(words.iter().map(String::as_str)));
-    (!matches!(sweep.target, Target::Url(_))).then(|| [assignments(row), vec![line]].concat().join(" "))
+        shell_line(sweep, ["vllm", "serve", &row.candidate.model].into_iter().chain(words.iter().map(String::as_str)));
+    (!matches!(sweep.target, Target::Url(_))).then(|| [assignments(sweep, row), vec![line]].concat().join(" "))
 }
 
 fn config_file(summary: &Summary, row: &Row) -> Result<String> {
@@ -45,7 +52,13 @@ fn config_file(summary: &Summary, row: &Row) -> Result<String> {
         }
     }
     let source = text::excerpt(&summary.source(), 200);
-    Ok(format!("# For `vllm serve --config`: {}. {source}.\n{}", row.candidate.id, serde_saphyr::to_string(&file)?))
+    let body = serde_saphyr::to_string(&file)?;
+    let references = summary.run.sweep().secrets.expandable(&body);
+    let advice: String = references
+        .iter()
+        .map(|reference| format!("# vLLM does not expand {reference}: write its value here.\n"))
+        .collect();
+    Ok(format!("# For `vllm serve --config`: {}. {source}.\n{advice}{body}", row.candidate.id))
 }
 
 /// File names with their content, or without any for a file that must not exist.
@@ -62,7 +75,7 @@ pub fn files(summary: &Summary) -> Result<Vec<(String, Option<String>)>> {
     let mut files = Vec::new();
     for (stem, winner) in winners {
         let winner = winner.filter(|_| !matches!(summary.run.sweep().target, Target::Url(_)));
-        let variables = winner.map(assignments).filter(|lines| !lines.is_empty());
+        let variables = winner.map(|row| assignments(summary.run.sweep(), row)).filter(|lines| !lines.is_empty());
         files.push((format!("{stem}.yaml"), winner.map(|row| config_file(summary, row)).transpose()?));
         files.push((format!("{stem}.env"), variables.map(|lines| lines.join("\n") + "\n")));
     }

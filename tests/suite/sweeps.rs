@@ -114,6 +114,30 @@ fn the_time_limit_ends_a_run_with_a_ranking_and_resume_goes_on() {
 }
 
 #[test]
+fn a_secret_in_a_command_is_passed_on_and_a_reference_is_left_to_the_shell() {
+    let scratch = Scratch::with(QUICK).set("HF_TOKEN", "hf_inherited_secret").set("PLACE", "/a b");
+    scratch.script("serve", "echo $1 $2 >passed; shift 2; exec $SERVETUNE sim serve \"$@\"");
+    let server = r#"server={command: "./serve HF_TOKEN=${HF_TOKEN} --env=MY_KEY=typed_secret", env: {CACHE: "${PLACE}/c", HTTPS_PROXY: "http://me:proxy_secret@127.0.0.1:9"}}"#;
+    scratch.sweep(&format!("--set sweep=null --set '{server}'")).exits(0).omits("_secret");
+    assert_eq!(scratch.read("passed"), "HF_TOKEN=hf_inherited_secret --env=MY_KEY=typed_secret\n");
+    assert_eq!(scratch.files_holding("out", "_secret"), "");
+    scratch.launch("sh", &["-c", ". out/best.env; echo $CACHE"]).wait().says("/a b/c");
+    for stored in [
+        "slurm.setup=export HF_TOKEN=hf_secret",
+        "server={command: vllm serve --api_key sk_secret}",
+        "server.args.model-loader-extra-config={aws_secret_access_key: k_secret1}",
+    ] {
+        scratch
+            .run(&format!("plan sweep.yaml --set '{stored}'"))
+            .exits(2)
+            .says("stored with the results")
+            .omits("f_secret")
+            .omits("k_secret");
+    }
+    scratch.run("plan sweep.yaml --set 'sweep={env.VLLM_STREAM_TOKEN_THRESHOLD: [1, 2]}'").exits(0);
+}
+
+#[test]
 fn secrets_reach_the_server_and_no_file() {
     let scratch = Scratch::with(QUICK).set("HF_TOKEN", "hf_inherited_secret");
     scratch.script("serve", "echo \"key $VLLM_API_KEY token $HF_TOKEN\"; exec $SERVETUNE sim serve \"$@\"");
