@@ -51,6 +51,9 @@ impl Workload {
 
     /// The dataset must have been fitted to the context.
     pub fn from_dataset(spec: WorkloadSpec, dataset: Dataset) -> Result<Workload> {
+        if let Some(fault) = dataset.time_fault.as_ref().filter(|_| spec.arrivals == Arrivals::Trace) {
+            anyhow::bail!("`arrivals: trace` cannot replay this dataset: {fault}");
+        }
         let timed = dataset.rows.first().zip(dataset.rows.last()).is_some_and(|(first, last)| last.at_s > first.at_s);
         ensure!(
             timed || spec.arrivals != Arrivals::Trace,

@@ -66,6 +66,28 @@ fn rows_that_are_left_out_are_counted() {
 }
 
 #[test]
+fn bad_times_stop_only_a_replay() {
+    let row = |time: &str| format!("{{{time} \"input_length\": 9, \"output_length\": 2}}\n");
+    for (content, cause) in [
+        (AZURE.replace("2023-11-16 18:15:50.6805900", "15:50.7"), "line 3: `15:50.7` is not a time"),
+        (row("\"timestamp\": 1700000000,") + &row(""), "row 2: it has no time"),
+    ] {
+        plan(&content, "").exits(0).says("its times are ignored").says(cause);
+        plan(&content, "--set workload.arrivals=trace").exits(2).says(cause);
+    }
+}
+
+#[test]
+fn logged_lengths_count_before_caps_and_redacted_text() {
+    let messages = r#"[{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Because of it"}]"#;
+    plan(format!(r#"{{"messages": {messages}, "max_tokens": 2000}}"#), "").exits(0).omits("2000").omits("2,000");
+    let log = r#"{"prompt": "[redacted]", "input_tokens": 900, "output_tokens": 20}"#;
+    plan(log, "--set workload.columns.input=input_tokens").exits(0).says("900");
+    plan(log.replace(r#""[redacted]""#, "null"), "").exits(0).says("900");
+    plan(log, "--set workload.columns.output=reply").exits(2).says("no field `reply`");
+}
+
+#[test]
 fn a_chat_log_is_sent_as_chat_and_each_reuse_begins_differently() {
     let server = StandIn::new(|_| None);
     let scratch = Scratch::with(&server.sweep("dataset: log.jsonl, output-len: 2"));

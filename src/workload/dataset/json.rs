@@ -40,6 +40,8 @@ struct Rows<'a> {
     columns: &'a Columns,
     dataset: &'a mut Dataset,
     times: Times,
+    /// Whether any row has had a time.
+    timed: bool,
     used: &'a Cell<usize>,
     count: usize,
 }
@@ -47,23 +49,23 @@ struct Rows<'a> {
 /// One object after another, usually one on each line.
 pub fn read_objects(source: &mut dyn BufRead, columns: &Columns, dataset: &mut Dataset) -> Result<()> {
     let used = &Cell::new(0);
-    let mut rows = Rows { columns, dataset, times: Times::default(), used, count: 0 };
+    let mut rows = Rows { columns, dataset, times: Times::default(), timed: false, used, count: 0 };
     for value in serde_json::Deserializer::from_reader(BufReader::new(RowLimit { source, used })).into_iter() {
         if !rows.add(value?)? {
             break;
         }
     }
-    rows.times.settle(&mut rows.dataset.rows)
+    rows.finish()
 }
 
 pub fn read_array(source: &mut dyn BufRead, columns: &Columns, dataset: &mut Dataset) -> Result<()> {
     let used = &Cell::new(0);
-    let mut rows = Rows { columns, dataset, times: Times::default(), used, count: 0 };
+    let mut rows = Rows { columns, dataset, times: Times::default(), timed: false, used, count: 0 };
     let mut parser = serde_json::Deserializer::from_reader(BufReader::new(RowLimit { source, used }));
     match parser.deserialize_seq(&mut rows).and_then(|()| parser.end()) {
         // The parser objects to an array that is left unread.
         Err(error) if !rows.dataset.truncated => Err(error.into()),
-        _ => rows.times.settle(&mut rows.dataset.rows),
+        _ => rows.finish(),
     }
 }
 
@@ -94,6 +96,10 @@ fn field<'a>(object: &'a Map<String, Value>, name: &str) -> Option<&'a Value> {
         .map(|(_, value)| value)
 }
 
+fn keys(object: &Map<String, Value>) -> String {
+    object.keys().take(8).cloned().collect::<Vec<_>>().join(", ")
+}
+
 fn count_in(value: Option<&Value>) -> Result<u32> {
     match value {
         Some(Value::String(text)) => token_count(text),
@@ -107,6 +113,13 @@ fn count_in(value: Option<&Value>) -> Result<u32> {
 }
 
 impl Rows<'_> {
+    fn finish(self) -> Result<()> {
+        if self.timed {
+            self.times.settle(self.dataset);
+        }
+        Ok(())
+    }
+
     /// Returns false once no more rows are wanted.
     fn add(&mut self, value: Value) -> Result<bool> {
         self.used.set(0);
@@ -138,15 +151,29 @@ impl Rows<'_> {
             });
             fields.next().map(|(_, value)| value)
         };
-        let limit = || field(object, "max_tokens").or(field(object, "max_completion_tokens"));
-        let mut row = Row { output: count_in(playing(Role::Output).or_else(limit))?, ..Row::default() };
+        for (role, named) in
+            [(Role::Input, &self.columns.input), (Role::Output, &self.columns.output), (Role::Time, &self.columns.time)]
+        {
+            if let Some(named) = named.as_ref().filter(|_| self.count == 1 && playing(role).is_none()) {
+                bail!("it has no field `{named}`; its fields are {}", keys(object));
+            }
+        }
+        // A request's cap is only a bound on its answer, so it counts where nothing else gives the length.
+        let cap = || field(object, "max_tokens").or(field(object, "max_completion_tokens"));
+        let stated_output = playing(Role::Output).filter(|count| !count.is_null());
+        let mut row = Row { output: count_in(stated_output.or_else(cap))?, ..Row::default() };
+        // Logs often keep the lengths and redact the text.
+        let text_field = |name: &str| {
+            field(object, name)
+                .filter(|text| self.columns.input.is_none() && !(text.is_null() && playing(Role::Input).is_some()))
+        };
 
-        let (format, text) = if let Some(turns) = field(object, "conversations") {
+        let (format, text) = if let Some(turns) = text_field("conversations") {
             let turn = |index: usize| field(turns.get(index)?.as_object()?, "value")?.as_str().map(str::to_owned);
             ("ShareGPT", turn(0).zip(turn(1)).map(|(prompt, reply)| plain_prompt(prompt, Some(reply))))
-        } else if let Some(messages) = field(object, "messages") {
-            ("a chat log", chat(messages, row.output > 0)?)
-        } else if let Some(prompt) = field(object, "prompt").filter(|prompt| prompt.is_string() || prompt.is_null()) {
+        } else if let Some(messages) = text_field("messages") {
+            ("a chat log", chat(messages, stated_output.is_some())?)
+        } else if let Some(prompt) = text_field("prompt").filter(|prompt| prompt.is_string() || prompt.is_null()) {
             ("prompts", prompt.as_str().map(|prompt| plain_prompt(prompt.to_owned(), None)))
         } else if let Some(input) = playing(Role::Input) {
             row.input = count_in(Some(input))?;
@@ -164,7 +191,7 @@ impl Rows<'_> {
         } else if object.is_empty() {
             return Ok(None);
         } else {
-            let keys = object.keys().take(8).cloned().collect::<Vec<_>>().join(", ");
+            let keys = keys(object);
             bail!(
                 "it has none of `prompt`, `messages`, `conversations` and `input_length`, only {keys}; name the fields with `columns`"
             );
@@ -174,7 +201,9 @@ impl Rows<'_> {
         if text.is_none() && row.input == 0 {
             return Ok(None);
         }
-        row.at_s = self.times.read(&playing(Role::Time).map_or("0".to_owned(), crate::domain::flags::word))?;
+        let time = playing(Role::Time).map(crate::domain::flags::word);
+        self.timed |= time.is_some();
+        row.at_s = self.times.read(time.as_deref(), || format!("row {}", self.count));
         let Some((text, uncounted)) = text else { return Ok(Some((format, row, None))) };
         let chain = uncounted.prompt.as_bytes().chunks_exact(TEXT_BLOCK_BYTES).scan(0, |hash, block| {
             *hash = block.iter().fold(*hash, |hash, byte| mix(hash, (*byte).into()));
@@ -198,8 +227,10 @@ fn chat(messages: &Value, has_output_length: bool) -> Result<Option<(Text, Uncou
         other => other.as_str().unwrap_or_default().to_owned(),
     };
     ensure!(messages.iter().all(|message| message["role"].is_string()), "each message needs a `role`");
-    let reply =
-        messages.pop_if(|last| last["role"] == "assistant").map(|last| content(&last)).filter(|_| !has_output_length);
+    let reply = messages
+        .pop_if(|last| last["role"] == "assistant")
+        .map(|last| content(&last))
+        .filter(|reply| !has_output_length && !reply.is_empty());
     let prompt = messages.iter().map(content).collect::<Vec<String>>().join("\n");
     let count = messages.len();
     let Some(first) = messages.first_mut() else { return Ok(None) };

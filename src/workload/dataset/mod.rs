@@ -67,6 +67,8 @@ pub struct Dataset {
     pub too_long: usize,
     /// Whether the file went on beyond what is kept.
     pub truncated: bool,
+    /// Why the file's times could not be read.
+    pub time_fault: Option<String>,
     uncounted: Vec<Uncounted>,
     bytes: usize,
 }
@@ -180,11 +182,12 @@ impl Dataset {
         for (count, reason) in [(self.empty, "empty"), (self.too_long, "too long for the context")] {
             summary += &if count > 0 { format!(", {count} left out as {reason}") } else { String::new() };
         }
+        summary.extend(self.time_fault.iter().map(|fault| format!("; its times are ignored ({fault})")));
         summary + if self.truncated { "; the rest of the file was not read" } else { "" }
     }
 
-    pub fn lost_rows(&self) -> bool {
-        self.empty + self.too_long > 0 || self.truncated
+    pub fn lost_anything(&self) -> bool {
+        self.empty + self.too_long > 0 || self.truncated || self.time_fault.is_some()
     }
 
     /// Equal for equal traffic, however the file was saved.

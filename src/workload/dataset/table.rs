@@ -131,7 +131,7 @@ pub fn read(source: &mut dyn BufRead, opening: &[u8], columns: &Columns, dataset
             if input == 0 {
                 return Ok(None);
             }
-            let at_s = header.time.map_or(Ok(0.0), |index| times.read(&cell(index)))?;
+            let at_s = header.time.map_or(0.0, |index| times.read(Some(&cell(index)), || format!("line {line}")));
             Ok(Some(Row { input, output, at_s, ..Row::default() }))
         };
         match parse().with_context(|| format!("line {line}"))? {
@@ -143,5 +143,6 @@ pub fn read(source: &mut dyn BufRead, opening: &[u8], columns: &Columns, dataset
             }
         }
     }
-    times.settle(&mut dataset.rows)
+    times.settle(dataset);
+    Ok(())
 }

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use jiff::civil::{Date, Time};
 use jiff::tz::TimeZone;
 
-use super::Row;
+use super::{Dataset, Row};
 use crate::domain::text;
 
 const NAMED_MONTHS: [&str; 8] =
@@ -19,11 +19,30 @@ pub struct Times {
     month_first: Vec<Option<f64>>,
     day_first_impossible: bool,
     example: Option<String>,
+    /// The first row whose time is missing or unreadable.
+    fault: Option<String>,
 }
 
 impl Times {
-    /// Seconds from any fixed origin, with the day first where that is open.
-    pub fn read(&mut self, cell: &str) -> Result<f64> {
+    /// Seconds from any fixed origin, with the day first where that is open. `place` names the row.
+    pub fn read(&mut self, cell: Option<&str>, place: impl Fn() -> String) -> f64 {
+        let seconds = cell.map_or_else(|| Err(anyhow!("it has no time")), |cell| self.parse(cell));
+        seconds.unwrap_or_else(|error| {
+            self.fault.get_or_insert_with(|| format!("{}: {error}", place()));
+            0.0
+        })
+    }
+
+    /// Only a replay needs the times, so a fault in them costs the dataset its times and no more.
+    pub fn settle(mut self, dataset: &mut Dataset) {
+        dataset.time_fault =
+            self.fault.take().or_else(|| Some(self.choose_order(&mut dataset.rows).err()?.to_string()));
+        if dataset.time_fault.is_some() {
+            dataset.rows.iter_mut().for_each(|row| row.at_s = 0.0);
+        }
+    }
+
+    fn parse(&mut self, cell: &str) -> Result<f64> {
         let cell = cell.trim();
         let unreadable = || {
             anyhow!(
@@ -40,7 +59,7 @@ impl Times {
         day_first.or(month_first).ok_or_else(unreadable)
     }
 
-    pub fn settle(self, rows: &mut [Row]) -> Result<()> {
+    fn choose_order(self, rows: &mut [Row]) -> Result<()> {
         let Some(example) = self.example else { return Ok(()) };
         match self.month_first.into_iter().collect::<Option<Vec<f64>>>() {
             None if self.day_first_impossible => {
