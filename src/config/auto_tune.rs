@@ -35,6 +35,9 @@ pub const VARIABLES: [(&str, &str); 14] = [
 /// What the batch script adds to an entry.
 pub const RESULT_KEYS: [&str; 4] = ["run_id", "status", "results", "gcs_results"];
 
+/// It becomes `server.gpus`, because each server gets its own value.
+pub const DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+
 pub fn is_variable(name: &str) -> bool {
     VARIABLES.iter().any(|(known, _)| *known == name)
 }
@@ -131,7 +134,12 @@ impl Variables {
     }
 
     pub(super) fn env_lines(&self) -> Vec<String> {
-        let passed = self.0.keys().map(String::as_str).filter(|name| !is_variable(name)).chain(["VLLM_LOGGING_LEVEL"]);
+        let passed = self
+            .0
+            .keys()
+            .map(String::as_str)
+            .filter(|name| !is_variable(name) && *name != DEVICES)
+            .chain(["VLLM_LOGGING_LEVEL"]);
         passed.map(|name| format!("{}: {}", yaml::text(name), yaml::word(self.get(name)))).collect()
     }
 
@@ -162,7 +170,10 @@ impl Variables {
     }
 
     pub(super) fn server_text(&self) -> Result<String> {
-        let server = section("server", &[section("args", &self.flag_lines()?), section("env", &self.env_lines())]);
+        let gpus = Some(self.get(DEVICES)).filter(|gpus| !gpus.is_empty());
+        let gpus = gpus.map(|gpus| format!("gpus: {}", yaml::word(gpus))).unwrap_or_default();
+        let server =
+            section("server", &[gpus, section("args", &self.flag_lines()?), section("env", &self.env_lines())]);
         Ok(format!("model: {}\n{server}{}", yaml::text(self.get("MODEL")), section("sweep", &self.sweep_lines()?)))
     }
 

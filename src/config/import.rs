@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use serde_json::{Map, Value};
 
-use super::auto_tune::{Variables, batch_entries, is_variable, variable_name};
+use super::auto_tune::{RESULT_KEYS, Variables, batch_entries, is_variable, variable_name};
 use super::node::{Node, read_text};
 use super::read_server::SECRET_FLAGS;
 use super::secrets::is_secret_name;
@@ -22,7 +22,9 @@ pub fn import(path: &Path, entry: Option<usize>, model: Option<&str>) -> Result<
     let sweep = if text.trim_start().starts_with(['[', '{']) {
         from_json(&Node::parse(&text, &origin)?, entry, model)?
     } else {
-        without_secrets(shell_variables::read(&text, &origin)?).sweep_file().with_context(|| origin.clone())?
+        let (variables, cautions) = shell_variables::read(&text, &origin)?;
+        let cautions: String = cautions.iter().map(|caution| format!("# Check: {caution}.\n")).collect();
+        cautions + &without_secrets(variables).sweep_file().with_context(|| origin.clone())?
     };
     for document in sweep.split("\n---\n") {
         super::parse(document, "the converted sweep", "", Path::new("."), &[]).with_context(|| origin.clone())?;
@@ -48,7 +50,9 @@ fn from_json(root: &Node, entry: Option<usize>, model: Option<&str>) -> Result<S
     }
     let entries = batch_entries(root)?;
     let names = || entries.iter().flat_map(Map::keys).map(|key| variable_name(key));
-    let is_batch = names().any(|name| is_variable(&name) && !AMBIGUOUS.contains(&name.as_str()))
+    let has_run = names().any(|name| RESULT_KEYS.contains(&name.to_lowercase().as_str()));
+    let is_batch = has_run
+        || names().any(|name| is_variable(&name) && !AMBIGUOUS.contains(&name.as_str()))
         || (names().any(|name| name == "MODEL") && names().all(|name| is_variable(&name)));
     if !is_batch {
         return Ok(from_serve_params(entries.into_iter().map(|flags| (None, flags)), model));

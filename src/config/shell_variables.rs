@@ -6,11 +6,11 @@ use anyhow::{Result, bail, ensure};
 use indexmap::IndexMap;
 use regex::{Captures, Regex};
 
-use super::auto_tune::{Variables, is_variable};
+use super::auto_tune::{DEVICES, Variables, is_variable};
 
-/// A name, and a value that is one shell word, an array, or a bare list of numbers as env files have them.
+/// A name, and a value that is one shell word, an array, or bare numbers and a unit as env files have them.
 static ASSIGNMENT: LazyLock<Regex> = LazyLock::new(|| {
-    let value = r#"\([^)]*\)|(?:"[^"]*"|'[^']*'|\$\{[^}]*\}|[^\s;"'])*(?:[ \t]+\d[\d,kK]*)*"#;
+    let value = r#"\([^)]*\)|(?:"[^"]*"|'[^']*'|\$\{[^}]*\}|[^\s;"'])*(?:[ \t]+\d[\d,kK]*)*(?:[ \t]+(?:m?s\b|%))?"#;
     Regex::new(&format!(
         r"^[\s;]*(?:(?:export|readonly|declare|env)\s+(?:-\w+\s+)?)?(\w+)(?:\s+=\s*|=(?:\s+\b)??)({value})"
     ))
@@ -34,13 +34,40 @@ fn evaluate(raw: &str, known: &IndexMap<String, String>) -> Option<String> {
     (!value.contains(['$', '`']) && value.len() <= LONGEST_VALUE).then_some(value)
 }
 
-pub fn read(text: &str, origin: &str) -> Result<Variables> {
+/// Commands by the number of their first line. One goes on after a backslash, and until its array is closed.
+fn commands(text: &str) -> Vec<(usize, String)> {
+    static ARRAY: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"^[\w ]+=\([^)]*$").expect("the pattern is valid"));
+    let mut commands: Vec<(usize, String)> = Vec::new();
+    let (mut in_array, mut continued) = (false, false);
+    for (line, number) in text.lines().zip(1..) {
+        let joins = in_array || continued;
+        in_array = (in_array && !line.contains(')')) || ARRAY.is_match(line);
+        let line = line.split_once('#').filter(|_| in_array).map_or(line, |(code, _)| code);
+        continued = line.ends_with('\\') && !line.trim_start().starts_with('#');
+        let piece = line.trim_end_matches('\\').to_owned() + if in_array { " " } else { "" };
+        match commands.last_mut().filter(|_| joins) {
+            Some((_, command)) => *command += &piece,
+            None => commands.push((number, piece)),
+        }
+    }
+    commands
+}
+
+/// The settings, and a caution for each one that the script may change in a way that only running it would show.
+pub fn read(text: &str, origin: &str) -> Result<(Variables, Vec<String>)> {
     let mut known: IndexMap<String, String> =
         std::env::var("HOME").ok().map(|home| ("HOME".to_owned(), home)).into_iter().collect();
-    // In a script, an indented assignment belongs to a function or a branch, and is no setting.
-    let is_script = BLOCK.is_match(text);
-    for (number, mut line) in text.lines().enumerate().filter(|(_, line)| !(is_script && line.starts_with([' ', '\t'])))
-    {
+    let (is_script, mut cautions) = (BLOCK.is_match(text), Vec::new());
+    for (number, command) in commands(text) {
+        let mut line = command.as_str();
+        // In a script, an indented assignment belongs to a function or a branch, and is no setting.
+        if is_script && line.starts_with([' ', '\t']) {
+            let name = ASSIGNMENT.captures(line).map(|found| found[1].to_owned()).filter(|name| is_variable(name));
+            cautions.extend(
+                name.map(|name| format!("line {number} sets {name} in a branch or function, and was not followed")),
+            );
+            continue;
+        }
         while let Some(found) = ASSIGNMENT.captures(line) {
             let name = found[1].to_owned();
             line = &line[found[0].len()..];
@@ -48,8 +75,7 @@ pub fn read(text: &str, origin: &str) -> Result<Variables> {
                 Some(value) => drop(known.insert(name, value)),
                 None if is_variable(&name) && name != "BASE" => {
                     bail!(
-                        "{origin}, line {}: {name} is computed by the shell, and import runs nothing; write its value out",
-                        number + 1
+                        "{origin}, line {number}: {name} is computed by the shell, and import runs nothing; write its value out"
                     )
                 }
                 None => drop(known.shift_remove(&name)),
@@ -59,10 +85,10 @@ pub fn read(text: &str, origin: &str) -> Result<Variables> {
     // The script has working variables in lower case too, but an env file has only settings.
     let named = known.into_iter().map(|(name, value)| (if is_script { name } else { name.to_uppercase() }, value));
     let variables: IndexMap<String, String> =
-        named.filter(|(name, _)| is_variable(name) || name.starts_with("VLLM_")).collect();
+        named.filter(|(name, _)| is_variable(name) || name.starts_with("VLLM_") || name == DEVICES).collect();
     ensure!(
         variables.keys().any(|name| is_variable(name)),
         "{origin}: found none of auto_tune.sh's variables; import takes that script, an env file, a batch JSON or a --serve-params JSON"
     );
-    Ok(Variables(variables))
+    Ok((Variables(variables), cautions))
 }

@@ -90,7 +90,8 @@ fn import(content: &str) -> crate::support::Ended {
 fn the_script_an_env_file_and_a_batch_import_alike() {
     let script = "#!/bin/bash\nTAG=$(touch ran)\nBASE=${BASE:-\"$SCRIPT_DIR/../..\"}\nMODEL=${MODEL:-\"org/m\"} # mine\nexport SYSTEM='GPU'; TP=2\n#TP=8\n\
                   NUM_SEQS_LIST=${NUM_SEQS_LIST:-\"64 128\"}\nDOWNLOAD_DIR=\nMAX_LATENCY_ALLOWED_MS=500\nrun() {\n    TP=4\n}\ntouch ran\n";
-    let sweep = import(script).exits(0).stdout;
+    let imported = import(script).exits(0).says("# Check: line 11 sets TP in a branch or function").stdout;
+    let sweep = imported.split_once('\n').unwrap().1.to_owned();
     assert_eq!(
         import(
             "\u{feff}MODEL=org/m\r\nsystem = gpu\r\nTP= 2\r\nNUM_SEQS_LIST=64 128\r\nMAX_LATENCY_ALLOWED_MS=\"500\"\r\n"
@@ -110,6 +111,15 @@ fn the_script_an_env_file_and_a_batch_import_alike() {
         .run("plan sweep.yaml")
         .exits(0)
         .says("Workload entry-2");
+}
+
+#[test]
+fn continued_lines_units_devices_and_finished_batches_are_imported() {
+    let script = "export CUDA_VISIBLE_DEVICES=2,3\nNUM_SEQS_LIST=\"64 \\\n 96\"\nNUM_BATCHED_TOKENS_LIST=(\n512 # small\n768\n)\nMAX_LATENCY_ALLOWED_MS=1.5 s\n";
+    import(script).exits(0).says("[64, 96]").says("[512, 768]").says("1500ms").says(r#"gpus: "2,3""#);
+    import(r#"[{"model": "m", "max_model_len": 4096, "status": "SUCCESS", "run_id": "x"}]"#)
+        .exits(0)
+        .says("input-len: 4000");
 }
 
 #[test]
