@@ -61,11 +61,11 @@ fn about_ranking(ranking: &Ranking) -> Vec<String> {
     }
     let failed = ranking.rows.iter().filter(|row| row.status == Status::Failed).count();
     warnings.extend((failed > 0).then(|| format!("{} failed, and might have won", text::count(failed, "candidate"))));
-    if let Some(seen) = winner.state.gpu_use.as_ref().filter(|seen| seen.throttled_share > 0.05) {
-        warnings.push(format!(
-            "the winner's GPU was throttled {}% of the time",
-            text::figure(100.0 * seen.throttled_share)
-        ));
+    if let Some(share) =
+        winner.state.gpu_use.as_ref().and_then(|seen| seen.throttled_share).filter(|share| *share > 0.05)
+    {
+        warnings
+            .push(format!("the winner's GPU was throttled for {}% of one server's time", text::figure(100.0 * share)));
     }
     warnings
 }

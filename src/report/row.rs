@@ -152,9 +152,9 @@ impl<'a> Row<'a> {
             ("startup_s", number(self.state.startup_s())),
             ("note", Some(self.note.as_str()).filter(|note| !note.is_empty()).into()),
             ("gpu_model", info.and_then(|info| info.gpu_model.as_deref()).into()),
-            ("peak_memory_mib", number(gpu_use.map(|seen| seen.peak_memory_mib))),
+            ("peak_memory_mib", number(gpu_use.and_then(|seen| seen.peak_memory_mib))),
             ("peak_power_w", number(gpu_use.and_then(|seen| seen.peak_power_w))),
-            ("throttled_pct", number(gpu_use.map(|seen| 100.0 * seen.throttled_share))),
+            ("throttled_pct", number(gpu_use.and_then(|seen| Some(100.0 * seen.throttled_share?)))),
         ];
         let metrics = metric_names.iter().filter(|name| closing.iter().all(|(late, _)| late != name));
         let metrics: Cells = metrics.map(|name| (name.clone(), number(self.metric(name)))).collect();

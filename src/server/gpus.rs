@@ -71,7 +71,7 @@ pub fn driver_version() -> Option<String> {
 /// Memory, power and throttling of one server's GPUs.
 #[derive(Default)]
 pub struct Monitor {
-    seen: GpuUse,
+    seen: Option<GpuUse>,
     samples: u32,
     throttled: u32,
     trial_power_w: Vec<f64>,
@@ -95,15 +95,14 @@ impl Monitor {
             .iter()
             .map(|device| device.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1e3))
             .sum::<Option<f64>>();
-        self.seen.peak_memory_mib = memory.fold(self.seen.peak_memory_mib, f64::max);
-        self.seen.peak_power_w = self.seen.peak_power_w.into_iter().chain(power_w).reduce(f64::max);
+        let now = GpuUse { peak_memory_mib: memory.reduce(f64::max), peak_power_w: power_w, throttled_share: None };
+        self.seen = Some(self.seen.take().unwrap_or_default().worse(now));
         self.trial_power_w.extend(power_w);
-        self.samples += 1;
-        self.throttled += u32::from(
-            devices
-                .iter()
-                .any(|device| device.current_throttle_reasons().is_ok_and(|reasons| reasons.intersects(harmful))),
-        );
+        let reasons = devices.iter().filter_map(|device| device.current_throttle_reasons().ok());
+        if let Some(reasons) = reasons.reduce(ThrottleReasons::union) {
+            self.samples += 1;
+            self.throttled += u32::from(reasons.intersects(harmful));
+        }
     }
 
     /// The mean since the last call.
@@ -112,7 +111,7 @@ impl Monitor {
     }
 
     pub fn summary(self) -> Option<GpuUse> {
-        (self.samples > 0)
-            .then(|| GpuUse { throttled_share: f64::from(self.throttled) / f64::from(self.samples), ..self.seen })
+        let throttled_share = (self.samples > 0).then(|| f64::from(self.throttled) / f64::from(self.samples));
+        Some(GpuUse { throttled_share, ..self.seen? })
     }
 }

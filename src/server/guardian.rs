@@ -86,13 +86,13 @@ pub fn run() -> Result<()> {
     if ending.is_none() {
         let _ = killpg(leader, Signal::SIGTERM);
     } else {
-        signal_all(Signal::SIGTERM);
+        signal_all(Signal::SIGTERM, &[]);
     }
     orders.stop_words.iter().for_each(|words| run_stop_command(words));
     let grace = if ending.is_some() { GRACE / 10 } else { GRACE };
     while reap(leader, &mut None) && asked_at.elapsed() < grace && requests.recv_timeout(POLL).is_err() {}
     while reap(leader, &mut None) && asked_at.elapsed() < KILL_TIME {
-        signal_all(Signal::SIGKILL);
+        signal_all(Signal::SIGKILL, &[]);
         std::thread::sleep(POLL);
     }
     let survivors = descendants(std::process::id() as i32);
@@ -177,8 +177,8 @@ fn reap(leader: Pid, ending: &mut Option<Notice>) -> bool {
     }
 }
 
-fn signal_all(signal: Signal) {
-    for pid in descendants(std::process::id() as i32) {
+fn signal_all(signal: Signal, spared: &[i32]) {
+    for pid in descendants(std::process::id() as i32).into_iter().filter(|pid| !spared.contains(pid)) {
         let _ = kill(Pid::from_raw(pid), signal);
     }
 }
@@ -194,6 +194,12 @@ fn run_stop_command(words: &[String]) {
     if let Ok(handle) =
         duct::cmd(program, arguments).stdin_null().stdout_null().stderr_null().before_spawn(unblock).unchecked().start()
     {
-        let _ = handle.wait_timeout(STOP_COMMAND_TIME);
+        if let Ok(None) = handle.wait_timeout(GRACE) {
+            // A slow stop command gets more time, but the server's own processes do not.
+            let own = handle.pids().into_iter().map(|pid| pid as i32);
+            let spared: Vec<i32> = own.flat_map(|pid| descendants(pid).into_iter().chain([pid])).collect();
+            signal_all(Signal::SIGKILL, &spared);
+            let _ = handle.wait_timeout(STOP_COMMAND_TIME - GRACE);
+        }
     }
 }

@@ -13,9 +13,23 @@ use crate::domain::{Fault, FaultKind, text};
 const TAIL_BYTES: u64 = 2 << 20;
 
 /// Words in the log, what they mean, and what to try. The first that occurs wins.
-const CAUSES: [(&[&str], FaultKind, &str); 13] = [
+const CAUSES: [(&[&str], FaultKind, &str); 14] = [
+    // The weights are loaded before the utilisation counts, so lowering that cannot help.
     (
-        &["CUDA out of memory", "HIP out of memory", "not enough GPU memory", "RESOURCE_EXHAUSTED"],
+        &["Failed to load model - not enough GPU memory"],
+        FaultKind::Refused,
+        "raise tensor-parallel-size, or quantise the model",
+    ),
+    (
+        &[
+            "CUDA out of memory",
+            "CUDA error: out of memory",
+            "CUBLAS_STATUS_ALLOC_FAILED",
+            "HIP out of memory",
+            "HIP error: out of memory",
+            "not enough GPU memory",
+            "RESOURCE_EXHAUSTED",
+        ],
         FaultKind::OutOfMemory,
         "lower gpu-memory-utilization, or set it to `auto`",
     ),

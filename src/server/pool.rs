@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::fs::{File, TryLockError};
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 
@@ -221,8 +222,9 @@ impl Pool {
         let Some(dir) = &self.lock_dir else { return Ok(None) };
         let path = dir.join(format!("servetune-gpu-{}.lock", gpu.uuid.as_ref().unwrap_or(&gpu.id).replace('/', "-")));
         // Another user's lock file can be locked, though not written.
+        let readable_by_all = |file: &File| drop(file.set_permissions(PermissionsExt::from_mode(0o644)));
         let file = File::open(&path)
-            .or_else(|_| File::create_new(&path))
+            .or_else(|_| File::create_new(&path).inspect(readable_by_all))
             .map_err(|error| format!("cannot create {} ({error}); set SERVETUNE_LOCK_DIR", path.display()))?;
         match file.try_lock() {
             Ok(()) => Ok(Some(file)),

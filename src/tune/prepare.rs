@@ -161,6 +161,6 @@ pub async fn fit_dataset(
         texts.iter().map(|text| text.len().div_ceil(4) as u32).collect()
     });
     dataset.fit(&counts, spec.output, context)?;
-    warnings.extend(dataset.lost_rows().then(|| format!("dataset: {}", dataset.summary())));
+    warnings.extend(dataset.lost_anything().then(|| format!("dataset: {}", dataset.summary())));
     Ok((dataset, warnings))
 }

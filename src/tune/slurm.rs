@@ -113,13 +113,8 @@ impl<'a> Cluster<'a> {
             format!("#!/bin/bash -l\nexport PATH={path}\nset -e\n{}\nexec {command}\n", self.settings.setup.join("\n"));
         write_atomically(&dir.join("job.sh"), true, |file| Ok(file.write_all(script.as_bytes())?))?;
 
-        let own = &self.settings.sbatch_args;
-        let asks_for_gpus = own.iter().any(|argument| {
-            argument.starts_with("--gres") || argument.starts_with("--gpus") || argument.starts_with("-G")
-        });
         let mut arguments = vec!["--nodes=1".to_owned(), "--ntasks=1".to_owned()];
-        arguments.extend((!asks_for_gpus).then(|| format!("--gres=gpu:{}", job.candidate.gpus())));
-        arguments.extend(own.iter().map(|argument| argument.replace("{gpus}", &job.candidate.gpus().to_string())));
+        arguments.extend(with_gpus(&self.settings.sbatch_args, job.candidate.gpus()));
         // Slurm would read a % in the path as a pattern.
         let output = format!("--output={}", dir.join("slurm.log").display()).replace('%', "%%");
         arguments.extend(
@@ -259,4 +254,37 @@ pub async fn run_submitted_job(folder: Folder, id: &str, stop: Stop, observer: B
     let site = Rc::new(Site { sweep, workloads, lexicons, stop });
     work(&shop, &job, &mut LiveServer::new(site, Lease::inherited(), dir.join("server.log"))).await?;
     if shop.is_interrupted() { Ok(()) } else { write_atomically(&dir.join(DONE_FILE), true, |_| Ok(())) }
+}
+
+/// The user's own `sbatch` arguments, made to ask for this many GPUs.
+fn with_gpus(own: &[String], gpus: u32) -> Vec<String> {
+    let mut arguments: Vec<String> = own.iter().map(|argument| argument.replace("{gpus}", &gpus.to_string())).collect();
+    let gres = (0..own.len())
+        .rfind(|index| own[*index].starts_with("--gres=") || own[..*index].ends_with(&["--gres".to_owned()]));
+    let names_gpus = |argument: &String| {
+        ["--gpus", "-G"].iter().any(|flag| argument.starts_with(flag)) || argument.contains("gres/gpu")
+    };
+    match gres {
+        _ if own.iter().any(names_gpus) => {}
+        Some(index) if own[index].contains("gpu") => {}
+        // Only the last --gres counts.
+        Some(index) => arguments[index] += &format!(",gpu:{gpus}"),
+        None => arguments.push(format!("--gres=gpu:{gpus}")),
+    }
+    arguments
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_job_asks_for_gpus_once() {
+        for (own, sent) in [
+            ("--gres-flags=enforce-binding", "--gres-flags=enforce-binding --gres=gpu:2"),
+            ("--gres tmpfs:50G -p gpu", "--gres tmpfs:50G,gpu:2 -p gpu"),
+            ("--gres=gpu:h100:{gpus}", "--gres=gpu:h100:2"),
+            ("--gpus-per-node={gpus}", "--gpus-per-node=2"),
+        ] {
+            assert_eq!(super::with_gpus(&shlex::split(own).unwrap(), 2).join(" "), sent);
+        }
+    }
 }

@@ -14,21 +14,24 @@ pub fn hints(sweep: &Sweep, earlier: &Path) -> Result<Vec<Hint>> {
     let old = Run::read(Folder::at(earlier))?;
     let mut hints = Vec::new();
     for (workload, named) in sweep.workloads.iter().enumerate() {
-        let Some(old_workload) = old.sweep().workloads.iter().position(|other| other.name == named.name) else {
+        let alone = sweep.workloads.len() == 1 && old.sweep().workloads.len() == 1;
+        let Some(old_workload) = old.sweep().workloads.iter().position(|other| alone || other.name == named.name)
+        else {
             continue;
         };
         let winner = ranking(&old.sweep().candidates, &old.states, old_workload).first().copied();
         for (old_index, (was, state)) in old.sweep().candidates.iter().zip(&old.states).enumerate() {
-            let candidate =
-                sweep.candidates.iter().position(|candidate| candidate.id == was.id && candidate.model == was.model);
+            // The winner is measured again even on another checkpoint, because a comparison is about it.
+            let won = winner == Some(old_index);
+            let candidate = sweep.candidates.iter().position(|now| now.id == was.id && (won || now.model == was.model));
             let Some((candidate, finding)) = candidate.zip(state.finding(old_workload)) else { continue };
             if let Some(estimate) = finding.estimate.as_ref().filter(|estimate| estimate.basis != Basis::Predicted) {
                 hints.push(Hint {
                     candidate,
                     workload,
                     rate: estimate.rate,
-                    fit: finding.fit.clone(),
-                    won: winner == Some(old_index),
+                    fit: finding.fit.clone().filter(|_| sweep.candidates[candidate].model == was.model),
+                    won,
                 });
             }
         }

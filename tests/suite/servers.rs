@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::{QUICK, Scratch, wait_until};
+use crate::support::{BINARY, QUICK, Scratch, wait_until};
 
 const ONE: &str = "--set sweep=null --set 'search.rates=[50]' --set slo.p90-e2el=5s";
 
@@ -113,7 +113,8 @@ fn a_kv_cache_that_differs_between_starts_is_reported() {
 fn signals_stop_cleanly_and_sigkill_leaves_no_orphan() {
     for how in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGKILL] {
         let scratch = wrapped("setsid sleep 600 &\nexec $SERVETUNE sim serve \"$@\"");
-        let mut run = scratch.start("run sweep.yaml --out out");
+        // The tests may themselves be running under nohup.
+        let mut run = scratch.launch("env", &["--default-signal=HUP", BINARY, "run", "sweep.yaml", "--out", "out"]);
         run.wait_for("one request at a time");
         assert!(scratch.process("sleep 600").is_some());
         let ended = run.end_with(how);
@@ -136,4 +137,45 @@ fn gpus_are_locked_against_a_second_servetune() {
     });
     scratch.sweep(&sets).exits(1).says("GPU 0 is in use by another servetune");
     first.end_with(Signal::SIGTERM).exits(143);
+}
+
+#[test]
+fn a_pruned_candidate_is_measured_again_when_the_leader_fails() {
+    let scratch = wrapped(
+        "case \"$*\" in *'seqs 4'*) [ -e once ] && exit 1; touch once;; esac\nexec $SERVETUNE sim serve \"$@\"",
+    );
+    scratch
+        .sweep("--set search.strategy=guided --set search.confirm=full-node")
+        .exits(0)
+        .says("seqs-1: pruned")
+        .says("vllm serve m --max-num-seqs 1");
+    assert_eq!(scratch.column("out", "status"), ["ok", "failed"]);
+}
+
+#[test]
+fn resuming_on_too_few_gpus_is_refused_and_loses_nothing() {
+    let scratch = Scratch::with(QUICK).set("CUDA_VISIBLE_DEVICES", "0,1");
+    scratch.script("serve", "exec $SERVETUNE sim serve \"$@\"");
+    let mut run = scratch.start("run sweep.yaml --out out --set 'server={command: ./serve, gpus: [0, 1]}' --set 'sweep={tensor-parallel-size: 2, max-num-seqs: 4}'");
+    run.wait_for("one request at a time");
+    run.end_with(Signal::SIGTERM).exits(143);
+    scratch
+        .launch("env", &["CUDA_VISIBLE_DEVICES=0", BINARY, "resume", "out"])
+        .wait()
+        .exits(2)
+        .says("GPU 1, which CUDA_VISIBLE_DEVICES hides");
+    scratch.run("resume out").exits(0);
+}
+
+#[test]
+fn a_stop_command_that_hangs_does_not_keep_the_server_alive() {
+    let scratch = wrapped("(trap '' TERM; exec sleep 601) &\nexec $SERVETUNE sim serve \"$@\"");
+    scratch.script("stop", "until [ -e released ]; do sleep 0.1; done");
+    let mut run = scratch.start("run sweep.yaml --out out --set server.stop-command=./stop");
+    run.wait_for("one request at a time");
+    run.end_with(Signal::SIGKILL);
+    wait_until("the worker to be killed", || scratch.process("sleep 601").is_none());
+    assert!(scratch.process("/stop").is_some());
+    scratch.write("released", "");
+    scratch.assert_clean_soon();
 }
