@@ -6,10 +6,16 @@ mod support;
 
 use harness::{BINARY, Scratch, number, vllm};
 use serde_json::Value;
+use servetune::domain::mix;
+use servetune::workload::COMMON_WORDS;
 
 const BUDGET_MS: f64 = 600.0;
 
-/// One load run by either client.
+const RANDOM: &str = "--dataset-name random --random-input-len 128 --random-output-len 16";
+const TEXT: &str =
+    "--dataset-name custom --dataset-path text.jsonl --custom-output-len 16 --skip-chat-template --ignore-eos";
+
+/// One load run by either client. `command` includes the dataset's flags.
 fn load(
     scratch: &Scratch,
     url: &str,
@@ -19,7 +25,7 @@ fn load(
     seed: usize,
 ) -> Value {
     let line = format!(
-        "{command} --base-url {url} --model {} --dataset-name random --random-input-len 128 --random-output-len 16 --temperature 0 --disable-tqdm \
+        "{command} --base-url {url} --model {} --temperature 0 --disable-tqdm \
          --request-rate {rate} --num-prompts {requests} --seed {seed} --percentile-metrics ttft,tpot,e2el --metric-percentiles 90 --save-result --result-filename load.json",
         vllm::model()
     );
@@ -34,16 +40,29 @@ fn warm_server(scratch: &Scratch) -> (harness::Running, String) {
         scratch,
         &format!("{} {} --max-num-seqs 16 --max-num-batched-tokens 512", vllm::model(), vllm::FLAGS),
     );
-    load(scratch, &url, (BINARY, "bench"), 50.0, 200, 0);
+    load(scratch, &url, (BINARY, &format!("bench {RANDOM}")), 50.0, 200, 0);
     (server, url)
 }
 
-fn agreement() {
+/// Prompts of about 128 tokens that no earlier seed has put in the cache.
+fn text_prompts(seed: usize) -> String {
+    let words: Vec<&str> = COMMON_WORDS.split_whitespace().collect();
+    let prompt = |row: usize| {
+        let word = |place| words[mix(mix(seed as u64, row as u64), place) as usize % words.len()];
+        format!("{{\"prompt\": \"{}\"}}\n", (0..124).map(word).collect::<Vec<_>>().join(" "))
+    };
+    (0..150).map(prompt).collect()
+}
+
+fn agreement(dataset: &str) {
     let (scratch, program) = (vllm::scratch(), vllm::program());
     let (_server, url) = warm_server(&scratch);
     let turns: Vec<[Value; 2]> = (1..=4)
         .map(|seed| {
-            [(BINARY, "bench"), (&program, "bench serve")].map(|client| load(&scratch, &url, client, 10.0, 150, seed))
+            scratch.write("text.jsonl", text_prompts(seed));
+            [(BINARY, "bench"), (&program, "bench serve")].map(|(program, command)| {
+                load(&scratch, &url, (program, &format!("{command} {dataset}")), 10.0, 150, seed)
+            })
         })
         .collect();
     println!("| Median, ms | servetune, 4 runs | `vllm bench serve`, 4 runs |\n|---|---|---|");
@@ -72,7 +91,9 @@ fn validation() {
         let row = &scratch.table(&format!("{seed}/results.csv"))[0];
         let (recommended, capacity) = (number(row, "recommended_rate"), number(row, "max_rate"));
         let p90 = |rate: f64, seed| {
-            load(&scratch, &url, (&program, "bench serve"), rate, 2000, seed)["p90_e2el_ms"].as_f64().unwrap()
+            load(&scratch, &url, (&program, &format!("bench serve {RANDOM}")), rate, 2000, seed)["p90_e2el_ms"]
+                .as_f64()
+                .unwrap()
         };
         println!(
             "| {seed} | {} | {capacity:.1} | {recommended} | {:.0} | {:.0} |",
@@ -84,5 +105,5 @@ fn validation() {
 }
 
 fn main() {
-    support::run_parts(&[("agreement", agreement), ("validation", validation)]);
+    support::run_parts(&[("random", || agreement(RANDOM)), ("text", || agreement(TEXT)), ("validation", validation)]);
 }
