@@ -9,6 +9,7 @@ mod datasets;
 mod decisions;
 mod endpoints;
 mod formats;
+mod gpus;
 mod lengths;
 mod load;
 mod real_vllm;

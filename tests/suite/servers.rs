@@ -153,21 +153,6 @@ fn a_pruned_candidate_is_measured_again_when_the_leader_fails() {
 }
 
 #[test]
-fn resuming_on_too_few_gpus_is_refused_and_loses_nothing() {
-    let scratch = Scratch::with(QUICK).set("CUDA_VISIBLE_DEVICES", "0,1");
-    scratch.script("serve", "exec $SERVETUNE sim serve \"$@\"");
-    let mut run = scratch.start("run sweep.yaml --out out --set 'server={command: ./serve, gpus: [0, 1]}' --set 'sweep={tensor-parallel-size: 2, max-num-seqs: 4}'");
-    run.wait_for("one request at a time");
-    run.end_with(Signal::SIGTERM).exits(143);
-    scratch
-        .launch("env", &["CUDA_VISIBLE_DEVICES=0", BINARY, "resume", "out"])
-        .wait()
-        .exits(2)
-        .says("GPU 1, which CUDA_VISIBLE_DEVICES hides");
-    scratch.run("resume out").exits(0);
-}
-
-#[test]
 fn a_stop_command_that_hangs_does_not_keep_the_server_alive() {
     let scratch = wrapped("(trap '' TERM; exec sleep 601) &\nexec $SERVETUNE sim serve \"$@\"");
     scratch.script("stop", "until [ -e released ]; do sleep 0.1; done");

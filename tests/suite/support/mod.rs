@@ -232,6 +232,7 @@ impl Scratch {
             .args(arguments.iter().map(AsRef::as_ref))
             .current_dir(self.dir.path())
             .env_remove("OPENAI_API_KEY")
+            .env_remove("CUDA_VISIBLE_DEVICES")
             .envs(self.env.clone());
         command
             .stdin(Stdio::null())

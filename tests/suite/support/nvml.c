@@ -1,0 +1,82 @@
+/* A stand-in for libnvidia-ml. It reads the machine from the folder $GPUS at each call: `count`, `model`, and for
+ * GPU N, `N.pid` (a compute process), `N.mib` (memory in use) and `N.throttle` (NVML's bit mask). */
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { SUCCESS = 0, INSUFFICIENT_SIZE = 7 };
+typedef unsigned long long u64;
+typedef struct { unsigned version; u64 total, reserved, free, used; } Memory;
+typedef struct { unsigned pid; u64 used; unsigned gpu_instance, compute_instance; } Process;
+
+static u64 number(const char *name) {
+  char path[4096];
+  u64 value = 0;
+  snprintf(path, sizeof path, "%s/%s", getenv("GPUS"), name);
+  FILE *file = fopen(path, "r");
+  if (!file) return 0;
+  if (fscanf(file, "%llu", &value) != 1) value = 0;
+  fclose(file);
+  return value;
+}
+
+/* A handle is the GPU's index plus one, so that it is never null. */
+static int index_of(void *device) { return (int)(uintptr_t)device - 1; }
+
+static u64 property(void *device, const char *suffix) {
+  char name[64];
+  snprintf(name, sizeof name, "%d.%s", index_of(device), suffix);
+  return number(name);
+}
+
+int nvmlInit_v2(void) { return SUCCESS; }
+
+int nvmlSystemGetDriverVersion(char *text, unsigned size) {
+  snprintf(text, size, "580.1.2");
+  return SUCCESS;
+}
+
+int nvmlDeviceGetCount_v2(unsigned *count) {
+  *count = number("count");
+  return SUCCESS;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **device) {
+  *device = (void *)(uintptr_t)(index + 1);
+  return SUCCESS;
+}
+
+int nvmlDeviceGetUUID(void *device, char *text, unsigned size) {
+  snprintf(text, size, "GPU-%d0000000", index_of(device));
+  return SUCCESS;
+}
+
+int nvmlDeviceGetName(void *device, char *text, unsigned size) {
+  snprintf(text, size, "NVIDIA H%llu", number("model"));
+  return SUCCESS;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(void *device, Memory *memory) {
+  memory->total = 80ULL << 30;
+  memory->used = property(device, "mib") << 20;
+  memory->free = memory->total - memory->used;
+  return SUCCESS;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(void *device, unsigned *count, Process *processes) {
+  unsigned room = *count, pid = property(device, "pid");
+  *count = pid > 0;
+  if (*count > room) return INSUFFICIENT_SIZE;
+  if (pid) processes->pid = pid;
+  return SUCCESS;
+}
+
+int nvmlDeviceGetPowerUsage(void *device, unsigned *milliwatts) {
+  *milliwatts = 300000;
+  return SUCCESS;
+}
+
+int nvmlDeviceGetCurrentClocksThrottleReasons(void *device, u64 *reasons) {
+  *reasons = property(device, "throttle");
+  return SUCCESS;
+}
