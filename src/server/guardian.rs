@@ -193,13 +193,12 @@ fn run_stop_command(words: &[String]) {
     // It fails harmlessly if the server is already gone. If it hangs, it is killed with the rest.
     if let Ok(handle) =
         duct::cmd(program, arguments).stdin_null().stdout_null().stderr_null().before_spawn(unblock).unchecked().start()
+        && let Ok(None) = handle.wait_timeout(GRACE)
     {
-        if let Ok(None) = handle.wait_timeout(GRACE) {
-            // A slow stop command gets more time, but the server's own processes do not.
-            let own = handle.pids().into_iter().map(|pid| pid as i32);
-            let spared: Vec<i32> = own.flat_map(|pid| descendants(pid).into_iter().chain([pid])).collect();
-            signal_all(Signal::SIGKILL, &spared);
-            let _ = handle.wait_timeout(STOP_COMMAND_TIME - GRACE);
-        }
+        // A slow stop command gets more time, but the server's own processes do not.
+        let own = handle.pids().into_iter().map(|pid| pid as i32);
+        let spared: Vec<i32> = own.flat_map(|pid| descendants(pid).into_iter().chain([pid])).collect();
+        signal_all(Signal::SIGKILL, &spared);
+        let _ = handle.wait_timeout(STOP_COMMAND_TIME - GRACE);
     }
 }
