@@ -2,6 +2,8 @@
 
 mod support;
 
+use std::sync::OnceLock;
+
 use servetune::report::{Summary, compare, what_if};
 use servetune::store::{Folder, Run};
 use support::cases::{CASES, Case, winner};
@@ -41,31 +43,48 @@ fn gate() {
     println!("{} pairs: {false_alarms:.1}% false alarms, {caught:.1}% of 15% drops caught", alarms.len());
 }
 
+/// How far apart two rates are, in percent. Two runs that both find no rate agree.
+fn gap(rate: f64, reference: f64) -> f64 {
+    if rate == reference { 0.0 } else { 100.0 * (rate / reference - 1.0).abs() }
+}
+
 fn tighter_budget() {
-    println!("| Workload | Fresh run, req/s | What-if against it: median, worst |\n|---|---|---|");
-    for case in &CASES {
-        let mut slo = case.sweep(&[]).workloads.remove(0).slo;
+    println!(
+        "| Workload | Fresh run, req/s | What-if against it: median, worst | What-if against the truth | Fresh run against the truth | What-if's interval holds |"
+    );
+    println!("|---|---|---|---|---|---|");
+    let only = setting("CASE", usize::MAX);
+    for (_, case) in CASES.iter().enumerate().filter(|(index, _)| only == usize::MAX || only == *index) {
+        let mut sweep = case.sweep(&[]);
+        let mut slo = sweep.workloads.remove(0).slo;
         slo.limits.iter_mut().for_each(|limit| limit.max_ms *= 0.7);
         let sets: Vec<String> =
             slo.limits.iter().map(|limit| format!("slo.{}={}", limit.key(), limit.max_ms)).collect();
-        let rate = |run: &Run| winner(run).map_or(0.0, |(_, estimate)| estimate.rate);
+        let truths: Vec<OnceLock<f64>> = sweep.candidates.iter().map(|_| OnceLock::new()).collect();
+        // The winner's rate, its true capacity, and whether its interval holds that.
+        let judged = |run: &Run| {
+            winner(run).map_or((0.0, 0.0, true), |(index, estimate)| {
+                let truth = *truths[index].get_or_init(|| case.true_capacity(&sweep.candidates[index], &slo, 100_000));
+                let interval = estimate.low.unwrap_or(0.0)..=estimate.high.unwrap_or(f64::INFINITY);
+                (estimate.rate, truth, interval.contains(&truth))
+            })
+        };
         let pairs = in_parallel(setting("SEEDS", 4), |seed| {
             let (run, dir) = case.run(seed as u64, &[]);
             let derived = what_if(&run, vec![slo.clone()], Folder::at(dir.path().join("what-if"))).unwrap();
-            (rate(&derived), rate(&case.run(100 + seed as u64, &sets.iter().map(String::as_str).collect::<Vec<_>>()).0))
+            let fresh = case.run(100 + seed as u64, &sets.iter().map(String::as_str).collect::<Vec<_>>()).0;
+            (judged(&derived), judged(&fresh))
         });
-        // Two runs that both find no rate agree.
-        let errors = || {
-            pairs
-                .iter()
-                .map(|(derived, fresh)| if derived == fresh { 0.0 } else { 100.0 * (derived / fresh - 1.0).abs() })
-        };
+        let apart = || pairs.iter().map(|(derived, fresh)| gap(derived.0, fresh.0));
         println!(
-            "| {} | {:.3} | {:.1}%, {:.1}% |",
+            "| {} | {:.3} | {:.1}%, {:.1}% | {:.1}% | {:.1}% | {:.0}% |",
             case.name,
-            median(pairs.iter().map(|pair| pair.1)),
-            median(errors()),
-            errors().fold(0.0, f64::max)
+            median(pairs.iter().map(|(_, fresh)| fresh.0)),
+            median(apart()),
+            apart().fold(0.0, f64::max),
+            median(pairs.iter().map(|(derived, _)| gap(derived.0, derived.1))),
+            median(pairs.iter().map(|(_, fresh)| gap(fresh.0, fresh.1))),
+            percent(pairs.iter().map(|(derived, _)| derived.2)),
         );
     }
 }
