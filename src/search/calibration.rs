@@ -171,9 +171,7 @@ impl Calibration {
             near.filter_map(|evidence| Some((evidence.judged, evidence.observed.agreement(fit, limit)?))).collect()
         };
         let found = agreements(&fit, latest_rate, limit);
-        let weight: usize = found.iter().map(|(judged, _)| judged).sum();
-        let offset = found.iter().map(|(judged, agreement)| *judged as f64 * agreement.offset).sum::<f64>()
-            / weight.max(1) as f64;
+        let offset = mean_offset(&found);
         let fit = Forecast::adjusted(&fit, offset.clamp(-0.3, 0.3));
 
         let forecast = self.forecaster(context, &fit, Precision::Coarse);
@@ -216,6 +214,13 @@ fn observe(run: &TrialRun, limits: EngineLimits) -> Observed {
     Observed::new(&run.measurement, steady_window(&run.measurement, &run.trial.plan), limits.block_size)
 }
 
+/// Each agreement weighs as much as the requests that it rests on.
+fn mean_offset(agreements: &[(usize, twin::Agreement)]) -> f64 {
+    let weight: usize = agreements.iter().map(|(requests, _)| requests).sum();
+    agreements.iter().map(|(requests, agreement)| *requests as f64 * agreement.offset).sum::<f64>()
+        / weight.max(1) as f64
+}
+
 /// Another candidate's fit, on this one's limits.
 fn borrowed(context: &Context, limits: EngineLimits) -> Option<Fit> {
     context.task.prior.as_ref().map(|prior| Fit { limits, stalls: Stalls::default(), ..prior.clone() })
@@ -235,8 +240,16 @@ pub fn dependable_rate(context: &Context, fit: &Fit, runs: &[&TrialRun], at_most
 
 /// What a fit that was made under one budget says about the context's. `own_error` is what it had there.
 pub fn under_another_budget(context: &Context, fit: &Fit, runs: &[&TrialRun], own_error: f64) -> Finding {
-    let seen: Vec<Observed> = runs.iter().map(|run| observe(run, fit.limits)).collect();
+    let mut seen: Vec<Observed> = runs.iter().map(|run| observe(run, fit.limits)).collect();
     let forecast = forecaster(context, fit, &seen.iter().collect::<Vec<_>>(), Precision::Fine);
+    // The fit was matched to the requests at the old budget's bound. Those at the new one met a calmer or busier server.
+    let binding = forecast.binding(fit, forecast.capacity(fit, None, Precision::Coarse).max(1e-6));
+    let open_loop = seen.iter_mut().zip(runs).filter(|(_, run)| run.trial.plan.load.rate().is_some());
+    let agreements = open_loop.filter_map(|(observed, _)| {
+        observed.find_stalls(fit);
+        observed.agreement_at_bound(fit, &binding?)
+    });
+    let fit = &Forecast::adjusted(fit, mean_offset(&agreements.collect::<Vec<_>>()).clamp(-0.3, 0.3));
     let rough = forecast.capacity(fit, None, Precision::Coarse);
     if rough <= 0.0 {
         return Finding::without_rate(

@@ -116,6 +116,24 @@ impl Observed {
         Stalls { lengths_s: self.stalls.iter().map(|stall| stall.length_s).collect(), watched_s: self.duration_s }
     }
 
+    /// The same as `agreement`, but on the requests that took about as long as `limit` allows, and how many those are.
+    pub fn agreement_at_bound(&self, fit: &Fit, limit: &Limit) -> Option<(usize, Agreement)> {
+        const ABOUT: f64 = 0.1;
+        let Statistic::Percentile(percent) = limit.statistic else { return None };
+        let ratio = |index: usize| {
+            let timing = self.timings[index]?;
+            Some(f64::from(limit.metric.of(timing.ttft, timing.e2el, self.requests[index].output)?) / limit.max_s())
+        };
+        let ratios: Vec<f64> = self.steady.clone().filter_map(ratio).collect();
+        let near = ratios.iter().filter(|ratio| (*ratio - 1.0).abs() < ABOUT).count();
+        if near == 0 {
+            return None;
+        }
+        let within = 100.0 * ratios.iter().filter(|ratio| **ratio <= 1.0).count() as f64 / ratios.len() as f64;
+        let at_bound = Limit { statistic: Statistic::Percentile(within.min(percent)), ..*limit };
+        Some((near, self.agreement(fit, &at_bound)?))
+    }
+
     /// Compares on the trial's own arrivals, so that their luck cancels, and on the part of the distribution that
     /// `limit` is about.
     pub fn agreement(&self, fit: &Fit, limit: &Limit) -> Option<Agreement> {
