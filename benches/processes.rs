@@ -94,27 +94,18 @@ fn report() {
 
 fn trace() {
     let scratch = Scratch::with("model: m\nworkload: {dataset: trace.csv}");
-    // In the second file most rows are left out, so all of it is read.
-    for kept_every in [1, 100] {
-        let mut file = std::io::BufWriter::new(std::fs::File::create(scratch.path("trace.csv")).unwrap());
-        writeln!(file, "Timestamp,Model,Request tokens,Response tokens,Log Type").unwrap();
-        for row in 0..24_000_000 {
-            writeln!(
-                file,
-                "{row},ChatGPT,{},{},Conversation log entry",
-                100 + row % 900,
-                if row % kept_every == 0 { 50 } else { 0 }
-            )
-            .unwrap();
-        }
-        file.flush().unwrap();
-        let Cost { ended, wall_s, peak_mb, .. } = cost(&scratch, BINARY, "plan sweep.yaml");
-        let gigabytes = scratch.path("trace.csv").metadata().unwrap().len() as f64 / 1e9;
-        println!(
-            "{gigabytes:.2} GB: {wall_s:.1} s, {peak_mb:.0} MB; {}",
-            ended.stdout.lines().find(|line| line.contains("dataset")).unwrap().trim()
-        );
+    let mut file = std::io::BufWriter::new(std::fs::File::create(scratch.path("trace.csv")).unwrap());
+    writeln!(file, "Timestamp,Model,Request tokens,Response tokens,Log Type").unwrap();
+    for row in 0..24_000_000 {
+        writeln!(file, "{row},ChatGPT,{},50,Conversation log entry", 100 + row % 900).unwrap();
     }
+    file.flush().unwrap();
+    let Cost { ended, wall_s, peak_mb, .. } = cost(&scratch, BINARY, "plan sweep.yaml");
+    let gigabytes = scratch.path("trace.csv").metadata().unwrap().len() as f64 / 1e9;
+    println!(
+        "{gigabytes:.2} GB: {wall_s:.1} s, {peak_mb:.0} MB; {}",
+        ended.stdout.lines().find(|line| line.contains("dataset")).unwrap().trim()
+    );
 }
 
 fn client() {

@@ -120,7 +120,7 @@ async fn build(
     let Some(path) = &named.spec.dataset else {
         return Ok((Workload::synthetic(named.spec.clone(), named.context).with_context(place)?, Vec::new()));
     };
-    let mut dataset = Dataset::read(path, &named.spec.columns)?;
+    let mut dataset = Dataset::read(path, &named.spec)?;
     dataset.thin_text(MOST_TEXT_ROWS);
     let candidate = &sweep.candidates[0];
     let lexicon =

@@ -66,6 +66,17 @@ fn rows_that_are_left_out_are_counted() {
 }
 
 #[test]
+fn a_long_file_is_sampled_from_end_to_end_unless_it_is_replayed() {
+    let rows: String = (0..1_500_000).map(|row| format!("{row},{},5\n", 100 * (1 + row / 500_000))).collect();
+    let content = format!("time,input,output\n{rows}");
+    plan(&content, "")
+        .exits(0)
+        .says("500000 rows kept; a random sample of its 1500000 rows")
+        .says("min 100, median 200");
+    plan(&content, "--set workload.arrivals=trace").exits(0).says("was not read").says("min 100, median 100");
+}
+
+#[test]
 fn bad_times_stop_only_a_replay() {
     let row = |time: &str| format!("{{{time} \"input_length\": 9, \"output_length\": 2}}\n");
     for (content, cause) in [

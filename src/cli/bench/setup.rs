@@ -126,7 +126,7 @@ impl Arguments {
             }
             name => {
                 let path = self.dataset_path.as_ref().context("this --dataset-name needs --dataset-path FILE")?;
-                let mut dataset = Dataset::read(path, &common.columns)?;
+                let mut dataset = Dataset::read(path, &common)?;
                 // Pruning may leave only a part of the rows, so more are kept than will be sent.
                 dataset.thin_text((3 * self.num_prompts as usize).max(1000));
                 let custom = self

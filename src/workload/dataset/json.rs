@@ -203,7 +203,9 @@ impl Rows<'_> {
         }
         let time = playing(Role::Time).map(crate::domain::flags::word);
         self.timed |= time.is_some();
-        row.at_s = self.times.read(time.as_deref(), || format!("row {}", self.count));
+        if self.dataset.wants_times() {
+            row.at_s = self.times.read(time.as_deref(), || format!("row {}", self.count));
+        }
         let Some((text, uncounted)) = text else { return Ok(Some((format, row, None))) };
         let chain = uncounted.prompt.as_bytes().chunks_exact(TEXT_BLOCK_BYTES).scan(0, |hash, block| {
             *hash = block.iter().fold(*hash, |hash, byte| mix(hash, (*byte).into()));

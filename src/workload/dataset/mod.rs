@@ -11,11 +11,11 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::spec::{Columns, Length};
+use super::spec::{Arrivals, Columns, Length, WorkloadSpec};
 use crate::domain::{mix, text};
 
-/// Reading stops at this many rows, or at this much text and prefix blocks.
-pub const MOST_ROWS: usize = 500_000;
+/// No more than this many rows are kept, or this much text and prefix blocks.
+const MOST_ROWS: usize = 500_000;
 const MOST_BYTES: usize = 48 << 20;
 /// No context is this long, so a larger number is not a token count.
 const MOST_TOKENS: u32 = 100_000_000;
@@ -65,8 +65,12 @@ pub struct Dataset {
     /// Rows left out, by reason.
     pub empty: usize,
     pub too_long: usize,
-    /// Whether the file went on beyond what is kept.
+    /// Whether reading stopped before the end of the file.
     pub truncated: bool,
+    /// How many rows the kept ones were drawn from, where there were too many to keep.
+    drawn_from: Option<usize>,
+    /// Whether the rows' own times are replayed, so that neighbours must stay together.
+    replayed: bool,
     /// Why the file's times could not be read.
     pub time_fault: Option<String>,
     uncounted: Vec<Uncounted>,
@@ -80,13 +84,14 @@ impl std::fmt::Debug for Dataset {
 }
 
 impl Dataset {
-    pub fn read(path: &Path, columns: &Columns) -> Result<Dataset> {
+    pub fn read(path: &Path, spec: &WorkloadSpec) -> Result<Dataset> {
+        let columns = &spec.columns;
         let read = || -> Result<Dataset> {
             let decoder = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(File::open(path)?);
             let mut reader = BufReader::with_capacity(1 << 16, decoder);
             let mut opening = Vec::new();
             reader.by_ref().take(1 << 16).read_to_end(&mut opening)?;
-            let mut dataset = Dataset::default();
+            let mut dataset = Dataset { replayed: spec.arrivals == Arrivals::Trace, ..Dataset::default() };
             let whole: &mut dyn BufRead = &mut opening.as_slice().chain(reader);
             match opening.trim_ascii_start().first() {
                 None => bail!("it is empty"),
@@ -106,6 +111,17 @@ impl Dataset {
 
     /// Returns false once no more rows are wanted.
     fn push(&mut self, row: Row, uncounted: Option<Uncounted>) -> bool {
+        let only_lengths = self.bytes == 0 && row.blocks.is_empty() && uncounted.is_none();
+        // Traffic changes over a day, so the head of a long file does not stand for it. Reservoir sampling gives every
+        // row the same chance, but would tear apart rows that share a prefix or a burst.
+        if self.rows.len() >= MOST_ROWS && only_lengths && !self.replayed {
+            let seen = self.drawn_from.unwrap_or(MOST_ROWS) + 1;
+            self.drawn_from = Some(seen);
+            if let Some(kept) = self.rows.get_mut((mix(3, seen as u64) % seen as u64) as usize) {
+                *kept = row;
+            }
+            return true;
+        }
         self.truncated = self.rows.len() >= MOST_ROWS || self.bytes >= MOST_BYTES;
         if !self.truncated {
             self.bytes += 8 * row.blocks.len()
@@ -114,6 +130,11 @@ impl Dataset {
             self.uncounted.extend(uncounted);
         }
         !self.truncated
+    }
+
+    /// The times of a sample mean nothing, so they are not read.
+    fn wants_times(&self) -> bool {
+        self.drawn_from.is_none()
     }
 
     pub fn is_chat_log(&self) -> bool {
@@ -182,6 +203,7 @@ impl Dataset {
         for (count, reason) in [(self.empty, "empty"), (self.too_long, "too long for the context")] {
             summary += &if count > 0 { format!(", {count} left out as {reason}") } else { String::new() };
         }
+        summary.extend(self.drawn_from.map(|rows| format!("; a random sample of its {rows} rows")));
         summary.extend(self.time_fault.iter().map(|fault| format!("; its times are ignored ({fault})")));
         summary + if self.truncated { "; the rest of the file was not read" } else { "" }
     }

@@ -131,7 +131,10 @@ pub fn read(source: &mut dyn BufRead, opening: &[u8], columns: &Columns, dataset
             if input == 0 {
                 return Ok(None);
             }
-            let at_s = header.time.map_or(0.0, |index| times.read(Some(&cell(index)), || format!("line {line}")));
+            let at_s = header
+                .time
+                .filter(|_| dataset.wants_times())
+                .map_or(0.0, |index| times.read(Some(&cell(index)), || format!("line {line}")));
             Ok(Some(Row { input, output, at_s, ..Row::default() }))
         };
         match parse().with_context(|| format!("line {line}"))? {

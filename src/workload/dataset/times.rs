@@ -35,9 +35,11 @@ impl Times {
 
     /// Only a replay needs the times, so a fault in them costs the dataset its times and no more.
     pub fn settle(mut self, dataset: &mut Dataset) {
-        dataset.time_fault =
-            self.fault.take().or_else(|| Some(self.choose_order(&mut dataset.rows).err()?.to_string()));
-        if dataset.time_fault.is_some() {
+        if dataset.wants_times() {
+            dataset.time_fault =
+                self.fault.take().or_else(|| Some(self.choose_order(&mut dataset.rows).err()?.to_string()));
+        }
+        if dataset.time_fault.is_some() || !dataset.wants_times() {
             dataset.rows.iter_mut().for_each(|row| row.at_s = 0.0);
         }
     }
