@@ -171,8 +171,7 @@ impl Calibration {
             near.filter_map(|evidence| Some((evidence.judged, evidence.observed.agreement(fit, limit)?))).collect()
         };
         let found = agreements(&fit, latest_rate, limit);
-        let offset = mean_offset(&found);
-        let fit = Forecast::adjusted(&fit, offset.clamp(-0.3, 0.3));
+        let (fit, offset) = matched(&fit, &found);
 
         let forecast = self.forecaster(context, &fit, Precision::Coarse);
         let rate = forecast.capacity(&fit, None, Precision::Coarse);
@@ -214,11 +213,12 @@ fn observe(run: &TrialRun, limits: EngineLimits) -> Observed {
     Observed::new(&run.measurement, steady_window(&run.measurement, &run.trial.plan), limits.block_size)
 }
 
-/// Each agreement weighs as much as the requests that it rests on.
-fn mean_offset(agreements: &[(usize, twin::Agreement)]) -> f64 {
+/// The fit moved towards the trials, and their mean offset from it. Each weighs as much as the requests that it rests on.
+fn matched(fit: &Fit, agreements: &[(usize, twin::Agreement)]) -> (Fit, f64) {
     let weight: usize = agreements.iter().map(|(requests, _)| requests).sum();
-    agreements.iter().map(|(requests, agreement)| *requests as f64 * agreement.offset).sum::<f64>()
-        / weight.max(1) as f64
+    let offset = agreements.iter().map(|(requests, agreement)| *requests as f64 * agreement.offset).sum::<f64>()
+        / weight.max(1) as f64;
+    (Forecast::adjusted(fit, offset.clamp(-0.3, 0.3)), offset)
 }
 
 /// Another candidate's fit, on this one's limits.
@@ -249,7 +249,7 @@ pub fn under_another_budget(context: &Context, fit: &Fit, runs: &[&TrialRun], ow
         observed.find_stalls(fit);
         observed.agreement_at_bound(fit, &binding?)
     });
-    let fit = &Forecast::adjusted(fit, mean_offset(&agreements.collect::<Vec<_>>()).clamp(-0.3, 0.3));
+    let (fit, _) = &matched(fit, &agreements.collect::<Vec<_>>());
     let rough = forecast.capacity(fit, None, Precision::Coarse);
     if rough <= 0.0 {
         return Finding::without_rate(
