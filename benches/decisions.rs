@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use servetune::report::{Summary, compare, what_if};
 use servetune::store::{Folder, Run};
-use support::cases::{CASES, Case, winner};
+use support::cases::{CASES, Case, chosen_cases, winner};
 use support::gpu::Model;
 use support::{in_parallel, median, percent, setting};
 
@@ -53,8 +53,7 @@ fn tighter_budget() {
         "| Workload | Fresh run, req/s | What-if against it: median, worst | What-if against the truth | Fresh run against the truth | What-if's interval holds |"
     );
     println!("|---|---|---|---|---|---|");
-    let only = setting("CASE", usize::MAX);
-    for (_, case) in CASES.iter().enumerate().filter(|(index, _)| only == usize::MAX || only == *index) {
+    for (_, case) in chosen_cases() {
         let mut sweep = case.sweep(&[]);
         let mut slo = sweep.workloads.remove(0).slo;
         slo.limits.iter_mut().for_each(|limit| limit.max_ms *= 0.7);

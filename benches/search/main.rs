@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use servetune::domain::{Basis, mix};
 use servetune::stats::sample::mean;
-use support::cases::{CASES, Case, TIMED, server_s, winner};
+use support::cases::{CASES, Case, TIMED, chosen_cases, server_s, winner};
 use support::{in_parallel, median, percent, setting};
 
 const TRUTH_REQUESTS: usize = 200_000;
@@ -134,10 +134,8 @@ fn main() {
     if !support::is_benchmarking() {
         return;
     }
-    let (seeds, first_seed, only) =
-        (setting("SEEDS", 40), setting("FIRST_SEED", 0) as u64, setting("CASE", usize::MAX));
-    let cases: Vec<(usize, &Case)> =
-        CASES.iter().enumerate().filter(|(index, _)| only == usize::MAX || only == *index).collect();
+    let (seeds, first_seed) = (setting("SEEDS", 40), setting("FIRST_SEED", 0) as u64);
+    let cases = chosen_cases();
     let truths: Vec<Vec<f64>> = cases.iter().map(|(_, case)| truth(case, &[])).collect();
 
     println!(
@@ -193,7 +191,7 @@ fn main() {
         );
     }
 
-    if only >= CASES.len() && setting("EXTRAS", 1) > 0 {
+    if cases.len() != 1 && setting("EXTRAS", 1) > 0 {
         header("Without a twin (a server that hides its limits), and on a large space");
         for index in [0, 2, 3, 4] {
             let hidden =

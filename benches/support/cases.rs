@@ -12,6 +12,7 @@ use servetune::workload::Workload;
 use tempfile::TempDir;
 
 use super::gpu::{Gpu, LLAMA_8B, LLAMA_70B, Model, SLOW};
+use super::setting;
 
 #[derive(Clone, Copy)]
 pub struct Case {
@@ -181,4 +182,10 @@ pub fn server_s(run: &Run) -> f64 {
 pub fn winner(run: &Run) -> Option<(usize, &servetune::domain::Estimate)> {
     let index = *servetune::search::ranking(&run.sweep().candidates, &run.states, 0).first()?;
     Some((index, run.states[index].finding(0)?.ranked()?))
+}
+
+/// Every case with its index, or only the one whose index is in `CASE`.
+pub fn chosen_cases() -> Vec<(usize, &'static Case)> {
+    let only = setting("CASE", usize::MAX);
+    CASES.iter().enumerate().filter(|(index, _)| only == usize::MAX || only == *index).collect()
 }
