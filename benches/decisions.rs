@@ -50,9 +50,9 @@ fn gap(rate: f64, reference: f64) -> f64 {
 
 fn tighter_budget() {
     println!(
-        "| Workload | Fresh run, req/s | What-if against it: median, worst | What-if against the truth | Fresh run against the truth | What-if's interval holds |"
+        "| Workload | Fresh run, req/s | What-if against it: median, worst | What-if against the truth | Fresh run against the truth | What-if's interval holds | Fresh run's interval holds |"
     );
-    println!("|---|---|---|---|---|---|");
+    println!("|---|---|---|---|---|---|---|");
     for (_, case) in chosen_cases() {
         let mut sweep = case.sweep(&[]);
         let mut slo = sweep.workloads.remove(0).slo;
@@ -76,7 +76,7 @@ fn tighter_budget() {
         });
         let apart = || pairs.iter().map(|(derived, fresh)| gap(derived.0, fresh.0));
         println!(
-            "| {} | {:.3} | {:.1}%, {:.1}% | {:.1}% | {:.1}% | {:.0}% |",
+            "| {} | {:.3} | {:.1}%, {:.1}% | {:.1}% | {:.1}% | {:.0}% | {:.0}% |",
             case.name,
             median(pairs.iter().map(|(_, fresh)| fresh.0)),
             median(apart()),
@@ -84,6 +84,7 @@ fn tighter_budget() {
             median(pairs.iter().map(|(derived, _)| gap(derived.0, derived.1))),
             median(pairs.iter().map(|(_, fresh)| gap(fresh.0, fresh.1))),
             percent(pairs.iter().map(|(derived, _)| derived.2)),
+            percent(pairs.iter().map(|(_, fresh)| fresh.2)),
         );
     }
 }
