@@ -35,8 +35,12 @@ fn cost(scratch: &Scratch, program: &str, line: &str) -> Cost {
     let (before_s, began, mut peak_kb) = (cpu_s(), Instant::now(), 0);
     let mut running = scratch.launch(program, &shlex::split(line).unwrap());
     while running.is_alive() {
-        let status = procfs::process::Process::new(running.pid()).and_then(|process| process.status());
-        peak_kb = status.ok().and_then(|status| status.vmhwm).unwrap_or(peak_kb);
+        let status =
+            procfs::process::Process::new(running.pid()).and_then(|process| process.status());
+        peak_kb = status
+            .ok()
+            .and_then(|status| status.vmhwm)
+            .unwrap_or(peak_kb);
         std::thread::sleep(Duration::from_millis(20));
     }
     Cost {
@@ -48,15 +52,27 @@ fn cost(scratch: &Scratch, program: &str, line: &str) -> Cost {
 }
 
 fn requests(scratch: &Scratch, run: &str) -> f64 {
-    scratch.table(&format!("{run}/trials.csv")).iter().map(|trial| number(trial, "completed")).sum()
+    scratch
+        .table(&format!("{run}/trials.csv"))
+        .iter()
+        .map(|trial| number(trial, "completed"))
+        .sum()
 }
 
 fn slots() {
     let sets = "--set 'sweep={max-num-seqs: [1, 2, 3, 4], max-num-batched-tokens: [64, 128, 256, 512]}' --set server.args.sim-start-time=2";
     let [one, four] = ["0", "0, 1, 2, 3"].map(|gpus| {
-        cost(&Scratch::with(QUICK), BINARY, &format!("run sweep.yaml {sets} --set 'server.gpus=[{gpus}]'")).wall_s
+        cost(
+            &Scratch::with(QUICK),
+            BINARY,
+            &format!("run sweep.yaml {sets} --set 'server.gpus=[{gpus}]'"),
+        )
+        .wall_s
     });
-    println!("16 candidates: {one:.0} s on 1 slot, {four:.0} s on 4: {:.2} times as fast", one / four);
+    println!(
+        "16 candidates: {one:.0} s on 1 slot, {four:.0} s on 4: {:.2} times as fast",
+        one / four
+    );
 }
 
 fn memory() {
@@ -67,7 +83,10 @@ fn memory() {
             (1000..1030).collect::<Vec<_>>()
         ));
         let peak_mb = cost(&scratch, BINARY, "run sweep.yaml --out out").peak_mb;
-        println!("{candidates} candidates, {} requests: {peak_mb:.0} MB", requests(&scratch, "out"));
+        println!(
+            "{candidates} candidates, {} requests: {peak_mb:.0} MB",
+            requests(&scratch, "out")
+        );
     }
 }
 
@@ -79,13 +98,26 @@ fn report() {
         tokens: "512, 1024, 2048, 4096, 8192",
         ..CASES[0]
     };
-    let others =
-        ["sweep.kv-cache-dtype=[null, fp8]", "sweep.block-size=[16, 64]", "sweep.async-scheduling=[true, false]"];
-    let (_, dir) = case.run(0, &[&others[..], &["search.rates=[60, 80, 100, 120, 130, 140, 180]"]].concat());
+    let others = [
+        "sweep.kv-cache-dtype=[null, fp8]",
+        "sweep.block-size=[16, 64]",
+        "sweep.async-scheduling=[true, false]",
+    ];
+    let (_, dir) = case.run(
+        0,
+        &[
+            &others[..],
+            &["search.rates=[60, 80, 100, 120, 130, 140, 180]"],
+        ]
+        .concat(),
+    );
     let (scratch, dir) = (Scratch::new(), dir.path().display().to_string());
     let out = std::env::var("KEEP").unwrap_or("out".to_owned());
-    let [plain, what_if] = [format!("--out {out}"), "--slo p99-e2el=2s --out what-if".to_owned()]
-        .map(|options| cost(&scratch, BINARY, &format!("report {dir} {options}")).wall_s);
+    let [plain, what_if] = [
+        format!("--out {out}"),
+        "--slo p99-e2el=2s --out what-if".to_owned(),
+    ]
+    .map(|options| cost(&scratch, BINARY, &format!("report {dir} {options}")).wall_s);
     println!(
         "200 candidates, {} requests: {plain:.2} s, and {what_if:.2} s under another budget",
         requests(&scratch, &out)
@@ -94,38 +126,72 @@ fn report() {
 
 fn trace() {
     let scratch = Scratch::with("model: m\nworkload: {dataset: trace.csv}");
-    let mut file = std::io::BufWriter::new(std::fs::File::create(scratch.path("trace.csv")).unwrap());
-    writeln!(file, "Timestamp,Model,Request tokens,Response tokens,Log Type").unwrap();
+    let mut file =
+        std::io::BufWriter::new(std::fs::File::create(scratch.path("trace.csv")).unwrap());
+    writeln!(
+        file,
+        "Timestamp,Model,Request tokens,Response tokens,Log Type"
+    )
+    .unwrap();
     for row in 0..24_000_000 {
-        writeln!(file, "{row},ChatGPT,{},50,Conversation log entry", 100 + row % 900).unwrap();
+        writeln!(
+            file,
+            "{row},ChatGPT,{},50,Conversation log entry",
+            100 + row % 900
+        )
+        .unwrap();
     }
     file.flush().unwrap();
-    let Cost { ended, wall_s, peak_mb, .. } = cost(&scratch, BINARY, "plan sweep.yaml");
+    let Cost {
+        ended,
+        wall_s,
+        peak_mb,
+        ..
+    } = cost(&scratch, BINARY, "plan sweep.yaml");
     let gigabytes = scratch.path("trace.csv").metadata().unwrap().len() as f64 / 1e9;
     println!(
         "{gigabytes:.2} GB: {wall_s:.1} s, {peak_mb:.0} MB; {}",
-        ended.stdout.lines().find(|line| line.contains("dataset")).unwrap().trim()
+        ended
+            .stdout
+            .lines()
+            .find(|line| line.contains("dataset"))
+            .unwrap()
+            .trim()
     );
 }
 
 fn client() {
     let (scratch, [peer, tokenizer]) = (
         Scratch::new(),
-        ["PEER", "TOKENIZER"].map(|name| std::env::var(name).unwrap_or_else(|_| panic!("set {name}"))),
+        ["PEER", "TOKENIZER"]
+            .map(|name| std::env::var(name).unwrap_or_else(|_| panic!("set {name}"))),
     );
     let (_server, url) = scratch.simulator("--max-num-seqs 1024 --sim-speed 1.5");
     let common = format!(
         "--backend openai --model {tokenizer} --served-model-name m --dataset-name random --disable-tqdm --random-input-len 64"
     );
-    let load = format!("{common} --base-url {url} --random-output-len 256 --num-prompts 2048 --max-concurrency 1024");
+    let load = format!(
+        "{common} --base-url {url} --random-output-len 256 --num-prompts 2048 --max-concurrency 1024"
+    );
     let turn = |program: &str, command: &str| {
-        let Cost { ended, cpu_s, peak_mb, .. } = cost(&scratch, program, &format!("{command} {load}"));
+        let Cost {
+            ended,
+            cpu_s,
+            peak_mb,
+            ..
+        } = cost(&scratch, program, &format!("{command} {load}"));
         ended.says("524288");
         (cpu_s, peak_mb)
     };
-    let turns: Vec<_> = (0..3).map(|_| [turn(BINARY, "bench"), turn(&peer, "bench serve")]).collect();
-    let [ours, theirs] = [0, 1]
-        .map(|side| (median(turns.iter().map(|turn| turn[side].0)), median(turns.iter().map(|turn| turn[side].1))));
+    let turns: Vec<_> = (0..3)
+        .map(|_| [turn(BINARY, "bench"), turn(&peer, "bench serve")])
+        .collect();
+    let [ours, theirs] = [0, 1].map(|side| {
+        (
+            median(turns.iter().map(|turn| turn[side].0)),
+            median(turns.iter().map(|turn| turn[side].1)),
+        )
+    });
     println!(
         "1,024 streams: {:.2} s of CPU and {:.0} MB, against vllm-rs's {:.2} s and {:.0} MB: {:.2} and {:.2}",
         ours.0,
@@ -143,15 +209,34 @@ fn client() {
             "bench --json --base-url {url} --random-input-len 16 --random-output-len 4 --num-prompts 10000 --request-rate 1000"
         ),
     );
-    println!("send lag at 1,000 req/s: p99 {:.2} ms", paced.ended.json()["p99_send_lag_ms"].as_f64().unwrap());
+    println!(
+        "send lag at 1,000 req/s: p99 {:.2} ms",
+        paced.ended.json()["p99_send_lag_ms"].as_f64().unwrap()
+    );
     let (stand_in, began) = (StandIn::new(|_| None), Instant::now());
-    scratch.run(&format!("bench {common} --base-url {} --num-prompts 1000 --max-concurrency 4", stand_in.url)).exits(0);
-    println!("first measured request after {:.2} s", (stand_in.generations()[1].at - began).as_secs_f64());
-    let (_server, url) =
-        scratch.simulator("--max-num-seqs 10000 --max-num-batched-tokens 65536 --num-gpu-blocks-override 100000");
-    let many =
-        cost(&scratch, BINARY, &format!("bench {common} --base-url {url} --random-output-len 64 --num-prompts 10000"));
-    println!("10,000 streams: {:.1} µs of CPU a token, {:.0} MB", many.cpu_s / 0.64, many.peak_mb);
+    scratch
+        .run(&format!(
+            "bench {common} --base-url {} --num-prompts 1000 --max-concurrency 4",
+            stand_in.url
+        ))
+        .exits(0);
+    println!(
+        "first measured request after {:.2} s",
+        (stand_in.generations()[1].at - began).as_secs_f64()
+    );
+    let (_server, url) = scratch.simulator(
+        "--max-num-seqs 10000 --max-num-batched-tokens 65536 --num-gpu-blocks-override 100000",
+    );
+    let many = cost(
+        &scratch,
+        BINARY,
+        &format!("bench {common} --base-url {url} --random-output-len 64 --num-prompts 10000"),
+    );
+    println!(
+        "10,000 streams: {:.1} µs of CPU a token, {:.0} MB",
+        many.cpu_s / 0.64,
+        many.peak_mb
+    );
 }
 
 fn main() {

@@ -12,8 +12,7 @@ use servetune::workload::COMMON_WORDS;
 const BUDGET_MS: f64 = 600.0;
 
 const RANDOM: &str = "--dataset-name random --random-input-len 128 --random-output-len 16";
-const TEXT: &str =
-    "--dataset-name custom --dataset-path text.jsonl --custom-output-len 16 --skip-chat-template --ignore-eos";
+const TEXT: &str = "--dataset-name custom --dataset-path text.jsonl --custom-output-len 16 --skip-chat-template --ignore-eos";
 
 /// One load run by either client. `command` includes the dataset's flags.
 fn load(
@@ -29,7 +28,10 @@ fn load(
          --request-rate {rate} --num-prompts {requests} --seed {seed} --percentile-metrics ttft,tpot,e2el --metric-percentiles 90 --save-result --result-filename load.json",
         vllm::model()
     );
-    scratch.launch(program, &shlex::split(&line).unwrap()).wait().exits(0);
+    scratch
+        .launch(program, &shlex::split(&line).unwrap())
+        .wait()
+        .exits(0);
     let result = scratch.json("load.json");
     assert_eq!(result["completed"], requests);
     result
@@ -38,9 +40,20 @@ fn load(
 fn warm_server(scratch: &Scratch) -> (harness::Running, String) {
     let (server, url) = vllm::serve(
         scratch,
-        &format!("{} {} --max-num-seqs 16 --max-num-batched-tokens 512", vllm::model(), vllm::FLAGS),
+        &format!(
+            "{} {} --max-num-seqs 16 --max-num-batched-tokens 512",
+            vllm::model(),
+            vllm::FLAGS
+        ),
     );
-    load(scratch, &url, (BINARY, &format!("bench {RANDOM}")), 50.0, 200, 0);
+    load(
+        scratch,
+        &url,
+        (BINARY, &format!("bench {RANDOM}")),
+        50.0,
+        200,
+        0,
+    );
     (server, url)
 }
 
@@ -49,7 +62,10 @@ fn text_prompts(seed: usize) -> String {
     let words: Vec<&str> = COMMON_WORDS.split_whitespace().collect();
     let prompt = |row: usize| {
         let word = |place| words[mix(mix(seed as u64, row as u64), place) as usize % words.len()];
-        format!("{{\"prompt\": \"{}\"}}\n", (0..124).map(word).collect::<Vec<_>>().join(" "))
+        format!(
+            "{{\"prompt\": \"{}\"}}\n",
+            (0..124).map(word).collect::<Vec<_>>().join(" ")
+        )
     };
     (0..150).map(prompt).collect()
 }
@@ -61,7 +77,14 @@ fn agreement(dataset: &str) {
         .map(|seed| {
             scratch.write("text.jsonl", text_prompts(seed));
             [(BINARY, "bench"), (&program, "bench serve")].map(|(program, command)| {
-                load(&scratch, &url, (program, &format!("{command} {dataset}")), 10.0, 150, seed)
+                load(
+                    &scratch,
+                    &url,
+                    (program, &format!("{command} {dataset}")),
+                    10.0,
+                    150,
+                    seed,
+                )
             })
         })
         .collect();
@@ -70,7 +93,12 @@ fn agreement(dataset: &str) {
         let side = |side: usize| {
             turns
                 .iter()
-                .map(|turn| format!("{:.1}", turn[side][format!("median_{metric}_ms")].as_f64().unwrap()))
+                .map(|turn| {
+                    format!(
+                        "{:.1}",
+                        turn[side][format!("median_{metric}_ms")].as_f64().unwrap()
+                    )
+                })
                 .collect::<Vec<_>>()
                 .join(", ")
         };
@@ -79,7 +107,10 @@ fn agreement(dataset: &str) {
 }
 
 fn validation() {
-    let (scratch, program) = (vllm::scratch().set("VLLM_SERVER_DEV_MODE", 1), vllm::program());
+    let (scratch, program) = (
+        vllm::scratch().set("VLLM_SERVER_DEV_MODE", 1),
+        vllm::program(),
+    );
     let (_server, url) = warm_server(&scratch);
     let workload = "input-len: 128, output-len: 16, temperature: 0";
     scratch.write("sweep.yaml", format!("model: {}\nserver: {{url: '{url}', reset-cache: true}}\nworkload: {{{workload}}}\nslo: {{p90-e2el: {BUDGET_MS}}}", vllm::model()));
@@ -87,11 +118,26 @@ fn validation() {
         "| Sweep | Basis | `max_rate` | `recommended_rate` | p90 there, ms | p90 at 1.25 × `max_rate`, ms |\n|---|---|---|---|---|---|"
     );
     for seed in 1..=support::setting("SWEEPS", 5) {
-        eprint!("{}", scratch.run(&format!("run sweep.yaml --out {seed} --set search.seed={seed}")).exits(0).stderr);
+        eprint!(
+            "{}",
+            scratch
+                .run(&format!(
+                    "run sweep.yaml --out {seed} --set search.seed={seed}"
+                ))
+                .exits(0)
+                .stderr
+        );
         let row = &scratch.table(&format!("{seed}/results.csv"))[0];
         let (recommended, capacity) = (number(row, "recommended_rate"), number(row, "max_rate"));
         let p90 = |rate: f64, seed| {
-            load(&scratch, &url, (&program, &format!("bench serve {RANDOM}")), rate, 2000, seed)["p90_e2el_ms"]
+            load(
+                &scratch,
+                &url,
+                (&program, &format!("bench serve {RANDOM}")),
+                rate,
+                2000,
+                seed,
+            )["p90_e2el_ms"]
                 .as_f64()
                 .unwrap()
         };
@@ -105,5 +151,9 @@ fn validation() {
 }
 
 fn main() {
-    support::run_parts(&[("random", || agreement(RANDOM)), ("text", || agreement(TEXT)), ("validation", validation)]);
+    support::run_parts(&[
+        ("random", || agreement(RANDOM)),
+        ("text", || agreement(TEXT)),
+        ("validation", validation),
+    ]);
 }

@@ -46,13 +46,20 @@ fn truth(case: &Case, sets: &[&str]) -> Vec<f64> {
         .filter(u8::is_ascii_alphanumeric)
         .fold(0, |hash, byte| mix(hash, byte.into()));
     let path = format!("{}/truth-{key:016x}.json", env!("CARGO_TARGET_TMPDIR"));
-    std::fs::read(&path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_else(|| {
-        let rates = in_parallel(sweep.candidates.len(), |index| {
-            case.true_capacity(&sweep.candidates[index], &sweep.workloads[0].slo, TRUTH_REQUESTS)
-        });
-        std::fs::write(&path, serde_json::to_vec(&rates).unwrap()).unwrap();
-        rates
-    })
+    std::fs::read(&path)
+        .ok()
+        .and_then(|bytes| serde_json::from_slice(&bytes).ok())
+        .unwrap_or_else(|| {
+            let rates = in_parallel(sweep.candidates.len(), |index| {
+                case.true_capacity(
+                    &sweep.candidates[index],
+                    &sweep.workloads[0].slo,
+                    TRUTH_REQUESTS,
+                )
+            });
+            std::fs::write(&path, serde_json::to_vec(&rates).unwrap()).unwrap();
+            rates
+        })
 }
 
 fn score(case: &Case, truth: &[f64], seed: u64, sets: &[&str]) -> Score {
@@ -61,12 +68,23 @@ fn score(case: &Case, truth: &[f64], seed: u64, sets: &[&str]) -> Score {
     // This includes running the simulated GPU, so it overstates our own share.
     let computing_s = began.elapsed().as_secs_f64();
     let (index, estimate) = winner(&run).expect("every case has a winner");
-    let (low, high, actual) = (estimate.low.unwrap_or(0.0), estimate.high.unwrap_or(f64::INFINITY), truth[index]);
-    let recommended = run.states[index].confirmed(0).expect("the winner is confirmed");
+    let (low, high, actual) = (
+        estimate.low.unwrap_or(0.0),
+        estimate.high.unwrap_or(f64::INFINITY),
+        truth[index],
+    );
+    let recommended = run.states[index]
+        .confirmed(0)
+        .expect("the winner is confirmed");
     if setting("VERBOSE", 0) > 0 {
         let mut text = format!("seed {seed}, won by {}\n", run.sweep().candidates[index].id);
-        for ((candidate, state), actual) in
-            run.sweep().candidates.iter().zip(&run.states).zip(truth).filter(|((_, state), _)| state.starts > 0)
+        for ((candidate, state), actual) in run
+            .sweep()
+            .candidates
+            .iter()
+            .zip(&run.states)
+            .zip(truth)
+            .filter(|((_, state), _)| state.starts > 0)
         {
             let trials = state.trials.iter().map(|t| {
                 format!(
@@ -78,10 +96,18 @@ fn score(case: &Case, truth: &[f64], seed: u64, sets: &[&str]) -> Score {
             });
             let finding = state.finding(0).unwrap();
             let found = finding.estimate.as_ref().map(|e| {
-                format!("{:+.1}% ±{:.1}% {}", 100.0 * (e.rate / actual - 1.0), 164.5 * e.own_error, e.basis.name())
+                format!(
+                    "{:+.1}% ±{:.1}% {}",
+                    100.0 * (e.rate / actual - 1.0),
+                    164.5 * e.own_error,
+                    e.basis.name()
+                )
             });
-            let (id, status, trials) =
-                (&candidate.id, finding.status.name(), trials.skip(1).collect::<Vec<_>>().join(" "));
+            let (id, status, trials) = (
+                &candidate.id,
+                finding.status.name(),
+                trials.skip(1).collect::<Vec<_>>().join(" "),
+            );
             text += &format!(
                 "  {id:22} {actual:7.3} {status:6} {} {:.0} s | {trials} | {}\n",
                 found.unwrap_or_default(),
@@ -143,8 +169,18 @@ fn main() {
     );
     let mut script_s = Vec::new();
     for ((index, case), truth) in cases.iter().zip(&truths) {
-        let (place, best) = truth.iter().copied().enumerate().rev().max_by(|a, b| a.1.total_cmp(&b.1)).unwrap();
-        print!("| {} | {best:.3} req/s, {} |", case.name, case.sweep(&[]).candidates[place].id);
+        let (place, best) = truth
+            .iter()
+            .copied()
+            .enumerate()
+            .rev()
+            .max_by(|a, b| a.1.total_cmp(&b.1))
+            .unwrap();
+        print!(
+            "| {} | {best:.3} req/s, {} |",
+            case.name,
+            case.sweep(&[]).candidates[place].id
+        );
         if *index >= TIMED {
             println!(" | | | |");
             continue;
@@ -156,9 +192,11 @@ fn main() {
             " {:+.0}% | {:.0}% | {:.0}% | {:.0} min |",
             median(winners().map(|(index, rate)| 100.0 * (rate / truth[index] - 1.0))),
             percent(outcomes.iter().map(|outcome| outcome.winner.is_none())),
-            percent(
-                outcomes.iter().map(|outcome| outcome.winner.is_some_and(|(index, _)| truth[index] >= 0.97 * best))
-            ),
+            percent(outcomes.iter().map(|outcome| {
+                outcome
+                    .winner
+                    .is_some_and(|(index, _)| truth[index] >= 0.97 * best)
+            })),
             script_s[script_s.len() - 1] / 60.0
         );
     }
@@ -168,7 +206,12 @@ fn main() {
         let (mut all, mut ratios) = (Vec::new(), Vec::new());
         for (place, ((_, case), truth)) in cases.iter().zip(&truths).enumerate() {
             let scores = in_parallel(seeds, |seed| {
-                score(case, truth, first_seed + seed as u64, &[&format!("search.strategy={strategy}")])
+                score(
+                    case,
+                    truth,
+                    first_seed + seed as u64,
+                    &[&format!("search.strategy={strategy}")],
+                )
             });
             let seconds = mean(scores.iter().map(|score| score.server_s)).unwrap();
             let ratio = script_s.get(place).map(|script| seconds / script);
@@ -176,32 +219,53 @@ fn main() {
             row(
                 case.name,
                 &scores,
-                &format!("{:.0} min{}", seconds / 60.0, ratio.map_or(String::new(), |ratio| format!(" ({ratio:.2})"))),
+                &format!(
+                    "{:.0} min{}",
+                    seconds / 60.0,
+                    ratio.map_or(String::new(), |ratio| format!(" ({ratio:.2})"))
+                ),
             );
             all.extend(scores);
         }
         row(
             "**All**",
             &all,
-            &format!("({:.3})", mean(ratios.iter().map(|ratio| ratio.ln())).unwrap_or(f64::NAN).exp()),
+            &format!(
+                "({:.3})",
+                mean(ratios.iter().map(|ratio| ratio.ln()))
+                    .unwrap_or(f64::NAN)
+                    .exp()
+            ),
         );
         println!(
             "\nOwn computing, at most: {:.2}% of server time",
-            all.iter().map(|score| 100.0 * score.computing_s / score.server_s).fold(0.0, f64::max)
+            all.iter()
+                .map(|score| 100.0 * score.computing_s / score.server_s)
+                .fold(0.0, f64::max)
         );
     }
 
     if cases.len() != 1 && setting("EXTRAS", 1) > 0 {
         header("Without a twin (a server that hides its limits), and on a large space");
         for index in [0, 2, 3, 4] {
-            let hidden =
-                Case { model: support::gpu::Model { transparent: false, ..CASES[index].model }, ..CASES[index] };
+            let hidden = Case {
+                model: support::gpu::Model {
+                    transparent: false,
+                    ..CASES[index].model
+                },
+                ..CASES[index]
+            };
             let truth = truth(&CASES[index], &[]);
-            let scores = in_parallel(seeds, |seed| score(&hidden, &truth, first_seed + seed as u64, &[]));
+            let scores = in_parallel(seeds, |seed| {
+                score(&hidden, &truth, first_seed + seed as u64, &[])
+            });
             row(
                 &format!("{}, measured", hidden.name),
                 &scores,
-                &format!("{:.0} min", median(scores.iter().map(|score| score.server_s)) / 60.0),
+                &format!(
+                    "{:.0} min",
+                    median(scores.iter().map(|score| score.server_s)) / 60.0
+                ),
             );
         }
         let wide = Case {
@@ -211,13 +275,22 @@ fn main() {
             ..CASES[2]
         };
         let truth = truth(&wide, &[]);
-        let scores =
-            in_parallel(seeds, |seed| score(&wide, &truth, first_seed + seed as u64, &["search.strategy=guided"]));
+        let scores = in_parallel(seeds, |seed| {
+            score(
+                &wide,
+                &truth,
+                first_seed + seed as u64,
+                &["search.strategy=guided"],
+            )
+        });
         let most = scores.iter().map(|score| score.starts).fold(0.0, f64::max);
         row(
             wide.name,
             &scores,
-            &format!("{} started, at most {most}", median(scores.iter().map(|score| score.starts))),
+            &format!(
+                "{} started, at most {most}",
+                median(scores.iter().map(|score| score.starts))
+            ),
         );
     }
 }

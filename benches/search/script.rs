@@ -35,12 +35,19 @@ pub fn run(case: &Case, seed: u64) -> Outcome {
             Some((flat_out, flat_out))
         } else {
             rates.find_map(|rate| {
-                Some(measure(rate, 100, SLEEP_BEFORE_RUN_S)).filter(|run| run.0).map(|run| (run.1, rate))
+                Some(measure(rate, 100, SLEEP_BEFORE_RUN_S))
+                    .filter(|run| run.0)
+                    .map(|run| (run.1, rate))
             })
         };
-        if let Some((throughput, rate)) = found.filter(|(throughput, _)| best.is_none_or(|best| *throughput > best.0)) {
+        if let Some((throughput, rate)) =
+            found.filter(|(throughput, _)| best.is_none_or(|best| *throughput > best.0))
+        {
             best = Some((throughput, index, rate));
         }
     }
-    Outcome { winner: best.map(|(_, index, rate)| (index, rate)), server_s }
+    Outcome {
+        winner: best.map(|(_, index, rate)| (index, rate)),
+        server_s,
+    }
 }

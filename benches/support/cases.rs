@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use servetune::config::{self, Sweep};
-use servetune::domain::{Candidate, Load, Measurement, Metric, Purpose, Slo, Statistic, TrialPlan, mix};
+use servetune::domain::{
+    Candidate, Load, Measurement, Metric, Purpose, Slo, Statistic, TrialPlan, mix,
+};
 use servetune::sim::{Hardware, VirtualEngine};
 use servetune::stats::sample::{mean, quantile};
 use servetune::store::Run;
@@ -34,22 +36,47 @@ const fn case(
     seqs: &'static str,
     tokens: &'static str,
 ) -> Case {
-    Case { name, model, workload, slo, seqs, tokens }
+    Case {
+        name,
+        model,
+        workload,
+        slo,
+        seqs,
+        tokens,
+    }
 }
 
 /// The first `TIMED` are those that `auto_tune.sh` can express, and on which time is compared.
 pub const TIMED: usize = 6;
 pub const CASES: [Case; 9] = [
-    case("8B 1800/20", LLAMA_8B, "input-len: 1800, output-len: 20", "p99-e2el: 500ms", "128, 256", USUAL),
+    case(
+        "8B 1800/20",
+        LLAMA_8B,
+        "input-len: 1800, output-len: 20",
+        "p99-e2el: 500ms",
+        "128, 256",
+        USUAL,
+    ),
     case(
         "8B 1800/20 60%",
-        Model { knee: 1.3, eager_ms: 0.5, ..LLAMA_8B },
+        Model {
+            knee: 1.3,
+            eager_ms: 0.5,
+            ..LLAMA_8B
+        },
         "input-len: 1800, output-len: 20, cache-hit-pct: 60",
         "p99-e2el: 500ms",
         "128, 256",
         USUAL,
     ),
-    case("8B 512/256", LLAMA_8B, "input-len: 512, output-len: 256", "p99-e2el: 5s", "64, 128, 256", USUAL),
+    case(
+        "8B 512/256",
+        LLAMA_8B,
+        "input-len: 512, output-len: 256",
+        "p99-e2el: 5s",
+        "64, 128, 256",
+        USUAL,
+    ),
     case(
         "8B 128/32",
         LLAMA_8B,
@@ -76,7 +103,10 @@ pub const CASES: [Case; 9] = [
     ),
     case(
         "KV-limited",
-        Model { kv_tokens: 48_000, ..LLAMA_8B },
+        Model {
+            kv_tokens: 48_000,
+            ..LLAMA_8B
+        },
         "input-len: 2000, output-len: 300",
         "p99-e2el: 8s",
         "16, 32, 128",
@@ -84,7 +114,10 @@ pub const CASES: [Case; 9] = [
     ),
     case(
         "mixed, speculative",
-        Model { acceptance: 0.6, ..LLAMA_8B },
+        Model {
+            acceptance: 0.6,
+            ..LLAMA_8B
+        },
         "input-len: 100-3000, output-len: 20-400",
         "p95-e2el: 4s",
         "32, 64, 128",
@@ -103,7 +136,13 @@ pub const CASES: [Case; 9] = [
 impl Case {
     /// `sets` are as for `--set`.
     pub fn sweep(&self, sets: &[&str]) -> Sweep {
-        let Case { workload, slo, seqs, tokens, .. } = self;
+        let Case {
+            workload,
+            slo,
+            seqs,
+            tokens,
+            ..
+        } = self;
         let yaml = format!(
             "model: m\nserver: {{simulate: h100-8b}}\nworkload: {{{workload}}}\nslo: {{{slo}}}\n\
              sweep: {{max-num-seqs: [{seqs}], max-num-batched-tokens: [{tokens}]}}"
@@ -122,7 +161,13 @@ impl Case {
     pub fn run(&self, seed: u64, sets: &[&str]) -> (Run, TempDir) {
         let (dir, seeded) = (TempDir::new().unwrap(), format!("search.seed={seed}"));
         let sweep = self.sweep(&[&[seeded.as_str()], sets].concat());
-        (rehearse(sweep, dir.path(), |server| Gpu::new(self.model, mix(seed, server))).unwrap(), dir)
+        (
+            rehearse(sweep, dir.path(), |server| {
+                Gpu::new(self.model, mix(seed, server))
+            })
+            .unwrap(),
+            dir,
+        )
     }
 
     pub fn workload(&self) -> Workload {
@@ -130,13 +175,29 @@ impl Case {
     }
 
     /// Sends exactly `requests` requests to a fresh server.
-    pub fn load(&self, candidate: &Candidate, load: Load, requests: usize, seed: u64) -> Measurement {
-        let mut gpu = Gpu::new(Model { start_noise: 0.0, ..self.model }, seed);
+    pub fn load(
+        &self,
+        candidate: &Candidate,
+        load: Load,
+        requests: usize,
+        seed: u64,
+    ) -> Measurement {
+        let mut gpu = Gpu::new(
+            Model {
+                start_noise: 0.0,
+                ..self.model
+            },
+            seed,
+        );
         let limits = gpu.start(candidate).unwrap().1;
         let plan = TrialPlan::counted(0, Purpose::Decide, load, seed, requests);
         // A queue this long will never clear, and running on would only take time.
-        let hopeless = |so_far: &Measurement| requests > 5000 && so_far.records.len() - so_far.completed > 3000;
-        VirtualEngine::run(&mut gpu, limits, &self.workload(), &plan, &mut |so_far| hopeless(so_far))
+        let hopeless = |so_far: &Measurement| {
+            requests > 5000 && so_far.records.len() - so_far.completed > 3000
+        };
+        VirtualEngine::run(&mut gpu, limits, &self.workload(), &plan, &mut |so_far| {
+            hopeless(so_far)
+        })
     }
 
     /// The highest rate at which `requests` requests meet the budget and leave no backlog. It uses none of the
@@ -144,28 +205,39 @@ impl Case {
     pub fn true_capacity(&self, candidate: &Candidate, slo: &Slo, requests: usize) -> f64 {
         let meets = |rate: f64, requests: usize| {
             let measurement = self.load(candidate, Load::Rate(rate), requests, 99);
-            let keeps_up =
-                measurement.completed == requests && measurement.elapsed_s < requests as f64 / rate * 1.01 + 60.0;
+            let keeps_up = measurement.completed == requests
+                && measurement.elapsed_s < requests as f64 / rate * 1.01 + 60.0;
             keeps_up
-                && slo
-                    .limits
-                    .iter()
-                    .all(|limit| statistic(&measurement, limit.metric, limit.statistic) <= limit.max_s())
+                && slo.limits.iter().all(|limit| {
+                    statistic(&measurement, limit.metric, limit.statistic) <= limit.max_s()
+                })
         };
         let bisect = |(mut low, mut high): (f64, f64), requests: usize, steps: usize| {
             for _ in 0..steps {
                 let middle = (low * high).sqrt();
-                *(if meets(middle, requests) { &mut low } else { &mut high }) = middle;
+                *(if meets(middle, requests) {
+                    &mut low
+                } else {
+                    &mut high
+                }) = middle;
             }
             (low * high).sqrt()
         };
         let rough = bisect((0.01, 10_000.0), 10_000, 9);
-        if rough < 0.02 { 0.0 } else { bisect((rough / 1.2, rough * 1.2), requests, 7) }
+        if rough < 0.02 {
+            0.0
+        } else {
+            bisect((rough / 1.2, rough * 1.2), requests, 7)
+        }
     }
 }
 
 pub fn statistic(measurement: &Measurement, metric: Metric, statistic: Statistic) -> f64 {
-    let mut values: Vec<f32> = measurement.records.iter().filter_map(|record| record.value(metric)).collect();
+    let mut values: Vec<f32> = measurement
+        .records
+        .iter()
+        .filter_map(|record| record.value(metric))
+        .collect();
     match statistic {
         Statistic::Mean => mean(values.into_iter().map(f64::from)),
         Statistic::Percentile(percent) => quantile(&mut values, percent / 100.0),
@@ -187,5 +259,9 @@ pub fn winner(run: &Run) -> Option<(usize, &servetune::domain::Estimate)> {
 /// Every case with its index, or only the one whose index is in `CASE`.
 pub fn chosen_cases() -> Vec<(usize, &'static Case)> {
     let only = setting("CASE", usize::MAX);
-    CASES.iter().enumerate().filter(|(index, _)| only == usize::MAX || only == *index).collect()
+    CASES
+        .iter()
+        .enumerate()
+        .filter(|(index, _)| only == usize::MAX || only == *index)
+        .collect()
 }

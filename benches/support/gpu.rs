@@ -87,7 +87,12 @@ pub struct Gpu {
 
 impl Gpu {
     pub fn new(model: Model, seed: u64) -> Gpu {
-        Gpu { model, largest_graph: 0, speed: 1.0, rng: ChaCha8Rng::seed_from_u64(seed) }
+        Gpu {
+            model,
+            largest_graph: 0,
+            speed: 1.0,
+            rng: ChaCha8Rng::seed_from_u64(seed),
+        }
     }
 
     fn noise(&mut self, deviation: f64) -> f64 {
@@ -99,20 +104,47 @@ impl Hardware for Gpu {
     fn start(&mut self, candidate: &Candidate) -> Result<(f64, EngineLimits), Fault> {
         let limit = |flag, default| candidate.number(flag).unwrap_or(default) as u32;
         let (max_seqs, max_tokens) = (limit(flags::MAX_SEQS, 256), limit(flags::MAX_TOKENS, 2048));
-        let drafts = if self.model.acceptance > 0.0 { DRAFTS } else { 0 };
+        let drafts = if self.model.acceptance > 0.0 {
+            DRAFTS
+        } else {
+            0
+        };
         self.largest_graph = (2 * max_seqs * (1 + drafts)).min(512).min(max_tokens);
         // A flag that the twin knows nothing about.
-        let tuned = if candidate.flags.get("kv-cache-dtype").is_some_and(|dtype| dtype == "fp8") { 0.9 } else { 1.0 };
-        self.speed =
-            tuned * self.model.slowdown * self.noise(self.model.start_noise) / f64::from(candidate.gpus()).powf(0.7);
+        let tuned = if candidate
+            .flags
+            .get("kv-cache-dtype")
+            .is_some_and(|dtype| dtype == "fp8")
+        {
+            0.9
+        } else {
+            1.0
+        };
+        self.speed = tuned * self.model.slowdown * self.noise(self.model.start_noise)
+            / f64::from(candidate.gpus()).powf(0.7);
         // Buffers for larger limits come out of the KV cache.
-        let kv_tokens = self.model.kv_tokens - (self.model.kv_tokens / 4).min(u64::from(max_tokens + 4 * max_seqs));
-        Ok((self.model.start_s, EngineLimits { max_seqs, max_tokens, kv_tokens: Some(kv_tokens), block_size: 64 }))
+        let kv_tokens = self.model.kv_tokens
+            - (self.model.kv_tokens / 4).min(u64::from(max_tokens + 4 * max_seqs));
+        Ok((
+            self.model.start_s,
+            EngineLimits {
+                max_seqs,
+                max_tokens,
+                kv_tokens: Some(kv_tokens),
+                block_size: 64,
+            },
+        ))
     }
 
     fn step_s(&mut self, batch: &Batch) -> f64 {
         let model = self.model;
-        let tokens = batch.prefill_tokens + batch.decodes * if model.acceptance > 0.0 { 1 + DRAFTS } else { 1 };
+        let tokens = batch.prefill_tokens
+            + batch.decodes
+                * if model.acceptance > 0.0 {
+                    1 + DRAFTS
+                } else {
+                    1
+                };
         let graphed = tokens <= self.largest_graph;
         let padded = match tokens {
             _ if !graphed => tokens.next_multiple_of(128),
@@ -120,8 +152,9 @@ impl Hardware for Gpu {
             5..=256 => tokens.next_multiple_of(8),
             _ => tokens.next_multiple_of(16),
         };
-        let roofline = (model.weights_ms.powf(model.knee) + (model.per_token_ms * f64::from(padded)).powf(model.knee))
-            .powf(1.0 / model.knee);
+        let roofline = (model.weights_ms.powf(model.knee)
+            + (model.per_token_ms * f64::from(padded)).powf(model.knee))
+        .powf(1.0 / model.knee);
         let attention = model.per_context_token_ms * batch.context_tokens as f64
             + model.per_attention_pair_ms * batch.attention_pairs as f64;
         let ms = roofline
@@ -139,7 +172,13 @@ impl Hardware for Gpu {
 
     fn accepted_tokens(&mut self) -> u32 {
         let chance = self.model.acceptance;
-        1 + if chance > 0.0 { (0..DRAFTS).take_while(|_| self.rng.random::<f64>() < chance).count() as u32 } else { 0 }
+        1 + if chance > 0.0 {
+            (0..DRAFTS)
+                .take_while(|_| self.rng.random::<f64>() < chance)
+                .count() as u32
+        } else {
+            0
+        }
     }
 
     fn is_transparent(&self) -> bool {

@@ -10,12 +10,15 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 /// Maps `0..count` on every core.
 pub fn in_parallel<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
     let (next, done) = (AtomicUsize::new(0), Mutex::new(Vec::new()));
-    let threads = setting("THREADS", std::thread::available_parallelism().map_or(1, usize::from));
+    let threads = setting(
+        "THREADS",
+        std::thread::available_parallelism().map_or(1, usize::from),
+    );
     std::thread::scope(|scope| {
         for _ in 0..threads {
             scope.spawn(|| {
-                for index in
-                    std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|index| *index < count)
+                for index in std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
+                    .take_while(|index| *index < count)
                 {
                     let result = work(index);
                     done.lock().unwrap().push((index, result));
@@ -30,7 +33,10 @@ pub fn in_parallel<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> V
 
 /// A number from the environment, for shorter or longer runs.
 pub fn setting(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
+    std::env::var(name)
+        .ok()
+        .and_then(|value| value.parse().ok())
+        .unwrap_or(default)
 }
 
 pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
@@ -49,10 +55,13 @@ pub fn is_benchmarking() -> bool {
 
 /// Runs the parts that the command line names, or all of them.
 pub fn run_parts(parts: &[(&str, fn())]) {
-    let named: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    for (name, part) in
-        parts.iter().filter(|(name, _)| is_benchmarking() && (named.is_empty() || named.iter().any(|it| it == name)))
-    {
+    let named: Vec<String> = std::env::args()
+        .skip(1)
+        .filter(|argument| !argument.starts_with('-'))
+        .collect();
+    for (name, part) in parts.iter().filter(|(name, _)| {
+        is_benchmarking() && (named.is_empty() || named.iter().any(|it| it == name))
+    }) {
         println!("\n{name}\n");
         part();
     }

@@ -42,12 +42,32 @@ struct Tuned {
     result: String,
 }
 
-async fn tune(variables: &Variables, sets: &[String], stop: &Stop, json: bool) -> Result<Tuned, Failure> {
+async fn tune(
+    variables: &Variables,
+    sets: &[String],
+    stop: &Stop,
+    json: bool,
+) -> Result<Tuned, Failure> {
     let here = std::env::current_dir().context("cannot read the current folder")?;
-    let sweep = config::parse(&variables.sweep_file()?, "the sweep from the variables", "auto-tune", &here, sets)?;
+    let sweep = config::parse(
+        &variables.sweep_file()?,
+        "the sweep from the variables",
+        "auto-tune",
+        &here,
+        sets,
+    )?;
     let checked = Checked::new(sweep).await?;
-    let parent: PathBuf = here.join(variables.get("BASE")).join("auto-benchmark").components().collect();
-    let folder = fresh_folder(&parent, &jiff::ZonedDateTime::now().strftime("%Y_%m_%d_%H_%M").to_string())?;
+    let parent: PathBuf = here
+        .join(variables.get("BASE"))
+        .join("auto-benchmark")
+        .components()
+        .collect();
+    let folder = fresh_folder(
+        &parent,
+        &jiff::ZonedDateTime::now()
+            .strftime("%Y_%m_%d_%H_%M")
+            .to_string(),
+    )?;
     let result_file = folder.path.join("result.txt");
     let announcement = format!("RESULT_FILE={}", result_file.display());
     if json {
@@ -56,17 +76,35 @@ async fn tune(variables: &Variables, sets: &[String], stop: &Stop, json: bool) -
         console::result(announcement).map(drop)?
     }
     let (exit, run) = checked.begin(folder)?.see_through(stop, json).await;
-    Ok(Tuned { exit, result: result_text(&Summary::of(&run)), folder: run.folder.path })
+    Ok(Tuned {
+        exit,
+        result: result_text(&Summary::of(&run)),
+        folder: run.folder.path,
+    })
 }
 
 fn upload(folder: &Path, destination: &str) -> anyhow::Result<()> {
-    let command = duct::cmd!("gcloud", "storage", "rsync", "--recursive", folder, destination);
-    command.stdin_null().stdout_to_stderr().run().map(drop).with_context(|| format!("cannot upload to {destination}"))
+    let command = duct::cmd!(
+        "gcloud",
+        "storage",
+        "rsync",
+        "--recursive",
+        folder,
+        destination
+    );
+    command
+        .stdin_null()
+        .stdout_to_stderr()
+        .run()
+        .map(drop)
+        .with_context(|| format!("cannot upload to {destination}"))
 }
 
 pub async fn auto_tune(arguments: Arguments, json: bool) -> Outcome {
     let (defaults, stop) = (Variables::from_environment(), signals::listen()?);
-    let Some(path) = &arguments.batch else { return Ok(tune(&defaults, &arguments.set, &stop, json).await?.exit) };
+    let Some(path) = &arguments.batch else {
+        return Ok(tune(&defaults, &arguments.set, &stop, json).await?.exit);
+    };
     let mut entries = read_batch(path)?;
     if arguments.upload.is_some() {
         duct::cmd!("gcloud", "--version")
@@ -78,30 +116,47 @@ pub async fn auto_tune(arguments: Arguments, json: bool) -> Outcome {
             .context("uploading needs `gcloud` on PATH")?;
     }
     // Through a link, the file itself is replaced.
-    let (path, mut exit) =
-        (path.canonicalize().with_context(|| format!("cannot read {}", path.display()))?, Exit::SUCCESS);
+    let (path, mut exit) = (
+        path.canonicalize()
+            .with_context(|| format!("cannot read {}", path.display()))?,
+        Exit::SUCCESS,
+    );
     for index in 0..entries.len() {
         console::note(format!("entry {} of {}", index + 1, entries.len()));
-        let tuned = async { tune(&defaults.with_entry(&entries[index])?, &arguments.set, &stop, json).await };
+        let tuned = async {
+            tune(
+                &defaults.with_entry(&entries[index])?,
+                &arguments.set,
+                &stop,
+                json,
+            )
+            .await
+        };
         let tuned = tuned.await.map_err(Failure::show).ok();
         if let Some(number) = stop.signal() {
             return Ok(Exit::signal(number));
         }
         // For the script, a run in which nothing meets the budget has succeeded.
-        let succeeded = tuned.as_ref().is_some_and(|tuned| ![Exit::UNABLE, Exit::BAD_INPUT].contains(&tuned.exit));
+        let succeeded = tuned
+            .as_ref()
+            .is_some_and(|tuned| ![Exit::UNABLE, Exit::BAD_INPUT].contains(&tuned.exit));
         let run_id = tuned
             .as_ref()
             .and_then(|tuned| tuned.folder.file_name())
             .unwrap_or_default()
             .to_string_lossy()
             .into_owned();
-        let uploaded = arguments.upload.as_ref().zip(tuned.as_ref()).and_then(|(bucket, tuned)| {
-            let destination = format!("{}/{run_id}", bucket.trim_end_matches('/'));
-            upload(&tuned.folder, &destination)
-                .inspect_err(|error| console::warn(format!("{error:#}")))
-                .ok()
-                .map(|()| destination)
-        });
+        let uploaded = arguments
+            .upload
+            .as_ref()
+            .zip(tuned.as_ref())
+            .and_then(|(bucket, tuned)| {
+                let destination = format!("{}/{run_id}", bucket.trim_end_matches('/'));
+                upload(&tuned.folder, &destination)
+                    .inspect_err(|error| console::warn(format!("{error:#}")))
+                    .ok()
+                    .map(|()| destination)
+            });
         let outcome = [
             run_id,
             if succeeded { "SUCCESS" } else { "FAILURE" }.to_owned(),
@@ -109,10 +164,15 @@ pub async fn auto_tune(arguments: Arguments, json: bool) -> Outcome {
         ];
         entries[index].retain(|key, _| !RESULT_KEYS.contains(&key.as_str()));
         entries[index].extend(
-            RESULT_KEYS.into_iter().map(str::to_owned).zip(outcome.into_iter().chain(uploaded).map(Value::from)),
+            RESULT_KEYS
+                .into_iter()
+                .map(str::to_owned)
+                .zip(outcome.into_iter().chain(uploaded).map(Value::from)),
         );
-        write_atomically(&path, true, |file| Ok(writeln!(file, "{:#}", serde_json::json!(entries))?))
-            .map_err(Failure::unable)?;
+        write_atomically(&path, true, |file| {
+            Ok(writeln!(file, "{:#}", serde_json::json!(entries))?)
+        })
+        .map_err(Failure::unable)?;
         exit = if succeeded { exit } else { Exit::UNABLE };
     }
     Ok(exit)

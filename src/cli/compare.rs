@@ -33,15 +33,31 @@ pub struct HistoryArguments {
 }
 
 pub fn threshold(text: &str) -> Result<f64, String> {
-    units::share(text, 0.01..=0.9)
-        .and_then(|share| if share < 1.0 { Ok(share) } else { Err("expected less than 100%".to_owned()) })
+    units::share(text, 0.01..=0.9).and_then(|share| {
+        if share < 1.0 {
+            Ok(share)
+        } else {
+            Err("expected less than 100%".to_owned())
+        }
+    })
 }
 
 pub fn compare(arguments: Arguments, json: bool) -> Outcome {
-    let (old, new) = (Run::read(Folder::at(arguments.old))?, Run::read(Folder::at(arguments.new))?);
+    let (old, new) = (
+        Run::read(Folder::at(arguments.old))?,
+        Run::read(Folder::at(arguments.new))?,
+    );
     let comparison = report::compare(&Summary::of(&old), &Summary::of(&new), arguments.threshold)?;
-    console::result(if json { format!("{:#}", serde_json::json!(comparison)) } else { comparison.to_string() })?;
-    Ok(if comparison.regression { Exit::REGRESSION } else { Exit::SUCCESS })
+    console::result(if json {
+        format!("{:#}", serde_json::json!(comparison))
+    } else {
+        comparison.to_string()
+    })?;
+    Ok(if comparison.regression {
+        Exit::REGRESSION
+    } else {
+        Exit::SUCCESS
+    })
 }
 
 pub fn history(arguments: HistoryArguments, json: bool) -> Outcome {
@@ -49,6 +65,13 @@ pub fn history(arguments: HistoryArguments, json: bool) -> Outcome {
     history.warnings.iter().for_each(console::warn);
     let out = arguments.out.unwrap_or(arguments.folder);
     history.write(&out).map_err(Failure::unable)?;
-    console::note(format!("wrote history.csv, history.svg and history.png in {}", out.display()));
-    console::result(if json { format!("{:#}", serde_json::json!(history.rows)) } else { history.table() })
+    console::note(format!(
+        "wrote history.csv, history.svg and history.png in {}",
+        out.display()
+    ));
+    console::result(if json {
+        format!("{:#}", serde_json::json!(history.rows))
+    } else {
+        history.table()
+    })
 }

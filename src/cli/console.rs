@@ -7,14 +7,15 @@ use super::exit::{Exit, Failure, Outcome};
 
 /// Without the control characters by which someone else's text could command a terminal.
 pub fn harmless(text: impl Display) -> String {
-    text.to_string().replace(|c: char| c.is_control() && !"\n\t".contains(c), "\u{fffd}")
+    text.to_string()
+        .replace(|c: char| c.is_control() && !"\n\t".contains(c), "\u{fffd}")
 }
 
 pub fn result(text: impl Display) -> Outcome {
     match writeln!(std::io::stdout(), "{}", harmless(text).trim_end()) {
-        Err(error) if error.kind() == ErrorKind::StorageFull => {
-            Err(Failure::unable(anyhow::Error::from(error).context("cannot write the result")))
-        }
+        Err(error) if error.kind() == ErrorKind::StorageFull => Err(Failure::unable(
+            anyhow::Error::from(error).context("cannot write the result"),
+        )),
         _ => Ok(Exit::SUCCESS),
     }
 }

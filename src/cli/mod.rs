@@ -101,7 +101,12 @@ Example:
   servetune sim serve my-model --port 8000 --max-num-seqs 128")]
     Serve {
         /// The model's name, and flags as for `vllm serve`
-        #[arg(value_name = "MODEL [FLAGS]", required = true, allow_hyphen_values = true, trailing_var_arg = true)]
+        #[arg(
+            value_name = "MODEL [FLAGS]",
+            required = true,
+            allow_hyphen_values = true,
+            trailing_var_arg = true
+        )]
         words: Vec<String>,
     },
 }
@@ -111,16 +116,20 @@ pub fn main() -> ExitCode {
         .unwrap_or_else(|error| bench::explain(error).exit());
     let outcome = match arguments.command {
         // The guardian blocks its signals before any other thread exists.
-        Command::Guard => crate::server::guardian::run().map(|()| Exit::SUCCESS).map_err(Failure::unable),
+        Command::Guard => crate::server::guardian::run()
+            .map(|()| Exit::SUCCESS)
+            .map_err(Failure::unable),
         command => {
-            tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Failure::unable).and_then(
-                |runtime| {
+            tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()
+                .map_err(Failure::unable)
+                .and_then(|runtime| {
                     let outcome = runtime.block_on(dispatch(command, arguments.json));
                     // A fit that a signal cut short may still be running, and nobody needs it.
                     runtime.shutdown_background();
                     outcome
-                },
-            )
+                })
         }
     };
     ExitCode::from(outcome.unwrap_or_else(Failure::show).0)
@@ -150,7 +159,8 @@ async fn dispatch(command: Command, json: bool) -> Outcome {
         }
         Command::Work { dir, id } => {
             let (stop, progress) = (signals::listen()?, progress::Progress::new());
-            let job = crate::tune::run_submitted_job(Folder::at(dir), &id, stop, progress.observer());
+            let job =
+                crate::tune::run_submitted_job(Folder::at(dir), &id, stop, progress.observer());
             job.await.map(|()| Exit::SUCCESS).map_err(Failure::unable)
         }
         Command::Guard => unreachable!("the guardian runs without a runtime"),

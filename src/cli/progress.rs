@@ -33,7 +33,9 @@ fn trial_line(trial: &Trial) -> String {
         Some((key, strain)) if !judgement.erring && strain < 1e3 => {
             format!(", {key} at {:.0}% of its limit", 100.0 * strain)
         }
-        _ if trial.completed > 0 => format!(", {} req/s answered", text::figure(judgement.throughput)),
+        _ if trial.completed > 0 => {
+            format!(", {} req/s answered", text::figure(judgement.throughput))
+        }
         _ => String::new(),
     };
     let note = trial
@@ -41,7 +43,10 @@ fn trial_line(trial: &Trial) -> String {
         .as_ref()
         .filter(|_| trial.plan.purpose != Purpose::Alone || trial.failed > 0)
         .map(|note| format!("; {note}"));
-    let (verdict, requests) = (judgement.verdict.name(), text::count(trial.completed, "request"));
+    let (verdict, requests) = (
+        judgement.verdict.name(),
+        text::count(trial.completed, "request"),
+    );
     format!(
         "{load}: {verdict}{figure} ({requests} in {}{})",
         text::duration(trial.duration_s),
@@ -51,19 +56,32 @@ fn trial_line(trial: &Trial) -> String {
 
 fn event_line(event: &Event) -> Option<String> {
     Some(match event {
-        Event::Starting { memory_utilization: Some(share) } => format!("starting at gpu-memory-utilization {share}"),
+        Event::Starting {
+            memory_utilization: Some(share),
+        } => format!("starting at gpu-memory-utilization {share}"),
         Event::Starting { .. } => "starting".to_owned(),
         Event::Ready { info, startup_s } => {
             format!(
                 "ready after {}{}",
                 text::duration(*startup_s),
-                info.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default()
+                info.host
+                    .as_ref()
+                    .map(|host| format!(" on {host}"))
+                    .unwrap_or_default()
             )
         }
         Event::Trial { trial } => trial_line(trial),
         Event::Found { finding, .. } => {
-            let rate = finding.estimate.as_ref().map(|estimate| format!(", {} req/s", text::figure(estimate.rate)));
-            format!("{}{} ({})", finding.status.name(), rate.unwrap_or_default(), finding.notes.join("; "))
+            let rate = finding
+                .estimate
+                .as_ref()
+                .map(|estimate| format!(", {} req/s", text::figure(estimate.rate)));
+            format!(
+                "{}{} ({})",
+                finding.status.name(),
+                rate.unwrap_or_default(),
+                finding.notes.join("; ")
+            )
         }
         Event::Confirmed { rate, .. } => format!("confirmed at {} req/s", text::figure(*rate)),
         Event::Fault { fault } => fault.message.clone(),
@@ -76,8 +94,15 @@ fn event_line(event: &Event) -> Option<String> {
 impl Progress {
     pub fn new() -> Rc<Progress> {
         let bars = MultiProgress::new();
-        let overall = bars.add(ProgressBar::new(0).with_style(bar_style("{bar:30} {pos}/{len} candidates, {elapsed}")));
-        Rc::new(Progress { bars, overall, by_candidate: RefCell::default(), warned: RefCell::default() })
+        let overall = bars.add(
+            ProgressBar::new(0).with_style(bar_style("{bar:30} {pos}/{len} candidates, {elapsed}")),
+        );
+        Rc::new(Progress {
+            bars,
+            overall,
+            by_candidate: RefCell::default(),
+            warned: RefCell::default(),
+        })
     }
 
     pub fn observer(self: &Rc<Self>) -> Box<dyn Fn(Update)> {
@@ -86,8 +111,12 @@ impl Progress {
     }
 
     fn line(&self, text: &str) {
-        self.bars
-            .suspend(|| console::note(format!("{} {text}", jiff::ZonedDateTime::now().strftime("%Y-%m-%d %H:%M:%S"))));
+        self.bars.suspend(|| {
+            console::note(format!(
+                "{} {text}",
+                jiff::ZonedDateTime::now().strftime("%Y-%m-%d %H:%M:%S")
+            ))
+        });
     }
 
     /// Each warning is shown once, whatever its figures.
@@ -98,14 +127,19 @@ impl Progress {
     }
 
     pub fn clear(&self) {
-        self.by_candidate.take().into_values().chain([self.overall.clone()]).for_each(|bar| bar.finish_and_clear());
+        self.by_candidate
+            .take()
+            .into_values()
+            .chain([self.overall.clone()])
+            .for_each(|bar| bar.finish_and_clear());
     }
 
     fn activity(&self, id: &str, template: &str, what: String) {
         let mut by_candidate = self.by_candidate.borrow_mut();
-        let bar = by_candidate
-            .entry(id.to_owned())
-            .or_insert_with(|| self.bars.add(ProgressBar::no_length().with_prefix(id.to_owned())));
+        let bar = by_candidate.entry(id.to_owned()).or_insert_with(|| {
+            self.bars
+                .add(ProgressBar::no_length().with_prefix(id.to_owned()))
+        });
         bar.set_style(bar_style(template));
         bar.reset();
         bar.set_message(what);
@@ -122,21 +156,29 @@ impl Progress {
                     Event::Warning { text } => self.warn(text),
                     Event::Starting { .. } => self.activity(id, WAITING, "starting".to_owned()),
                     Event::Ready { .. } => self.activity(id, WAITING, "warming up".to_owned()),
-                    Event::Stopped { .. } => {
-                        self.by_candidate.borrow_mut().remove(id).iter().for_each(ProgressBar::finish_and_clear)
-                    }
+                    Event::Stopped { .. } => self
+                        .by_candidate
+                        .borrow_mut()
+                        .remove(id)
+                        .iter()
+                        .for_each(ProgressBar::finish_and_clear),
                     _ => {}
                 }
-                event_line(event).iter().for_each(|line| self.line(&format!("{id}: {line}")));
+                event_line(event)
+                    .iter()
+                    .for_each(|line| self.line(&format!("{id}: {line}")));
             }
             Update::TrialBegan(id, plan) => self.activity(
                 id,
                 "{spinner} {prefix}: {msg}, {pos} requests completed, {elapsed}",
                 plan.load.to_string(),
             ),
-            Update::Completed(id, count) => {
-                self.by_candidate.borrow().get(id).iter().for_each(|bar| bar.set_position(count as u64))
-            }
+            Update::Completed(id, count) => self
+                .by_candidate
+                .borrow()
+                .get(id)
+                .iter()
+                .for_each(|bar| bar.set_position(count as u64)),
             Update::Overall(done, all) => {
                 self.overall.set_length(all as u64);
                 self.overall.set_position(done as u64);

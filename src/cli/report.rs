@@ -28,26 +28,42 @@ pub struct Arguments {
 pub fn report(arguments: Arguments, json: bool) -> Outcome {
     let mut run = Run::read(Folder::at(&arguments.dir))?;
     let workloads = &run.sweep().workloads;
-    let budgets =
-        workloads.iter().map(|workload| override_slo(&workload.slo, &arguments.slo)).collect::<Result<Vec<_>>>()?;
-    let changed = workloads.iter().zip(&budgets).any(|(workload, budget)| workload.slo != *budget);
+    let budgets = workloads
+        .iter()
+        .map(|workload| override_slo(&workload.slo, &arguments.slo))
+        .collect::<Result<Vec<_>>>()?;
+    let changed = workloads
+        .iter()
+        .zip(&budgets)
+        .any(|(workload, budget)| workload.slo != *budget);
     let out = arguments.out.map(Folder::at);
     out.iter().try_for_each(Folder::check_unused)?;
     match &out {
         None if changed => {
-            return Err(anyhow!("another budget needs --out DIR2, so that the run's own outputs are kept").into());
+            return Err(anyhow!(
+                "another budget needs --out DIR2, so that the run's own outputs are kept"
+            )
+            .into());
         }
-        Some(out) if changed => run = report::what_if(&run, budgets, out.clone()).map_err(Failure::unable)?,
+        Some(out) if changed => {
+            run = report::what_if(&run, budgets, out.clone()).map_err(Failure::unable)?
+        }
         _ => {}
     }
     let mut summary = Summary::of(&run);
     summary.out = out.map_or(summary.out, |out| out.path);
     summary.warnings.iter().for_each(console::warn);
     report::write_outputs(&summary).map_err(Failure::unable)?;
-    console::result(if json { format!("{:#}", summary.json()) } else { report::terminal(&summary) })?;
-    Ok(match (summary.has_winner(), summary.measured_any() || changed) {
-        (true, _) => Exit::SUCCESS,
-        (_, true) => Exit::OVER_BUDGET,
-        _ => Exit::UNABLE,
-    })
+    console::result(if json {
+        format!("{:#}", summary.json())
+    } else {
+        report::terminal(&summary)
+    })?;
+    Ok(
+        match (summary.has_winner(), summary.measured_any() || changed) {
+            (true, _) => Exit::SUCCESS,
+            (_, true) => Exit::OVER_BUDGET,
+            _ => Exit::UNABLE,
+        },
+    )
 }

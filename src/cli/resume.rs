@@ -14,7 +14,9 @@ use crate::store::{CandidateJournal, Folder, Run, RunEvent};
 use crate::tune::restore;
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  servetune resume results/sweep/2026-01-15T02-00-00Z --time-limit 1h")]
+#[command(
+    after_help = "Example:\n  servetune resume results/sweep/2026-01-15T02-00-00Z --time-limit 1h"
+)]
 pub struct Arguments {
     /// The run folder
     dir: PathBuf,
@@ -27,8 +29,14 @@ pub struct Arguments {
 }
 
 fn time_limit(text: &str) -> Result<f64> {
-    let limit_s = if text.eq_ignore_ascii_case("none") { Some(f64::INFINITY) } else { units::seconds(text, 1.0) };
-    limit_s.filter(|seconds| *seconds > 0.0).ok_or_else(|| anyhow!("expected a duration such as 90m or 6h, or `none`"))
+    let limit_s = if text.eq_ignore_ascii_case("none") {
+        Some(f64::INFINITY)
+    } else {
+        units::seconds(text, 1.0)
+    };
+    limit_s
+        .filter(|seconds| *seconds > 0.0)
+        .ok_or_else(|| anyhow!("expected a duration such as 90m or 6h, or `none`"))
 }
 
 async fn check(run: &Run) -> Result<Site> {
@@ -38,7 +46,8 @@ async fn check(run: &Run) -> Result<Site> {
         "{dir} is a what-if report, which cannot be continued; run the sweep with that budget instead"
     );
     let site = Site::check(run.sweep()).await?;
-    if let (Site::Here(pool), Some(before)) = (&site, run.first_info(|info| info.gpu_model.clone())) {
+    if let (Site::Here(pool), Some(before)) = (&site, run.first_info(|info| info.gpu_model.clone()))
+    {
         let now = pool.gpu_model().unwrap_or("no NVIDIA GPU".to_owned());
         ensure!(
             now == before,
@@ -49,11 +58,19 @@ async fn check(run: &Run) -> Result<Site> {
 }
 
 fn retry_failed(run: &mut Run, at: f64) -> Result<()> {
-    for (candidate, state) in
-        run.header.sweep.candidates.iter().zip(&mut run.states).filter(|(_, state)| state.has_failed())
+    for (candidate, state) in run
+        .header
+        .sweep
+        .candidates
+        .iter()
+        .zip(&mut run.states)
+        .filter(|(_, state)| state.has_failed())
     {
         let mut journal = CandidateJournal::open(&run.folder, &candidate.id)?;
-        journal.append(Entry { at, event: Event::Retry })?;
+        journal.append(Entry {
+            at,
+            event: Event::Retry,
+        })?;
         *state = journal.state;
     }
     Ok(())
@@ -64,12 +81,32 @@ pub async fn resume(arguments: Arguments, json: bool) -> Outcome {
     let (mut run, mut journal) = Run::reopen(Folder::at(arguments.dir))?;
     let (site, lexicons) = (check(&run).await?, Lexicons::default());
     let workloads = restore(run.sweep(), &lexicons).await?;
-    let (stop, entry) = (signals::listen()?, Entry { at: began, event: RunEvent::Resumed });
+    let (stop, entry) = (
+        signals::listen()?,
+        Entry {
+            at: began,
+            event: RunEvent::Resumed,
+        },
+    );
     journal.append(&entry).map_err(Failure::unable)?;
     run.apply(entry);
     if arguments.retry_failed {
         retry_failed(&mut run, began).map_err(Failure::unable)?;
     }
-    let time_limit_s = arguments.time_limit.or(run.sweep().time_limit_s).filter(|seconds| seconds.is_finite());
-    Ok(Invocation { run, journal, workloads, lexicons, site, time_limit_s, began }.see_through(&stop, json).await.0)
+    let time_limit_s = arguments
+        .time_limit
+        .or(run.sweep().time_limit_s)
+        .filter(|seconds| seconds.is_finite());
+    Ok(Invocation {
+        run,
+        journal,
+        workloads,
+        lexicons,
+        site,
+        time_limit_s,
+        began,
+    }
+    .see_through(&stop, json)
+    .await
+    .0)
 }

@@ -63,32 +63,70 @@ impl Checked {
             pool.mark_misfits(sweep);
             sweep.warnings.extend(pool.warning.clone());
         }
-        let reasons: Option<Vec<&String>> =
-            sweep.candidates.iter().map(|candidate| candidate.invalid.as_ref()).collect();
-        ensure!(reasons.is_none(), "no candidate is valid: {}", reasons.map_or("", |reasons| reasons[0]));
-        let earlier = sweep.warm_start.as_ref().map(|dir| hints(sweep, dir)).transpose();
-        sweep.warnings.extend(
-            earlier
-                .as_ref()
-                .err()
-                .map(|error| format!("starting cold, because search.warm-start cannot be used: {error:#}")),
+        let reasons: Option<Vec<&String>> = sweep
+            .candidates
+            .iter()
+            .map(|candidate| candidate.invalid.as_ref())
+            .collect();
+        ensure!(
+            reasons.is_none(),
+            "no candidate is valid: {}",
+            reasons.map_or("", |reasons| reasons[0])
         );
+        let earlier = sweep
+            .warm_start
+            .as_ref()
+            .map(|dir| hints(sweep, dir))
+            .transpose();
+        sweep.warnings.extend(earlier.as_ref().err().map(|error| {
+            format!("starting cold, because search.warm-start cannot be used: {error:#}")
+        }));
         let typed: Vec<String> = std::env::args_os()
             .skip(1)
             .map(|word| text::redact(&word.to_string_lossy(), &sweep.secrets.values()))
             .collect();
-        let command = text::shell_line(["servetune"].into_iter().chain(typed.iter().map(String::as_str)));
-        let header =
-            Header { hints: earlier.ok().flatten().unwrap_or_default(), ..Header::new(prepared.sweep, command) };
-        let workloads =
-            prepared.workloads.into_iter().collect::<Option<_>>().context("`input-len: max` needs max-model-len")?;
-        Ok(Checked { header, workloads, lexicons: prepared.lexicons, site, began })
+        let command = text::shell_line(
+            ["servetune"]
+                .into_iter()
+                .chain(typed.iter().map(String::as_str)),
+        );
+        let header = Header {
+            hints: earlier.ok().flatten().unwrap_or_default(),
+            ..Header::new(prepared.sweep, command)
+        };
+        let workloads = prepared
+            .workloads
+            .into_iter()
+            .collect::<Option<_>>()
+            .context("`input-len: max` needs max-model-len")?;
+        Ok(Checked {
+            header,
+            workloads,
+            lexicons: prepared.lexicons,
+            site,
+            began,
+        })
     }
 
     pub fn begin(self, folder: Folder) -> Result<Invocation, Failure> {
-        let (run, journal) = Run::create(folder, self.header, self.began).map_err(Failure::unable)?;
-        let Checked { workloads, lexicons, site, began, .. } = self;
-        Ok(Invocation { time_limit_s: run.sweep().time_limit_s, run, journal, workloads, lexicons, site, began })
+        let (run, journal) =
+            Run::create(folder, self.header, self.began).map_err(Failure::unable)?;
+        let Checked {
+            workloads,
+            lexicons,
+            site,
+            began,
+            ..
+        } = self;
+        Ok(Invocation {
+            time_limit_s: run.sweep().time_limit_s,
+            run,
+            journal,
+            workloads,
+            lexicons,
+            site,
+            began,
+        })
     }
 }
 
@@ -98,14 +136,20 @@ pub fn fresh_folder(parent: &Path, name: &str) -> Result<Folder, Failure> {
         std::fs::create_dir_all(parent)?;
         let mut number = 1;
         loop {
-            let path = parent.join(if number == 1 { name.to_owned() } else { format!("{name}_{number}") });
+            let path = parent.join(if number == 1 {
+                name.to_owned()
+            } else {
+                format!("{name}_{number}")
+            });
             match std::fs::create_dir(&path) {
                 Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => number += 1,
                 outcome => return outcome.map(|()| Folder::at(path)),
             }
         }
     };
-    create().with_context(|| format!("cannot create a run folder in {}", parent.display())).map_err(Failure::unable)
+    create()
+        .with_context(|| format!("cannot create a run folder in {}", parent.display()))
+        .map_err(Failure::unable)
 }
 
 pub async fn run(arguments: Arguments, json: bool) -> Outcome {
@@ -115,9 +159,16 @@ pub async fn run(arguments: Arguments, json: bool) -> Outcome {
     let mut checked = Checked::new(sweep).await?;
     let header = &mut checked.header;
     if let Some(dir) = arguments.compare_to {
-        check_comparable(Run::read(Folder::at(&dir)).context("--compare-to")?.sweep(), &header.sweep)?;
+        check_comparable(
+            Run::read(Folder::at(&dir)).context("--compare-to")?.sweep(),
+            &header.sweep,
+        )?;
         // The verdict is about the reference's winner, so that one is measured whatever the strategy.
-        for winner in hints(&header.sweep, &dir).unwrap_or_default().into_iter().filter(|hint| hint.won) {
+        for winner in hints(&header.sweep, &dir)
+            .unwrap_or_default()
+            .into_iter()
+            .filter(|hint| hint.won)
+        {
             match header
                 .hints
                 .iter_mut()
@@ -128,10 +179,21 @@ pub async fn run(arguments: Arguments, json: bool) -> Outcome {
             }
         }
         // The folder may be `latest`, which this run is about to move.
-        header.reference = Some((dir.canonicalize().context("--compare-to")?, arguments.threshold));
+        header.reference = Some((
+            dir.canonicalize().context("--compare-to")?,
+            arguments.threshold,
+        ));
     }
     header.marks_latest = out.is_none();
-    let (stop, now) = (signals::listen()?, jiff::Timestamp::now().strftime("%Y-%m-%dT%H-%M-%SZ").to_string());
-    let folder = out.map_or_else(|| fresh_folder(&Path::new("results").join(header.sweep.folder_name()), &now), Ok)?;
+    let (stop, now) = (
+        signals::listen()?,
+        jiff::Timestamp::now()
+            .strftime("%Y-%m-%dT%H-%M-%SZ")
+            .to_string(),
+    );
+    let folder = out.map_or_else(
+        || fresh_folder(&Path::new("results").join(header.sweep.folder_name()), &now),
+        Ok,
+    )?;
     Ok(checked.begin(folder)?.see_through(&stop, json).await.0)
 }

@@ -11,11 +11,17 @@ use crate::domain::Stop;
 pub fn listen() -> Result<Stop, Failure> {
     let stop = Stop::default();
     // Under nohup, the user has asked for the run to outlive the terminal.
-    let ignored = procfs::process::Process::myself().and_then(|own| own.status()).map_or(0, |status| status.sigign);
-    for number in
-        [SIGINT, SIGTERM, SIGHUP].into_iter().filter(|number| *number != SIGHUP || ignored & (1 << (SIGHUP - 1)) == 0)
+    let ignored = procfs::process::Process::myself()
+        .and_then(|own| own.status())
+        .map_or(0, |status| status.sigign);
+    for number in [SIGINT, SIGTERM, SIGHUP]
+        .into_iter()
+        .filter(|number| *number != SIGHUP || ignored & (1 << (SIGHUP - 1)) == 0)
     {
-        let (mut received, stop) = (signal(SignalKind::from_raw(number)).map_err(Failure::unable)?, stop.clone());
+        let (mut received, stop) = (
+            signal(SignalKind::from_raw(number)).map_err(Failure::unable)?,
+            stop.clone(),
+        );
         tokio::spawn(async move {
             while received.recv().await.is_some() {
                 console::note(if stop.signal().is_none() {

@@ -33,16 +33,33 @@ pub struct ImportArguments {
 
 pub async fn init(arguments: InitArguments) -> Outcome {
     // The sweep file may be saved anywhere, so a folder is named in full.
-    let folder = std::path::absolute(&arguments.model).ok().filter(|path| path.is_dir());
+    let folder = std::path::absolute(&arguments.model)
+        .ok()
+        .filter(|path| path.is_dir());
     let model = folder.map_or(arguments.model, |path| path.to_string_lossy().into_owned());
-    let files = ModelFiles { model, hub: hub_client(), ..ModelFiles::default() };
+    let files = ModelFiles {
+        model,
+        hub: hub_client(),
+        ..ModelFiles::default()
+    };
     let found = files.config().await.inspect_err(|error| {
-        console::warn(format!("the model's config could not be read, so its context is a guess: {error:#}"))
+        console::warn(format!(
+            "the model's config could not be read, so its context is a guess: {error:#}"
+        ))
     });
     let (gpus, gpu_bytes) = Pool::survey();
-    console::result(config::starter::starter(&files.model, &found.unwrap_or_default(), gpus, gpu_bytes))
+    console::result(config::starter::starter(
+        &files.model,
+        &found.unwrap_or_default(),
+        gpus,
+        gpu_bytes,
+    ))
 }
 
 pub fn import(arguments: ImportArguments) -> Outcome {
-    console::result(config::import::import(&arguments.file, arguments.entry, arguments.model.as_deref())?)
+    console::result(config::import::import(
+        &arguments.file,
+        arguments.entry,
+        arguments.model.as_deref(),
+    )?)
 }

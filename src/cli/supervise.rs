@@ -26,7 +26,11 @@ impl Site {
     pub async fn check(sweep: &Sweep) -> Result<Site> {
         sweep.secrets.check_present()?;
         // Set-up lines may put the server on a job's PATH.
-        if sweep.slurm.as_ref().is_none_or(|slurm| slurm.setup.is_empty()) {
+        if sweep
+            .slurm
+            .as_ref()
+            .is_none_or(|slurm| slurm.setup.is_empty())
+        {
             check_program(sweep)?;
         }
         if sweep.slurm.is_some() {
@@ -51,25 +55,70 @@ pub struct Invocation {
 impl Invocation {
     /// Also returns the run as it then stands.
     pub async fn see_through(self, stop: &Stop, json: bool) -> (Exit, Run) {
-        let Invocation { mut run, mut journal, workloads, lexicons, site, time_limit_s, began } = self;
-        let (progress, sweep) = (Progress::new(), Sweep { time_limit_s, ..run.sweep().clone() });
-        let shop = Shop::new(sweep.clone(), &workloads, run.folder.clone(), stop.clone(), progress.observer());
-        let simulated = if sweep.is_simulated() { ", SIMULATED" } else { "" };
+        let Invocation {
+            mut run,
+            mut journal,
+            workloads,
+            lexicons,
+            site,
+            time_limit_s,
+            began,
+        } = self;
+        let (progress, sweep) = (
+            Progress::new(),
+            Sweep {
+                time_limit_s,
+                ..run.sweep().clone()
+            },
+        );
+        let shop = Shop::new(
+            sweep.clone(),
+            &workloads,
+            run.folder.clone(),
+            stop.clone(),
+            progress.observer(),
+        );
+        let simulated = if sweep.is_simulated() {
+            ", SIMULATED"
+        } else {
+            ""
+        };
         shop.tell(Update::Note(&format!(
             "{}{simulated}, in {}",
             text::count(sweep.candidates.len(), "candidate"),
             run.folder.path.display()
         )));
-        run.warnings.iter().for_each(|warning| progress.warn(warning));
+        run.warnings
+            .iter()
+            .for_each(|warning| progress.warn(warning));
         let measuring = async {
             match (site, &shop.sweep.slurm) {
                 (Site::Here(pool), _) => {
-                    let site = Rc::new(server::Site { sweep, workloads, lexicons, stop: stop.clone() });
-                    let local = Local { shop: &shop, pool, fleet: LiveFleet { site, folder: run.folder.clone() } };
+                    let site = Rc::new(server::Site {
+                        sweep,
+                        workloads,
+                        lexicons,
+                        stop: stop.clone(),
+                    });
+                    let local = Local {
+                        shop: &shop,
+                        pool,
+                        fleet: LiveFleet {
+                            site,
+                            folder: run.folder.clone(),
+                        },
+                    };
                     coordinate(&shop, &local, &mut run, &mut journal, began).await
                 }
                 (Site::Slurm, Some(slurm)) => {
-                    coordinate(&shop, &Cluster::new(&shop, slurm, &run).await?, &mut run, &mut journal, began).await
+                    coordinate(
+                        &shop,
+                        &Cluster::new(&shop, slurm, &run).await?,
+                        &mut run,
+                        &mut journal,
+                        began,
+                    )
+                    .await
                 }
                 (Site::Slurm, None) => anyhow::bail!("the sweep has no `slurm` section"),
             }
@@ -82,7 +131,11 @@ impl Invocation {
             Err(error) => Err(Failure::unable(error)),
         };
         if !matches!(run.ending, Some(Ending::Complete | Ending::Refused(_))) {
-            let retry = if matches!(run.ending, Some(Ending::Abandoned(_))) { " --retry-failed" } else { "" };
+            let retry = if matches!(run.ending, Some(Ending::Abandoned(_))) {
+                " --retry-failed"
+            } else {
+                ""
+            };
             console::note(format!(
                 "To continue: {}{retry}",
                 text::shell_line(["servetune", "resume", &run.folder.path.to_string_lossy()])
@@ -96,17 +149,29 @@ impl Invocation {
 
 fn conclude(run: &Run, ending: &Ending, progress: &Progress, json: bool) -> Outcome {
     let summary = Summary::of(run);
-    summary.warnings.iter().for_each(|warning| progress.warn(warning));
+    summary
+        .warnings
+        .iter()
+        .for_each(|warning| progress.warn(warning));
     report::write_outputs(&summary).map_err(Failure::unable)?;
     let finished = matches!(ending, Ending::Complete | Ending::TimeLimit);
     if run.header.marks_latest && finished && summary.has_winner() {
         run.folder.mark_latest().map_err(Failure::unable)?;
     }
     let against = |(dir, threshold): &(std::path::PathBuf, f64)| {
-        report::compare(&Summary::of(&Run::read(Folder::at(dir))?), &summary, *threshold)
+        report::compare(
+            &Summary::of(&Run::read(Folder::at(dir))?),
+            &summary,
+            *threshold,
+        )
     };
-    let comparison =
-        run.header.reference.as_ref().filter(|_| !matches!(ending, Ending::Signal(_))).map(against).transpose();
+    let comparison = run
+        .header
+        .reference
+        .as_ref()
+        .filter(|_| !matches!(ending, Ending::Signal(_)))
+        .map(against)
+        .transpose();
     let shown = comparison.as_ref().ok().and_then(Option::as_ref);
     if json {
         let mut result = summary.json();
@@ -114,7 +179,10 @@ fn conclude(run: &Run, ending: &Ending, progress: &Progress, json: bool) -> Outc
         console::result(format!("{result:#}"))?;
     } else {
         console::result(
-            shown.map(|comparison| format!("{comparison}\n\n")).unwrap_or_default() + &report::terminal(&summary),
+            shown
+                .map(|comparison| format!("{comparison}\n\n"))
+                .unwrap_or_default()
+                + &report::terminal(&summary),
         )?;
     }
     Ok(match comparison.map_err(Failure::unable)? {

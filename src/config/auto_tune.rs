@@ -44,7 +44,10 @@ pub fn is_variable(name: &str) -> bool {
 
 /// A batch file's key as a variable's name.
 pub fn variable_name(key: &str) -> String {
-    key.trim().trim_start_matches('-').replace(['-', ' '], "_").to_uppercase()
+    key.trim()
+        .trim_start_matches('-')
+        .replace(['-', ' '], "_")
+        .to_uppercase()
 }
 
 /// The variables that were set. Any that are not the script's own go to the server.
@@ -54,25 +57,32 @@ pub struct Variables(pub IndexMap<String, String>);
 impl Variables {
     pub fn from_environment() -> Variables {
         Variables(
-            VARIABLES.iter().filter_map(|(name, _)| Some(((*name).to_owned(), std::env::var(name).ok()?))).collect(),
+            VARIABLES
+                .iter()
+                .filter_map(|(name, _)| Some(((*name).to_owned(), std::env::var(name).ok()?)))
+                .collect(),
         )
     }
 
     /// Lays one entry of a batch file over these.
     pub fn with_entry(&self, entry: &Map<String, Value>) -> Result<Variables> {
         let (mut variables, mut given) = (self.clone(), Vec::new());
-        for (key, value) in
-            entry.iter().filter(|(key, value)| !RESULT_KEYS.contains(&key.to_lowercase().as_str()) && !value.is_null())
-        {
+        for (key, value) in entry.iter().filter(|(key, value)| {
+            !RESULT_KEYS.contains(&key.to_lowercase().as_str()) && !value.is_null()
+        }) {
             let name = variable_name(key);
             let close = |known: &&str| {
                 strsim::damerau_levenshtein(known, &name) <= known.len() / 4
                     || known.strip_suffix("_LIST") == Some(&name)
             };
-            if let Some(meant) =
-                text::nearest(&name, VARIABLES.map(|(known, _)| known)).filter(close).filter(|_| !is_variable(&name))
+            if let Some(meant) = text::nearest(&name, VARIABLES.map(|(known, _)| known))
+                .filter(close)
+                .filter(|_| !is_variable(&name))
             {
-                bail!("unknown key `{key}`; did you mean `{}`?", meant.to_lowercase());
+                bail!(
+                    "unknown key `{key}`; did you mean `{}`?",
+                    meant.to_lowercase()
+                );
             }
             ensure!(!given.contains(&name), "`{key}` is given twice; keep one");
             let words = value.as_array().map_or_else(
@@ -91,8 +101,15 @@ impl Variables {
 
     /// An empty variable counts as unset, as in the script.
     pub fn get(&self, name: &str) -> &str {
-        let default = VARIABLES.iter().find(|(known, _)| *known == name).map_or("", |(_, default)| default);
-        self.0.get(name).map(|value| value.trim()).filter(|value| !value.is_empty()).unwrap_or(default)
+        let default = VARIABLES
+            .iter()
+            .find(|(known, _)| *known == name)
+            .map_or("", |(_, default)| default);
+        self.0
+            .get(name)
+            .map(|value| value.trim())
+            .filter(|value| !value.is_empty())
+            .unwrap_or(default)
     }
 
     /// Reads a variable with the sweep file's own rules, so that a mistake is named as it was typed.
@@ -106,19 +123,31 @@ impl Variables {
 
     fn counts(&self, name: &str) -> Result<String> {
         let node = self.node(name)?;
-        let bare =
-            node.with(super::node::Kind::Scalar(self.get(name).trim_matches(['(', ')', '[', ']']).trim().into()));
-        Ok(yaml::list(bare.items()?.iter().map(|item| item.count(1..=u32::MAX)).collect::<Result<Vec<_>>>()?))
+        let bare = node.with(super::node::Kind::Scalar(
+            self.get(name)
+                .trim_matches(['(', ')', '[', ']'])
+                .trim()
+                .into(),
+        ));
+        Ok(yaml::list(
+            bare.items()?
+                .iter()
+                .map(|item| item.count(1..=u32::MAX))
+                .collect::<Result<Vec<_>>>()?,
+        ))
     }
 
     /// The flags that every candidate gets.
     pub(super) fn flag_lines(&self) -> Result<Vec<String>> {
-        let on_gpu = self.node("SYSTEM")?.choice(&[("gpu", true), ("tpu", false), ("cpu", true)])?;
+        let on_gpu =
+            self.node("SYSTEM")?
+                .choice(&[("gpu", true), ("tpu", false), ("cpu", true)])?;
         let memory = match self.get("GPU_MEMORY_UTILIZATION") {
             "" => (!on_gpu).then(|| "auto".to_owned()),
-            _ => {
-                Some(flags::word(&super::flag_values::setting(flags::MEMORY, &self.node("GPU_MEMORY_UTILIZATION")?)?.1))
-            }
+            _ => Some(flags::word(
+                &super::flag_values::setting(flags::MEMORY, &self.node("GPU_MEMORY_UTILIZATION")?)?
+                    .1,
+            )),
         };
         let lines = [
             Some(format!("tensor-parallel-size: {}", self.count("TP")?)),
@@ -140,13 +169,18 @@ impl Variables {
             .map(String::as_str)
             .filter(|name| !is_variable(name) && *name != DEVICES)
             .chain(["VLLM_LOGGING_LEVEL"]);
-        passed.map(|name| format!("{}: {}", yaml::text(name), yaml::word(self.get(name)))).collect()
+        passed
+            .map(|name| format!("{}: {}", yaml::text(name), yaml::word(self.get(name))))
+            .collect()
     }
 
     pub(super) fn sweep_lines(&self) -> Result<Vec<String>> {
         Ok(vec![
             format!("max-num-seqs: {}", self.counts("NUM_SEQS_LIST")?),
-            format!("max-num-batched-tokens: {}", self.counts("NUM_BATCHED_TOKENS_LIST")?),
+            format!(
+                "max-num-batched-tokens: {}",
+                self.counts("NUM_BATCHED_TOKENS_LIST")?
+            ),
         ])
     }
 
@@ -165,16 +199,33 @@ impl Variables {
                 .or_else(|| Some(text::significant(1e3 * units::seconds(text, 1e-3)?, 9)))
                 .filter(|ms| *ms > 0.0)
         };
-        let ms = self.node("MAX_LATENCY_ALLOWED_MS")?.read("a number of milliseconds above zero", read)?;
-        Ok((ms < NO_BUDGET_MS).then(|| format!("p99-e2el: {ms}ms")).into_iter().collect())
+        let ms = self
+            .node("MAX_LATENCY_ALLOWED_MS")?
+            .read("a number of milliseconds above zero", read)?;
+        Ok((ms < NO_BUDGET_MS)
+            .then(|| format!("p99-e2el: {ms}ms"))
+            .into_iter()
+            .collect())
     }
 
     pub(super) fn server_text(&self) -> Result<String> {
         let gpus = Some(self.get(DEVICES)).filter(|gpus| !gpus.is_empty());
-        let gpus = gpus.map(|gpus| format!("gpus: {}", yaml::word(gpus))).unwrap_or_default();
-        let server =
-            section("server", &[gpus, section("args", &self.flag_lines()?), section("env", &self.env_lines())]);
-        Ok(format!("model: {}\n{server}{}", yaml::text(self.get("MODEL")), section("sweep", &self.sweep_lines()?)))
+        let gpus = gpus
+            .map(|gpus| format!("gpus: {}", yaml::word(gpus)))
+            .unwrap_or_default();
+        let server = section(
+            "server",
+            &[
+                gpus,
+                section("args", &self.flag_lines()?),
+                section("env", &self.env_lines()),
+            ],
+        );
+        Ok(format!(
+            "model: {}\n{server}{}",
+            yaml::text(self.get("MODEL")),
+            section("sweep", &self.sweep_lines()?)
+        ))
     }
 
     pub(super) fn load_text(&self) -> Result<String> {
@@ -182,21 +233,27 @@ impl Variables {
     }
 
     pub fn sweep_file(&self) -> Result<String> {
-        Ok(format!("{}{}profile: true\n", self.server_text()?, self.load_text()?))
+        Ok(format!(
+            "{}{}profile: true\n",
+            self.server_text()?,
+            self.load_text()?
+        ))
     }
 }
 
 /// The entries of a file for `batch_auto_tune.sh`.
 pub fn read_batch(path: &Path) -> Result<Vec<Map<String, Value>>> {
-    batch_entries(&Node::parse(&read_text(path)?, &path.display().to_string())?)
+    batch_entries(&Node::parse(
+        &read_text(path)?,
+        &path.display().to_string(),
+    )?)
 }
 
 pub(super) fn batch_entries(root: &Node) -> Result<Vec<Map<String, Value>>> {
     let entry = |node: &Node| {
-        node.json()
-            .as_object()
-            .cloned()
-            .with_context(|| node.expected("an object such as {\"model\": \"NAME\", \"input_len\": 1800}"))
+        node.json().as_object().cloned().with_context(|| {
+            node.expected("an object such as {\"model\": \"NAME\", \"input_len\": 1800}")
+        })
     };
     root.items()?.iter().map(entry).collect()
 }

@@ -20,21 +20,35 @@ const LONGEST_ID: usize = 90;
 type Point = IndexMap<String, Value>;
 
 /// `base` has the model, flags and variables that all candidates start from.
-pub fn expand(base: &Candidate, sweep: Option<&Node>, baseline: Option<&Node>, dir: &Path) -> Result<Vec<Candidate>> {
+pub fn expand(
+    base: &Candidate,
+    sweep: Option<&Node>,
+    baseline: Option<&Node>,
+    dir: &Path,
+) -> Result<Vec<Candidate>> {
     let mut points: Vec<Point> = Vec::new();
     for map in sweep.map_or(Ok(Vec::new()), Node::items)? {
         let axes = axes(&map)?;
-        let size = axes.values().fold(1usize, |size, values| size.saturating_mul(values.len()));
+        let size = axes
+            .values()
+            .fold(1usize, |size, values| size.saturating_mul(values.len()));
         if points.len().saturating_add(size) > MOST_CANDIDATES {
-            return Err(
-                map.error(format!("this makes more than the limit of {MOST_CANDIDATES} candidates; shorten the lists"))
-            );
+            return Err(map.error(format!(
+                "this makes more than the limit of {MOST_CANDIDATES} candidates; shorten the lists"
+            )));
         }
         let grow = |points: Vec<Point>, (key, values): (&String, &Vec<Value>)| {
             let with = |point: &Point, value: &Value| {
-                point.clone().into_iter().chain([(key.clone(), value.clone())]).collect::<Point>()
+                point
+                    .clone()
+                    .into_iter()
+                    .chain([(key.clone(), value.clone())])
+                    .collect::<Point>()
             };
-            points.iter().flat_map(|point| values.iter().map(|value| with(point, value))).collect()
+            points
+                .iter()
+                .flat_map(|point| values.iter().map(|value| with(point, value)))
+                .collect()
         };
         points.extend(axes.iter().fold(vec![Point::new()], grow));
     }
@@ -54,7 +68,11 @@ pub fn expand(base: &Candidate, sweep: Option<&Node>, baseline: Option<&Node>, d
             candidates.push(candidate);
         }
     }
-    if let Some(baseline) = baseline.map(|node| read_baseline(node, base, &candidates, dir)).transpose()?.flatten() {
+    if let Some(baseline) = baseline
+        .map(|node| read_baseline(node, base, &candidates, dir))
+        .transpose()?
+        .flatten()
+    {
         match places.get(&identity(&baseline)) {
             Some(place) => candidates[*place].baseline = true,
             None => candidates.push(baseline),
@@ -68,34 +86,62 @@ fn axes(map: &Node) -> Result<IndexMap<String, Vec<Value>>> {
     let mut entries = Vec::new();
     for (key, node) in map.entries()? {
         match &node.kind {
-            Kind::Map(variables) if canonical_key(key) == "env" => {
-                entries.extend(variables.iter().map(|(name, node)| (format!("env.{name}"), node)))
-            }
+            Kind::Map(variables) if canonical_key(key) == "env" => entries.extend(
+                variables
+                    .iter()
+                    .map(|(name, node)| (format!("env.{name}"), node)),
+            ),
             _ => entries.push((key.clone(), node)),
         }
     }
     let mut axes = IndexMap::new();
     for (typed, node) in entries {
-        let alternatives = if canonical_key(&typed) == "label" { vec![node.clone()] } else { node.items()? };
-        let settings = alternatives.iter().map(|item| swept_setting(&typed, item)).collect::<Result<Vec<_>>>()?;
+        let alternatives = if canonical_key(&typed) == "label" {
+            vec![node.clone()]
+        } else {
+            node.items()?
+        };
+        let settings = alternatives
+            .iter()
+            .map(|item| swept_setting(&typed, item))
+            .collect::<Result<Vec<_>>>()?;
         let key = settings[0].0.clone();
-        if axes.insert(key.clone(), settings.into_iter().map(|(_, value)| value).collect()).is_some() {
-            return Err(node.error(format!("`{key}` is swept twice in this map; join the lists")));
+        if axes
+            .insert(
+                key.clone(),
+                settings.into_iter().map(|(_, value)| value).collect(),
+            )
+            .is_some()
+        {
+            return Err(node.error(format!(
+                "`{key}` is swept twice in this map; join the lists"
+            )));
         }
     }
     Ok(axes)
 }
 
 fn swept_setting(typed: &str, node: &Node) -> Result<(String, Value)> {
-    let text_or_null = |text: Result<String>| if node.is_null() { Ok(Value::Null) } else { text.map(Value::from) };
-    let (key, value) = match typed.split_once('.').filter(|(head, _)| head.eq_ignore_ascii_case("env")) {
+    let text_or_null = |text: Result<String>| {
+        if node.is_null() {
+            Ok(Value::Null)
+        } else {
+            text.map(Value::from)
+        }
+    };
+    let (key, value) = match typed
+        .split_once('.')
+        .filter(|(head, _)| head.eq_ignore_ascii_case("env"))
+    {
         Some((_, name)) => (format!("env.{name}"), text_or_null(variable(name, node))?),
         None if ["model", "label"].contains(&canonical_key(typed).as_str()) => {
             (canonical_key(typed), text_or_null(node.text())?)
         }
         None => setting(typed, node)?,
     };
-    if SECRET_FLAGS.iter().any(|(flag, _)| *flag == key) || key.strip_prefix("env.").is_some_and(is_secret_name) {
+    if SECRET_FLAGS.iter().any(|(flag, _)| *flag == key)
+        || key.strip_prefix("env.").is_some_and(is_secret_name)
+    {
         return Err(node.error(
             "a secret cannot be swept, because swept values are written to the results; move it under `server`",
         ));
@@ -106,13 +152,18 @@ fn swept_setting(typed: &str, node: &Node) -> Result<(String, Value)> {
 }
 
 fn at(base: &Candidate, point: Point, dir: &Path) -> Candidate {
-    let mut candidate = Candidate { id: id(&point), ..base.clone() };
+    let mut candidate = Candidate {
+        id: id(&point),
+        ..base.clone()
+    };
     let mut swept_flags = Flags::new();
     for (key, value) in &point {
         match (key.as_str(), key.strip_prefix("env."), value.as_str()) {
             ("label", ..) | ("model", _, None) => {}
             ("model", _, Some(model)) => candidate.model = locate_model(model, dir),
-            (_, Some(name), Some(value)) => drop(candidate.env.insert(name.to_owned(), value.to_owned())),
+            (_, Some(name), Some(value)) => {
+                drop(candidate.env.insert(name.to_owned(), value.to_owned()))
+            }
             (_, Some(name), None) => drop(candidate.env.shift_remove(name)),
             _ => drop(swept_flags.insert(key.clone(), value.clone())),
         }
@@ -123,45 +174,73 @@ fn at(base: &Candidate, point: Point, dir: &Path) -> Candidate {
     candidate
 }
 
-fn read_baseline(node: &Node, base: &Candidate, others: &[Candidate], dir: &Path) -> Result<Option<Candidate>> {
+fn read_baseline(
+    node: &Node,
+    base: &Candidate,
+    others: &[Candidate],
+    dir: &Path,
+) -> Result<Option<Candidate>> {
     let given = match node.switch() {
         Ok(false) => return Ok(None),
         Ok(true) => Point::new(),
-        Err(_) if matches!(node.kind, Kind::Map(_)) => {
-            node.entries()?.iter().map(|(key, node)| swept_setting(key, node)).collect::<Result<_>>()?
-        }
+        Err(_) if matches!(node.kind, Kind::Map(_)) => node
+            .entries()?
+            .iter()
+            .map(|(key, node)| swept_setting(key, node))
+            .collect::<Result<_>>()?,
         Err(_) => read_flags(node)?
             .into_iter()
             .filter(|(name, _)| {
-                !RESERVED_FLAGS.contains(&name.as_str()) && SECRET_FLAGS.iter().all(|(flag, _)| flag != name)
+                !RESERVED_FLAGS.contains(&name.as_str())
+                    && SECRET_FLAGS.iter().all(|(flag, _)| flag != name)
             })
             .collect(),
     };
-    let mut point: Point =
-        others.iter().flat_map(|candidate| candidate.swept.keys()).map(|key| (key.clone(), Value::Null)).collect();
-    let (swept, rest): (Point, Point) = given.into_iter().partition(|(key, _)| point.contains_key(key));
+    let mut point: Point = others
+        .iter()
+        .flat_map(|candidate| candidate.swept.keys())
+        .map(|key| (key.clone(), Value::Null))
+        .collect();
+    let (swept, rest): (Point, Point) = given
+        .into_iter()
+        .partition(|(key, _)| point.contains_key(key));
     point.extend(swept);
     // Flags that only the baseline has get no column of their own.
     let base = at(base, rest, dir);
-    Ok(Some(Candidate { id: "baseline".to_owned(), baseline: true, ..at(&base, point, dir) }))
+    Ok(Some(Candidate {
+        id: "baseline".to_owned(),
+        baseline: true,
+        ..at(&base, point, dir)
+    }))
 }
 
 /// Equal for candidates that would start the same server.
 fn identity(candidate: &Candidate) -> String {
     let mut flags = Value::Object(candidate.flags.clone().into_iter().collect());
     flags.sort_all_objects();
-    format!("{:?} {flags} {:?}", candidate.model, candidate.env.iter().collect::<BTreeMap<_, _>>())
+    format!(
+        "{:?} {flags} {:?}",
+        candidate.model,
+        candidate.env.iter().collect::<BTreeMap<_, _>>()
+    )
 }
 
 fn digest(text: &str) -> String {
-    format!("{:06x}", text.bytes().fold(0, |hash, byte| mix(hash, byte.into())) & 0xFF_FFFF)
+    format!(
+        "{:06x}",
+        text.bytes().fold(0, |hash, byte| mix(hash, byte.into())) & 0xFF_FFFF
+    )
 }
 
 /// Text made safe as the name of a folder.
 pub fn slug(text: &str) -> String {
-    let words =
-        text.split(|c: char| !c.is_ascii_alphanumeric() && !"._".contains(c)).map(|word| word.trim_matches('.'));
-    words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-")
+    let words = text
+        .split(|c: char| !c.is_ascii_alphanumeric() && !"._".contains(c))
+        .map(|word| word.trim_matches('.'));
+    words
+        .filter(|word| !word.is_empty())
+        .collect::<Vec<_>>()
+        .join("-")
 }
 
 /// Independent of the order of the keys, so that it stays the same when the file is rearranged.
@@ -176,7 +255,10 @@ fn id(point: &Point) -> String {
     let mut keys: Vec<&String> = point.keys().collect();
     keys.sort_by_key(|key| {
         (
-            ["label", "model", flags::MAX_SEQS, flags::MAX_TOKENS].iter().position(|first| first == key).unwrap_or(9),
+            ["label", "model", flags::MAX_SEQS, flags::MAX_TOKENS]
+                .iter()
+                .position(|first| first == key)
+                .unwrap_or(9),
             *key,
         )
     });
@@ -189,29 +271,43 @@ fn id(point: &Point) -> String {
     match slug(&exact) {
         _ if exact.is_empty() => "default".to_owned(),
         readable if readable == exact && readable.len() <= LONGEST_ID => readable,
-        readable => format!("{}-{}", &readable[..readable.len().min(LONGEST_ID)], digest(&exact))
-            .trim_start_matches('-')
-            .to_owned(),
+        readable => format!(
+            "{}-{}",
+            &readable[..readable.len().min(LONGEST_ID)],
+            digest(&exact)
+        )
+        .trim_start_matches('-')
+        .to_owned(),
     }
 }
 
 /// Why vLLM would refuse to start with these flags.
 pub fn refusal(candidate: &Candidate) -> Option<String> {
-    let (seqs, tokens, context) =
-        (candidate.number(flags::MAX_SEQS), candidate.number(flags::MAX_TOKENS), candidate.number(flags::MAX_LEN));
+    let (seqs, tokens, context) = (
+        candidate.number(flags::MAX_SEQS),
+        candidate.number(flags::MAX_TOKENS),
+        candidate.number(flags::MAX_LEN),
+    );
     let less = |a: Option<u64>, b: Option<u64>| a.zip(b).filter(|(a, b)| a < b);
     if let Some((tokens, seqs)) = less(tokens, seqs) {
-        Some(format!("max-num-batched-tokens {tokens} is less than max-num-seqs {seqs}"))
+        Some(format!(
+            "max-num-batched-tokens {tokens} is less than max-num-seqs {seqs}"
+        ))
     } else if let Some((tokens, context)) =
         less(tokens, context).filter(|_| candidate.switch("enable-chunked-prefill") == Some(false))
     {
         Some(format!(
             "without chunked prefill, max-num-batched-tokens {tokens} must be at least max-model-len {context}"
         ))
-    } else if let Some((context, threshold)) = less(context, candidate.number("long-prefill-token-threshold")) {
-        Some(format!("long-prefill-token-threshold {threshold} exceeds max-model-len {context}"))
+    } else if let Some((context, threshold)) =
+        less(context, candidate.number("long-prefill-token-threshold"))
+    {
+        Some(format!(
+            "long-prefill-token-threshold {threshold} exceeds max-model-len {context}"
+        ))
     } else {
-        less(seqs, candidate.number("max-num-active-seqs"))
-            .map(|(seqs, active)| format!("max-num-active-seqs {active} exceeds max-num-seqs {seqs}"))
+        less(seqs, candidate.number("max-num-active-seqs")).map(|(seqs, active)| {
+            format!("max-num-active-seqs {active} exceeds max-num-seqs {seqs}")
+        })
     }
 }

@@ -15,28 +15,63 @@ pub fn check_against_models(
     workloads: &[&Workload],
     configs: &HashMap<String, ModelConfig>,
 ) -> Result<()> {
-    for candidate in sweep.candidates.iter_mut().filter(|candidate| candidate.invalid.is_none()) {
+    for candidate in sweep
+        .candidates
+        .iter_mut()
+        .filter(|candidate| candidate.invalid.is_none())
+    {
         candidate.invalid = refusal(candidate, workloads, configs.get(&candidate.model));
     }
-    let valid: Vec<&Candidate> = sweep.candidates.iter().filter(|candidate| candidate.invalid.is_none()).collect();
+    let valid: Vec<&Candidate> = sweep
+        .candidates
+        .iter()
+        .filter(|candidate| candidate.invalid.is_none())
+        .collect();
     if valid.is_empty() {
-        bail!("no candidate is valid: {}", sweep.candidates[0].invalid.as_deref().unwrap_or_default());
+        bail!(
+            "no candidate is valid: {}",
+            sweep.candidates[0].invalid.as_deref().unwrap_or_default()
+        );
     }
     let any = |test: &dyn Fn(&Candidate) -> bool| valid.iter().any(|candidate| test(candidate));
     let uncached = |candidate: &Candidate| candidate.switch("enable-prefix-caching") == Some(false);
-    let asks_hits = workloads.iter().any(|workload| !workload.primers().is_empty());
+    let asks_hits = workloads
+        .iter()
+        .any(|workload| !workload.primers().is_empty());
     if asks_hits && valid.iter().all(|candidate| uncached(candidate)) {
         bail!(
             "cache-hit-pct asks for prefix hits, but prefix caching is off; remove `no-enable-prefix-caching` or set cache-hit-pct to 0"
         );
     }
 
-    let speculates = any(&|candidate| candidate.flags.keys().any(|flag| flag.starts_with("speculative-config")));
-    let routes = any(&|candidate| configs.get(&candidate.model).is_some_and(|config| config.mixture_of_experts));
-    let dummy = any(&|candidate| candidate.flags.get("load-format").is_some_and(|format| format == "dummy"));
+    let speculates = any(&|candidate| {
+        candidate
+            .flags
+            .keys()
+            .any(|flag| flag.starts_with("speculative-config"))
+    });
+    let routes = any(&|candidate| {
+        configs
+            .get(&candidate.model)
+            .is_some_and(|config| config.mixture_of_experts)
+    });
+    let dummy = any(&|candidate| {
+        candidate
+            .flags
+            .get("load-format")
+            .is_some_and(|format| format == "dummy")
+    });
     let random = workloads.iter().any(|workload| !workload.has_text());
-    let artificial = if dummy { "dummy weights" } else { "random prompts" };
-    let cure = if dummy { "load the real weights" } else { "give a dataset of real text" };
+    let artificial = if dummy {
+        "dummy weights"
+    } else {
+        "random prompts"
+    };
+    let cure = if dummy {
+        "load the real weights"
+    } else {
+        "give a dataset of real text"
+    };
     let warnings = [
         (
             asks_hits && any(&uncached),
@@ -71,29 +106,48 @@ pub fn check_against_models(
     Ok(())
 }
 
-fn refusal(candidate: &Candidate, workloads: &[&Workload], config: Option<&ModelConfig>) -> Option<String> {
+fn refusal(
+    candidate: &Candidate,
+    workloads: &[&Workload],
+    config: Option<&ModelConfig>,
+) -> Option<String> {
     let context = candidate.context(config);
-    let split = candidate.number("tensor-parallel-size").zip(config.and_then(|config| config.attention_heads));
+    let split = candidate
+        .number("tensor-parallel-size")
+        .zip(config.and_then(|config| config.attention_heads));
     let unchunked = candidate
         .number(flags::MAX_TOKENS)
         .zip(context)
         .filter(|_| candidate.switch("enable-chunked-prefill") == Some(false));
     if let Some((parts, heads)) = split.filter(|(parts, heads)| heads % parts != 0) {
-        Some(format!("the model's {heads} attention heads cannot be divided by tensor-parallel-size {parts}"))
-    } else if let Some((tokens, context)) = unchunked.filter(|(tokens, context)| *tokens < u64::from(*context)) {
+        Some(format!(
+            "the model's {heads} attention heads cannot be divided by tensor-parallel-size {parts}"
+        ))
+    } else if let Some((tokens, context)) =
+        unchunked.filter(|(tokens, context)| *tokens < u64::from(*context))
+    {
         Some(format!(
             "without chunked prefill, max-num-batched-tokens {tokens} must be at least the context of {context}"
         ))
     } else {
-        workloads.iter().find_map(|workload| workload.misfit(context?))
+        workloads
+            .iter()
+            .find_map(|workload| workload.misfit(context?))
     }
 }
 
 impl Candidate {
     /// Its context length, if that can be known before it starts.
     pub fn context(&self, config: Option<&ModelConfig>) -> Option<u32> {
-        let overridden = self.flags.keys().any(|flag| flag.starts_with("hf-overrides") || flag == "rope-scaling");
-        let given = self.number(flags::MAX_LEN).map(|length| length.min(u32::MAX.into()) as u32);
-        given.or(config.and_then(|config| config.context).filter(|_| !overridden))
+        let overridden = self
+            .flags
+            .keys()
+            .any(|flag| flag.starts_with("hf-overrides") || flag == "rope-scaling");
+        let given = self
+            .number(flags::MAX_LEN)
+            .map(|length| length.min(u32::MAX.into()) as u32);
+        given.or(config
+            .and_then(|config| config.context)
+            .filter(|_| !overridden))
     }
 }

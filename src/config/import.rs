@@ -14,7 +14,12 @@ use super::yaml_text::{self as yaml, item, section};
 use crate::domain::flags;
 
 /// Names that are both a variable of the script and a flag of vLLM.
-const AMBIGUOUS: [&str; 4] = ["MODEL", "MAX_MODEL_LEN", "DOWNLOAD_DIR", "GPU_MEMORY_UTILIZATION"];
+const AMBIGUOUS: [&str; 4] = [
+    "MODEL",
+    "MAX_MODEL_LEN",
+    "DOWNLOAD_DIR",
+    "GPU_MEMORY_UTILIZATION",
+];
 
 /// `entry` picks one entry of a batch file, counting from 1. `model` is for `--serve-params`, which names none.
 pub fn import(path: &Path, entry: Option<usize>, model: Option<&str>) -> Result<String> {
@@ -23,11 +28,18 @@ pub fn import(path: &Path, entry: Option<usize>, model: Option<&str>) -> Result<
         from_json(&Node::parse(&text, &origin)?, entry, model)?
     } else {
         let (variables, cautions) = shell_variables::read(&text, &origin)?;
-        let cautions: String = cautions.iter().map(|caution| format!("# Check: {caution}.\n")).collect();
-        cautions + &without_secrets(variables).sweep_file().with_context(|| origin.clone())?
+        let cautions: String = cautions
+            .iter()
+            .map(|caution| format!("# Check: {caution}.\n"))
+            .collect();
+        cautions
+            + &without_secrets(variables)
+                .sweep_file()
+                .with_context(|| origin.clone())?
     };
     for document in sweep.split("\n---\n") {
-        super::parse(document, "the converted sweep", "", Path::new("."), &[]).with_context(|| origin.clone())?;
+        super::parse(document, "the converted sweep", "", Path::new("."), &[])
+            .with_context(|| origin.clone())?;
     }
     Ok(sweep)
 }
@@ -39,30 +51,47 @@ fn without_secrets(mut variables: Variables) -> Variables {
 }
 
 fn from_json(root: &Node, entry: Option<usize>, model: Option<&str>) -> Result<String> {
-    let named = root
-        .entries()
-        .ok()
-        .filter(|entries| !entries.is_empty() && entries.iter().all(|(_, node)| node.json().is_object()));
+    let named = root.entries().ok().filter(|entries| {
+        !entries.is_empty() && entries.iter().all(|(_, node)| node.json().is_object())
+    });
     if let Some(named) = named {
-        let candidates =
-            named.iter().filter_map(|(name, node)| Some((Some(name.as_str()), node.json().as_object()?.clone())));
+        let candidates = named.iter().filter_map(|(name, node)| {
+            Some((Some(name.as_str()), node.json().as_object()?.clone()))
+        });
         return Ok(from_serve_params(candidates, model));
     }
     let entries = batch_entries(root)?;
-    let names = || entries.iter().flat_map(Map::keys).map(|key| variable_name(key));
+    let names = || {
+        entries
+            .iter()
+            .flat_map(Map::keys)
+            .map(|key| variable_name(key))
+    };
     let has_run = names().any(|name| RESULT_KEYS.contains(&name.to_lowercase().as_str()));
     let is_batch = has_run
         || names().any(|name| is_variable(&name) && !AMBIGUOUS.contains(&name.as_str()))
         || (names().any(|name| name == "MODEL") && names().all(|name| is_variable(&name)));
     if !is_batch {
-        return Ok(from_serve_params(entries.into_iter().map(|flags| (None, flags)), model));
+        return Ok(from_serve_params(
+            entries.into_iter().map(|flags| (None, flags)),
+            model,
+        ));
     } else if let Some(wanted) = entry.filter(|wanted| !(1..=entries.len()).contains(wanted)) {
-        bail!("--entry {wanted}: the file's entries are 1 to {}", entries.len());
+        bail!(
+            "--entry {wanted}: the file's entries are 1 to {}",
+            entries.len()
+        );
     }
     let mut runs = Vec::new();
-    for (fields, number) in entries.iter().zip(1..).filter(|(_, number)| entry.is_none_or(|wanted| wanted == *number)) {
-        let run =
-            Variables::default().with_entry(fields).map(without_secrets).and_then(|run| run.sweep_file().map(|_| run));
+    for (fields, number) in entries
+        .iter()
+        .zip(1..)
+        .filter(|(_, number)| entry.is_none_or(|wanted| wanted == *number))
+    {
+        let run = Variables::default()
+            .with_entry(fields)
+            .map(without_secrets)
+            .and_then(|run| run.sweep_file().map(|_| run));
         runs.push(run.with_context(|| root.error(format!("entry {number}")))?);
     }
     from_batch(&runs)
@@ -70,9 +99,15 @@ fn from_json(root: &Node, entry: Option<usize>, model: Option<&str>) -> Result<S
 
 /// Entries that share their servers become one sweep with several workloads, which also saves starts.
 fn from_batch(runs: &[Variables]) -> Result<String> {
-    let servers = runs.iter().map(Variables::server_text).collect::<Result<Vec<_>>>()?;
+    let servers = runs
+        .iter()
+        .map(Variables::server_text)
+        .collect::<Result<Vec<_>>>()?;
     if runs.len() == 1 || servers.iter().any(|server| *server != servers[0]) {
-        let documents = runs.iter().map(Variables::sweep_file).collect::<Result<Vec<_>>>()?;
+        let documents = runs
+            .iter()
+            .map(Variables::sweep_file)
+            .collect::<Result<Vec<_>>>()?;
         let advice = if runs.len() > 1 {
             "# One sweep for each entry. Save each as a file of its own, or pick one with --entry N.\n"
         } else {
@@ -83,11 +118,23 @@ fn from_batch(runs: &[Variables]) -> Result<String> {
     let workload = |(run, number): (&Variables, usize)| {
         Ok(section(
             &format!("entry-{number}"),
-            &[run.workload_lines()?, vec![section("slo", &run.slo_lines()?)]].concat(),
+            &[
+                run.workload_lines()?,
+                vec![section("slo", &run.slo_lines()?)],
+            ]
+            .concat(),
         ))
     };
-    let workloads = runs.iter().zip(1..).map(workload).collect::<Result<Vec<_>>>()?;
-    Ok(format!("{}{}profile: true\n", servers[0], section("workloads", &workloads)))
+    let workloads = runs
+        .iter()
+        .zip(1..)
+        .map(workload)
+        .collect::<Result<Vec<_>>>()?;
+    Ok(format!(
+        "{}{}profile: true\n",
+        servers[0],
+        section("workloads", &workloads)
+    ))
 }
 
 fn from_serve_params<'a>(
@@ -95,20 +142,32 @@ fn from_serve_params<'a>(
     model: Option<&str>,
 ) -> String {
     let candidate = |(label, mut fields): (Option<&str>, Map<String, Value>)| {
-        let own_label = fields.shift_remove("_benchmark_name").map(|name| flags::word(&name));
-        let label = label.or(own_label.as_deref()).map(|label| format!("label: {}", yaml::text(label)));
-        let named = fields.iter().map(|(key, value)| (flags::canonical_name(key), value));
-        let public = named.filter(|(name, _)| SECRET_FLAGS.iter().all(|(secret, _)| secret != name));
+        let own_label = fields
+            .shift_remove("_benchmark_name")
+            .map(|name| flags::word(&name));
+        let label = label
+            .or(own_label.as_deref())
+            .map(|label| format!("label: {}", yaml::text(label)));
+        let named = fields
+            .iter()
+            .map(|(key, value)| (flags::canonical_name(key), value));
+        let public =
+            named.filter(|(name, _)| SECRET_FLAGS.iter().all(|(secret, _)| secret != name));
         item(
             &label
                 .into_iter()
-                .chain(public.map(|(name, value)| format!("{}: [{}]", yaml::text(&name), yaml::value(value))))
+                .chain(public.map(|(name, value)| {
+                    format!("{}: [{}]", yaml::text(&name), yaml::value(value))
+                }))
                 .collect::<Vec<_>>(),
         )
     };
     format!(
         "model: {}\n{}workload: # vllm bench serve's defaults: put your own traffic here\n  input-len: 1024\n  output-len: 128\n",
-        model.map_or("MODEL # --serve-params names no model: put yours here".to_owned(), yaml::text),
+        model.map_or(
+            "MODEL # --serve-params names no model: put yours here".to_owned(),
+            yaml::text
+        ),
         section("sweep", &candidates.map(candidate).collect::<Vec<_>>())
     )
 }

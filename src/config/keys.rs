@@ -25,9 +25,17 @@ const SWITCH: Holds = Types("boolean");
 const LENGTH: Holds = Types("integer string array object");
 
 pub const TOP: &[Key] = &[
-    Key("name", TEXT, "Names the run's folder. Default: the file's stem."),
+    Key(
+        "name",
+        TEXT,
+        "Names the run's folder. Default: the file's stem.",
+    ),
     Key("model", TEXT, "A hub id or a folder."),
-    Key("server", Of(SERVER), "How the server is started or reached."),
+    Key(
+        "server",
+        Of(SERVER),
+        "How the server is started or reached.",
+    ),
     Key(
         "sweep",
         Types("object array"),
@@ -39,46 +47,150 @@ pub const TOP: &[Key] = &[
         "Adds a candidate to state the gain against: true for no swept flag, or today's flags.",
     ),
     Key("workload", Of(WORKLOAD), "The traffic."),
-    Key("workloads", Sections(WORKLOAD), "Several workloads by name, which share each server start."),
-    Key("slo", Types("object"), "Limits such as `p99-e2el: 500ms`, and `error-rate`. Omit it to maximise throughput."),
-    Key("search", Of(SEARCH), "How rates and candidates are searched."),
-    Key("capacity", Of(CAPACITY), "Turns the winner's rate into replicas, GPUs and cost."),
-    Key("profile", SWITCH, "Starts the winner once more and saves a profiler trace."),
+    Key(
+        "workloads",
+        Sections(WORKLOAD),
+        "Several workloads by name, which share each server start.",
+    ),
+    Key(
+        "slo",
+        Types("object"),
+        "Limits such as `p99-e2el: 500ms`, and `error-rate`. Omit it to maximise throughput.",
+    ),
+    Key(
+        "search",
+        Of(SEARCH),
+        "How rates and candidates are searched.",
+    ),
+    Key(
+        "capacity",
+        Of(CAPACITY),
+        "Turns the winner's rate into replicas, GPUs and cost.",
+    ),
+    Key(
+        "profile",
+        SWITCH,
+        "Starts the winner once more and saves a profiler trace.",
+    ),
     Key("slurm", Of(SLURM), "Runs each candidate as a Slurm job."),
 ];
 
 pub const SERVER: &[Key] = &[
-    Key("command", Types("string array"), "Default: vllm serve. May hold {port}, {gpus} and {id}."),
-    Key("stop-command", Types("string array"), "Ends what a signal cannot reach, such as a container."),
-    Key("config", TEXT, "A `vllm serve --config` file to start from."),
-    Key("args", Types("object string array"), "Flags for every candidate."),
+    Key(
+        "command",
+        Types("string array"),
+        "Default: vllm serve. May hold {port}, {gpus} and {id}.",
+    ),
+    Key(
+        "stop-command",
+        Types("string array"),
+        "Ends what a signal cannot reach, such as a container.",
+    ),
+    Key(
+        "config",
+        TEXT,
+        "A `vllm serve --config` file to start from.",
+    ),
+    Key(
+        "args",
+        Types("object string array"),
+        "Flags for every candidate.",
+    ),
     Key("env", Types("object"), "Variables for every candidate."),
-    Key("gpus", Types("array string integer"), "The GPUs to use. Default: every visible one."),
-    Key("parallel", Types("integer"), "The most servers to run at once."),
-    Key("wait-for-gpus", AMOUNT, "How long to wait for GPUs that someone else is using. Default: 10m."),
+    Key(
+        "gpus",
+        Types("array string integer"),
+        "The GPUs to use. Default: every visible one.",
+    ),
+    Key(
+        "parallel",
+        Types("integer"),
+        "The most servers to run at once.",
+    ),
+    Key(
+        "wait-for-gpus",
+        AMOUNT,
+        "How long to wait for GPUs that someone else is using. Default: 10m.",
+    ),
     Key("startup-timeout", AMOUNT, "Default: 20m."),
-    Key("simulate", TEXT, "A profile of the bundled simulator, in place of a command."),
+    Key(
+        "simulate",
+        TEXT,
+        "A profile of the bundled simulator, in place of a command.",
+    ),
     Key("url", TEXT, "A running server, in place of a command."),
     Key("api-key-env", TEXT, "The variable that holds the API key."),
-    Key("headers", Types("object"), "Sent with every request. Values may hold ${VARIABLE}."),
+    Key(
+        "headers",
+        Types("object"),
+        "Sent with every request. Values may hold ${VARIABLE}.",
+    ),
     Key("ca-cert", TEXT, "A PEM file of certificates to trust."),
-    Key("reset-cache", SWITCH, "Whether a running server's prefix cache may be reset. Default: false."),
+    Key(
+        "reset-cache",
+        SWITCH,
+        "Whether a running server's prefix cache may be reset. Default: false.",
+    ),
 ];
 
 pub const WORKLOAD: &[Key] = &[
-    Key("input-len", LENGTH, "The whole prompt in tokens: a number, a range such as 100-2000, or max."),
-    Key("output-len", LENGTH, "A number or a range. It overrides a dataset's."),
-    Key("cache-hit-pct", AMOUNT, "The share of each prompt that is a shared prefix. Default: 0."),
-    Key("prefix-groups", Types("integer"), "How many different prefixes there are. Default: 1."),
+    Key(
+        "input-len",
+        LENGTH,
+        "The whole prompt in tokens: a number, a range such as 100-2000, or max.",
+    ),
+    Key(
+        "output-len",
+        LENGTH,
+        "A number or a range. It overrides a dataset's.",
+    ),
+    Key(
+        "cache-hit-pct",
+        AMOUNT,
+        "The share of each prompt that is a shared prefix. Default: 0.",
+    ),
+    Key(
+        "prefix-groups",
+        Types("integer"),
+        "How many different prefixes there are. Default: 1.",
+    ),
     Key("dataset", TEXT, "A traffic file, in place of input-len."),
-    Key("columns", Of(COLUMNS), "The dataset's column names, where they are unusual."),
-    Key("api", OneOf(&["completions", "chat"]), "Default: completions, or chat for a chat log."),
-    Key("arrivals", OneOf(&["poisson", "constant", "trace"]), "Default: poisson."),
-    Key("burstiness", Types("number"), "The shape of Gamma gaps: 1 is Poisson, less is burstier."),
-    Key("ignore-eos", SWITCH, "Default: true. False lets the model stop by itself."),
+    Key(
+        "columns",
+        Of(COLUMNS),
+        "The dataset's column names, where they are unusual.",
+    ),
+    Key(
+        "api",
+        OneOf(&["completions", "chat"]),
+        "Default: completions, or chat for a chat log.",
+    ),
+    Key(
+        "arrivals",
+        OneOf(&["poisson", "constant", "trace"]),
+        "Default: poisson.",
+    ),
+    Key(
+        "burstiness",
+        Types("number"),
+        "The shape of Gamma gaps: 1 is Poisson, less is burstier.",
+    ),
+    Key(
+        "ignore-eos",
+        SWITCH,
+        "Default: true. False lets the model stop by itself.",
+    ),
     Key("temperature", Types("number"), "Default: the server's."),
-    Key("extra-body", Types("object string"), "More fields for every request."),
-    Key("tokenizer", TEXT, "A hub id or a folder. Default: the model's."),
+    Key(
+        "extra-body",
+        Types("object string"),
+        "More fields for every request.",
+    ),
+    Key(
+        "tokenizer",
+        TEXT,
+        "A hub id or a folder. Default: the model's.",
+    ),
     Key("slo", Types("object"), "This workload's own budget."),
 ];
 
@@ -89,25 +201,61 @@ pub const COLUMNS: &[Key] = &[
 ];
 
 pub const SEARCH: &[Key] = &[
-    Key("rates", Types("string array number"), "auto, or the rates to measure, such as [0.5, 1, inf]."),
-    Key("concurrency", Types("string array integer"), "auto, or numbers of users, in place of rates."),
-    Key("tolerance", AMOUNT, "The half-width that a contender's interval should reach. Default: 5%."),
-    Key("strategy", OneOf(&["grid", "guided"]), "grid starts every candidate, guided only those that may win."),
+    Key(
+        "rates",
+        Types("string array number"),
+        "auto, or the rates to measure, such as [0.5, 1, inf].",
+    ),
+    Key(
+        "concurrency",
+        Types("string array integer"),
+        "auto, or numbers of users, in place of rates.",
+    ),
+    Key(
+        "tolerance",
+        AMOUNT,
+        "The half-width that a contender's interval should reach. Default: 5%.",
+    ),
+    Key(
+        "strategy",
+        OneOf(&["grid", "guided"]),
+        "grid starts every candidate, guided only those that may win.",
+    ),
     Key("warm-start", TEXT, "An earlier run's folder to begin from."),
     Key(
         "confirm",
         OneOf(&["quiet", "full-node"]),
         "Whether the winner is confirmed alone or with a loaded replica in every slot.",
     ),
-    Key("max-trial-time", AMOUNT, "Default: 10m. The confirmation may take twice this."),
-    Key("stall-timeout", AMOUNT, "No token for this long ends a trial. Default: 2m."),
-    Key("time-limit", AMOUNT, "For one invocation, confirmation and shutdown included."),
+    Key(
+        "max-trial-time",
+        AMOUNT,
+        "Default: 10m. The confirmation may take twice this.",
+    ),
+    Key(
+        "stall-timeout",
+        AMOUNT,
+        "No token for this long ends a trial. Default: 2m.",
+    ),
+    Key(
+        "time-limit",
+        AMOUNT,
+        "For one invocation, confirmation and shutdown included.",
+    ),
     Key("seed", Types("integer"), "Default: 0."),
 ];
 
 pub const CAPACITY: &[Key] = &[
-    Key("target-rate", Types("number"), "The traffic to carry, in requests a second."),
-    Key("headroom", AMOUNT, "Spare capacity on top of it. Default: 0%."),
+    Key(
+        "target-rate",
+        Types("number"),
+        "The traffic to carry, in requests a second.",
+    ),
+    Key(
+        "headroom",
+        AMOUNT,
+        "Spare capacity on top of it. Default: 0%.",
+    ),
     Key("gpu-hour-cost", Types("number"), "In any currency."),
 ];
 
@@ -115,9 +263,21 @@ pub const SLURM: &[Key] = &[
     Key("partition", TEXT, "For sbatch."),
     Key("account", TEXT, "For sbatch."),
     Key("time", AMOUNT, "Each job's limit: 2h, or Slurm's 02:00:00."),
-    Key("max-jobs", Types("integer"), "The most jobs at once. Default: 8."),
-    Key("sbatch-args", Types("string array"), "More arguments for sbatch."),
-    Key("setup", Types("string array"), "Shell lines that each job runs first, such as `module load cuda`."),
+    Key(
+        "max-jobs",
+        Types("integer"),
+        "The most jobs at once. Default: 8.",
+    ),
+    Key(
+        "sbatch-args",
+        Types("string array"),
+        "More arguments for sbatch.",
+    ),
+    Key(
+        "setup",
+        Types("string array"),
+        "Shell lines that each job runs first, such as `module load cuda`.",
+    ),
 ];
 
 /// A map whose keys have all been checked.
@@ -145,10 +305,17 @@ impl<'a> Section<'a> {
 
     /// A key without a value counts as absent.
     pub fn get(&self, key: &str) -> Option<&'a Node> {
-        self.entries.iter().find(|(other, node)| other == key && !node.is_null()).map(|(_, node)| *node)
+        self.entries
+            .iter()
+            .find(|(other, node)| other == key && !node.is_null())
+            .map(|(_, node)| *node)
     }
 
-    pub fn read<T>(&self, key: &str, read: impl FnOnce(&'a Node) -> Result<T>) -> Result<Option<T>> {
+    pub fn read<T>(
+        &self,
+        key: &str,
+        read: impl FnOnce(&'a Node) -> Result<T>,
+    ) -> Result<Option<T>> {
         self.get(key).map(read).transpose()
     }
 }
@@ -161,18 +328,31 @@ fn advice(key: &str, keys: &[Key]) -> String {
         ("`search`", SEARCH),
         ("`capacity`", CAPACITY),
     ];
-    if let Some((place, _)) = sections.iter().find(|(_, keys)| keys.iter().any(|known| known.0 == key)) {
-        return format!("it belongs under {place}");
-    } else if ["max-num-", "max-model-", "gpu-memory-", "tensor-parallel-", "enable-", "kv-cache-"]
+    if let Some((place, _)) = sections
         .iter()
-        .any(|start| key.starts_with(start))
+        .find(|(_, keys)| keys.iter().any(|known| known.0 == key))
+    {
+        return format!("it belongs under {place}");
+    } else if [
+        "max-num-",
+        "max-model-",
+        "gpu-memory-",
+        "tensor-parallel-",
+        "enable-",
+        "kv-cache-",
+    ]
+    .iter()
+    .any(|start| key.starts_with(start))
     {
         return "flags of vLLM belong under `server.args` or `sweep`".to_owned();
     }
     let names = || keys.iter().map(|known| known.0);
     match text::nearest(key, names()) {
         Some(nearest) => format!("did you mean `{nearest}`?"),
-        None => format!("the keys here are {}", names().collect::<Vec<_>>().join(", ")),
+        None => format!(
+            "the keys here are {}",
+            names().collect::<Vec<_>>().join(", ")
+        ),
     }
 }
 
@@ -183,7 +363,9 @@ fn section_schema(keys: &[Key]) -> Value {
             Types(types) => json!({"type": types.split(' ').chain(["null"]).collect::<Vec<_>>()}),
             OneOf(words) => json!({"enum": words}),
             Of(keys) => section_schema(keys),
-            Sections(keys) => json!({"type": "object", "additionalProperties": section_schema(keys)}),
+            Sections(keys) => {
+                json!({"type": "object", "additionalProperties": section_schema(keys)})
+            }
         };
         schema["description"] = (*description).into();
         properties.insert((*name).to_owned(), schema);

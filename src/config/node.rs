@@ -29,7 +29,10 @@ pub fn read_text(path: &Path) -> Result<String> {
             .build(File::open(path)?)
             .take(MOST_BYTES + 1)
             .read_to_string(&mut text)?;
-        ensure!(text.len() as u64 <= MOST_BYTES, "it is larger than the limit of 1 MiB; is it the right file?");
+        ensure!(
+            text.len() as u64 <= MOST_BYTES,
+            "it is larger than the limit of 1 MiB; is it the right file?"
+        );
         Ok(text)
     };
     read().with_context(|| format!("cannot read {}", path.display()))
@@ -78,7 +81,11 @@ impl<'de> Visitor<'de> for RawVisitor {
     visit_scalars!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_str: &str);
 
     fn visit_f64<E>(self, value: f64) -> Result<Raw, E> {
-        Ok(Raw::Scalar(if value.is_finite() { value.into() } else { value.to_string().into() }))
+        Ok(Raw::Scalar(if value.is_finite() {
+            value.into()
+        } else {
+            value.to_string().into()
+        }))
     }
 
     fn visit_unit<E>(self) -> Result<Raw, E> {
@@ -90,11 +97,15 @@ impl<'de> Visitor<'de> for RawVisitor {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Raw, A::Error> {
-        std::iter::from_fn(|| items.next_element().transpose()).collect::<Result<_, _>>().map(Raw::List)
+        std::iter::from_fn(|| items.next_element().transpose())
+            .collect::<Result<_, _>>()
+            .map(Raw::List)
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Raw, A::Error> {
-        std::iter::from_fn(|| entries.next_entry().transpose()).collect::<Result<_, _>>().map(Raw::Map)
+        std::iter::from_fn(|| entries.next_entry().transpose())
+            .collect::<Result<_, _>>()
+            .map(Raw::Map)
     }
 }
 
@@ -106,7 +117,10 @@ impl<'de> Deserialize<'de> for Raw {
 
 /// Our keys ignore letter case, and the difference between `-` and `_`.
 pub fn canonical_key(key: &str) -> String {
-    key.trim().trim_start_matches('-').replace(['_', ' '], "-").to_lowercase()
+    key.trim()
+        .trim_start_matches('-')
+        .replace(['_', ' '], "-")
+        .to_lowercase()
 }
 
 impl Node {
@@ -125,34 +139,67 @@ impl Node {
     }
 
     fn from_raw(raw: Raw, origin: &Rc<str>, line: u64, path: String) -> Node {
-        let line_of = |location: serde_saphyr::Location| if origin.starts_with("--") { 0 } else { location.line() };
+        let line_of = |location: serde_saphyr::Location| {
+            if origin.starts_with("--") {
+                0
+            } else {
+                location.line()
+            }
+        };
         let kind = match raw {
             Raw::Scalar(value) => Kind::Scalar(value),
             Raw::List(items) => Kind::List(
                 items
                     .into_iter()
-                    .map(|item| Node::from_raw(item.value, origin, line_of(item.defined), path.clone()))
+                    .map(|item| {
+                        Node::from_raw(item.value, origin, line_of(item.defined), path.clone())
+                    })
                     .collect(),
             ),
             Raw::Map(entries) => {
                 let entry = |(key, value): (Spanned<String>, Raw)| {
-                    let path = if path.is_empty() { key.value.clone() } else { format!("{path}.{}", key.value) };
-                    (key.value, Node::from_raw(value, origin, line_of(key.defined), path))
+                    let path = if path.is_empty() {
+                        key.value.clone()
+                    } else {
+                        format!("{path}.{}", key.value)
+                    };
+                    (
+                        key.value,
+                        Node::from_raw(value, origin, line_of(key.defined), path),
+                    )
                 };
                 Kind::Map(entries.into_iter().map(entry).collect())
             }
         };
-        Node { kind, origin: origin.clone(), line, path }
+        Node {
+            kind,
+            origin: origin.clone(),
+            line,
+            path,
+        }
     }
 
     /// Another value, said to stand where this one does.
     pub fn with(&self, kind: Kind) -> Node {
-        Node { kind, origin: self.origin.clone(), line: self.line, path: self.path.clone() }
+        Node {
+            kind,
+            origin: self.origin.clone(),
+            line: self.line,
+            path: self.path.clone(),
+        }
     }
 
     pub fn error(&self, message: impl fmt::Display) -> Error {
-        let line = if self.line > 0 { format!(", line {}", self.line) } else { String::new() };
-        let path = if self.path.is_empty() { String::new() } else { format!("{}: ", self.path) };
+        let line = if self.line > 0 {
+            format!(", line {}", self.line)
+        } else {
+            String::new()
+        };
+        let path = if self.path.is_empty() {
+            String::new()
+        } else {
+            format!("{}: ", self.path)
+        };
         anyhow!("{}{line}: {path}{message}", self.origin)
     }
 
@@ -180,7 +227,10 @@ impl Node {
 
     /// Reads a single value with `read`, which returns `None` for anything but what `wanted` describes.
     pub fn read<T>(&self, wanted: &str, read: impl FnOnce(&str) -> Option<T>) -> Result<T> {
-        self.text().ok().and_then(|text| read(text.trim())).ok_or_else(|| self.expected(wanted))
+        self.text()
+            .ok()
+            .and_then(|text| read(text.trim()))
+            .ok_or_else(|| self.expected(wanted))
     }
 
     pub fn entries(&self) -> Result<&[(String, Node)]> {
@@ -196,18 +246,30 @@ impl Node {
         let items = match &self.kind {
             Kind::List(items) => items.clone(),
             Kind::Scalar(Value::String(text)) => {
-                let words: Vec<&str> = text.split([' ', ',', '\t']).filter(|word| !word.is_empty()).collect();
+                let words: Vec<&str> = text
+                    .split([' ', ',', '\t'])
+                    .filter(|word| !word.is_empty())
+                    .collect();
                 let numeric = |word: &&str| {
-                    word.trim_end_matches('%').parse::<f64>().is_ok() || crate::domain::flags::size(word).is_some()
+                    word.trim_end_matches('%').parse::<f64>().is_ok()
+                        || crate::domain::flags::size(word).is_some()
                 };
                 if words.len() < 2 || !words.iter().all(numeric) {
                     return Ok(vec![self.clone()]);
-                } else if words.len() == 2 && !text.contains(' ') && words[0].len() <= 2 && words[1].len() == 3
-                    || words.iter().any(|word| word.len() > 1 && word.starts_with('0') && !word.contains('.'))
+                } else if words.len() == 2
+                    && !text.contains(' ')
+                    && words[0].len() <= 2
+                    && words[1].len() == 3
+                    || words
+                        .iter()
+                        .any(|word| word.len() > 1 && word.starts_with('0') && !word.contains('.'))
                 {
                     return Err(self.error(format!("`{text}` could be one number or several; write a list such as [128, 256], or a number without separators")));
                 }
-                words.into_iter().map(|word| self.with(Kind::Scalar(word.into()))).collect()
+                words
+                    .into_iter()
+                    .map(|word| self.with(Kind::Scalar(word.into())))
+                    .collect()
             }
             _ => vec![self.clone()],
         };
@@ -223,7 +285,8 @@ impl Node {
         match &self.kind {
             Kind::List(items) => items.iter().map(Node::text).collect(),
             // In a folded YAML block, a line's closing backslash is left standing before a space.
-            _ => shlex::split(&self.text()?.replace(" \\ ", " ")).ok_or_else(|| self.error("a quote is not closed")),
+            _ => shlex::split(&self.text()?.replace(" \\ ", " "))
+                .ok_or_else(|| self.error("a quote is not closed")),
         }
     }
 
@@ -231,19 +294,34 @@ impl Node {
         match &self.kind {
             Kind::Scalar(value) => value.clone(),
             Kind::List(items) => items.iter().map(Node::json).collect(),
-            Kind::Map(entries) => Value::Object(entries.iter().map(|(key, node)| (key.clone(), node.json())).collect()),
+            Kind::Map(entries) => Value::Object(
+                entries
+                    .iter()
+                    .map(|(key, node)| (key.clone(), node.json()))
+                    .collect(),
+            ),
         }
     }
 
     /// Applies one `--set KEY=VALUE`. `prepare` may first turn a value on the path into a map.
-    pub fn set(&mut self, assignment: &str, prepare: &dyn Fn(&str, &mut Node) -> Result<()>) -> Result<()> {
-        let Some((path, yaml)) = assignment.split_once('=').filter(|(path, _)| !path.trim().is_empty()) else {
+    pub fn set(
+        &mut self,
+        assignment: &str,
+        prepare: &dyn Fn(&str, &mut Node) -> Result<()>,
+    ) -> Result<()> {
+        let Some((path, yaml)) = assignment
+            .split_once('=')
+            .filter(|(path, _)| !path.trim().is_empty())
+        else {
             bail!("--set takes KEY=VALUE, such as --set workload.input-len=512");
         };
         let mut value = Node::parse(yaml, "--set")?;
         value.path = path.to_owned();
         let steps: Vec<&str> = path.trim().split('.').collect();
-        ensure!(steps.len() <= MOST_DEPTH, "--set {path}: the path is too deep");
+        ensure!(
+            steps.len() <= MOST_DEPTH,
+            "--set {path}: the path is too deep"
+        );
         self.set_at(&steps, "", &value, prepare)
     }
 
@@ -261,37 +339,59 @@ impl Node {
         let entries = match &mut self.kind {
             Kind::Map(entries) => entries,
             Kind::List(items) => {
-                return match steps[0].parse::<usize>().ok().map(|index| items.get_mut(index)) {
+                return match steps[0]
+                    .parse::<usize>()
+                    .ok()
+                    .map(|index| items.get_mut(index))
+                {
                     Some(None) => Err(value.error("the list is not that long")),
                     Some(Some(item)) if steps.len() == 1 => {
                         *item = value.clone();
                         Ok(())
                     }
                     Some(Some(item)) => item.set_at(&steps[1..], parent, value, prepare),
-                    None => items.iter_mut().try_for_each(|item| item.set_at(steps, parent, value, prepare)),
+                    None => items
+                        .iter_mut()
+                        .try_for_each(|item| item.set_at(steps, parent, value, prepare)),
                 };
             }
             Kind::Scalar(_) => {
-                return Err(value.error(format!("`{parent}` holds a single value, so it has no key `{}`", steps[0])));
+                return Err(value.error(format!(
+                    "`{parent}` holds a single value, so it has no key `{}`",
+                    steps[0]
+                )));
             }
         };
         let same = |a: &str, b: &str| match parent {
             "env" | "extra-body" => a == b,
-            "args" | "sweep" | "baseline" => super::flag_values::setting_name(a) == super::flag_values::setting_name(b),
+            "args" | "sweep" | "baseline" => {
+                super::flag_values::setting_name(a) == super::flag_values::setting_name(b)
+            }
             _ => canonical_key(a) == canonical_key(b),
         };
         // Swept keys such as `env.NAME`, vLLM's dotted flags and `p99.9-ttft` have dots of their own.
-        let descends = entries.iter().any(|(key, node)| same(key, steps[0]) && matches!(node.kind, Kind::Map(_)));
-        let whole = if ["sweep", "args", "slo", "baseline"].contains(&parent) && !descends { steps.len() } else { 1 };
+        let descends = entries
+            .iter()
+            .any(|(key, node)| same(key, steps[0]) && matches!(node.kind, Kind::Map(_)));
+        let whole = if ["sweep", "args", "slo", "baseline"].contains(&parent) && !descends {
+            steps.len()
+        } else {
+            1
+        };
         let (key, rest) = (steps[..whole].join("."), &steps[whole..]);
-        let place = entries.iter().position(|(other, _)| same(other, &key)).unwrap_or_else(|| {
-            entries.push((key.clone(), value.with(Kind::Scalar(Value::Null))));
-            entries.len() - 1
-        });
+        let place = entries
+            .iter()
+            .position(|(other, _)| same(other, &key))
+            .unwrap_or_else(|| {
+                entries.push((key.clone(), value.with(Kind::Scalar(Value::Null))));
+                entries.len() - 1
+            });
         if rest.is_empty() {
             entries[place] = (key, value.clone());
             return Ok(());
         }
-        entries[place].1.set_at(rest, &canonical_key(&key), value, prepare)
+        entries[place]
+            .1
+            .set_at(rest, &canonical_key(&key), value, prepare)
     }
 }

@@ -20,15 +20,28 @@ pub fn settings(search: &Section) -> Result<Settings> {
     let strategies = [("grid", Strategy::Grid), ("guided", Strategy::Guided)];
     Ok(Settings {
         loads: loads(search)?,
-        tolerance: search.read("tolerance", tolerance)?.unwrap_or(defaults.tolerance),
-        strategy: search.read("strategy", |node| node.choice(&strategies))?.unwrap_or(defaults.strategy),
-        max_trial_s: search.read("max-trial-time", Node::positive_duration)?.unwrap_or(defaults.max_trial_s),
-        seed: search.read("seed", |node| node.read("a whole number from 0 up", units::count))?.unwrap_or(defaults.seed),
+        tolerance: search
+            .read("tolerance", tolerance)?
+            .unwrap_or(defaults.tolerance),
+        strategy: search
+            .read("strategy", |node| node.choice(&strategies))?
+            .unwrap_or(defaults.strategy),
+        max_trial_s: search
+            .read("max-trial-time", Node::positive_duration)?
+            .unwrap_or(defaults.max_trial_s),
+        seed: search
+            .read("seed", |node| {
+                node.read("a whole number from 0 up", units::count)
+            })?
+            .unwrap_or(defaults.seed),
     })
 }
 
 fn loads(search: &Section) -> Result<Loads> {
-    let is_auto = |node: &&Node| node.text().is_ok_and(|text| text.trim().eq_ignore_ascii_case("auto"));
+    let is_auto = |node: &&Node| {
+        node.text()
+            .is_ok_and(|text| text.trim().eq_ignore_ascii_case("auto"))
+    };
     let listed = |node: &Node| {
         node.items().and_then(|items| {
             if items.len() > MOST_LOADS {
@@ -38,19 +51,29 @@ fn loads(search: &Section) -> Result<Loads> {
             }
         })
     };
-    match (search.get("rates").filter(|node| !is_auto(node)), search.get("concurrency")) {
+    match (
+        search.get("rates").filter(|node| !is_auto(node)),
+        search.get("concurrency"),
+    ) {
         (None, None) => Ok(Loads::AnyRate),
-        (Some(_), Some(node)) => Err(node.error("this cannot be combined with a list of `rates`; keep one")),
+        (Some(_), Some(node)) => {
+            Err(node.error("this cannot be combined with a list of `rates`; keep one"))
+        }
         (None, Some(node)) if is_auto(&node) => Ok(Loads::AnyUsers),
         (None, Some(node)) => {
-            let mut users = listed(node)?.iter().map(|item| item.count(1..=20_000)).collect::<Result<Vec<_>>>()?;
+            let mut users = listed(node)?
+                .iter()
+                .map(|item| item.count(1..=20_000))
+                .collect::<Result<Vec<_>>>()?;
             users.sort_unstable();
             users.dedup();
             Ok(Loads::Users(users))
         }
         (Some(node), None) => {
             let rate = |text: &str| {
-                text.parse::<f64>().ok().filter(|rate| (0.001..=100_000.0).contains(rate) || *rate == f64::INFINITY)
+                text.parse::<f64>()
+                    .ok()
+                    .filter(|rate| (0.001..=100_000.0).contains(rate) || *rate == f64::INFINITY)
             };
             let mut rates = listed(node)?
                 .iter()
@@ -68,7 +91,9 @@ pub fn capacity(node: &Node) -> Result<Capacity> {
     let section = Section::new(Some(node), keys::CAPACITY)?;
     Ok(Capacity {
         target_rate: section.read("target-rate", Node::positive)?,
-        headroom: section.read("headroom", |node| node.share(0.02..=2.0))?.unwrap_or(0.0),
+        headroom: section
+            .read("headroom", |node| node.share(0.02..=2.0))?
+            .unwrap_or(0.0),
         gpu_hour_cost: section.read("gpu-hour-cost", Node::positive)?,
     })
 }

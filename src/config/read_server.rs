@@ -8,12 +8,21 @@ use indexmap::IndexMap;
 use super::flag_values::{overlay, read_flags};
 use super::keys::{self, Section};
 use super::node::{Kind, Node, read_text};
-use super::secrets::{Secrets, assigned_secret, credential_in, holds_password, is_secret_name, references};
+use super::secrets::{
+    Secrets, assigned_secret, credential_in, holds_password, is_secret_name, references,
+};
 use super::sweep::{Endpoint, Slurm, Target};
 use crate::domain::{Flags, flags};
 
 /// Each server gets a free port on loopback, whatever a production file says.
-pub const RESERVED_FLAGS: [&str; 6] = ["host", "port", "uds", "ssl-keyfile", "ssl-certfile", "ssl-ca-certs"];
+pub const RESERVED_FLAGS: [&str; 6] = [
+    "host",
+    "port",
+    "uds",
+    "ssl-keyfile",
+    "ssl-certfile",
+    "ssl-ca-certs",
+];
 /// These go to the server as variables, because a command line is public.
 pub const SECRET_FLAGS: [(&str, &str); 2] = [("api-key", "VLLM_API_KEY"), ("hf-token", "HF_TOKEN")];
 
@@ -28,32 +37,48 @@ pub fn locate(path: &str, dir: &Path) -> PathBuf {
 /// A folder's full path, or else the name as typed.
 pub fn locate_model(model: &str, dir: &Path) -> String {
     let path = locate(model, dir);
-    if path.exists() { path.to_string_lossy().into_owned() } else { model.to_owned() }
+    if path.exists() {
+        path.to_string_lossy().into_owned()
+    } else {
+        model.to_owned()
+    }
 }
 
 pub fn variable(name: &str, node: &Node) -> Result<String> {
     if name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') {
-        return Err(node.error(format!("`{name}` is not the name of an environment variable")));
+        return Err(node.error(format!(
+            "`{name}` is not the name of an environment variable"
+        )));
     }
     match &node.kind {
         // vLLM reads its switches with int().
-        Kind::Scalar(serde_json::Value::Bool(on)) if name.starts_with("VLLM_") => Ok(u8::from(*on).to_string()),
+        Kind::Scalar(serde_json::Value::Bool(on)) if name.starts_with("VLLM_") => {
+            Ok(u8::from(*on).to_string())
+        }
         _ => node.text().and_then(|text| {
-            if text.contains('\0') { Err(node.error("a variable cannot hold a NUL byte")) } else { Ok(text) }
+            if text.contains('\0') {
+                Err(node.error("a variable cannot hold a NUL byte"))
+            } else {
+                Ok(text)
+            }
         }),
     }
 }
 
 pub fn target(server: &Section, dir: &Path, secrets: &mut Secrets) -> Result<Target> {
-    let chosen: Vec<(&str, &Node)> =
-        ["command", "simulate", "url"].into_iter().filter_map(|key| Some((key, server.get(key)?))).collect();
+    let chosen: Vec<(&str, &Node)> = ["command", "simulate", "url"]
+        .into_iter()
+        .filter_map(|key| Some((key, server.get(key)?)))
+        .collect();
     let misplaced = |keys: &[&str], reason: &str| {
-        keys.iter().find_map(|key| server.get(key)).map_or(Ok(()), |node| Err(node.error(reason)))
+        keys.iter()
+            .find_map(|key| server.get(key))
+            .map_or(Ok(()), |node| Err(node.error(reason)))
     };
     if let [(first, _), (_, second), ..] = chosen[..] {
-        return Err(
-            second.error(format!("this cannot be combined with `{first}`; keep one of command, simulate and url"))
-        );
+        return Err(second.error(format!(
+            "this cannot be combined with `{first}`; keep one of command, simulate and url"
+        )));
     } else if let Some(url) = server.get("url") {
         misplaced(
             &["args", "config", "env", "gpus", "stop-command"],
@@ -61,7 +86,10 @@ pub fn target(server: &Section, dir: &Path, secrets: &mut Secrets) -> Result<Tar
         )?;
         return endpoint(server, url, dir, secrets).map(Target::Url);
     }
-    misplaced(&["headers", "ca-cert", "reset-cache", "api-key-env"], "this applies only to `server.url`")?;
+    misplaced(
+        &["headers", "ca-cert", "reset-cache", "api-key-env"],
+        "this applies only to `server.url`",
+    )?;
     if let Some(profile) = server.get("simulate") {
         return Ok(Target::Simulate(if profile.switch().is_ok_and(|on| on) {
             "h100-8b".to_owned()
@@ -71,10 +99,11 @@ pub fn target(server: &Section, dir: &Path, secrets: &mut Secrets) -> Result<Tar
     }
     let command = |node: &Node| {
         let mut words = node.words()?;
-        if let Some((flag, _)) = SECRET_FLAGS
-            .iter()
-            .find(|(flag, _)| words.iter().any(|word| word.replace('_', "-").starts_with(&format!("--{flag}"))))
-        {
+        if let Some((flag, _)) = SECRET_FLAGS.iter().find(|(flag, _)| {
+            words
+                .iter()
+                .any(|word| word.replace('_', "-").starts_with(&format!("--{flag}")))
+        }) {
             return Err(node.error(format!(
                 "the command is stored with the results; move --{flag} to `server.args`, where it is kept secret"
             )));
@@ -83,28 +112,42 @@ pub fn target(server: &Section, dir: &Path, secrets: &mut Secrets) -> Result<Tar
         for word in &mut words {
             let typed = word.clone();
             let assignment = typed.strip_prefix("--env=").unwrap_or(&typed);
-            if let Some((name, value)) =
-                assignment.split_once('=').filter(|(name, _)| is_secret_name(name) && !name.starts_with('-'))
+            if let Some((name, value)) = assignment
+                .split_once('=')
+                .filter(|(name, _)| is_secret_name(name) && !name.starts_with('-'))
             {
                 keep_secret(secrets, name, value.to_owned());
                 *word = format!("{}${{{name}}}", &typed[..typed.len() - value.len()]);
             }
         }
-        let program = words.first_mut().ok_or_else(|| node.error("the command is empty"))?;
+        let program = words
+            .first_mut()
+            .ok_or_else(|| node.error("the command is empty"))?;
         if program.contains('/') {
             *program = locate(program, dir).to_string_lossy().into_owned();
         }
         Ok(words)
     };
     let mut command = command;
-    let words = server.read("command", &mut command)?.unwrap_or_else(|| vec!["vllm".to_owned(), "serve".to_owned()]);
-    Ok(Target::Command { words, stop_words: server.read("stop-command", &mut command)? })
+    let words = server
+        .read("command", &mut command)?
+        .unwrap_or_else(|| vec!["vllm".to_owned(), "serve".to_owned()]);
+    Ok(Target::Command {
+        words,
+        stop_words: server.read("stop-command", &mut command)?,
+    })
 }
 
 fn endpoint(server: &Section, url: &Node, dir: &Path, secrets: &mut Secrets) -> Result<Endpoint> {
     let typed = url.text()?;
-    let full = if typed.contains("://") { typed } else { format!("http://{typed}") };
-    let parsed = reqwest::Url::parse(&full).ok().filter(|parsed| ["http", "https"].contains(&parsed.scheme()));
+    let full = if typed.contains("://") {
+        typed
+    } else {
+        format!("http://{typed}")
+    };
+    let parsed = reqwest::Url::parse(&full)
+        .ok()
+        .filter(|parsed| ["http", "https"].contains(&parsed.scheme()));
     let parsed = parsed.ok_or_else(|| url.error("expected a URL such as http://127.0.0.1:8000"))?;
     if !parsed.username().is_empty() || parsed.password().is_some() || parsed.query().is_some() {
         return Err(url.error(
@@ -122,13 +165,19 @@ fn endpoint(server: &Section, url: &Node, dir: &Path, secrets: &mut Secrets) -> 
             );
         } else if references(&value).is_empty() && is_secret_name(name) {
             let variable = format!("SERVETUNE_HEADER_{}", name.to_uppercase().replace('-', "_"));
-            secrets.keep(&variable, std::mem::replace(&mut value, format!("${{{variable}}}")));
+            secrets.keep(
+                &variable,
+                std::mem::replace(&mut value, format!("${{{variable}}}")),
+            );
         }
-        references(&value).iter().for_each(|name| secrets.need(name));
+        references(&value)
+            .iter()
+            .for_each(|name| secrets.need(name));
         headers.insert(name.clone(), value);
     }
     let is_name = |text: &str| {
-        text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_') && !text.chars().any(|c| c.is_ascii_lowercase())
+        text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+            && !text.chars().any(|c| c.is_ascii_lowercase())
             || std::env::var_os(text).is_some()
     };
     let api_key_env = server.read("api-key-env", |node| {
@@ -137,7 +186,9 @@ fn endpoint(server: &Section, url: &Node, dir: &Path, secrets: &mut Secrets) -> 
         if is_name(&name) {
             Ok(name)
         } else {
-            Err(node.error("expected the name of a variable, such as OPENAI_API_KEY, and not the key itself"))
+            Err(node.error(
+                "expected the name of a variable, such as OPENAI_API_KEY, and not the key itself",
+            ))
         }
     })?;
     api_key_env.iter().for_each(|name| secrets.need(name));
@@ -167,25 +218,42 @@ pub fn base_flags(
         overlay(&mut merged, &read_flags(&file)?);
     }
     overlay(&mut merged, &args);
-    for flag in RESERVED_FLAGS.into_iter().filter(|flag| merged.shift_remove(*flag).is_some()) {
-        warnings.push(format!("`{flag}` is ignored: each server gets a free port on 127.0.0.1, without TLS"));
+    for flag in RESERVED_FLAGS
+        .into_iter()
+        .filter(|flag| merged.shift_remove(*flag).is_some())
+    {
+        warnings.push(format!(
+            "`{flag}` is ignored: each server gets a free port on 127.0.0.1, without TLS"
+        ));
     }
     for (flag, variable) in SECRET_FLAGS {
         match merged.shift_remove(flag) {
             None | Some(serde_json::Value::Bool(_)) => {}
-            Some(value) => keep_secret(secrets, variable, flags::word(value.get(0).unwrap_or(&value))),
+            Some(value) => keep_secret(
+                secrets,
+                variable,
+                flags::word(value.get(0).unwrap_or(&value)),
+            ),
         }
     }
-    if let Some((flag, key)) = merged.iter().find_map(|(flag, value)| Some((flag, credential_in(&value.to_string())?)))
+    if let Some((flag, key)) = merged
+        .iter()
+        .find_map(|(flag, value)| Some((flag, credential_in(&value.to_string())?)))
     {
-        anyhow::bail!("`{key}` in `{flag}` would be stored with the results; export it, and write \"${{NAME}}\" there");
+        anyhow::bail!(
+            "`{key}` in `{flag}` would be stored with the results; export it, and write \"${{NAME}}\" there"
+        );
     }
-    let model = merged.shift_remove("model").map(|model| flags::word(&model));
+    let model = merged
+        .shift_remove("model")
+        .map(|model| flags::word(&model));
     Ok((merged, model))
 }
 
 fn keep_secret(secrets: &mut Secrets, name: &str, value: String) {
-    let whole_reference = value.strip_prefix('$').map(|name| name.trim_matches(['{', '}']));
+    let whole_reference = value
+        .strip_prefix('$')
+        .map(|name| name.trim_matches(['{', '}']));
     match whole_reference.map(|other| secrets.get(other)) {
         Some(None) => secrets.need(name),
         Some(Some(found)) => secrets.keep(name, found),
@@ -195,10 +263,16 @@ fn keep_secret(secrets: &mut Secrets, name: &str, value: String) {
 
 pub fn base_env(server: &Section, secrets: &mut Secrets) -> Result<IndexMap<String, String>> {
     let mut env = IndexMap::new();
-    for (name, node) in server.get("env").map_or(Ok(&[][..]), Node::entries)?.iter().filter(|(_, node)| !node.is_null())
+    for (name, node) in server
+        .get("env")
+        .map_or(Ok(&[][..]), Node::entries)?
+        .iter()
+        .filter(|(_, node)| !node.is_null())
     {
         if name == "CUDA_VISIBLE_DEVICES" {
-            return Err(node.error("servetune sets this for each server; list the GPUs as `server.gpus`"));
+            return Err(
+                node.error("servetune sets this for each server; list the GPUs as `server.gpus`")
+            );
         }
         let value = variable(name, node)?;
         if is_secret_name(name) || holds_password(&value) {
@@ -211,10 +285,14 @@ pub fn base_env(server: &Section, secrets: &mut Secrets) -> Result<IndexMap<Stri
 }
 
 pub fn gpus(node: &Node) -> Result<Vec<String>> {
-    let is_device = |text: &str| text.parse::<u16>().is_ok() || text.starts_with("GPU-") || text.starts_with("MIG-");
+    let is_device = |text: &str| {
+        text.parse::<u16>().is_ok() || text.starts_with("GPU-") || text.starts_with("MIG-")
+    };
     let mut devices = Vec::new();
     for item in node.items()? {
-        let device = item.read("a GPU's index or UUID", |text| is_device(text).then(|| text.to_owned()))?;
+        let device = item.read("a GPU's index or UUID", |text| {
+            is_device(text).then(|| text.to_owned())
+        })?;
         if devices.contains(&device) {
             return Err(item.error(format!("GPU {device} is listed twice")));
         }
@@ -224,10 +302,17 @@ pub fn gpus(node: &Node) -> Result<Vec<String>> {
 }
 
 pub fn slurm(node: &Node) -> Result<Slurm> {
-    let section = Section::new(Some(node).filter(|node| node.switch().is_err()), keys::SLURM)?;
+    let section = Section::new(
+        Some(node).filter(|node| node.switch().is_err()),
+        keys::SLURM,
+    )?;
     let mut sbatch_args = Vec::new();
     for key in ["partition", "account"] {
-        sbatch_args.extend(section.read(key, Node::text)?.map(|value| format!("--{key}={value}")));
+        sbatch_args.extend(
+            section
+                .read(key, Node::text)?
+                .map(|value| format!("--{key}={value}")),
+        );
     }
     let time = section.read("time", |node| match node.text()? {
         // Slurm's own forms, in which a bare number is minutes.
@@ -235,19 +320,41 @@ pub fn slurm(node: &Node) -> Result<Slurm> {
         _ => Ok((node.positive_duration()? / 60.0).ceil().to_string()),
     })?;
     sbatch_args.extend(time.map(|time| format!("--time={time}")));
-    for node in ["sbatch-args", "setup"].into_iter().filter_map(|key| section.get(key)) {
-        let texts = node.json().as_array().cloned().unwrap_or_else(|| vec![node.json()]);
-        if let Some(name) = texts.iter().find_map(|text| assigned_secret(&flags::word(text))) {
+    for node in ["sbatch-args", "setup"]
+        .into_iter()
+        .filter_map(|key| section.get(key))
+    {
+        let texts = node
+            .json()
+            .as_array()
+            .cloned()
+            .unwrap_or_else(|| vec![node.json()]);
+        if let Some(name) = texts
+            .iter()
+            .find_map(|text| assigned_secret(&flags::word(text)))
+        {
             return Err(node.error(format!(
                 "this is stored with the results; move {name} to `server.env`, where it is kept secret"
             )));
         }
     }
-    sbatch_args.extend(section.read("sbatch-args", Node::words)?.unwrap_or_default());
-    let lines = |node: &Node| if matches!(node.kind, Kind::List(_)) { node.words() } else { Ok(vec![node.text()?]) };
+    sbatch_args.extend(
+        section
+            .read("sbatch-args", Node::words)?
+            .unwrap_or_default(),
+    );
+    let lines = |node: &Node| {
+        if matches!(node.kind, Kind::List(_)) {
+            node.words()
+        } else {
+            Ok(vec![node.text()?])
+        }
+    };
     Ok(Slurm {
         sbatch_args,
-        max_jobs: section.read("max-jobs", |node| node.count(1..=10_000))?.unwrap_or(8) as usize,
+        max_jobs: section
+            .read("max-jobs", |node| node.count(1..=10_000))?
+            .unwrap_or(8) as usize,
         setup: section.read("setup", lines)?.unwrap_or_default(),
     })
 }

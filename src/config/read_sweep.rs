@@ -14,13 +14,26 @@ use crate::domain::{Candidate, Loads};
 
 /// Reads a sweep file, with `--set` assignments laid over it.
 pub fn load(path: &Path, assignments: &[String]) -> Result<Sweep> {
-    let absolute = std::path::absolute(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let absolute =
+        std::path::absolute(path).with_context(|| format!("cannot read {}", path.display()))?;
     let stem = path.file_stem().unwrap_or_default().to_string_lossy();
-    parse(&read_text(path)?, &path.display().to_string(), &stem, absolute.parent().unwrap_or(&absolute), assignments)
+    parse(
+        &read_text(path)?,
+        &path.display().to_string(),
+        &stem,
+        absolute.parent().unwrap_or(&absolute),
+        assignments,
+    )
 }
 
 /// `origin` names the text in errors, and relative paths start at `dir`.
-pub fn parse(yaml: &str, origin: &str, default_name: &str, dir: &Path, assignments: &[String]) -> Result<Sweep> {
+pub fn parse(
+    yaml: &str,
+    origin: &str,
+    default_name: &str,
+    dir: &Path,
+    assignments: &[String],
+) -> Result<Sweep> {
     let mut root = Node::parse(yaml, origin)?;
     root.entries()?;
     for assignment in assignments {
@@ -32,48 +45,78 @@ pub fn parse(yaml: &str, origin: &str, default_name: &str, dir: &Path, assignmen
         })?;
     }
     let top = Section::new(Some(&root), keys::TOP)?;
-    let (server, search) =
-        (Section::new(top.get("server"), keys::SERVER)?, Section::new(top.get("search"), keys::SEARCH)?);
+    let (server, search) = (
+        Section::new(top.get("server"), keys::SERVER)?,
+        Section::new(top.get("search"), keys::SEARCH)?,
+    );
 
     let (mut secrets, mut warnings) = (Secrets::default(), Vec::new());
     let target = read_server::target(&server, dir, &mut secrets)?;
-    let (flags, configured_model) = read_server::base_flags(&server, dir, &mut secrets, &mut warnings)?;
+    let (flags, configured_model) =
+        read_server::base_flags(&server, dir, &mut secrets, &mut warnings)?;
     let env = read_server::base_env(&server, &mut secrets)?;
     let model = top
         .read("model", Node::text)?
         .or(configured_model)
         .map(|model| locate_model(model.trim(), dir))
         .unwrap_or_default();
-    let base = Candidate { model: model.clone(), flags, env, ..Candidate::default() };
+    let base = Candidate {
+        model: model.clone(),
+        flags,
+        env,
+        ..Candidate::default()
+    };
     let candidates = candidates::expand(&base, top.get("sweep"), top.get("baseline"), dir)?;
-    if candidates.iter().any(|candidate| candidate.model.is_empty() || candidate.model.starts_with('-')) {
+    if candidates
+        .iter()
+        .any(|candidate| candidate.model.is_empty() || candidate.model.starts_with('-'))
+    {
         return Err(root.error("`model` is missing; give a hub id or a folder"));
     }
 
     // A bare `slurm:` asks for Slurm with its defaults.
     let slurm = root.entries()?.iter().find(|(key, node)| {
-        key.eq_ignore_ascii_case("slurm") && !matches!(node.kind, Kind::Scalar(serde_json::Value::Bool(false)))
+        key.eq_ignore_ascii_case("slurm")
+            && !matches!(node.kind, Kind::Scalar(serde_json::Value::Bool(false)))
     });
-    let slurm = slurm
-        .map(|(_, node)| node)
-        .filter(|node| !(node.is_null() && assignments.iter().any(|set| set.starts_with("slurm="))));
+    let slurm = slurm.map(|(_, node)| node).filter(|node| {
+        !(node.is_null() && assignments.iter().any(|set| set.starts_with("slurm=")))
+    });
     let sweep = Sweep {
-        name: top.read("name", Node::text)?.unwrap_or_else(|| default_name.to_owned()),
-        model: if model.is_empty() { candidates[0].model.clone() } else { model },
+        name: top
+            .read("name", Node::text)?
+            .unwrap_or_else(|| default_name.to_owned()),
+        model: if model.is_empty() {
+            candidates[0].model.clone()
+        } else {
+            model
+        },
         dir: dir.to_owned(),
         gpus: server.read("gpus", read_server::gpus)?,
-        parallel: server.read("parallel", |node| node.count(1..=1024))?.map(|count| count as usize),
-        wait_for_gpus_s: server.read("wait-for-gpus", Node::duration)?.unwrap_or(600.0),
+        parallel: server
+            .read("parallel", |node| node.count(1..=1024))?
+            .map(|count| count as usize),
+        wait_for_gpus_s: server
+            .read("wait-for-gpus", Node::duration)?
+            .unwrap_or(600.0),
         startup_timeout_s: server
             .read("startup-timeout", Node::positive_duration)?
-            .unwrap_or(if server.get("url").is_some() { 120.0 } else { 1200.0 }),
+            .unwrap_or(if server.get("url").is_some() {
+                120.0
+            } else {
+                1200.0
+            }),
         workloads: read_workload::workloads(&top, &root, dir)?,
         search: read_search::settings(&search)?,
-        stall_timeout_s: search.read("stall-timeout", Node::positive_duration)?.unwrap_or(120.0),
+        stall_timeout_s: search
+            .read("stall-timeout", Node::positive_duration)?
+            .unwrap_or(120.0),
         time_limit_s: search.read("time-limit", Node::positive_duration)?,
         warm_start: search.read("warm-start", |node| Ok(locate(&node.text()?, dir)))?,
         confirm_full_node: search
-            .read("confirm", |node| node.choice(&[("quiet", false), ("full-node", true)]))?
+            .read("confirm", |node| {
+                node.choice(&[("quiet", false), ("full-node", true)])
+            })?
             .unwrap_or(false),
         capacity: top.read("capacity", read_search::capacity)?,
         profile: top.read("profile", Node::switch)?.unwrap_or(false),
@@ -87,14 +130,23 @@ pub fn parse(yaml: &str, origin: &str, default_name: &str, dir: &Path, assignmen
     Ok(sweep)
 }
 
-fn check_combinations(sweep: &Sweep, top: &Section, server: &Section, search: &Section) -> Result<()> {
-    let refuse = |node: Option<&Node>, reason: &str| node.map_or(Ok(()), |node| Err(node.error(reason)));
+fn check_combinations(
+    sweep: &Sweep,
+    top: &Section,
+    server: &Section,
+    search: &Section,
+) -> Result<()> {
+    let refuse =
+        |node: Option<&Node>, reason: &str| node.map_or(Ok(()), |node| Err(node.error(reason)));
     if matches!(sweep.target, Target::Url(_)) {
         let starts_servers = ["sweep", "baseline", "slurm"]
             .iter()
             .find_map(|key| top.get(key))
             .or(top.get("profile").filter(|_| sweep.profile));
-        refuse(starts_servers, "this needs servers that servetune starts; remove it, or remove `server.url`")?;
+        refuse(
+            starts_servers,
+            "this needs servers that servetune starts; remove it, or remove `server.url`",
+        )?;
     }
     if sweep.slurm.is_some() {
         refuse(server.get("gpus"), "Slurm chooses the GPUs; remove this")?;
@@ -103,7 +155,12 @@ fn check_combinations(sweep: &Sweep, top: &Section, server: &Section, search: &S
             "`full-node` is not available with `slurm`; add --exclusive to sbatch-args for a quiet node",
         )?;
     }
-    if sweep.search.loads == Loads::AnyUsers && sweep.workloads.iter().any(|workload| workload.slo.limits.is_empty()) {
+    if sweep.search.loads == Loads::AnyUsers
+        && sweep
+            .workloads
+            .iter()
+            .any(|workload| workload.slo.limits.is_empty())
+    {
         refuse(
             search.get("concurrency"),
             "without a latency budget any number of users passes; add `slo`, or list the numbers to measure",

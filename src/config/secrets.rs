@@ -8,29 +8,52 @@ use anyhow::{Result, anyhow};
 use regex::{Captures, Regex};
 use serde::{Deserialize, Serialize};
 
-static REFERENCE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r"\$\{(\w+)\}").expect("the pattern is valid"));
+static REFERENCE: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\$\{(\w+)\}").expect("the pattern is valid"));
 
 /// Whether a variable or header of this name holds a secret.
 pub fn is_secret_name(name: &str) -> bool {
-    const WORDS: [&str; 9] =
-        ["token", "key", "apikey", "secret", "password", "passwd", "credentials", "authorization", "cookie"];
+    const WORDS: [&str; 9] = [
+        "token",
+        "key",
+        "apikey",
+        "secret",
+        "password",
+        "passwd",
+        "credentials",
+        "authorization",
+        "cookie",
+    ];
     let name = name.to_lowercase();
-    let points_elsewhere = ["_path", "_file", "_dir"].iter().any(|ending| name.ends_with(ending));
+    let points_elsewhere = ["_path", "_file", "_dir"]
+        .iter()
+        .any(|ending| name.ends_with(ending));
     // vLLM's own settings speak of tokens and keys in another sense.
-    let telling_words = if name.starts_with("vllm_") { 1 } else { usize::MAX };
-    !points_elsewhere && name.rsplit(['_', '-']).take(telling_words).any(|word| WORDS.contains(&word))
+    let telling_words = if name.starts_with("vllm_") {
+        1
+    } else {
+        usize::MAX
+    };
+    !points_elsewhere
+        && name
+            .rsplit(['_', '-'])
+            .take(telling_words)
+            .any(|word| WORDS.contains(&word))
 }
 
 /// Whether a value is a URL with a password in it, as a proxy's may be.
 pub fn holds_password(value: &str) -> bool {
-    reqwest::Url::parse(value).is_ok_and(|url| url.password().is_some()) && references(value).is_empty()
+    reqwest::Url::parse(value).is_ok_and(|url| url.password().is_some())
+        && references(value).is_empty()
 }
 
 /// A key of a JSON flag that is given a credential, and not a reference to one.
 pub fn credential_in(json: &str) -> Option<String> {
     static CREDENTIAL: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r#"(?i)"(\w*(?:secret|password|api_key|access_key|access_token|hf_token)\w*)":"[^$"]"#)
-            .expect("the pattern is valid")
+        Regex::new(
+            r#"(?i)"(\w*(?:secret|password|api_key|access_key|access_token|hf_token)\w*)":"[^$"]"#,
+        )
+        .expect("the pattern is valid")
     });
     CREDENTIAL.captures(json).map(|found| found[1].to_owned())
 }
@@ -39,12 +62,18 @@ pub fn credential_in(json: &str) -> Option<String> {
 pub fn assigned_secret(text: &str) -> Option<String> {
     static LITERAL: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r#"(\w+)=["']?[^\s"'$`/~]"#).expect("the pattern is valid"));
-    LITERAL.captures_iter(text).map(|found| found[1].to_owned()).find(|name| is_secret_name(name))
+    LITERAL
+        .captures_iter(text)
+        .map(|found| found[1].to_owned())
+        .find(|name| is_secret_name(name))
 }
 
 /// The variables that a text refers to as `${NAME}`.
 pub fn references(text: &str) -> Vec<String> {
-    REFERENCE.captures_iter(text).map(|found| found[1].to_owned()).collect()
+    REFERENCE
+        .captures_iter(text)
+        .map(|found| found[1].to_owned())
+        .collect()
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -73,7 +102,11 @@ impl Secrets {
     }
 
     pub fn get(&self, name: &str) -> Option<String> {
-        self.given.get(name).cloned().or_else(|| env::var(name).ok()).filter(|value| !value.is_empty())
+        self.given
+            .get(name)
+            .cloned()
+            .or_else(|| env::var(name).ok())
+            .filter(|value| !value.is_empty())
     }
 
     pub fn names(&self) -> impl Iterator<Item = &String> {
@@ -82,7 +115,10 @@ impl Secrets {
 
     /// The variables to hand to a child process.
     pub fn variables(&self) -> Vec<(String, String)> {
-        self.needed.iter().filter_map(|name| Some((name.clone(), self.get(name)?))).collect()
+        self.needed
+            .iter()
+            .filter_map(|name| Some((name.clone(), self.get(name)?)))
+            .collect()
     }
 
     pub fn check_present(&self) -> Result<()> {
@@ -97,7 +133,9 @@ impl Secrets {
     /// Replaces each `${NAME}` that is set.
     pub fn expand(&self, text: &str) -> String {
         REFERENCE
-            .replace_all(text, |found: &Captures| self.get(&found[1]).unwrap_or_else(|| found[0].to_owned()))
+            .replace_all(text, |found: &Captures| {
+                self.get(&found[1]).unwrap_or_else(|| found[0].to_owned())
+            })
             .into_owned()
     }
 
@@ -112,10 +150,14 @@ impl Secrets {
 
     /// Everything that must be kept out of files and messages, inherited variables included.
     pub fn values(&self) -> Vec<String> {
-        let inherited =
-            env::vars_os().filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
+        let inherited = env::vars_os()
+            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
         let inherited = inherited.filter(|(name, value)| is_secret_name(name) && value.len() >= 8);
-        let values = self.variables().into_iter().chain(inherited).map(|(_, value)| value);
+        let values = self
+            .variables()
+            .into_iter()
+            .chain(inherited)
+            .map(|(_, value)| value);
         // A server that rejects "Bearer abc" may quote just the "abc".
         values
             .flat_map(|value| [value.rsplit(' ').next().map(str::to_owned), Some(value)])

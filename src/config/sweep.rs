@@ -96,7 +96,10 @@ impl Sweep {
 
     /// Every swept key, in the order of the file.
     pub fn swept_keys(&self) -> Vec<&str> {
-        let keys = self.candidates.iter().flat_map(|candidate| candidate.swept.keys().map(String::as_str));
+        let keys = self
+            .candidates
+            .iter()
+            .flat_map(|candidate| candidate.swept.keys().map(String::as_str));
         keys.collect::<IndexSet<_>>().into_iter().collect()
     }
 }

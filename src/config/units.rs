@@ -12,19 +12,28 @@ use crate::domain::flags;
 const LONGEST_S: f64 = 3.2e8;
 
 pub fn number(text: &str) -> Option<f64> {
-    text.trim().parse().ok().filter(|number: &f64| number.is_finite())
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|number: &f64| number.is_finite())
 }
 
 /// Seconds. A bare number is multiplied by `bare_unit_s`.
 pub fn seconds(text: &str, bare_unit_s: f64) -> Option<f64> {
     let text = text.trim().to_lowercase();
     let days = || {
-        number(text.strip_suffix('d').or(text.strip_suffix("days")).or(text.strip_suffix("day"))?)
-            .map(|days| days * 86_400.0)
+        number(
+            text.strip_suffix('d')
+                .or(text.strip_suffix("days"))
+                .or(text.strip_suffix("day"))?,
+        )
+        .map(|days| days * 86_400.0)
     };
     // "10:30" could be minutes or hours, and "1,500 ms" one and a half or fifteen hundred.
     let ambiguous = text.matches(':').count() == 1
-        || text.split_once(',').is_some_and(|(_, rest)| rest.bytes().take_while(u8::is_ascii_digit).count() == 3);
+        || text
+            .split_once(',')
+            .is_some_and(|(_, rest)| rest.bytes().take_while(u8::is_ascii_digit).count() == 3);
     let friendly = || {
         format!("{}{text}", if text.starts_with('.') { "0" } else { "" })
             .parse::<SignedDuration>()
@@ -48,7 +57,10 @@ pub fn share(text: &str, plausible: RangeInclusive<f64>) -> Result<f64, String> 
             .map(|percent| percent / 100.0)
             .ok_or_else(unreadable);
     }
-    match number(text).filter(|number| *number >= 0.0).ok_or_else(unreadable)? {
+    match number(text)
+        .filter(|number| *number >= 0.0)
+        .ok_or_else(unreadable)?
+    {
         bare if bare / 100.0 < *plausible.start() && bare < 1.0 => Ok(bare),
         bare if bare > *plausible.end() => Ok(bare / 100.0),
         bare => Err(format!(
@@ -69,15 +81,22 @@ pub fn switch(text: &str) -> Option<bool> {
 /// A whole number, also as `8k`, `8K` or `128.0`.
 pub fn count(text: &str) -> Option<u64> {
     // "1.000" is a thousand in half the world.
-    let grouped = text.trim().split_once('.').is_some_and(|(_, rest)| rest.len() == 3);
+    let grouped = text
+        .trim()
+        .split_once('.')
+        .is_some_and(|(_, rest)| rest.len() == 3);
     flags::size(text).or_else(|| {
-        number(text).filter(|number| number.fract() == 0.0 && *number >= 0.0 && !grouped).map(|number| number as u64)
+        number(text)
+            .filter(|number| number.fract() == 0.0 && *number >= 0.0 && !grouped)
+            .map(|number| number as u64)
     })
 }
 
 impl Node {
     pub(super) fn duration(&self) -> Result<f64> {
-        self.read("a duration such as 90s, 10m or 6h", |text| seconds(text, 1.0))
+        self.read("a duration such as 90s, 10m or 6h", |text| {
+            seconds(text, 1.0)
+        })
     }
 
     pub(super) fn positive_duration(&self) -> Result<f64> {
@@ -95,18 +114,35 @@ impl Node {
     }
 
     pub(super) fn count(&self, allowed: RangeInclusive<u32>) -> Result<u32> {
-        let wanted = format!("a whole number from {} to {}", allowed.start(), allowed.end());
-        self.read(&wanted, |text| u32::try_from(count(text)?).ok().filter(|count| allowed.contains(count)))
+        let wanted = format!(
+            "a whole number from {} to {}",
+            allowed.start(),
+            allowed.end()
+        );
+        self.read(&wanted, |text| {
+            u32::try_from(count(text)?)
+                .ok()
+                .filter(|count| allowed.contains(count))
+        })
     }
 
     pub(super) fn positive(&self) -> Result<f64> {
-        self.read("a number above zero", |text| number(text).filter(|number| *number > 0.0))
+        self.read("a number above zero", |text| {
+            number(text).filter(|number| *number > 0.0)
+        })
     }
 
     pub(super) fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Result<T> {
-        let wanted = choices.iter().map(|(word, _)| format!("`{word}`")).collect::<Vec<_>>().join(" or ");
+        let wanted = choices
+            .iter()
+            .map(|(word, _)| format!("`{word}`"))
+            .collect::<Vec<_>>()
+            .join(" or ");
         self.read(&wanted, |text| {
-            choices.iter().find(|(word, _)| *word == super::node::canonical_key(text)).map(|(_, choice)| *choice)
+            choices
+                .iter()
+                .find(|(word, _)| *word == super::node::canonical_key(text))
+                .map(|(_, choice)| *choice)
         })
     }
 }

@@ -32,20 +32,28 @@ impl Candidate {
     }
 
     pub fn gpus(&self) -> u32 {
-        let sizes = flags::PARALLELISM.iter().filter_map(|flag| self.number(flag));
-        sizes.fold(1u64, u64::saturating_mul).clamp(1, u32::MAX.into()) as u32
+        let sizes = flags::PARALLELISM
+            .iter()
+            .filter_map(|flag| self.number(flag));
+        sizes
+            .fold(1u64, u64::saturating_mul)
+            .clamp(1, u32::MAX.into()) as u32
     }
 
     /// Whether the memory utilisation is to be found by trying.
     pub fn finds_memory(&self) -> bool {
-        self.flags.get(flags::MEMORY).is_some_and(|value| value == "auto")
+        self.flags
+            .get(flags::MEMORY)
+            .is_some_and(|value| value == "auto")
     }
 
     /// This candidate with `auto` replaced by a value.
     pub fn with_memory(&self, utilization: Option<f64>) -> Candidate {
         let mut resolved = self.clone();
         if let Some(utilization) = utilization {
-            resolved.flags.insert(flags::MEMORY.to_owned(), utilization.into());
+            resolved
+                .flags
+                .insert(flags::MEMORY.to_owned(), utilization.into());
         }
         resolved
     }
@@ -58,10 +66,15 @@ impl Candidate {
     /// Whether the two differ in nothing but the sequence cap and the token budget.
     pub fn same_apart_from_limits(&self, other: &Candidate) -> bool {
         let covers = |a: &Candidate, b: &Candidate| {
-            let mut others =
-                a.flags.iter().filter(|(name, _)| ![flags::MAX_SEQS, flags::MAX_TOKENS].contains(&name.as_str()));
+            let mut others = a
+                .flags
+                .iter()
+                .filter(|(name, _)| ![flags::MAX_SEQS, flags::MAX_TOKENS].contains(&name.as_str()));
             others.all(|(name, value)| b.flags.get(name) == Some(value))
         };
-        self.model == other.model && self.env == other.env && covers(self, other) && covers(other, self)
+        self.model == other.model
+            && self.env == other.env
+            && covers(self, other)
+            && covers(other, self)
     }
 }

@@ -18,7 +18,15 @@ pub enum Status {
 
 impl Status {
     pub fn name(self) -> &'static str {
-        ["ok", "pruned", "over_budget", "unfinished", "skipped", "failed", "invalid"][self as usize]
+        [
+            "ok",
+            "pruned",
+            "over_budget",
+            "unfinished",
+            "skipped",
+            "failed",
+            "invalid",
+        ][self as usize]
     }
 }
 
@@ -49,7 +57,13 @@ pub enum Bottleneck {
 
 impl Bottleneck {
     pub fn name(self) -> &'static str {
-        ["max_num_seqs", "max_num_batched_tokens", "kv_cache", "compute", "client"][self as usize]
+        [
+            "max_num_seqs",
+            "max_num_batched_tokens",
+            "kv_cache",
+            "compute",
+            "client",
+        ][self as usize]
     }
 }
 
@@ -80,16 +94,32 @@ pub struct Finding {
 
 impl Finding {
     pub fn without_rate(status: Status, note: String) -> Finding {
-        Finding { status, estimate: None, notes: vec![note], fit: None, cut_short: false }
+        Finding {
+            status,
+            estimate: None,
+            notes: vec![note],
+            fit: None,
+            cut_short: false,
+        }
     }
 
     pub fn capacity(estimate: Estimate, notes: Vec<String>) -> Finding {
-        Finding { status: Status::Ok, estimate: Some(estimate), notes, fit: None, cut_short: false }
+        Finding {
+            status: Status::Ok,
+            estimate: Some(estimate),
+            notes,
+            fit: None,
+            cut_short: false,
+        }
     }
 
     /// The twin, if it held up well enough to give the rate.
     pub fn trusted_fit(&self) -> Option<&Fit> {
-        self.fit.as_ref().filter(|_| self.estimate.as_ref().is_some_and(|estimate| estimate.basis == Basis::Calibrated))
+        self.fit.as_ref().filter(|_| {
+            self.estimate
+                .as_ref()
+                .is_some_and(|estimate| estimate.basis == Basis::Calibrated)
+        })
     }
 
     /// The estimate, if it may be ranked.

@@ -10,8 +10,12 @@ pub const MAX_SEQS: &str = "max-num-seqs";
 pub const MAX_TOKENS: &str = "max-num-batched-tokens";
 pub const MAX_LEN: &str = "max-model-len";
 pub const MEMORY: &str = "gpu-memory-utilization";
-pub const PARALLELISM: [&str; 4] =
-    ["tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size", "prefill-context-parallel-size"];
+pub const PARALLELISM: [&str; 4] = [
+    "tensor-parallel-size",
+    "pipeline-parallel-size",
+    "data-parallel-size",
+    "prefill-context-parallel-size",
+];
 
 const SHORT_NAMES: [(&str, &str); 9] = [
     ("tp", "tensor-parallel-size"),
@@ -26,31 +30,46 @@ const SHORT_NAMES: [(&str, &str); 9] = [
 ];
 
 /// Flags that are off unless given, and whose `--no-` form some releases refuse.
-const WITHOUT_NEGATION: [&str; 4] =
-    ["disable-log-stats", "disable-log-requests", "headless", "aggregate-engine-logging"];
+const WITHOUT_NEGATION: [&str; 4] = [
+    "disable-log-stats",
+    "disable-log-requests",
+    "headless",
+    "aggregate-engine-logging",
+];
 
 /// One spelling for a flag: no leading dashes, and `-` for `_` up to the first dot, as vLLM reads it.
 pub fn canonical_name(typed: &str) -> String {
     let typed = typed.trim().trim_start_matches('-');
     let (head, tail) = typed.split_at(typed.find('.').unwrap_or(typed.len()));
-    let long = SHORT_NAMES.iter().find(|(short, _)| *short == head).map(|(_, long)| (*long).to_owned());
+    let long = SHORT_NAMES
+        .iter()
+        .find(|(short, _)| *short == head)
+        .map(|(_, long)| (*long).to_owned());
     long.unwrap_or_else(|| head.replace('_', "-").to_lowercase()) + tail
 }
 
 /// A whole number as vLLM reads it: `8k` is 8,000 and `8K` is 8,192.
 pub fn size(text: &str) -> Option<u64> {
     let text = text.trim();
-    let (number, suffix) = text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
-    let power = "kmg".find(&suffix.to_lowercase()).filter(|_| suffix.len() == 1).map(|index| index as u32 + 1);
+    let (number, suffix) =
+        text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
+    let power = "kmg"
+        .find(&suffix.to_lowercase())
+        .filter(|_| suffix.len() == 1)
+        .map(|index| index as u32 + 1);
     match power {
         None if suffix.is_empty() => number.parse().ok(),
         None => None,
-        Some(power) if suffix.chars().all(char::is_uppercase) => {
-            number.trim().parse::<u64>().ok()?.checked_mul(1024u64.pow(power))
-        }
+        Some(power) if suffix.chars().all(char::is_uppercase) => number
+            .trim()
+            .parse::<u64>()
+            .ok()?
+            .checked_mul(1024u64.pow(power)),
         Some(power) => {
             let scaled = number.trim().parse::<f64>().ok()? * 1000f64.powi(power as i32);
-            (0.0..1e18).contains(&scaled).then_some(scaled.round() as u64)
+            (0.0..1e18)
+                .contains(&scaled)
+                .then_some(scaled.round() as u64)
         }
     }
 }
@@ -95,7 +114,10 @@ pub fn command_words(flags: &Flags) -> Vec<String> {
 pub fn split_words(words: &[String]) -> Result<Vec<(String, Vec<String>)>, String> {
     let mut flags: Vec<(String, Vec<String>)> = Vec::new();
     for word in words {
-        if let Some(level) = word.strip_prefix("-O").filter(|level| level.parse::<u8>().is_ok()) {
+        if let Some(level) = word
+            .strip_prefix("-O")
+            .filter(|level| level.parse::<u8>().is_ok())
+        {
             flags.push(("O".to_owned(), vec![level.to_owned()]));
         } else if word.starts_with('-') && word.parse::<f64>().is_err() {
             match word.split_once('=') {
@@ -103,7 +125,11 @@ pub fn split_words(words: &[String]) -> Result<Vec<(String, Vec<String>)>, Strin
                 None => flags.push((word.clone(), Vec::new())),
             }
         } else {
-            flags.last_mut().ok_or_else(|| word.clone())?.1.push(word.clone());
+            flags
+                .last_mut()
+                .ok_or_else(|| word.clone())?
+                .1
+                .push(word.clone());
         }
     }
     Ok(flags)
@@ -116,12 +142,28 @@ mod tests {
     #[test]
     fn sizes_follow_vllm() {
         let read = ["8k", "8K", "1.5k", "1.5K", "2M", "12", "k", "8kb", "-1"].map(size);
-        assert_eq!(read, [Some(8000), Some(8192), Some(1500), None, Some(2 << 20), Some(12), None, None, None]);
+        assert_eq!(
+            read,
+            [
+                Some(8000),
+                Some(8192),
+                Some(1500),
+                None,
+                Some(2 << 20),
+                Some(12),
+                None,
+                None,
+                None
+            ]
+        );
     }
 
     #[test]
     fn underscores_survive_after_a_dot() {
-        assert_eq!(canonical_name("--compilation_config.pass_config"), "compilation-config.pass_config");
+        assert_eq!(
+            canonical_name("--compilation_config.pass_config"),
+            "compilation-config.pass_config"
+        );
         assert_eq!(canonical_name("-tp"), "tensor-parallel-size");
     }
 }

@@ -35,7 +35,11 @@ impl Histogram {
     }
 
     pub fn std_dev(&self) -> Option<f64> {
-        self.mean().map(|mean| (self.sum_of_squares / self.total as f64 - mean * mean).max(0.0).sqrt())
+        self.mean().map(|mean| {
+            (self.sum_of_squares / self.total as f64 - mean * mean)
+                .max(0.0)
+                .sqrt()
+        })
     }
 
     /// `share` is between 0 and 1.
@@ -59,17 +63,38 @@ struct Sparse {
 
 impl From<Histogram> for Sparse {
     fn from(histogram: Histogram) -> Sparse {
-        let buckets = histogram.counts.into_iter().enumerate().filter(|(_, count)| *count > 0).collect();
-        Sparse { buckets, sum: histogram.sum, sum_of_squares: histogram.sum_of_squares }
+        let buckets = histogram
+            .counts
+            .into_iter()
+            .enumerate()
+            .filter(|(_, count)| *count > 0)
+            .collect();
+        Sparse {
+            buckets,
+            sum: histogram.sum,
+            sum_of_squares: histogram.sum_of_squares,
+        }
     }
 }
 
 impl From<Sparse> for Histogram {
     fn from(sparse: Sparse) -> Histogram {
-        let mut counts = vec![0u64; if sparse.buckets.is_empty() { 0 } else { BUCKETS }];
+        let mut counts = vec![
+            0u64;
+            if sparse.buckets.is_empty() {
+                0
+            } else {
+                BUCKETS
+            }
+        ];
         for (bucket, count) in sparse.buckets {
             counts[bucket.min(BUCKETS - 1)] += count;
         }
-        Histogram { total: counts.iter().sum(), counts, sum: sparse.sum, sum_of_squares: sparse.sum_of_squares }
+        Histogram {
+            total: counts.iter().sum(),
+            counts,
+            sum: sparse.sum,
+            sum_of_squares: sparse.sum_of_squares,
+        }
     }
 }

@@ -24,7 +24,9 @@ pub use flags::Flags;
 pub use histogram::Histogram;
 pub use job::{Goal, Job, Loads, Task};
 pub use record::{Outcome, Record};
-pub use seam::{Clock, Fault, FaultKind, Measurement, Server, ServerCounts, ServerInfo, Silence, Watch};
+pub use seam::{
+    Clock, Fault, FaultKind, Measurement, Server, ServerCounts, ServerInfo, Silence, Watch,
+};
 pub use slo::{Limit, Metric, Slo, Statistic};
 pub use state::{CandidateState, WorkloadState};
 pub use stop::Stop;

@@ -56,6 +56,8 @@ impl Record {
 
     /// The metric's value, for a request that succeeded.
     pub fn value(&self, metric: Metric) -> Option<f32> {
-        metric.of(self.ttft_s, self.e2el_s, self.output_tokens).filter(|_| self.is_ok())
+        metric
+            .of(self.ttft_s, self.e2el_s, self.output_tokens)
+            .filter(|_| self.is_ok())
     }
 }

@@ -25,7 +25,10 @@ pub trait Server {
 
     /// Switches vLLM's profiler on or off.
     async fn profile(&mut self, _on: bool) -> Result<(), Fault> {
-        Err(Fault::new(FaultKind::Refused, "this server has no profiler"))
+        Err(Fault::new(
+            FaultKind::Refused,
+            "this server has no profiler",
+        ))
     }
 
     /// Takes what has been worth a warning since the last call.
@@ -49,8 +52,13 @@ pub struct Clock {
 
 impl Default for Clock {
     fn default() -> Clock {
-        let since_epoch = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        Clock { origin: Instant::now(), origin_epoch_s: since_epoch.as_secs_f64() }
+        let since_epoch = SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default();
+        Clock {
+            origin: Instant::now(),
+            origin_epoch_s: since_epoch.as_secs_f64(),
+        }
     }
 }
 
@@ -62,7 +70,9 @@ impl Clock {
 
     /// Never returns without a deadline.
     pub async fn reach(&self, deadline: Option<f64>) {
-        match deadline.and_then(|deadline| Duration::try_from_secs_f64((deadline - self.now()).max(0.0)).ok()) {
+        match deadline
+            .and_then(|deadline| Duration::try_from_secs_f64((deadline - self.now()).max(0.0)).ok())
+        {
             Some(left) => tokio::time::sleep(left).await,
             None => std::future::pending().await,
         }
@@ -129,9 +139,15 @@ impl Silence {
     /// Adds itself to a trial's longest silences, which stay in order of falling length.
     pub fn keep_if_long(self, longest: &mut Vec<Silence>) {
         const KEPT: usize = 48;
-        if longest.get(KEPT - 1).is_none_or(|shortest| shortest.length_s < self.length_s) {
+        if longest
+            .get(KEPT - 1)
+            .is_none_or(|shortest| shortest.length_s < self.length_s)
+        {
             longest.truncate(KEPT - 1);
-            longest.insert(longest.partition_point(|kept| kept.length_s >= self.length_s), self);
+            longest.insert(
+                longest.partition_point(|kept| kept.length_s >= self.length_s),
+                self,
+            );
         }
     }
 }
@@ -186,6 +202,10 @@ pub struct Fault {
 
 impl Fault {
     pub fn new(kind: FaultKind, message: impl Into<String>) -> Fault {
-        Fault { kind, message: message.into(), log_excerpt: None }
+        Fault {
+            kind,
+            message: message.into(),
+            log_excerpt: None,
+        }
     }
 }

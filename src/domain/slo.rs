@@ -31,7 +31,9 @@ impl Metric {
         match self {
             Metric::Ttft => Some(ttft_s),
             Metric::E2el => Some(e2el_s),
-            Metric::Tpot if output_tokens > 1 => Some((e2el_s - ttft_s) / (output_tokens - 1) as f32),
+            Metric::Tpot if output_tokens > 1 => {
+                Some((e2el_s - ttft_s) / (output_tokens - 1) as f32)
+            }
             Metric::Tpot | Metric::Itl => None,
         }
     }
@@ -50,7 +52,12 @@ impl Statistic {
         match name {
             "mean" => Some(Statistic::Mean),
             "median" => Some(Statistic::Percentile(50.0)),
-            _ => name.strip_prefix('p')?.parse().ok().filter(|p| *p > 0.0 && *p < 100.0).map(Statistic::Percentile),
+            _ => name
+                .strip_prefix('p')?
+                .parse()
+                .ok()
+                .filter(|p| *p > 0.0 && *p < 100.0)
+                .map(Statistic::Percentile),
         }
     }
 
@@ -102,7 +109,10 @@ pub struct Slo {
 
 impl Default for Slo {
     fn default() -> Self {
-        Slo { limits: Vec::new(), error_rate: 0.001 }
+        Slo {
+            limits: Vec::new(),
+            error_rate: 0.001,
+        }
     }
 }
 
@@ -111,7 +121,8 @@ impl Slo {
     pub fn set(&mut self, limit: Limit) {
         self.limits.retain(|old| old.key() != limit.key());
         self.limits.push(limit);
-        self.limits.sort_by_key(|limit| (std::cmp::Reverse(limit.metric as u8), limit.key()));
+        self.limits
+            .sort_by_key(|limit| (std::cmp::Reverse(limit.metric as u8), limit.key()));
     }
 
     pub fn bounds(&self, metric: Metric) -> bool {
@@ -124,6 +135,13 @@ impl fmt::Display for Slo {
         if self.limits.is_empty() {
             return f.write_str("no latency budget");
         }
-        f.write_str(&self.limits.iter().map(Limit::to_string).collect::<Vec<_>>().join(" and "))
+        f.write_str(
+            &self
+                .limits
+                .iter()
+                .map(Limit::to_string)
+                .collect::<Vec<_>>()
+                .join(" and "),
+        )
     }
 }

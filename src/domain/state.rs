@@ -38,8 +38,9 @@ pub struct CandidateState {
 impl CandidateState {
     pub fn apply(&mut self, entry: Entry<Event>) {
         // A start that follows no stop follows a kill, and the time in between was not spent on a server.
-        if let Some((since, starting)) =
-            self.holding.filter(|_| !matches!(entry.event, Event::Starting { .. } | Event::Retry))
+        if let Some((since, starting)) = self
+            .holding
+            .filter(|_| !matches!(entry.event, Event::Starting { .. } | Event::Retry))
         {
             self.server_s += entry.at - since;
             self.starting_s += if starting { entry.at - since } else { 0.0 };
@@ -57,12 +58,23 @@ impl CandidateState {
             }
             Event::Trial { trial } => self.trials.push(*trial),
             Event::Found { workload, finding } => {
-                self.workloads.insert(workload, WorkloadState { finding: Some(*finding), confirmed: None });
+                self.workloads.insert(
+                    workload,
+                    WorkloadState {
+                        finding: Some(*finding),
+                        confirmed: None,
+                    },
+                );
             }
-            Event::Confirmed { workload, rate } => self.workloads.entry(workload).or_default().confirmed = Some(rate),
+            Event::Confirmed { workload, rate } => {
+                self.workloads.entry(workload).or_default().confirmed = Some(rate)
+            }
             Event::Warning { text } => self.warnings.push(text),
             Event::Fault { fault } => {
-                self.breakdowns += usize::from(!matches!(fault.kind, FaultKind::PortTaken | FaultKind::Changed));
+                self.breakdowns += usize::from(!matches!(
+                    fault.kind,
+                    FaultKind::PortTaken | FaultKind::Changed
+                ));
                 self.faults.push(fault);
             }
             Event::MemoryLowered { memory_utilization } => {
@@ -77,7 +89,11 @@ impl CandidateState {
                 if self.failure.is_none() {
                     (self.superseded, self.workloads) = (self.trials.len(), BTreeMap::new());
                 }
-                if self.failure.as_ref().is_some_and(|fault| fault.kind == FaultKind::OutOfMemory) {
+                if self
+                    .failure
+                    .as_ref()
+                    .is_some_and(|fault| fault.kind == FaultKind::OutOfMemory)
+                {
                     self.memory_utilization = None;
                     (self.superseded, self.workloads) = (self.trials.len(), BTreeMap::new());
                 }
@@ -85,7 +101,10 @@ impl CandidateState {
             }
             Event::Profiled { saved } => self.profiled = Some(saved),
             Event::Stopped { gpu_use } => {
-                self.gpu_use = gpu_use.into_iter().chain(self.gpu_use.take()).reduce(GpuUse::worse);
+                self.gpu_use = gpu_use
+                    .into_iter()
+                    .chain(self.gpu_use.take())
+                    .reduce(GpuUse::worse);
                 self.holding = None;
             }
         }
@@ -93,7 +112,10 @@ impl CandidateState {
 
     /// Whether it ended in a fault, or in errors that do not depend on the load.
     pub fn has_failed(&self) -> bool {
-        let mut findings = self.workloads.values().flat_map(|workload| &workload.finding);
+        let mut findings = self
+            .workloads
+            .values()
+            .flat_map(|workload| &workload.finding);
         self.failure.is_some() || findings.any(|finding| finding.status == super::Status::Failed)
     }
 
@@ -107,7 +129,9 @@ impl CandidateState {
 
     /// The trials that count for a workload.
     pub fn trials_of(&self, workload: usize) -> impl DoubleEndedIterator<Item = &Trial> + Clone {
-        self.trials[self.superseded..].iter().filter(move |trial| trial.plan.workload == workload)
+        self.trials[self.superseded..]
+            .iter()
+            .filter(move |trial| trial.plan.workload == workload)
     }
 
     /// What the latest start said.

@@ -25,6 +25,10 @@ impl Stop {
 
     async fn after(&self, count: usize) {
         // The channel cannot close while `self` holds its sender.
-        let _ = self.0.subscribe().wait_for(|signals| signals.len() >= count).await;
+        let _ = self
+            .0
+            .subscribe()
+            .wait_for(|signals| signals.len() >= count)
+            .await;
     }
 }

@@ -29,7 +29,9 @@ pub fn count(number: usize, noun: &str) -> String {
 
 /// The start of someone else's text on one line, without control characters that a terminal would obey.
 pub fn excerpt(text: &str, max_chars: usize) -> String {
-    let line = text.split(|c: char| c.is_whitespace() || c.is_control()).filter(|word| !word.is_empty());
+    let line = text
+        .split(|c: char| c.is_whitespace() || c.is_control())
+        .filter(|word| !word.is_empty());
     let line = line.collect::<Vec<_>>().join(" ");
     match line.char_indices().nth(max_chars) {
         Some((end, _)) => format!("{}...", &line[..end]),
@@ -39,25 +41,46 @@ pub fn excerpt(text: &str, max_chars: usize) -> String {
 
 /// A message without its figures, by which repeats of one warning are known.
 pub fn gist(message: &str) -> String {
-    message.chars().filter(|c| !c.is_ascii_digit() && *c != '.').collect()
+    message
+        .chars()
+        .filter(|c| !c.is_ascii_digit() && *c != '.')
+        .collect()
 }
 
 /// Words joined so that a POSIX shell reads them back unchanged.
 pub fn shell_line<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
-    let plain = |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./:=,+@%".contains(c));
-    let quote = |word: &str| if plain(word) { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) };
+    let plain = |word: &str| {
+        !word.is_empty()
+            && word
+                .chars()
+                .all(|c| c.is_alphanumeric() || "-_./:=,+@%".contains(c))
+    };
+    let quote = |word: &str| {
+        if plain(word) {
+            word.to_owned()
+        } else {
+            format!("'{}'", word.replace('\'', r"'\''"))
+        }
+    };
     words.into_iter().map(quote).collect::<Vec<_>>().join(" ")
 }
 
 /// The known word that a mistyped one most resembles, if any is close.
 pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let scored = known.into_iter().map(|word| (strsim::jaro_winkler(typed, word), word));
-    scored.filter(|(score, _)| *score > 0.7).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, word)| word)
+    let scored = known
+        .into_iter()
+        .map(|word| (strsim::jaro_winkler(typed, word), word));
+    scored
+        .filter(|(score, _)| *score > 0.7)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, word)| word)
 }
 
 /// Replaces every secret in a text.
 pub fn redact(text: &str, secrets: &[String]) -> String {
     // A shorter value cannot be told from ordinary text, and masking it would give it away.
     let maskable = secrets.iter().filter(|secret| secret.len() >= 4);
-    maskable.fold(text.to_owned(), |text, secret| text.replace(secret, "[secret]"))
+    maskable.fold(text.to_owned(), |text, secret| {
+        text.replace(secret, "[secret]")
+    })
 }

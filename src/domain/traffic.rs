@@ -19,7 +19,9 @@ pub struct Traffic {
 
 /// Derives an independent seed or key from two numbers (the SplitMix64 finaliser).
 pub fn mix(a: u64, b: u64) -> u64 {
-    let mut x = a.rotate_left(23).wrapping_add(b.wrapping_add(1).wrapping_mul(0x9E37_79B9_7F4A_7C15));
+    let mut x = a
+        .rotate_left(23)
+        .wrapping_add(b.wrapping_add(1).wrapping_mul(0x9E37_79B9_7F4A_7C15));
     x = (x ^ (x >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
     x = (x ^ (x >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
     x ^ (x >> 31)

@@ -20,7 +20,11 @@ pub enum Load {
 
 impl Load {
     pub fn rate(self) -> Option<f64> {
-        if let Load::Rate(rate) = self { Some(rate) } else { None }
+        if let Load::Rate(rate) = self {
+            Some(rate)
+        } else {
+            None
+        }
     }
 
     /// How many requests a closed loop keeps in flight.
@@ -77,7 +81,13 @@ pub struct TrialPlan {
 
 impl TrialPlan {
     /// A run of exactly `requests` requests.
-    pub fn counted(workload: usize, purpose: Purpose, load: Load, seed: u64, requests: usize) -> TrialPlan {
+    pub fn counted(
+        workload: usize,
+        purpose: Purpose,
+        load: Load,
+        seed: u64,
+        requests: usize,
+    ) -> TrialPlan {
         TrialPlan {
             workload,
             purpose,

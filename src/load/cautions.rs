@@ -4,15 +4,35 @@ use crate::domain::{Measurement, Record, text};
 use crate::workload::Workload;
 
 /// `tokenizer` names where the prompts' tokens came from.
-pub fn count_warnings(measurement: &Measurement, workload: &Workload, tokenizer: &str) -> Vec<String> {
+pub fn count_warnings(
+    measurement: &Measurement,
+    workload: &Workload,
+    tokenizer: &str,
+) -> Vec<String> {
     let answered = measurement.completed as f64;
     let mean = |tokens: fn(&Record) -> u32| {
-        measurement.records.iter().filter(|r| r.is_ok()).map(|r| f64::from(tokens(r))).sum::<f64>() / answered
+        measurement
+            .records
+            .iter()
+            .filter(|r| r.is_ok())
+            .map(|r| f64::from(tokens(r)))
+            .sum::<f64>()
+            / answered
     };
-    let (counted, sent) = (mean(|record| record.input_tokens), measurement.sent_input as f64 / answered);
-    let (generated, asked) = (mean(|record| record.output_tokens), measurement.asked_output as f64 / answered);
+    let (counted, sent) = (
+        mean(|record| record.input_tokens),
+        measurement.sent_input as f64 / answered,
+    );
+    let (generated, asked) = (
+        mean(|record| record.output_tokens),
+        measurement.asked_output as f64 / answered,
+    );
     // Real text gets a template and a tag on top of what was counted here.
-    let slack = if workload.has_text() { 60.0 + 0.2 * sent } else { 0.01 * sent };
+    let slack = if workload.has_text() {
+        60.0 + 0.2 * sent
+    } else {
+        0.01 * sent
+    };
     let mut warnings = Vec::new();
     if measurement.estimated > 0 {
         warnings.push(

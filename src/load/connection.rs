@@ -33,7 +33,11 @@ fn builder() -> ClientBuilder {
 
 /// A client for the model hub, if this machine has the certificates for one.
 pub fn hub_client() -> Option<Client> {
-    builder().connect_timeout(Duration::from_secs(5)).read_timeout(Duration::from_secs(30)).build().ok()
+    builder()
+        .connect_timeout(Duration::from_secs(5))
+        .read_timeout(Duration::from_secs(30))
+        .build()
+        .ok()
 }
 
 impl Connection {
@@ -42,7 +46,12 @@ impl Connection {
         let url = Url::parse(&endpoint.url)
             .ok()
             .filter(Url::has_host)
-            .with_context(|| format!("`{}` is not a URL such as http://127.0.0.1:8000", endpoint.url))?;
+            .with_context(|| {
+                format!(
+                    "`{}` is not a URL such as http://127.0.0.1:8000",
+                    endpoint.url
+                )
+            })?;
         ensure!(
             url.username().is_empty() && url.password().is_none(),
             "the URL may hold no password; send it in a header"
@@ -51,15 +60,19 @@ impl Connection {
         for ending in ["/completions", "/chat", "/v1"] {
             root = root.strip_suffix(ending).unwrap_or(root);
         }
-        let mut headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
+        let mut headers =
+            HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
         let key = endpoint
             .api_key_env
             .as_ref()
             .and_then(|name| secrets.get(name))
             .map(|key| (AUTHORIZATION.to_string(), format!("Bearer {}", key.trim())));
-        for (name, value) in
-            key.into_iter().chain(endpoint.headers.iter().map(|(name, value)| (name.clone(), secrets.expand(value))))
-        {
+        for (name, value) in key.into_iter().chain(
+            endpoint
+                .headers
+                .iter()
+                .map(|(name, value)| (name.clone(), secrets.expand(value))),
+        ) {
             let invalid = || anyhow!("the header {name} has a character that HTTP does not allow");
             let mut value = HeaderValue::try_from(value).map_err(|_| invalid())?;
             value.set_sensitive(true);
@@ -77,11 +90,17 @@ impl Connection {
         let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
         Ok(Connection {
             root: root.to_owned(),
-            route: url.path().ends_with("/completions").then(|| url.to_string()).filter(|url| !url.contains("/v1/")),
+            route: url
+                .path()
+                .ends_with("/completions")
+                .then(|| url.to_string())
+                .filter(|url| !url.contains("/v1/")),
             headers,
             certificates: certificates.collect::<Result<Vec<_>>>()?.concat(),
             loopback: host == "localhost"
-                || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified()),
+                || host
+                    .parse::<std::net::IpAddr>()
+                    .is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified()),
             insecure: false,
             secrets: secrets.values(),
         })
@@ -89,7 +108,10 @@ impl Connection {
 
     /// Sends requests to exactly this URL.
     pub fn with_route(self, url: String) -> Connection {
-        Connection { route: Some(url), ..self }
+        Connection {
+            route: Some(url),
+            ..self
+        }
     }
 
     pub fn url(&self, path: &str) -> String {
@@ -118,13 +140,17 @@ impl Connection {
         } else {
             builder.tls_certs_only([])
         };
-        builder.build().map_err(|error| anyhow!("cannot set up HTTP: {}", describe(&error)))
+        builder
+            .build()
+            .map_err(|error| anyhow!("cannot set up HTTP: {}", describe(&error)))
     }
 }
 
 /// The innermost cause of an error, which is the one that says what happened.
 pub fn describe(error: &reqwest::Error) -> String {
-    let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+    let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| {
+        error.source()
+    });
     causes.last().map(ToString::to_string).unwrap_or_default()
 }
 

@@ -16,7 +16,9 @@ const MOST_ERROR_BYTES: usize = 16 << 10;
 pub enum Failure {
     #[error("cannot connect: {0}")]
     Connect(String),
-    #[error("this machine ran out of open files or ports ({0}); raise `ulimit -n`, or lower the load")]
+    #[error(
+        "this machine ran out of open files or ports ({0}); raise `ulimit -n`, or lower the load"
+    )]
     Exhausted(String),
     #[error("HTTP {0}: {1}")]
     Status(u16, String),
@@ -25,8 +27,10 @@ pub enum Failure {
 }
 
 fn io_cause(error: &reqwest::Error) -> Option<&std::io::Error> {
-    std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source())
-        .find_map(|error| error.downcast_ref())
+    std::iter::successors(Some(error as &dyn std::error::Error), |error| {
+        error.source()
+    })
+    .find_map(|error| error.downcast_ref())
 }
 
 fn classify(error: &reqwest::Error) -> Failure {
@@ -40,9 +44,15 @@ fn classify(error: &reqwest::Error) -> Failure {
 
 /// Whether the server closed an idle connection just as the request went out on it.
 fn met_closed_connection(error: &reqwest::Error) -> bool {
-    let kinds =
-        [ErrorKind::ConnectionReset, ErrorKind::BrokenPipe, ErrorKind::ConnectionAborted, ErrorKind::UnexpectedEof];
-    error.is_request() && !error.is_connect() && io_cause(error).is_none_or(|cause| kinds.contains(&cause.kind()))
+    let kinds = [
+        ErrorKind::ConnectionReset,
+        ErrorKind::BrokenPipe,
+        ErrorKind::ConnectionAborted,
+        ErrorKind::UnexpectedEof,
+    ];
+    error.is_request()
+        && !error.is_connect()
+        && io_cause(error).is_none_or(|cause| kinds.contains(&cause.kind()))
 }
 
 /// `on_token` gets the time since `origin`, and the gap since the request's previous token.
@@ -71,10 +81,19 @@ pub(super) async fn send(
     let mut response = response.map_err(|error| classify(&error))?;
     if !response.status().is_success() {
         let mut body = Vec::new();
-        while let Some(bytes) = response.chunk().await.ok().flatten().filter(|_| body.len() < MOST_ERROR_BYTES) {
+        while let Some(bytes) = response
+            .chunk()
+            .await
+            .ok()
+            .flatten()
+            .filter(|_| body.len() < MOST_ERROR_BYTES)
+        {
             body.extend(bytes);
         }
-        return Err(Failure::Status(response.status().as_u16(), error_message(&body)));
+        return Err(Failure::Status(
+            response.status().as_u16(),
+            error_message(&body),
+        ));
     }
     // The headers are slices of the read buffer, and would keep a second one alive for the whole stream.
     response.headers_mut().clear();
@@ -83,7 +102,11 @@ pub(super) async fn send(
         let now_s = origin.elapsed().as_secs_f64();
         match chunk.filter(|_| !reader.has_failed()) {
             Some(bytes) => reader.feed(&bytes, now_s, &mut |gap| on_token(now_s, gap)),
-            None => return reader.finish(now_s, &mut |gap| on_token(now_s, gap)).map_err(Failure::Stream),
+            None => {
+                return reader
+                    .finish(now_s, &mut |gap| on_token(now_s, gap))
+                    .map_err(Failure::Stream);
+            }
         }
     }
 }
@@ -97,7 +120,10 @@ pub async fn send_once(
 ) -> Result<Option<u32>, Failure> {
     let url = Url::parse(url).map_err(|error| Failure::Connect(error.to_string()))?;
     let mut reader = StreamReader::default();
-    send(client, &url, body, Instant::now(), &mut reader, |_, _| on_token()).await?;
+    send(client, &url, body, Instant::now(), &mut reader, |_, _| {
+        on_token()
+    })
+    .await?;
     let Usage { prompt_tokens, .. } = reader.usage;
     Ok(prompt_tokens)
 }

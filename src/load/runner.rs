@@ -63,7 +63,10 @@ impl LoadRun {
         let (sender, mut reports) = mpsc::unbounded_channel();
         let thread = std::thread::spawn(move || {
             if let Err(error) = self.on_this_thread(&sender) {
-                let _ = sender.send(Report::End(Extras::default(), Some(Breakdown::Client(format!("{error:#}")))));
+                let _ = sender.send(Report::End(
+                    Extras::default(),
+                    Some(Breakdown::Client(format!("{error:#}"))),
+                ));
             }
         });
         let mut measurement = Measurement::default();
@@ -74,7 +77,9 @@ impl LoadRun {
                 None => {
                     break (
                         Extras::default(),
-                        Some(Breakdown::Client("the load thread ended unexpectedly".to_owned())),
+                        Some(Breakdown::Client(
+                            "the load thread ended unexpectedly".to_owned(),
+                        )),
                     );
                 }
             }
@@ -89,7 +94,9 @@ impl LoadRun {
     }
 
     fn on_this_thread(self, reports: &mpsc::UnboundedSender<Report>) -> anyhow::Result<()> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
         let sender = Rc::new(Sender {
             client: self.connection.client()?,
             url: Url::parse(&self.url)?,
@@ -112,7 +119,10 @@ impl LoadRun {
         let _ = reports.send(Report::Batch(Box::new(tally.batch(sender.now_s()))));
         let _ = reports.send(Report::End(
             std::mem::take(&mut tally.extras),
-            breakdown.or(tally.exhausted.take().map(|failure| Breakdown::Client(failure.to_string()))),
+            breakdown.or(tally
+                .exhausted
+                .take()
+                .map(|failure| Breakdown::Client(failure.to_string()))),
         ));
         Ok(())
     }
@@ -146,8 +156,14 @@ impl Sender {
         let mut last_held_s = 0.0;
         while let Some(drawn) = due.recv().await {
             let was_full = slots.available_permits() == 0;
-            let Ok(slot) = Arc::clone(&slots).acquire_owned().await else { break };
-            let scheduled_s = if matches!(pace, Pace::Closed(_)) { self.now_s() } else { drawn.unit_time / rate };
+            let Ok(slot) = Arc::clone(&slots).acquire_owned().await else {
+                break;
+            };
+            let scheduled_s = if matches!(pace, Pace::Closed(_)) {
+                self.now_s()
+            } else {
+                drawn.unit_time / rate
+            };
             // A request behind one that waited for the cap has waited for it too.
             last_held_s = if was_full { self.now_s() } else { last_held_s };
             let record = Record {
@@ -174,21 +190,40 @@ impl Sender {
     }
 
     async fn request(&self, index: usize, drawn: Drawn, mut record: Record) {
-        let body = self.bodies.body(&drawn, self.keys.0, self.keys.1 + index as u64);
-        let (mut reader, mut detail) = (StreamReader::keeping_text(self.keep_details), Detail::default());
+        let body = self
+            .bodies
+            .body(&drawn, self.keys.0, self.keys.1 + index as u64);
+        let (mut reader, mut detail) = (
+            StreamReader::keeping_text(self.keep_details),
+            Detail::default(),
+        );
         record.lag_s = ((self.now_s() - record.scheduled_s) as f32 - record.held_s).max(0.0);
         let on_token = |now_s: f64, gap_s: Option<f64>| {
-            self.tally.borrow_mut().token(now_s, gap_s, now_s >= self.ramp_s);
-            detail.gaps_s.extend(gap_s.filter(|_| self.keep_details).map(|gap| gap as f32));
+            self.tally
+                .borrow_mut()
+                .token(now_s, gap_s, now_s >= self.ramp_s);
+            detail
+                .gaps_s
+                .extend(gap_s.filter(|_| self.keep_details).map(|gap| gap as f32));
         };
-        let outcome = send(&self.client, &self.url, body, self.origin, &mut reader, on_token).await;
+        let outcome = send(
+            &self.client,
+            &self.url,
+            body,
+            self.origin,
+            &mut reader,
+            on_token,
+        )
+        .await;
 
         let since_scheduled = |at_s: f64| (at_s - record.scheduled_s) as f32;
         let mut tally = self.tally.borrow_mut();
         match outcome {
             Ok(()) => {
-                (record.ttft_s, record.e2el_s) =
-                    (since_scheduled(reader.first_token_s), since_scheduled(reader.last_token_s));
+                (record.ttft_s, record.e2el_s) = (
+                    since_scheduled(reader.first_token_s),
+                    since_scheduled(reader.last_token_s),
+                );
                 (record.outcome, record.chunks) = (Outcome::Ok, reader.chunks);
                 record.input_tokens = reader.usage.prompt_tokens.unwrap_or(drawn.shape.input);
                 record.output_tokens = reader.usage.completion_tokens.unwrap_or(reader.chunks);
@@ -202,7 +237,10 @@ impl Sender {
                 (record.outcome, record.e2el_s) = (Outcome::Failed, since_scheduled(self.now_s()));
                 detail.error = text::redact(&failure.to_string(), &self.secrets);
                 tally.totals.failed += 1;
-                tally.totals.first_error.get_or_insert_with(|| detail.error.clone());
+                tally
+                    .totals
+                    .first_error
+                    .get_or_insert_with(|| detail.error.clone());
                 if matches!(failure, Failure::Exhausted(_)) {
                     tally.exhausted = Some(failure);
                 }
@@ -212,17 +250,25 @@ impl Sender {
         if self.keep_details {
             let details = &mut tally.extras.details;
             details.resize(details.len().max(index + 1), Detail::default());
-            details[index] = Detail { text: reader.text.unwrap_or_default(), ..detail };
+            details[index] = Detail {
+                text: reader.text.unwrap_or_default(),
+                ..detail
+            };
         }
     }
 
     /// Hands over what has been seen, and notices when the server or this thread stands still.
-    async fn report(&self, reports: &mpsc::UnboundedSender<Report>, stall_timeout_s: f64) -> Breakdown {
+    async fn report(
+        &self,
+        reports: &mpsc::UnboundedSender<Report>,
+        stall_timeout_s: f64,
+    ) -> Breakdown {
         let mut last_beat_s = 0.0;
         loop {
             tokio::time::sleep(HEARTBEAT).await;
             let (now_s, mut tally) = (self.now_s(), self.tally.borrow_mut());
-            let late_s = now_s - std::mem::replace(&mut last_beat_s, now_s) - HEARTBEAT.as_secs_f64();
+            let late_s =
+                now_s - std::mem::replace(&mut last_beat_s, now_s) - HEARTBEAT.as_secs_f64();
             tally.totals.client_pause_s = tally.totals.client_pause_s.max(late_s);
             // The server is not to blame for a time in which we did not listen.
             tally.last_progress_s += if late_s > 1.0 { late_s } else { 0.0 };
@@ -250,7 +296,8 @@ fn pace_on_thread(
             let wait = Duration::try_from_secs_f64(drawn.unit_time / rate)
                 .unwrap_or(Duration::MAX)
                 .saturating_sub(origin.elapsed());
-            let ended = !wait.is_zero() && cancelled.recv_timeout(wait) == Err(RecvTimeoutError::Disconnected);
+            let ended = !wait.is_zero()
+                && cancelled.recv_timeout(wait) == Err(RecvTimeoutError::Disconnected);
             if ended || release.blocking_send(drawn).is_err() {
                 return;
             }

@@ -45,7 +45,9 @@ struct Delta<'a> {
     tool_calls: Option<&'a RawValue>,
 }
 
-fn first_choice<'de: 'a, 'a, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Choice<'a>>, D::Error> {
+fn first_choice<'de: 'a, 'a, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Choice<'a>>, D::Error> {
     struct First;
     impl<'de> Visitor<'de> for First {
         type Value = Option<Choice<'de>>;
@@ -70,9 +72,18 @@ fn first_choice<'de: 'a, 'a, D: Deserializer<'de>>(deserializer: D) -> Result<Op
 /// A server's own words for an error, from a body in any of the usual shapes.
 pub fn error_message(body: &[u8]) -> String {
     let value: serde_json::Value = serde_json::from_slice(body).unwrap_or_default();
-    let fields = [&value["error"]["message"], &value["error"], &value["message"], &value["detail"], &value];
+    let fields = [
+        &value["error"]["message"],
+        &value["error"],
+        &value["message"],
+        &value["detail"],
+        &value,
+    ];
     text::excerpt(
-        &fields.iter().find_map(|field| field.as_str()).map_or_else(|| String::from_utf8_lossy(body), Into::into),
+        &fields
+            .iter()
+            .find_map(|field| field.as_str())
+            .map_or_else(|| String::from_utf8_lossy(body), Into::into),
         400,
     )
 }
@@ -98,7 +109,10 @@ pub struct StreamReader {
 
 impl StreamReader {
     pub fn keeping_text(keep: bool) -> StreamReader {
-        StreamReader { text: keep.then(String::new), ..StreamReader::default() }
+        StreamReader {
+            text: keep.then(String::new),
+            ..StreamReader::default()
+        }
     }
 
     pub fn has_failed(&self) -> bool {
@@ -124,16 +138,26 @@ impl StreamReader {
             bytes = &bytes[end + 1..];
         }
         if self.partial_line.len() + bytes.len() > MOST_LINE_BYTES {
-            self.fail(format!("an event is larger than {} MiB", MOST_LINE_BYTES >> 20));
+            self.fail(format!(
+                "an event is larger than {} MiB",
+                MOST_LINE_BYTES >> 20
+            ));
         } else {
             self.partial_line.extend(bytes);
         }
     }
 
     fn line(&mut self, line: &[u8], now_s: f64, on_token: &mut impl FnMut(Option<f64>)) {
-        let Some(data) = line.strip_prefix(b"data:").map(<[u8]>::trim_ascii).filter(|data| !data.is_empty()) else {
+        let Some(data) = line
+            .strip_prefix(b"data:")
+            .map(<[u8]>::trim_ascii)
+            .filter(|data| !data.is_empty())
+        else {
             if line.starts_with(b"{") && self.chunks == 0 {
-                self.fail(format!("the answer is not an event stream: {}", error_message(line)));
+                self.fail(format!(
+                    "the answer is not an event stream: {}",
+                    error_message(line)
+                ));
             }
             return;
         };
@@ -148,15 +172,20 @@ impl StreamReader {
         self.usage = chunk.usage.unwrap_or(self.usage);
         let Some(choice) = chunk.choices else { return };
         // vLLM ends open streams this way when it is shut down, complete with usage and [DONE].
-        if let Some(reason) = choice.finish_reason.filter(|reason| [r#""abort""#, r#""error""#].contains(&reason.get()))
+        if let Some(reason) = choice
+            .finish_reason
+            .filter(|reason| [r#""abort""#, r#""error""#].contains(&reason.get()))
         {
-            return self.fail(format!("the server ended the stream with finish_reason {reason}"));
+            return self.fail(format!(
+                "the server ended the stream with finish_reason {reason}"
+            ));
         }
         self.finished |= choice.finish_reason.is_some();
 
         let delta = choice.delta.as_ref();
-        let parts = delta
-            .map_or([choice.text, None, None, None], |d| [d.content, d.reasoning, d.reasoning_content, d.tool_calls]);
+        let parts = delta.map_or([choice.text, None, None, None], |d| {
+            [d.content, d.reasoning, d.reasoning_content, d.tool_calls]
+        });
         let filled = parts.iter().flatten().find(|part| part.get().len() > 2);
         if let Some((text, part)) = self.text.as_mut().zip(filled) {
             text.extend(serde_json::from_str::<String>(part.get()).ok());
@@ -165,7 +194,11 @@ impl StreamReader {
         match filled {
             Some(_) => self.saw_text = true,
             None if choice.finish_reason.is_some() => return self.bare_finish_s = Some(now_s),
-            None if delta.is_some_and(|delta| delta.role.is_some()) || parts[..3].iter().all(Option::is_none) => return,
+            None if delta.is_some_and(|delta| delta.role.is_some())
+                || parts[..3].iter().all(Option::is_none) =>
+            {
+                return;
+            }
             None => {}
         }
         self.token(now_s, on_token);
@@ -181,18 +214,26 @@ impl StreamReader {
     }
 
     /// Call at the end of the body. Fails with the reason if the request did not succeed.
-    pub fn finish(&mut self, now_s: f64, on_token: &mut impl FnMut(Option<f64>)) -> Result<(), String> {
+    pub fn finish(
+        &mut self,
+        now_s: f64,
+        on_token: &mut impl FnMut(Option<f64>),
+    ) -> Result<(), String> {
         self.feed(b"\n", now_s, on_token);
         let was_token = self
             .usage
             .completion_tokens
-            .map_or(!self.saw_text, |tokens| tokens == self.chunks + 1 || (!self.saw_text && tokens > self.chunks));
+            .map_or(!self.saw_text, |tokens| {
+                tokens == self.chunks + 1 || (!self.saw_text && tokens > self.chunks)
+            });
         if let Some(at_s) = self.bare_finish_s.take().filter(|_| was_token) {
             self.token(at_s, on_token);
         }
         match self.error.take() {
             Some(error) => Err(error),
-            None if !self.finished && !self.done => Err("the stream ended before the answer did".to_owned()),
+            None if !self.finished && !self.done => {
+                Err("the stream ended before the answer did".to_owned())
+            }
             None if self.chunks == 0 => Err("the answer had no tokens".to_owned()),
             None => Ok(()),
         }

@@ -18,7 +18,11 @@ fn delta(fields: &str) -> String {
 fn read(events: &[(u32, &str)]) -> Result<StreamReader, String> {
     let mut reader = StreamReader::default();
     for (ms, data) in events {
-        reader.feed(format!("data: {data}\n\n").as_bytes(), f64::from(*ms), &mut |_| ());
+        reader.feed(
+            format!("data: {data}\n\n").as_bytes(),
+            f64::from(*ms),
+            &mut |_| (),
+        );
     }
     reader.finish(9999.0, &mut |_| ()).map(|()| reader)
 }
@@ -30,49 +34,100 @@ fn times(events: &[(u32, &str)]) -> (f64, f64, u32) {
 
 #[test]
 fn tokens_are_counted_by_usage_and_not_by_chunks() {
-    let reader = read(&[(100, TOKEN), (140, TOKEN), (180, LAST), (180, &usage(9)), (180, "[DONE]")]).unwrap();
+    let reader = read(&[
+        (100, TOKEN),
+        (140, TOKEN),
+        (180, LAST),
+        (180, &usage(9)),
+        (180, "[DONE]"),
+    ])
+    .unwrap();
     assert_eq!(reader.usage.completion_tokens, Some(9));
-    let tpot = crate::domain::Metric::Tpot.of(reader.first_token_s as f32, reader.last_token_s as f32, 9);
+    let tpot =
+        crate::domain::Metric::Tpot.of(reader.first_token_s as f32, reader.last_token_s as f32, 9);
     assert_eq!((reader.first_token_s, tpot), (100.0, Some(10.0)));
 }
 
 #[test]
 fn a_role_is_not_a_token() {
-    let (role, text) = (delta(r#""role":"assistant","content":"""#), delta(r#""content":"a""#));
-    assert_eq!(times(&[(5, &role), (200, &text), (200, "[DONE]")]), (200.0, 200.0, 1));
+    let (role, text) = (
+        delta(r#""role":"assistant","content":"""#),
+        delta(r#""content":"a""#),
+    );
+    assert_eq!(
+        times(&[(5, &role), (200, &text), (200, "[DONE]")]),
+        (200.0, 200.0, 1)
+    );
 }
 
 #[test]
 fn reasoning_is_a_token() {
     for field in ["reasoning", "reasoning_content"] {
-        let (thought, text) = (delta(&format!(r#""{field}":"hm","content":null"#)), delta(r#""content":"a""#));
-        assert_eq!(times(&[(100, &thought), (900, &text), (900, "[DONE]")]), (100.0, 900.0, 2));
+        let (thought, text) = (
+            delta(&format!(r#""{field}":"hm","content":null"#)),
+            delta(r#""content":"a""#),
+        );
+        assert_eq!(
+            times(&[(100, &thought), (900, &text), (900, "[DONE]")]),
+            (100.0, 900.0, 2)
+        );
     }
 }
 
 #[test]
 fn late_usage_and_a_bare_finish_do_not_lengthen_the_answer() {
     let bare = r#"{"choices":[{"text":"","finish_reason":"length"}]}"#;
-    assert_eq!(times(&[(100, TOKEN), (300, TOKEN), (400, bare), (500, &usage(2)), (500, "[DONE]")]), (100.0, 300.0, 2));
+    assert_eq!(
+        times(&[
+            (100, TOKEN),
+            (300, TOKEN),
+            (400, bare),
+            (500, &usage(2)),
+            (500, "[DONE]")
+        ]),
+        (100.0, 300.0, 2)
+    );
 }
 
 #[test]
 fn empty_text_is_a_token_when_the_server_has_no_tokenizer() {
-    let (empty, last) = (r#"{"choices":[{"text":""}]}"#, r#"{"choices":[{"text":"","finish_reason":"length"}]}"#);
-    assert_eq!(times(&[(10, empty), (20, last), (30, &usage(2)), (30, "[DONE]")]), (10.0, 20.0, 2));
+    let (empty, last) = (
+        r#"{"choices":[{"text":""}]}"#,
+        r#"{"choices":[{"text":"","finish_reason":"length"}]}"#,
+    );
+    assert_eq!(
+        times(&[(10, empty), (20, last), (30, &usage(2)), (30, "[DONE]")]),
+        (10.0, 20.0, 2)
+    );
 }
 
 #[test]
 fn one_token_has_no_tpot() {
-    assert_eq!(times(&[(50, LAST), (50, &usage(1)), (50, "[DONE]")]), (50.0, 50.0, 1));
+    assert_eq!(
+        times(&[(50, LAST), (50, &usage(1)), (50, "[DONE]")]),
+        (50.0, 50.0, 1)
+    );
     assert_eq!(crate::domain::Metric::Tpot.of(0.05, 0.05, 1), None);
 }
 
 #[test]
 fn errors_aborts_and_cut_streams_fail() {
     let failure = |events: &[(u32, &str)]| read(events).unwrap_err();
-    assert_eq!(failure(&[(1, TOKEN), (2, r#"{"error":{"message":"engine died"}}"#), (2, "[DONE]")]), "engine died");
-    assert_eq!(failure(&[(1, r#"{"object":"error","message":"old style"}"#), (2, "[DONE]")]), "old style");
+    assert_eq!(
+        failure(&[
+            (1, TOKEN),
+            (2, r#"{"error":{"message":"engine died"}}"#),
+            (2, "[DONE]")
+        ]),
+        "engine died"
+    );
+    assert_eq!(
+        failure(&[
+            (1, r#"{"object":"error","message":"old style"}"#),
+            (2, "[DONE]")
+        ]),
+        "old style"
+    );
     assert!(
         failure(&[
             (1, TOKEN),

@@ -44,8 +44,11 @@ impl Tally {
                 self.totals.gaps.add(gap_s as f32, 1);
             }
             // This stream was decoding all along, so nothing excuses the silence since the last token of any stream.
-            Silence { start_s: self.last_token_s, length_s: (now_s - self.last_token_s) as f32 }
-                .keep_if_long(&mut self.totals.silences);
+            Silence {
+                start_s: self.last_token_s,
+                length_s: (now_s - self.last_token_s) as f32,
+            }
+            .keep_if_long(&mut self.totals.silences);
         }
         (self.last_token_s, self.last_progress_s) = (now_s, now_s);
         let seconds = &mut self.extras.chunks_by_second;
@@ -55,7 +58,10 @@ impl Tally {
 
     pub fn batch(&mut self, now_s: f64) -> Batch {
         self.totals.elapsed_s = now_s;
-        Batch { totals: self.totals.clone(), changed: std::mem::take(&mut self.changed) }
+        Batch {
+            totals: self.totals.clone(),
+            changed: std::mem::take(&mut self.changed),
+        }
     }
 }
 

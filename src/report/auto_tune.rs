@@ -18,20 +18,40 @@ fn stated<'a>(row: &Row<'a>) -> Option<(String, &'a Trial)> {
 
 /// `resume` and `report` keep the file up to date too.
 pub fn is_its_run(run: &crate::store::Run) -> bool {
-    run.header.command.split(' ').skip(1).find(|word| *word != "--json") == Some("auto-tune")
+    run.header
+        .command
+        .split(' ')
+        .skip(1)
+        .find(|word| *word != "--json")
+        == Some("auto-tune")
 }
 
 pub fn result_text(summary: &Summary) -> String {
     let (run, ranking) = (summary.run, &summary.rankings[0]);
-    let budget = ranking.workload.slo.limits.first().map_or(0.0, |limit| limit.max_ms);
+    let budget = ranking
+        .workload
+        .slo
+        .limits
+        .first()
+        .map_or(0.0, |limit| limit.max_ms);
     let limit = |row: &Row, flag: &str| row.candidate.number(flag).unwrap_or(0);
     // A released vLLM has no checkout to ask, but a development build names its commit after `+g`.
     let version = summary.seen(|info| &info.version).unwrap_or_default();
     let mut lines = vec![format!(
         "hash:{}",
-        version.split_once("+g").map_or(&*version, |(_, commit)| commit.split('.').next().unwrap_or(commit))
+        version
+            .split_once("+g")
+            .map_or(&*version, |(_, commit)| commit
+                .split('.')
+                .next()
+                .unwrap_or(commit))
     )];
-    for row in run.sweep().candidates.iter().filter_map(|candidate| ranking.row(&candidate.id)) {
+    for row in run
+        .sweep()
+        .candidates
+        .iter()
+        .filter_map(|candidate| ranking.row(&candidate.id))
+    {
         let pair = format!(
             "max_num_seqs: {}, max_num_batched_tokens: {}",
             limit(row, flags::MAX_SEQS),
@@ -53,7 +73,11 @@ pub fn result_text(summary: &Summary) -> String {
         });
     }
     let (seqs, tokens, throughput) = ranking.winner().map_or((0, 0, "0".to_owned()), |row| {
-        (limit(row, flags::MAX_SEQS), limit(row, flags::MAX_TOKENS), format!("{:.2}", row.rate().unwrap_or(0.0)))
+        (
+            limit(row, flags::MAX_SEQS),
+            limit(row, flags::MAX_TOKENS),
+            format!("{:.2}", row.rate().unwrap_or(0.0)),
+        )
     });
     let profile = run.folder.path.join("profile");
     lines.push(format!("best_max_num_seqs: {seqs}, best_num_batched_tokens: {tokens}, best_throughput: {throughput}, profile saved in: {}", profile.display()));

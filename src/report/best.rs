@@ -23,19 +23,30 @@ fn deployed_flags(row: &Row) -> Flags {
 fn shell_line<'a>(sweep: &Sweep, words: impl IntoIterator<Item = &'a str>) -> String {
     let line = text::shell_line(words);
     let references = sweep.secrets.expandable(&line);
-    references.iter().fold(line, |line, reference| line.replace(reference, &format!(r#"'"{reference}"'"#)))
+    references.iter().fold(line, |line, reference| {
+        line.replace(reference, &format!(r#"'"{reference}"'"#))
+    })
 }
 
 fn assignments(sweep: &Sweep, row: &Row) -> Vec<String> {
-    row.candidate.env.iter().map(|(name, value)| format!("{name}={}", shell_line(sweep, [value.as_str()]))).collect()
+    row.candidate
+        .env
+        .iter()
+        .map(|(name, value)| format!("{name}={}", shell_line(sweep, [value.as_str()])))
+        .collect()
 }
 
 /// A running server has no flags of ours.
 pub fn command(sweep: &Sweep, row: &Row) -> Option<String> {
     let words = flags::command_words(&deployed_flags(row));
-    let line =
-        shell_line(sweep, ["vllm", "serve", &row.candidate.model].into_iter().chain(words.iter().map(String::as_str)));
-    (!matches!(sweep.target, Target::Url(_))).then(|| [assignments(sweep, row), vec![line]].concat().join(" "))
+    let line = shell_line(
+        sweep,
+        ["vllm", "serve", &row.candidate.model]
+            .into_iter()
+            .chain(words.iter().map(String::as_str)),
+    );
+    (!matches!(sweep.target, Target::Url(_)))
+        .then(|| [assignments(sweep, row), vec![line]].concat().join(" "))
 }
 
 fn config_file(summary: &Summary, row: &Row) -> Result<String> {
@@ -47,7 +58,9 @@ fn config_file(summary: &Summary, row: &Row) -> Result<String> {
                 file.extend([(name, value.to_string().into())])
             }
             // vLLM drops `false` from a file.
-            Value::Bool(false) => file.extend(flags::negation(&name).map(|name| (name, true.into()))),
+            Value::Bool(false) => {
+                file.extend(flags::negation(&name).map(|name| (name, true.into())))
+            }
             _ => file.extend([(name, value)]),
         }
     }
@@ -58,26 +71,37 @@ fn config_file(summary: &Summary, row: &Row) -> Result<String> {
         .iter()
         .map(|reference| format!("# vLLM does not expand {reference}: write its value here.\n"))
         .collect();
-    Ok(format!("# For `vllm serve --config`: {}. {source}.\n{advice}{body}", row.candidate.id))
+    Ok(format!(
+        "# For `vllm serve --config`: {}. {source}.\n{advice}{body}",
+        row.candidate.id
+    ))
 }
 
 /// File names with their content, or without any for a file that must not exist.
 pub fn files(summary: &Summary) -> Result<Vec<(String, Option<String>)>> {
     let mut winners = vec![("best".to_owned(), summary.overall().map(|(row, _)| row))];
     if summary.rankings.len() > 1 {
-        winners.extend(
-            summary
-                .rankings
-                .iter()
-                .map(|ranking| (format!("best-{}", file_stem(summary, ranking.index)), ranking.winner())),
-        );
+        winners.extend(summary.rankings.iter().map(|ranking| {
+            (
+                format!("best-{}", file_stem(summary, ranking.index)),
+                ranking.winner(),
+            )
+        }));
     }
     let mut files = Vec::new();
     for (stem, winner) in winners {
         let winner = winner.filter(|_| !matches!(summary.run.sweep().target, Target::Url(_)));
-        let variables = winner.map(|row| assignments(summary.run.sweep(), row)).filter(|lines| !lines.is_empty());
-        files.push((format!("{stem}.yaml"), winner.map(|row| config_file(summary, row)).transpose()?));
-        files.push((format!("{stem}.env"), variables.map(|lines| lines.join("\n") + "\n")));
+        let variables = winner
+            .map(|row| assignments(summary.run.sweep(), row))
+            .filter(|lines| !lines.is_empty());
+        files.push((
+            format!("{stem}.yaml"),
+            winner.map(|row| config_file(summary, row)).transpose()?,
+        ));
+        files.push((
+            format!("{stem}.env"),
+            variables.map(|lines| lines.join("\n") + "\n"),
+        ));
     }
     Ok(files)
 }
@@ -86,5 +110,9 @@ pub fn files(summary: &Summary) -> Result<Vec<(String, Option<String>)>> {
 pub fn file_stem(summary: &Summary, workload: usize) -> String {
     let name = &summary.run.sweep().workloads[workload].name;
     let stem: String = slug(name).chars().take(60).collect();
-    if stem == *name { stem } else { format!("{stem}+{}", workload + 1) }
+    if stem == *name {
+        stem
+    } else {
+        format!("{stem}+{}", workload + 1)
+    }
 }

@@ -7,33 +7,49 @@ use super::summary::Summary;
 use crate::domain::{Ending, Status, text};
 
 /// Swept keys that change what the model answers.
-const CHANGES_ANSWERS: [&str; 5] = ["model", "quantization", "kv-cache-dtype", "dtype", "revision"];
+const CHANGES_ANSWERS: [&str; 5] = [
+    "model",
+    "quantization",
+    "kv-cache-dtype",
+    "dtype",
+    "revision",
+];
 
 pub fn warnings(summary: &Summary) -> Vec<String> {
     let run = summary.run;
     let mut warnings: Vec<String> = Vec::new();
     warnings.extend(match &run.ending {
         Some(Ending::Complete) => None,
-        Some(Ending::TimeLimit) => {
-            Some("the time limit came first, so the ranking covers only what was measured".to_owned())
+        Some(Ending::TimeLimit) => Some(
+            "the time limit came first, so the ranking covers only what was measured".to_owned(),
+        ),
+        Some(Ending::Abandoned(reason) | Ending::Refused(reason)) => {
+            Some(format!("the run stopped early: {reason}"))
         }
-        Some(Ending::Abandoned(reason) | Ending::Refused(reason)) => Some(format!("the run stopped early: {reason}")),
         Some(Ending::Signal(_)) | None => {
             Some("the run is not finished, so the ranking covers only what was measured".to_owned())
         }
     });
-    warnings.extend(
-        run.header
-            .derived_from
-            .iter()
-            .map(|budget| format!("a what-if: the trials were run for {budget}, and none was run for this budget")),
-    );
-    if let Some(models) = summary.seen(|info| &info.gpu_model).filter(|models| models.contains(", ")) {
+    warnings.extend(run.header.derived_from.iter().map(|budget| {
+        format!("a what-if: the trials were run for {budget}, and none was run for this budget")
+    }));
+    if let Some(models) = summary
+        .seen(|info| &info.gpu_model)
+        .filter(|models| models.contains(", "))
+    {
         warnings.push(format!("candidates ran on different GPU models ({models}), so their ranks cannot be compared; see the column gpu_model, and constrain the nodes"));
     }
     for ranking in &summary.rankings {
-        let place = if summary.rankings.len() > 1 { format!("{}: ", ranking.workload.name) } else { String::new() };
-        warnings.extend(about_ranking(ranking).into_iter().map(|warning| format!("{place}{warning}")));
+        let place = if summary.rankings.len() > 1 {
+            format!("{}: ", ranking.workload.name)
+        } else {
+            String::new()
+        };
+        warnings.extend(
+            about_ranking(ranking)
+                .into_iter()
+                .map(|warning| format!("{place}{warning}")),
+        );
     }
     warnings.extend(run.warnings.iter().cloned());
     // Most candidates repeat each other's warnings, with other figures.
@@ -42,15 +58,26 @@ pub fn warnings(summary: &Summary) -> Vec<String> {
         by_gist.entry(text::gist(warning)).or_insert(warning);
     }
     warnings.extend(by_gist.into_values().cloned());
-    warnings.into_iter().collect::<indexmap::IndexSet<_>>().into_iter().collect()
+    warnings
+        .into_iter()
+        .collect::<indexmap::IndexSet<_>>()
+        .into_iter()
+        .collect()
 }
 
 fn about_ranking(ranking: &Ranking) -> Vec<String> {
-    let Some(winner) = ranking.winner() else { return Vec::new() };
+    let Some(winner) = ranking.winner() else {
+        return Vec::new();
+    };
     let mut warnings = Vec::new();
     let differs = |key: &&str| {
         let own = winner.candidate.swept_value(key);
-        !own.is_null() && own != "auto" && ranking.rows.iter().any(|row| row.candidate.swept_value(key) != own)
+        !own.is_null()
+            && own != "auto"
+            && ranking
+                .rows
+                .iter()
+                .any(|row| row.candidate.swept_value(key) != own)
     };
     let changed: Vec<&str> = CHANGES_ANSWERS.into_iter().filter(differs).collect();
     if !changed.is_empty() {
@@ -59,13 +86,28 @@ fn about_ranking(ranking: &Ranking) -> Vec<String> {
             changed.join(" and ")
         ));
     }
-    let failed = ranking.rows.iter().filter(|row| row.status == Status::Failed).count();
-    warnings.extend((failed > 0).then(|| format!("{} failed, and might have won", text::count(failed, "candidate"))));
-    if let Some(share) =
-        winner.state.gpu_use.as_ref().and_then(|seen| seen.throttled_share).filter(|share| *share > 0.05)
+    let failed = ranking
+        .rows
+        .iter()
+        .filter(|row| row.status == Status::Failed)
+        .count();
+    warnings.extend((failed > 0).then(|| {
+        format!(
+            "{} failed, and might have won",
+            text::count(failed, "candidate")
+        )
+    }));
+    if let Some(share) = winner
+        .state
+        .gpu_use
+        .as_ref()
+        .and_then(|seen| seen.throttled_share)
+        .filter(|share| *share > 0.05)
     {
-        warnings
-            .push(format!("the winner's GPU was throttled for {}% of one server's time", text::figure(100.0 * share)));
+        warnings.push(format!(
+            "the winner's GPU was throttled for {}% of one server's time",
+            text::figure(100.0 * share)
+        ));
     }
     warnings
 }

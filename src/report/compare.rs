@@ -39,9 +39,13 @@ pub struct Comparison {
 
 /// What makes a workload's rates what they are. A dataset counts by its rows, wherever it lies.
 fn traits(workload: &NamedWorkload) -> [(&'static str, String); 9] {
-    let (spec, length) =
-        (&workload.spec, |length: Option<Length>| length.map_or("unset".to_owned(), |length| length.to_string()));
-    let room = workload.context.filter(|_| spec.input == Some(Length::Max)).map(|context| format!(" of {context}"));
+    let (spec, length) = (&workload.spec, |length: Option<Length>| {
+        length.map_or("unset".to_owned(), |length| length.to_string())
+    });
+    let room = workload
+        .context
+        .filter(|_| spec.input == Some(Length::Max))
+        .map(|context| format!(" of {context}"));
     let mut body = serde_json::Value::Object(spec.extra_body.clone());
     body.sort_all_objects();
     [
@@ -49,21 +53,45 @@ fn traits(workload: &NamedWorkload) -> [(&'static str, String); 9] {
         ("output-len", length(spec.output)),
         (
             "cache-hit-pct",
-            format!("{}% in {}", spec.asked_hit_pct(), text::count(spec.prefix_groups as usize, "group")),
+            format!(
+                "{}% in {}",
+                spec.asked_hit_pct(),
+                text::count(spec.prefix_groups as usize, "group")
+            ),
         ),
-        ("dataset", workload.fingerprint.as_ref().map_or("none".to_owned(), |rows| format!("rows {rows}"))),
-        ("api", spec.api.unwrap_or(crate::workload::Api::Completions).route().to_owned()),
+        (
+            "dataset",
+            workload
+                .fingerprint
+                .as_ref()
+                .map_or("none".to_owned(), |rows| format!("rows {rows}")),
+        ),
+        (
+            "api",
+            spec.api
+                .unwrap_or(crate::workload::Api::Completions)
+                .route()
+                .to_owned(),
+        ),
         ("arrivals", spec.arrivals.to_string()),
-        ("ignore-eos and extra-body", format!("{} and {body}", spec.ignore_eos)),
+        (
+            "ignore-eos and extra-body",
+            format!("{} and {body}", spec.ignore_eos),
+        ),
         ("the budget", workload.slo.to_string()),
-        ("error-rate", format!("{}%", text::figure(100.0 * workload.slo.error_rate))),
+        (
+            "error-rate",
+            format!("{}%", text::figure(100.0 * workload.slo.error_rate)),
+        ),
     ]
 }
 
 /// The place in `new` of a workload of `old`. Where each has only one, its name does not matter.
 fn counterpart(old: &Sweep, new: &Sweep, index: usize) -> Option<usize> {
     let alone = old.workloads.len() == 1 && new.workloads.len() == 1;
-    new.workloads.iter().position(|workload| alone || workload.name == old.workloads[index].name)
+    new.workloads
+        .iter()
+        .position(|workload| alone || workload.name == old.workloads[index].name)
 }
 
 /// Fails, with the differences, unless both have the same workloads and budgets.
@@ -74,12 +102,27 @@ pub fn check_comparable(old: &Sweep, new: &Sweep) -> Result<()> {
             differences.push(format!("the new run has no workload `{}`", was.name));
             continue;
         };
-        let place = if old.workloads.len() > 1 { format!("{}: ", was.name) } else { String::new() };
-        let changed = traits(was).into_iter().zip(traits(&new.workloads[now])).filter(|(was, now)| was != now);
-        differences.extend(changed.map(|((name, was), (_, now))| format!("{place}{name} was {was} and is now {now}")));
+        let place = if old.workloads.len() > 1 {
+            format!("{}: ", was.name)
+        } else {
+            String::new()
+        };
+        let changed = traits(was)
+            .into_iter()
+            .zip(traits(&new.workloads[now]))
+            .filter(|(was, now)| was != now);
+        differences
+            .extend(changed.map(|((name, was), (_, now))| {
+                format!("{place}{name} was {was} and is now {now}")
+            }));
     }
     let added = (0..new.workloads.len()).filter(|index| counterpart(new, old, *index).is_none());
-    differences.extend(added.map(|index| format!("the old run has no workload `{}`", new.workloads[index].name)));
+    differences.extend(added.map(|index| {
+        format!(
+            "the old run has no workload `{}`",
+            new.workloads[index].name
+        )
+    }));
     ensure!(
         differences.is_empty(),
         "the runs cannot be compared: {}. For another budget, first make a what-if with `servetune report --slo`",
@@ -91,41 +134,73 @@ pub fn check_comparable(old: &Sweep, new: &Sweep) -> Result<()> {
 /// Runs have their own seeds and hosts, so each rate's whole error counts.
 fn change(old: &Row, new: &Row) -> Option<Change> {
     let error = |row: &Row| {
-        let estimate = row.estimate.as_ref().filter(|estimate| estimate.basis != Basis::Predicted)?;
-        Some(row.interval().map_or(estimate.own_error, |(low, high)| (high / low).ln() / (2.0 * Z90)))
+        let estimate = row
+            .estimate
+            .as_ref()
+            .filter(|estimate| estimate.basis != Basis::Predicted)?;
+        Some(row.interval().map_or(estimate.own_error, |(low, high)| {
+            (high / low).ln() / (2.0 * Z90)
+        }))
     };
-    Some(Change::new(new.rate_per_gpu()? / old.rate_per_gpu()?, error(old)?.hypot(error(new)?)))
+    Some(Change::new(
+        new.rate_per_gpu()? / old.rate_per_gpu()?,
+        error(old)?.hypot(error(new)?),
+    ))
 }
 
 /// Whether the old winner has regressed, and the sentence that says so.
 fn verdict(old: &Ranking, new: &Ranking, threshold: f64) -> (bool, String) {
-    let Some(was) = old.winner() else { return (false, "No verdict: the old run has no winner".to_owned()) };
+    let Some(was) = old.winner() else {
+        return (false, "No verdict: the old run has no winner".to_owned());
+    };
     let id = &was.candidate.id;
     let Some(now) = new.row(id) else {
-        return (false, format!("No verdict: the old winner {id} is not in the new sweep"));
+        return (
+            false,
+            format!("No verdict: the old winner {id} is not in the new sweep"),
+        );
     };
     // A winner that was dropped without a rate of its own is known to be below the new one.
-    let bound = new.winner().filter(|_| now.status == Status::Pruned).and_then(|best| change(was, best));
+    let bound = new
+        .winner()
+        .filter(|_| now.status == Status::Pruned)
+        .and_then(|best| change(was, best));
     let dropped = |change: &Change| change.high < 0.0 && -change.share > threshold;
     let limit = text::figure(100.0 * threshold);
     match (now.status, change(was, now)) {
-        (Status::Failed | Status::Invalid, _) => {
-            (true, format!("REGRESSION: the old winner {id} no longer runs: {}", now.note))
-        }
-        (Status::OverBudget, _) => {
-            (true, format!("REGRESSION: the old winner {id} no longer meets the budget: {}", now.note))
-        }
+        (Status::Failed | Status::Invalid, _) => (
+            true,
+            format!(
+                "REGRESSION: the old winner {id} no longer runs: {}",
+                now.note
+            ),
+        ),
+        (Status::OverBudget, _) => (
+            true,
+            format!(
+                "REGRESSION: the old winner {id} no longer meets the budget: {}",
+                now.note
+            ),
+        ),
         (_, Some(change)) if dropped(&change) => (
             true,
-            format!("REGRESSION: the old winner {id} changed by {change}, beyond noise and the threshold of {limit}%"),
+            format!(
+                "REGRESSION: the old winner {id} changed by {change}, beyond noise and the threshold of {limit}%"
+            ),
         ),
-        (_, Some(change)) => {
-            (false, format!("No regression: the old winner {id} changed by {change}; the threshold is {limit}%"))
-        }
+        (_, Some(change)) => (
+            false,
+            format!(
+                "No regression: the old winner {id} changed by {change}; the threshold is {limit}%"
+            ),
+        ),
         _ => match bound.filter(dropped) {
-            Some(bound) => {
-                (true, format!("REGRESSION: the old winner {id} is now below a winner that is itself at {bound}"))
-            }
+            Some(bound) => (
+                true,
+                format!(
+                    "REGRESSION: the old winner {id} is now below a winner that is itself at {bound}"
+                ),
+            ),
             None => (
                 false,
                 format!(
@@ -139,16 +214,24 @@ fn verdict(old: &Ranking, new: &Ranking, threshold: f64) -> (bool, String) {
 
 fn flag_differences(old: &Candidate, new: &Candidate) -> Vec<String> {
     let settings = |candidate: &Candidate| -> indexmap::IndexMap<String, String> {
-        let flags = candidate.flags.iter().map(|(name, value)| (format!("--{name}"), flags::word(value)));
+        let flags = candidate
+            .flags
+            .iter()
+            .map(|(name, value)| (format!("--{name}"), flags::word(value)));
         flags.chain(candidate.env.clone()).collect()
     };
     let (old, new) = (settings(old), settings(new));
     let names: IndexSet<&String> = old.keys().chain(new.keys()).collect();
-    names.into_iter().filter_map(|name| difference(name, old.get(name), new.get(name))).collect()
+    names
+        .into_iter()
+        .filter_map(|name| difference(name, old.get(name), new.get(name)))
+        .collect()
 }
 
 fn difference(name: &str, old: Option<&String>, new: Option<&String>) -> Option<String> {
-    let shown = |value: Option<&String>| value.map_or("unset".to_owned(), |value| text::excerpt(value, 120));
+    let shown = |value: Option<&String>| {
+        value.map_or("unset".to_owned(), |value| text::excerpt(value, 120))
+    };
     (old != new).then(|| format!("{name}: {} -> {}", shown(old), shown(new)))
 }
 
@@ -156,21 +239,36 @@ fn difference(name: &str, old: Option<&String>, new: Option<&String>) -> Option<
 pub fn compare(old: &Summary, new: &Summary, threshold: f64) -> Result<Comparison> {
     check_comparable(old.run.sweep(), new.run.sweep())?;
     let set_ups = old.set_up().into_iter().zip(new.set_up());
-    let mut differences: IndexSet<String> =
-        set_ups.filter_map(|((name, was), (_, now))| difference(name, was.as_ref(), now.as_ref())).collect();
+    let mut differences: IndexSet<String> = set_ups
+        .filter_map(|((name, was), (_, now))| difference(name, was.as_ref(), now.as_ref()))
+        .collect();
     let (mut regression, mut verdicts, mut candidates) = (false, Vec::new(), Vec::new());
     for was in &old.rankings {
-        let Some(now) = counterpart(old.run.sweep(), new.run.sweep(), was.index).map(|index| &new.rankings[index])
+        let Some(now) = counterpart(old.run.sweep(), new.run.sweep(), was.index)
+            .map(|index| &new.rankings[index])
         else {
             continue;
         };
         let (regressed, sentence) = verdict(was, now, threshold);
         regression |= regressed;
-        verdicts.push(if old.rankings.len() > 1 { format!("{}: {sentence}", was.workload.name) } else { sentence });
-        for id in was.rows.iter().chain(&now.rows).map(|row| &row.candidate.id).collect::<IndexSet<_>>() {
+        verdicts.push(if old.rankings.len() > 1 {
+            format!("{}: {sentence}", was.workload.name)
+        } else {
+            sentence
+        });
+        for id in was
+            .rows
+            .iter()
+            .chain(&now.rows)
+            .map(|row| &row.candidate.id)
+            .collect::<IndexSet<_>>()
+        {
             let (before, after) = (was.row(id), now.row(id));
             differences.extend(
-                before.zip(after).into_iter().flat_map(|(a, b)| flag_differences(&a.resolved(), &b.resolved())),
+                before
+                    .zip(after)
+                    .into_iter()
+                    .flat_map(|(a, b)| flag_differences(&a.resolved(), &b.resolved())),
             );
             let measured = |row: &Row| row.rate().filter(|_| row.status != Status::Skipped);
             candidates.push(Matched {
@@ -181,7 +279,9 @@ pub fn compare(old: &Summary, new: &Summary, threshold: f64) -> Result<Compariso
                 new_status: after.map(|row| row.status),
                 old_max_rate: before.and_then(measured),
                 new_max_rate: after.and_then(measured),
-                change: before.zip(after).and_then(|(before, after)| change(before, after)),
+                change: before
+                    .zip(after)
+                    .and_then(|(before, after)| change(before, after)),
             });
         }
     }
@@ -199,28 +299,63 @@ pub fn compare(old: &Summary, new: &Summary, threshold: f64) -> Result<Compariso
 impl std::fmt::Display for Comparison {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let side = |rate: Option<f64>, status: Option<Status>| {
-            if rate.is_some() { figure(rate) } else { status.map_or("absent", Status::name).to_owned() }
+            if rate.is_some() {
+                figure(rate)
+            } else {
+                status.map_or("absent", Status::name).to_owned()
+            }
         };
-        let started = self.candidates.iter().filter(|it| [it.old_status, it.new_status] != [Some(Status::Skipped); 2]);
+        let started = self
+            .candidates
+            .iter()
+            .filter(|it| [it.old_status, it.new_status] != [Some(Status::Skipped); 2]);
         let rows = started.map(|it| {
             vec![
                 text::excerpt(&it.workload, 40),
-                format!("{}{}", it.candidate, if it.old_winner { " (old winner)" } else { "" }),
+                format!(
+                    "{}{}",
+                    it.candidate,
+                    if it.old_winner { " (old winner)" } else { "" }
+                ),
                 side(it.old_max_rate, it.old_status),
                 side(it.new_max_rate, it.new_status),
-                it.change.map(|change| change.to_string()).unwrap_or_default(),
+                it.change
+                    .map(|change| change.to_string())
+                    .unwrap_or_default(),
             ]
         });
         writeln!(
             f,
             "{}\n",
-            plain_table(&["workload", "candidate", "old req/s", "new req/s", "change (90% interval)"], rows)
+            plain_table(
+                &[
+                    "workload",
+                    "candidate",
+                    "old req/s",
+                    "new req/s",
+                    "change (90% interval)"
+                ],
+                rows
+            )
         )?;
         match &self.set_up_differences[..] {
             [] => writeln!(f, "The set-up is the same.")?,
             differences => writeln!(f, "The set-up differs:\n  {}", differences.join("\n  "))?,
         }
-        let verdicts: Vec<String> = self.verdicts.iter().map(|verdict| text::excerpt(verdict, 600)).collect();
-        write!(f, "{}{}", if self.simulated { "SIMULATED: not measured on a GPU\n" } else { "" }, verdicts.join("\n"))
+        let verdicts: Vec<String> = self
+            .verdicts
+            .iter()
+            .map(|verdict| text::excerpt(verdict, 600))
+            .collect();
+        write!(
+            f,
+            "{}{}",
+            if self.simulated {
+                "SIMULATED: not measured on a GPU\n"
+            } else {
+                ""
+            },
+            verdicts.join("\n")
+        )
     }
 }

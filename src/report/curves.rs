@@ -40,16 +40,27 @@ pub struct Curves {
 impl Curves {
     pub fn of(run: &Run, ranking: &Ranking) -> Curves {
         let limits = &ranking.workload.slo.limits;
-        let binding =
-            ranking.winner().and_then(|winner| limits.iter().find(|limit| winner.note.contains(&limit.key())));
+        let binding = ranking.winner().and_then(|winner| {
+            limits
+                .iter()
+                .find(|limit| winner.note.contains(&limit.key()))
+        });
         let budget = binding.or(limits.first()).copied();
-        let shown =
-            budget.unwrap_or(Limit { statistic: Statistic::Percentile(99.0), metric: Metric::E2el, max_ms: f64::MAX });
-        let traffic = ranking.winner().and_then(|_| run.traffic(ranking.index).ok());
+        let shown = budget.unwrap_or(Limit {
+            statistic: Statistic::Percentile(99.0),
+            metric: Metric::E2el,
+            max_ms: f64::MAX,
+        });
+        let traffic = ranking
+            .winner()
+            .and_then(|_| run.traffic(ranking.index).ok());
         let curve = |(place, row): (usize, &Row)| {
             let point = |trial: &Trial| {
                 let judgement = &trial.judgement;
-                let tokens = trial.metrics.get("output_throughput").filter(|_| !judgement.growing && !judgement.erring);
+                let tokens = trial
+                    .metrics
+                    .get("output_throughput")
+                    .filter(|_| !judgement.growing && !judgement.erring);
                 Some(Point {
                     rate: judgement.arrival_rate,
                     ms: *trial.metrics.get(&shown.column())?,
@@ -59,9 +70,13 @@ impl Curves {
                 })
             };
             let trials = row.state.trials_of(ranking.index);
-            let under_load = trials.clone().any(|trial| trial.plan.purpose != Purpose::Alone);
-            let mut measured: Vec<Point> =
-                trials.filter(|trial| !under_load || trial.plan.purpose != Purpose::Alone).filter_map(point).collect();
+            let under_load = trials
+                .clone()
+                .any(|trial| trial.plan.purpose != Purpose::Alone);
+            let mut measured: Vec<Point> = trials
+                .filter(|trial| !under_load || trial.plan.purpose != Purpose::Alone)
+                .filter_map(point)
+                .collect();
             measured.sort_by(|a, b| a.rate.total_cmp(&b.rate));
             let modelled = traffic
                 .as_ref()
@@ -75,8 +90,18 @@ impl Curves {
                 modelled: modelled.unwrap_or_default(),
             }
         };
-        let curves = ranking.rows.iter().enumerate().map(curve).filter(|curve| !curve.measured.is_empty()).collect();
-        Curves { key: shown.key(), budget_ms: budget.map(|limit| limit.max_ms), curves }
+        let curves = ranking
+            .rows
+            .iter()
+            .enumerate()
+            .map(curve)
+            .filter(|curve| !curve.measured.is_empty())
+            .collect();
+        Curves {
+            key: shown.key(),
+            budget_ms: budget.map(|limit| limit.max_ms),
+            curves,
+        }
     }
 
     /// The highest rate and latency worth showing. An overloaded trial's latency would flatten all the rest.
@@ -84,26 +109,68 @@ impl Curves {
         let shown = || self.curves.iter().take(curves);
         let points = || {
             shown().flat_map(|curve| {
-                curve.measured.iter().map(|point| (point.rate, point.ms)).chain(curve.modelled.iter().copied())
+                curve
+                    .measured
+                    .iter()
+                    .map(|point| (point.rate, point.ms))
+                    .chain(curve.modelled.iter().copied())
             })
         };
-        let (rate, highest) =
-            points().fold((1e-3, 1e-3), |(rate, ms): (f64, f64), point| (rate.max(point.0), ms.max(point.1)));
+        let (rate, highest) = points().fold((1e-3, 1e-3), |(rate, ms): (f64, f64), point| {
+            (rate.max(point.0), ms.max(point.1))
+        });
         let lowest = points().map(|point| point.1).fold(highest, f64::min);
-        (1.05 * rate, 1.1 * self.budget_ms.map_or(highest, |budget| highest.clamp(budget, 2.0 * budget.max(lowest))))
+        (
+            1.05 * rate,
+            1.1 * self.budget_ms.map_or(highest, |budget| {
+                highest.clamp(budget, 2.0 * budget.max(lowest))
+            }),
+        )
     }
 }
 
-fn modelled(row: &Row, workload: usize, traffic: &Traffic, shown: Limit) -> Option<Vec<(f64, f64)>> {
-    let capacity = row.estimate.as_ref().filter(|estimate| estimate.basis == Basis::Calibrated)?.rate;
-    let (fit, slo) = (row.state.finding(workload)?.fit.as_ref()?, Slo { limits: vec![shown], ..Slo::default() });
-    let forecast = Forecast::new(&slo, traffic, fit.limits.block_size, fit.stalls.clone(), &[], Precision::Coarse);
-    let at =
-        |share: f64| Some((share * capacity, 1e3 * forecast.latencies(fit, share * capacity, Precision::Coarse)[0]?));
-    let line: Vec<(f64, f64)> =
-        [0.1, 0.3, 0.5, 0.65, 0.8, 0.9, 0.95, 1.0].into_iter().map(at).collect::<Option<_>>()?;
+fn modelled(
+    row: &Row,
+    workload: usize,
+    traffic: &Traffic,
+    shown: Limit,
+) -> Option<Vec<(f64, f64)>> {
+    let capacity = row
+        .estimate
+        .as_ref()
+        .filter(|estimate| estimate.basis == Basis::Calibrated)?
+        .rate;
+    let (fit, slo) = (
+        row.state.finding(workload)?.fit.as_ref()?,
+        Slo {
+            limits: vec![shown],
+            ..Slo::default()
+        },
+    );
+    let forecast = Forecast::new(
+        &slo,
+        traffic,
+        fit.limits.block_size,
+        fit.stalls.clone(),
+        &[],
+        Precision::Coarse,
+    );
+    let at = |share: f64| {
+        Some((
+            share * capacity,
+            1e3 * forecast.latencies(fit, share * capacity, Precision::Coarse)[0]?,
+        ))
+    };
+    let line: Vec<(f64, f64)> = [0.1, 0.3, 0.5, 0.65, 0.8, 0.9, 0.95, 1.0]
+        .into_iter()
+        .map(at)
+        .collect::<Option<_>>()?;
     // Speculation and early stops are known only from the records, and a line without them would be wrong.
     let plain = row.metric("acceptance_length").is_none()
-        && row.state.warnings.iter().all(|warning| !warning.contains("were asked for"));
+        && row
+            .state
+            .warnings
+            .iter()
+            .all(|warning| !warning.contains("were asked for"));
     plain.then_some(line)
 }

@@ -45,9 +45,16 @@ pub fn colour(share: f64) -> (u8, u8, u8) {
 
 impl HeatMap {
     pub fn of(sweep: &Sweep, ranking: &Ranking) -> Option<HeatMap> {
-        let rows: Vec<&Row> = ranking.rows.iter().filter(|row| row.candidate.id != "baseline").collect();
+        let rows: Vec<&Row> = ranking
+            .rows
+            .iter()
+            .filter(|row| row.candidate.id != "baseline")
+            .collect();
         let values = |key: &str| {
-            let mut values: Vec<&Value> = rows.iter().map(|row| row.candidate.swept_value(key)).collect();
+            let mut values: Vec<&Value> = rows
+                .iter()
+                .map(|row| row.candidate.swept_value(key))
+                .collect();
             values.sort_by(|a, b| {
                 a.as_f64()
                     .partial_cmp(&b.as_f64())
@@ -57,27 +64,52 @@ impl HeatMap {
             values.dedup();
             values
         };
-        let mut keys: Vec<&str> =
-            sweep.swept_keys().into_iter().filter(|key| values(key).len() <= MOST_VALUES).collect();
+        let mut keys: Vec<&str> = sweep
+            .swept_keys()
+            .into_iter()
+            .filter(|key| values(key).len() <= MOST_VALUES)
+            .collect();
         keys.sort_by_cached_key(|key| {
-            (values(key).len() == 1, *key != flags::MAX_TOKENS, *key != flags::MAX_SEQS, usize::MAX - values(key).len())
+            (
+                values(key).len() == 1,
+                *key != flags::MAX_TOKENS,
+                *key != flags::MAX_SEQS,
+                usize::MAX - values(key).len(),
+            )
         });
         let (x_key, y_key) = (*keys.first()?, keys.get(1).copied().unwrap_or_default());
         let (xs, ys) = (values(x_key), values(y_key));
         // The rows are in order of merit, so the first that fits a cell is its best.
         let at = |x: &Value, y: &Value| {
-            rows.iter().find(|row| row.candidate.swept_value(x_key) == x && row.candidate.swept_value(y_key) == y)
+            rows.iter().find(|row| {
+                row.candidate.swept_value(x_key) == x && row.candidate.swept_value(y_key) == y
+            })
         };
-        let shown: Vec<&&Row> = ys.iter().flat_map(|y| xs.iter().filter_map(|x| at(x, y))).collect();
-        let rates = || shown.iter().filter(|row| row.status != Status::Skipped).filter_map(|row| row.rate_per_gpu());
+        let shown: Vec<&&Row> = ys
+            .iter()
+            .flat_map(|y| xs.iter().filter_map(|x| at(x, y)))
+            .collect();
+        let rates = || {
+            shown
+                .iter()
+                .filter(|row| row.status != Status::Skipped)
+                .filter_map(|row| row.rate_per_gpu())
+        };
         let best = rates().fold(0.0, f64::max);
         // A scale of at least a fifth keeps differences within the noise from looking large.
         let scale = (rates().fold(0.8 * best, f64::min), best);
         let cell = |row: &&Row| {
-            let predicted = row.estimate.as_ref().is_some_and(|estimate| estimate.basis == Basis::Predicted);
-            let share = row.rate_per_gpu().filter(|_| !predicted).map(|rate| (rate - scale.0) / (scale.1 - scale.0));
-            let figure =
-                row.rate_per_gpu().map(|rate| format!("{}{}", if predicted { "~" } else { "" }, text::figure(rate)));
+            let predicted = row
+                .estimate
+                .as_ref()
+                .is_some_and(|estimate| estimate.basis == Basis::Predicted);
+            let share = row
+                .rate_per_gpu()
+                .filter(|_| !predicted)
+                .map(|rate| (rate - scale.0) / (scale.1 - scale.0));
+            let figure = row
+                .rate_per_gpu()
+                .map(|rate| format!("{}{}", if predicted { "~" } else { "" }, text::figure(rate)));
             Cell {
                 text: figure.unwrap_or_else(|| row.status.name().replace('_', " ")),
                 id: row.candidate.id.clone(),
@@ -87,13 +119,25 @@ impl HeatMap {
                 predicted,
             }
         };
-        let labels = |values: &[&Value]| values.iter().map(|value| text::excerpt(&flags::word(value), 40)).collect();
+        let labels = |values: &[&Value]| {
+            values
+                .iter()
+                .map(|value| text::excerpt(&flags::word(value), 40))
+                .collect()
+        };
         Some(HeatMap {
             x_key: x_key.to_owned(),
             y_key: y_key.to_owned(),
-            cells: ys.iter().map(|y| xs.iter().map(|x| at(x, y).map(cell)).collect()).collect(),
+            cells: ys
+                .iter()
+                .map(|y| xs.iter().map(|x| at(x, y).map(cell)).collect())
+                .collect(),
             xs: labels(&xs),
-            ys: if y_key.is_empty() { vec![String::new()] } else { labels(&ys) },
+            ys: if y_key.is_empty() {
+                vec![String::new()]
+            } else {
+                labels(&ys)
+            },
             scale,
             merged: shown.len() < rows.len(),
         })

@@ -30,7 +30,9 @@ fn run_folders(dir: &Path, depth: usize) -> std::io::Result<Vec<PathBuf>> {
     let entries = std::fs::read_dir(dir)?
         .flatten()
         .filter(|entry| depth > 0 && entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    Ok(entries.flat_map(|entry| run_folders(&entry.path(), depth - 1).unwrap_or_default()).collect())
+    Ok(entries
+        .flat_map(|entry| run_folders(&entry.path(), depth - 1).unwrap_or_default())
+        .collect())
 }
 
 impl History {
@@ -56,23 +58,50 @@ impl History {
         let mut rows = Vec::new();
         for (night, cells) in found {
             series
-                .entry(["name", "workload", "budget", "traffic", "simulated"].map(|key| flags::word(&cells[key])))
+                .entry(
+                    ["name", "workload", "budget", "traffic", "simulated"]
+                        .map(|key| flags::word(&cells[key])),
+                )
                 .or_default()
                 .push(night);
             rows.push(cells);
         }
         let mut trend = IndexMap::new();
         for (number, ([name, workload, budget, ..], nights)) in series.into_iter().enumerate() {
-            let label = format!("{}, {budget}", if workload == "default" { name } else { workload });
-            trend.insert(if trend.contains_key(&label) { format!("{label} ({})", number + 1) } else { label }, nights);
+            let label = format!(
+                "{}, {budget}",
+                if workload == "default" {
+                    name
+                } else {
+                    workload
+                }
+            );
+            trend.insert(
+                if trend.contains_key(&label) {
+                    format!("{label} ({})", number + 1)
+                } else {
+                    label
+                },
+                nights,
+            );
         }
-        Ok(History { rows, warnings, trend: Trend(trend) })
+        Ok(History {
+            rows,
+            warnings,
+            trend: Trend(trend),
+        })
     }
 
     pub fn write(&self, dir: &Path) -> Result<()> {
         let table = csv(self.rows[0].keys(), &self.rows)?;
-        write_atomically(&dir.join("history.csv"), false, |file| Ok(file.write_all(table.as_bytes())?))?;
-        let simulated = self.rows.iter().filter(|row| row["simulated"] == true).count();
+        write_atomically(&dir.join("history.csv"), false, |file| {
+            Ok(file.write_all(table.as_bytes())?)
+        })?;
+        let simulated = self
+            .rows
+            .iter()
+            .filter(|row| row["simulated"] == true)
+            .count();
         let subtitle = if simulated > 0 {
             format!("SIMULATED: {simulated} of {} points", self.rows.len())
         } else {
@@ -97,10 +126,17 @@ impl History {
             if value.is_null() {
                 String::new()
             } else {
-                value.as_f64().map_or_else(|| text::excerpt(&flags::word(value), 40), text::figure)
+                value
+                    .as_f64()
+                    .map_or_else(|| text::excerpt(&flags::word(value), 40), text::figure)
             }
         };
-        plain_table(&columns, self.rows.iter().map(|row| columns.iter().map(|column| cell(&row[*column])).collect()))
+        plain_table(
+            &columns,
+            self.rows
+                .iter()
+                .map(|row| columns.iter().map(|column| cell(&row[*column])).collect()),
+        )
     }
 }
 
@@ -109,14 +145,20 @@ fn entries(summary: &Summary, path: &Path) -> Vec<(Night, Cells)> {
     let mut entries = Vec::new();
     for ranking in &summary.rankings {
         let winner = ranking.winner();
-        let (rate, interval) = (winner.and_then(Row::rate_per_gpu), winner.and_then(Row::interval));
+        let (rate, interval) = (
+            winner.and_then(Row::rate_per_gpu),
+            winner.and_then(Row::interval),
+        );
         let cells = [
             ("date", date(run.created_at).into()),
             ("run", path.to_string_lossy().into()),
             ("name", run.sweep().name.as_str().into()),
             ("workload", ranking.workload.name.as_str().into()),
             ("winner", winner.map(|row| row.candidate.id.as_str()).into()),
-            ("recommended_rate", number(winner.and_then(|row| row.recommended))),
+            (
+                "recommended_rate",
+                number(winner.and_then(|row| row.recommended)),
+            ),
             ("max_rate", number(winner.and_then(Row::rate))),
             ("max_rate_low", number(interval.map(|(low, _)| low))),
             ("max_rate_high", number(interval.map(|(_, high)| high))),
@@ -129,10 +171,19 @@ fn entries(summary: &Summary, path: &Path) -> Vec<(Night, Cells)> {
             ("traffic", ranking.workload.spec.to_string().into()),
             ("budget", ranking.workload.slo.to_string().into()),
         ];
-        let interval = interval.zip(winner).map(|((low, high), row)| (low / row.gpus(), high / row.gpus()));
+        let interval = interval
+            .zip(winner)
+            .map(|((low, high), row)| (low / row.gpus(), high / row.gpus()));
         entries.push((
-            Night { at: run.created_at, rate, interval },
-            cells.map(|(name, value)| (name.to_owned(), value)).into_iter().collect(),
+            Night {
+                at: run.created_at,
+                rate,
+                interval,
+            },
+            cells
+                .map(|(name, value)| (name.to_owned(), value))
+                .into_iter()
+                .collect(),
         ));
     }
     entries

@@ -36,21 +36,39 @@ pub fn write_outputs(summary: &Summary) -> Result<()> {
     let mut files = vec![
         ("results.csv".to_owned(), Some(tables::results(summary)?)),
         ("trials.csv".to_owned(), Some(tables::trials(summary.run)?)),
-        ("result.json".to_owned(), Some(format!("{:#}\n", summary.json()))),
+        (
+            "result.json".to_owned(),
+            Some(format!("{:#}\n", summary.json())),
+        ),
         ("report.md".to_owned(), Some(prose::markdown(summary))),
-        ("metrics.prom".to_owned(), Some(prometheus::text_file(summary))),
+        (
+            "metrics.prom".to_owned(),
+            Some(prometheus::text_file(summary)),
+        ),
     ];
     files.extend(best::files(summary)?);
     files.extend(sweep_plot::files(summary.run));
-    files.extend(
-        auto_tune::is_its_run(summary.run).then(|| ("result.txt".to_owned(), Some(auto_tune::result_text(summary)))),
-    );
-    let curves: Vec<_> = summary.rankings.iter().map(|ranking| curves::Curves::of(summary.run, ranking)).collect();
-    files.push(("report.html".to_owned(), Some(page::render(summary, &curves)?)));
+    files.extend(auto_tune::is_its_run(summary.run).then(|| {
+        (
+            "result.txt".to_owned(),
+            Some(auto_tune::result_text(summary)),
+        )
+    }));
+    let curves: Vec<_> = summary
+        .rankings
+        .iter()
+        .map(|ranking| curves::Curves::of(summary.run, ranking))
+        .collect();
+    files.push((
+        "report.html".to_owned(),
+        Some(page::render(summary, &curves)?),
+    ));
     for (name, text) in files {
         let path = summary.out.join(name);
         match text {
-            Some(text) => write_atomically(&path, false, |file| Ok(file.write_all(text.as_bytes())?))?,
+            Some(text) => {
+                write_atomically(&path, false, |file| Ok(file.write_all(text.as_bytes())?))?
+            }
             // What an earlier winner left must not be deployed by mistake.
             None => std::fs::remove_file(path).unwrap_or_default(),
         }

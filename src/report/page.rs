@@ -58,7 +58,9 @@ fn failures(summary: &Summary) -> Vec<Value> {
     let mut failures = indexmap::IndexMap::new();
     for row in summary.rankings.iter().flat_map(|ranking| &ranking.rows) {
         let fault = row.state.failure.as_ref().or(row.state.faults.last());
-        if let Some(message) = (row.status == Status::Failed).then_some(&row.note).or(fault.map(|fault| &fault.message))
+        if let Some(message) = (row.status == Status::Failed)
+            .then_some(&row.note)
+            .or(fault.map(|fault| &fault.message))
         {
             let log = fault.and_then(|fault| fault.log_excerpt.as_ref());
             let failure = json!({"id": row.candidate.id, "recovered": row.status != Status::Failed, "message": message, "log": log});
@@ -78,12 +80,23 @@ fn time_spent(run: &Run) -> Value {
     let (total, starting) = run
         .states
         .iter()
-        .fold((0.0, 0.0), |(total, starting), state| (total + state.server_s, starting + state.starting_s));
+        .fold((0.0, 0.0), |(total, starting), state| {
+            (total + state.server_s, starting + state.starting_s)
+        });
     let parts = [
-        (text::count(run.states.iter().map(|state| state.starts).sum(), "server start"), starting),
+        (
+            text::count(
+                run.states.iter().map(|state| state.starts).sum(),
+                "server start",
+            ),
+            starting,
+        ),
         ("trials of the search".to_owned(), trials(false)),
         ("confirming".to_owned(), trials(true)),
-        ("warming up, resetting, fitting and stopping".to_owned(), total - starting - trials(false) - trials(true)),
+        (
+            "warming up, resetting, fitting and stopping".to_owned(),
+            total - starting - trials(false) - trials(true),
+        ),
     ];
     let part = |(what, seconds): (String, f64)| json!({"what": what, "time": text::duration(seconds.max(0.0)), "percent": (100.0 * seconds.max(0.0) / total.max(1e-9)).round()});
     json!({"server": text::duration(total), "wall": text::duration(run.wall_s), "parts": parts.map(part)})

@@ -60,8 +60,12 @@ impl Plot {
             extent,
         };
         let ticks = |end: f64| RangedCoordf64::from(0.0..end).key_points(8).into_iter();
-        plot.x_ticks = ticks(extent.0).map(|x| (plot.place(x, 0.0).0, text::figure(x))).collect();
-        plot.y_ticks = ticks(extent.1).map(|y| (plot.place(0.0, y).1, text::figure(y))).collect();
+        plot.x_ticks = ticks(extent.0)
+            .map(|x| (plot.place(x, 0.0).0, text::figure(x)))
+            .collect();
+        plot.y_ticks = ticks(extent.1)
+            .map(|y| (plot.place(0.0, y).1, text::figure(y)))
+            .collect();
         plot.budget_y = curves.budget_ms.map(|ms| plot.place(0.0, ms).1);
         plot
     }
@@ -76,7 +80,11 @@ impl Plot {
     }
 
     fn line(&self, points: impl Iterator<Item = (f64, f64)>) -> String {
-        points.map(|(x, y)| self.place(x, y)).map(|(x, y)| format!("{x},{y}")).collect::<Vec<_>>().join(" ")
+        points
+            .map(|(x, y)| self.place(x, y))
+            .map(|(x, y)| format!("{x},{y}"))
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     fn measured(&self, curve: &Curve, point: &Point, x: f64) -> Mark {
@@ -85,18 +93,33 @@ impl Plot {
             .tokens_per_gpu
             .map(|tokens| format!(", {} output tokens/s per GPU", text::figure(tokens)))
             .unwrap_or_default();
-        let (rate, latency, requests) =
-            (text::figure(point.rate), text::duration(point.ms / 1e3), text::count(point.requests, "request"));
+        let (rate, latency, requests) = (
+            text::figure(point.rate),
+            text::duration(point.ms / 1e3),
+            text::count(point.requests, "request"),
+        );
         let tip = format!(
             "{}: {latency} at {rate} req/s{tokens}. Measured on {requests}: {}",
             curve.id,
             point.verdict.name()
         );
-        Mark { x, y, kind: if point.verdict == Verdict::Fail { "failed" } else { "measured" }, tip }
+        Mark {
+            x,
+            y,
+            kind: if point.verdict == Verdict::Fail {
+                "failed"
+            } else {
+                "measured"
+            },
+            tip,
+        }
     }
 
     fn add(&mut self, curve: &Curve, line: String, marks: Vec<Mark>) {
-        let (colour, modelled) = (PALETTE[self.series.len() % PALETTE.len()], !curve.modelled.is_empty());
+        let (colour, modelled) = (
+            PALETTE[self.series.len() % PALETTE.len()],
+            !curve.modelled.is_empty(),
+        );
         self.series.push(Series {
             id: curve.id.clone(),
             label: curve.label.clone(),
@@ -117,11 +140,21 @@ impl Plot {
                     x,
                     y,
                     kind: "modelled",
-                    tip: format!("{}: {latency} at {} req/s. Modelled", curve.id, text::figure(rate)),
+                    tip: format!(
+                        "{}: {latency} at {} req/s. Modelled",
+                        curve.id,
+                        text::figure(rate)
+                    ),
                 }
             });
-            let marks =
-                modelled.chain(curve.measured.iter().map(|point| plot.measured(curve, point, point.rate))).collect();
+            let marks = modelled
+                .chain(
+                    curve
+                        .measured
+                        .iter()
+                        .map(|point| plot.measured(curve, point, point.rate)),
+                )
+                .collect();
             let line = match &curve.modelled[..] {
                 [] => plot.line(curve.measured.iter().map(|point| (point.rate, point.ms))),
                 modelled => plot.line(modelled.iter().copied()),
@@ -134,9 +167,14 @@ impl Plot {
     /// Every steady trial, and a line through those that no other beats on both throughput and latency.
     pub fn frontier(curves: &Curves) -> Plot {
         let all = curves.curves.iter().flat_map(|curve| &curve.measured);
-        let mut steady: Vec<(f64, f64)> = all.filter_map(|point| Some((point.tokens_per_gpu?, point.ms))).collect();
+        let mut steady: Vec<(f64, f64)> = all
+            .filter_map(|point| Some((point.tokens_per_gpu?, point.ms)))
+            .collect();
         steady.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let extent = (1.05 * steady.first().map_or(1.0, |point| point.0.max(1e-3)), curves.extent(usize::MAX).1);
+        let extent = (
+            1.05 * steady.first().map_or(1.0, |point| point.0.max(1e-3)),
+            curves.extent(usize::MAX).1,
+        );
         let mut plot = Plot::new(curves, "output tokens/s per GPU", extent);
         let mut quickest = f64::INFINITY;
         steady.retain(|(_, ms)| *ms < quickest && std::mem::replace(&mut quickest, *ms) > *ms);

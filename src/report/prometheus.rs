@@ -6,48 +6,129 @@ use super::summary::Summary;
 use crate::domain::{Ending, Status};
 
 fn label(name: &str, value: &str) -> String {
-    format!("{name}=\"{}\"", value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
+    format!(
+        "{name}=\"{}\"",
+        value
+            .replace('\\', r"\\")
+            .replace('"', "\\\"")
+            .replace('\n', r"\n")
+    )
 }
 
 pub fn text_file(summary: &Summary) -> String {
     type Pick = fn(&Ranking) -> Option<f64>;
     let by_workload: [(&str, &str, Pick); 8] = [
-        ("recommended_rate", "Requests a second to deploy one replica at.", |ranking| ranking.winner()?.recommended),
-        ("max_rate", "The winner's capacity in requests a second.", |ranking| ranking.winner()?.rate()),
-        ("max_rate_low", "The lower end of its 90% interval.", |ranking| Some(ranking.winner()?.interval()?.0)),
-        ("max_rate_high", "The upper end of its 90% interval.", |ranking| Some(ranking.winner()?.interval()?.1)),
-        ("rate_per_gpu", "The winner's capacity for each GPU.", |ranking| ranking.winner().and_then(Row::rate_per_gpu)),
-        ("replicas_needed", "Replicas for the target rate.", |ranking| Some(ranking.sizing.as_ref()?.replicas? as f64)),
-        ("has_winner", "1 if a candidate meets the budget.", |ranking| Some(ranking.winner().is_some().into())),
-        ("failed_candidates", "Candidates that could not be measured.", |ranking| {
-            Some(ranking.rows.iter().filter(|row| row.status == Status::Failed).count() as f64)
-        }),
+        (
+            "recommended_rate",
+            "Requests a second to deploy one replica at.",
+            |ranking| ranking.winner()?.recommended,
+        ),
+        (
+            "max_rate",
+            "The winner's capacity in requests a second.",
+            |ranking| ranking.winner()?.rate(),
+        ),
+        (
+            "max_rate_low",
+            "The lower end of its 90% interval.",
+            |ranking| Some(ranking.winner()?.interval()?.0),
+        ),
+        (
+            "max_rate_high",
+            "The upper end of its 90% interval.",
+            |ranking| Some(ranking.winner()?.interval()?.1),
+        ),
+        (
+            "rate_per_gpu",
+            "The winner's capacity for each GPU.",
+            |ranking| ranking.winner().and_then(Row::rate_per_gpu),
+        ),
+        (
+            "replicas_needed",
+            "Replicas for the target rate.",
+            |ranking| Some(ranking.sizing.as_ref()?.replicas? as f64),
+        ),
+        (
+            "has_winner",
+            "1 if a candidate meets the budget.",
+            |ranking| Some(ranking.winner().is_some().into()),
+        ),
+        (
+            "failed_candidates",
+            "Candidates that could not be measured.",
+            |ranking| {
+                Some(
+                    ranking
+                        .rows
+                        .iter()
+                        .filter(|row| row.status == Status::Failed)
+                        .count() as f64,
+                )
+            },
+        ),
     ];
     let (run, mut text) = (summary.run, String::new());
     let sweep = label("sweep", &run.sweep().name);
     let mut gauge = |name: &str, help: &str, samples: Vec<(String, f64)>| {
         text += &format!("# HELP servetune_{name} {help}\n# TYPE servetune_{name} gauge\n");
-        text.extend(samples.iter().map(|(labels, value)| format!("servetune_{name}{{{sweep}{labels}}} {value}\n")));
+        text.extend(
+            samples
+                .iter()
+                .map(|(labels, value)| format!("servetune_{name}{{{sweep}{labels}}} {value}\n")),
+        );
     };
     let workload = |ranking: &Ranking| format!(",{}", label("workload", &ranking.workload.name));
     for (name, help, pick) in by_workload {
         gauge(
             name,
             help,
-            summary.rankings.iter().filter_map(|ranking| Some((workload(ranking), pick(ranking)?))).collect(),
+            summary
+                .rankings
+                .iter()
+                .filter_map(|ranking| Some((workload(ranking), pick(ranking)?)))
+                .collect(),
         );
     }
     // The winner is a label of its own gauge only, so that a new winner does not begin a new series of rates.
     let winner = |ranking: &Ranking| {
-        Some((format!("{},{}", workload(ranking), label("candidate", &ranking.winner()?.candidate.id)), 1.0))
+        Some((
+            format!(
+                "{},{}",
+                workload(ranking),
+                label("candidate", &ranking.winner()?.candidate.id)
+            ),
+            1.0,
+        ))
     };
-    gauge("winner_info", "Names the winner.", summary.rankings.iter().filter_map(winner).collect());
+    gauge(
+        "winner_info",
+        "Names the winner.",
+        summary.rankings.iter().filter_map(winner).collect(),
+    );
     let whole_run = [
-        ("simulated", "1 if the figures come from the simulator.", summary.is_simulated().into()),
-        ("run_complete", "1 if the run ended with nothing left to do.", (run.ending == Some(Ending::Complete)).into()),
-        ("run_timestamp_seconds", "When the run last wrote to its journal.", run.updated_at.round()),
-        ("run_duration_seconds", "The run's wall time.", run.wall_s.round()),
+        (
+            "simulated",
+            "1 if the figures come from the simulator.",
+            summary.is_simulated().into(),
+        ),
+        (
+            "run_complete",
+            "1 if the run ended with nothing left to do.",
+            (run.ending == Some(Ending::Complete)).into(),
+        ),
+        (
+            "run_timestamp_seconds",
+            "When the run last wrote to its journal.",
+            run.updated_at.round(),
+        ),
+        (
+            "run_duration_seconds",
+            "The run's wall time.",
+            run.wall_s.round(),
+        ),
     ];
-    whole_run.into_iter().for_each(|(name, help, value)| gauge(name, help, vec![(String::new(), value)]));
+    whole_run
+        .into_iter()
+        .for_each(|(name, help, value)| gauge(name, help, vec![(String::new(), value)]));
     text
 }

@@ -10,7 +10,10 @@ use crate::domain::text;
 /// Columns without lines between them.
 pub fn plain_table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
+    table
+        .load_style(presets::NOTHING)
+        .set_header(header)
+        .add_rows(rows);
     table.trim_fmt()
 }
 
@@ -19,22 +22,41 @@ pub fn figure(value: Option<f64>) -> String {
 }
 
 pub fn interval(row: &Row) -> String {
-    row.interval().map(|(low, high)| format!("{} to {}", text::figure(low), text::figure(high))).unwrap_or_default()
+    row.interval()
+        .map(|(low, high)| format!("{} to {}", text::figure(low), text::figure(high)))
+        .unwrap_or_default()
 }
 
 /// A tie with the best is marked with `=`.
 pub fn rank(row: &Row) -> String {
-    let mark = if row.tied == Some(true) && row.rank != Some(1) { " =" } else { "" };
-    row.rank.map(|rank| format!("{rank}{mark}")).unwrap_or_default()
+    let mark = if row.tied == Some(true) && row.rank != Some(1) {
+        " ="
+    } else {
+        ""
+    };
+    row.rank
+        .map(|rank| format!("{rank}{mark}"))
+        .unwrap_or_default()
 }
 
-const HEADER: [&str; 7] =
-    ["rank", "candidate", "max req/s", "90% interval", "req/s/GPU", "out tok/s/GPU", "limited by"];
+const HEADER: [&str; 7] = [
+    "rank",
+    "candidate",
+    "max req/s",
+    "90% interval",
+    "req/s/GPU",
+    "out tok/s/GPU",
+    "limited by",
+];
 
 /// The first rows, and a line about the others.
 fn top_rows(ranking: &Ranking, most: usize) -> (Vec<Vec<String>>, String) {
     let cells = |row: &Row| {
-        let limit = row.estimate.as_ref().and_then(|estimate| estimate.limited_by).map(|limit| limit.name().to_owned());
+        let limit = row
+            .estimate
+            .as_ref()
+            .and_then(|estimate| estimate.limited_by)
+            .map(|limit| limit.name().to_owned());
         let (rank, last) = match row.rank {
             Some(_) => (rank(row), limit.unwrap_or_default()),
             None if row.estimate.is_some() && row.state.starts == 0 => {
@@ -53,12 +75,20 @@ fn top_rows(ranking: &Ranking, most: usize) -> (Vec<Vec<String>>, String) {
         ]
     };
     let hidden = ranking.rows.len().saturating_sub(most);
-    let tied = ranking.rows.iter().take(most).skip(1).any(|row| row.tied == Some(true));
+    let tied = ranking
+        .rows
+        .iter()
+        .take(most)
+        .skip(1)
+        .any(|row| row.tied == Some(true));
     let remarks = [
         tied.then(|| "`=` is tied with the best.".to_owned()),
         (hidden > 0).then(|| format!("{hidden} more in results.csv.")),
     ];
-    (ranking.rows.iter().take(most).map(cells).collect(), remarks.into_iter().flatten().collect::<Vec<_>>().join(" "))
+    (
+        ranking.rows.iter().take(most).map(cells).collect(),
+        remarks.into_iter().flatten().collect::<Vec<_>>().join(" "),
+    )
 }
 
 fn one_line(text: &str) -> String {
@@ -66,7 +96,11 @@ fn one_line(text: &str) -> String {
 }
 
 fn workload_line(summary: &Summary, ranking: &Ranking) -> String {
-    let name = if summary.rankings.len() > 1 { format!(" {}", ranking.workload.name) } else { String::new() };
+    let name = if summary.rankings.len() > 1 {
+        format!(" {}", ranking.workload.name)
+    } else {
+        String::new()
+    };
     format!("Workload{name}: {}", ranking.conditions())
 }
 
@@ -74,7 +108,12 @@ pub fn terminal(summary: &Summary) -> String {
     let mut lines = Vec::new();
     for ranking in &summary.rankings {
         lines.push(ranking.headline());
-        lines.extend(ranking.facts().iter().map(|(label, fact)| format!("  {label}: {}", one_line(fact))));
+        lines.extend(
+            ranking
+                .facts()
+                .iter()
+                .map(|(label, fact)| format!("  {label}: {}", one_line(fact))),
+        );
         lines.push(format!("  {}", one_line(&workload_line(summary, ranking))));
         lines.push(format!("  Source: {}", one_line(&summary.source())));
         let (rows, remark) = top_rows(ranking, 20);
@@ -83,7 +122,10 @@ pub fn terminal(summary: &Summary) -> String {
         lines.push(String::new());
     }
     lines.extend(summary.overall_line());
-    lines.push(format!("Report: {}", summary.out.join("report.html").display()));
+    lines.push(format!(
+        "Report: {}",
+        summary.out.join("report.html").display()
+    ));
     lines.extend(summary.command().map(|command| format!("\n{command}")));
     lines.join("\n")
 }
@@ -102,24 +144,55 @@ fn literal(text: &str) -> String {
 pub fn markdown(summary: &Summary) -> String {
     let run = summary.run;
     let mut lines = vec![format!("## {}\n", literal(&run.sweep().name))];
-    lines.push(format!("{}. {}. {}.\n", literal(&run.sweep().model), literal(&summary.source()), date(run.created_at)));
+    lines.push(format!(
+        "{}. {}. {}.\n",
+        literal(&run.sweep().model),
+        literal(&summary.source()),
+        date(run.created_at)
+    ));
     for ranking in &summary.rankings {
         lines.push(format!("**{}**\n", ranking.headline()));
-        lines.extend(ranking.facts().iter().map(|(label, fact)| format!("- {label}: {}", literal(fact))));
+        lines.extend(
+            ranking
+                .facts()
+                .iter()
+                .map(|(label, fact)| format!("- {label}: {}", literal(fact))),
+        );
         lines.push(format!("- {}\n", literal(&workload_line(summary, ranking))));
         let (rows, remark) = top_rows(ranking, 5);
-        lines.push(format!("| {} |\n{}|", HEADER.join(" | "), "|---".repeat(HEADER.len())));
-        lines.extend(
-            rows.iter()
-                .map(|row| format!("| {} |", row.iter().map(|cell| literal(cell)).collect::<Vec<_>>().join(" | "))),
-        );
-        lines.push(if remark.is_empty() { remark } else { format!("\n{remark}\n") });
+        lines.push(format!(
+            "| {} |\n{}|",
+            HEADER.join(" | "),
+            "|---".repeat(HEADER.len())
+        ));
+        lines.extend(rows.iter().map(|row| {
+            format!(
+                "| {} |",
+                row.iter()
+                    .map(|cell| literal(cell))
+                    .collect::<Vec<_>>()
+                    .join(" | ")
+            )
+        }));
+        lines.push(if remark.is_empty() {
+            remark
+        } else {
+            format!("\n{remark}\n")
+        });
     }
     lines.extend(summary.overall_line().map(|line| format!("**{line}**\n")));
     // An indented block, which no text inside it can close.
+    lines.extend(summary.command().map(|command| {
+        format!(
+            "Deploy with:\n\n    {}\n",
+            command.replace(['\n', '\r'], "\n    ")
+        )
+    }));
     lines.extend(
-        summary.command().map(|command| format!("Deploy with:\n\n    {}\n", command.replace(['\n', '\r'], "\n    "))),
+        summary
+            .warnings
+            .iter()
+            .map(|warning| format!("> Warning: {}\n", literal(warning))),
     );
-    lines.extend(summary.warnings.iter().map(|warning| format!("> Warning: {}\n", literal(warning))));
     lines.join("\n")
 }

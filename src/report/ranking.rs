@@ -31,7 +31,11 @@ pub struct Change {
 impl Change {
     /// `error` is the relative standard error of the ratio.
     pub fn new(ratio: f64, error: f64) -> Change {
-        Change { share: ratio - 1.0, low: ratio * (-Z90 * error).exp() - 1.0, high: ratio * (Z90 * error).exp() - 1.0 }
+        Change {
+            share: ratio - 1.0,
+            low: ratio * (-Z90 * error).exp() - 1.0,
+            high: ratio * (Z90 * error).exp() - 1.0,
+        }
     }
 }
 
@@ -39,7 +43,12 @@ impl std::fmt::Display for Change {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{:+.1}%", 100.0 * self.share)?;
         if self.low < self.high {
-            write!(f, " ({:+.1}% to {:+.1}%)", 100.0 * self.low, 100.0 * self.high)
+            write!(
+                f,
+                " ({:+.1}% to {:+.1}%)",
+                100.0 * self.low,
+                100.0 * self.high
+            )
         } else {
             Ok(())
         }
@@ -48,36 +57,64 @@ impl std::fmt::Display for Change {
 
 impl<'a> Ranking<'a> {
     pub fn new(run: &'a Run, index: usize) -> Ranking<'a> {
-        let (sweep, order) = (run.sweep(), ranking(&run.sweep().candidates, &run.states, index));
-        let mut rows: Vec<Row> = (0..run.states.len()).map(|candidate| Row::new(run, candidate, index)).collect();
+        let (sweep, order) = (
+            run.sweep(),
+            ranking(&run.sweep().candidates, &run.states, index),
+        );
+        let mut rows: Vec<Row> = (0..run.states.len())
+            .map(|candidate| Row::new(run, candidate, index))
+            .collect();
         let mut advice = Vec::new();
-        if let Some((&winner, best)) = order.first().and_then(|winner| Some((winner, rows[*winner].estimate.clone()?)))
+        if let Some((&winner, best)) = order
+            .first()
+            .and_then(|winner| Some((winner, rows[*winner].estimate.clone()?)))
         {
             for (place, row) in order.iter().enumerate() {
                 let (row, best) = (&mut rows[*row], (&best, sweep.candidates[winner].gpus()));
                 row.rank = Some(place + 1);
-                row.tied = row.estimate.as_ref().map(|estimate| tied(best, (estimate, row.candidate.gpus())));
+                row.tied = row
+                    .estimate
+                    .as_ref()
+                    .map(|estimate| tied(best, (estimate, row.candidate.gpus())));
             }
             rows[winner].recommended = run.states[winner].confirmed(index);
             // Where the next value inwards does as well, going further out is unlikely to help.
-            let binds = |key: &str| best.limited_by.is_some_and(|limit| limit.name() == key.replace('-', "_"));
+            let binds = |key: &str| {
+                best.limited_by
+                    .is_some_and(|limit| limit.name() == key.replace('-', "_"))
+            };
             let promising = edges(&sweep.candidates, winner).into_iter().filter(|edge| {
                 let inner = &rows[edge.inner];
-                let beaten = inner.tied == Some(false) || matches!(inner.status, Status::Pruned | Status::OverBudget);
+                let beaten = inner.tied == Some(false)
+                    || matches!(inner.status, Status::Pruned | Status::OverBudget);
                 beaten || (binds(&edge.key) && edge.beyond[0] > edge.value)
             });
             advice.extend(promising.map(|edge| {
                 let [near, far] = edge.beyond;
-                format!("the winner's {} {} is on the edge of the sweep; add {near} and {far}", edge.key, edge.value)
+                format!(
+                    "the winner's {} {} is on the edge of the sweep; add {near} and {far}",
+                    edge.key, edge.value
+                )
             }));
         }
         rows.sort_by(|a, b| {
             let rate = |row: &Row| row.rate_per_gpu().unwrap_or(0.0);
-            (a.status, a.rank).cmp(&(b.status, b.rank)).then(rate(b).total_cmp(&rate(a)))
+            (a.status, a.rank)
+                .cmp(&(b.status, b.rank))
+                .then(rate(b).total_cmp(&rate(a)))
         });
-        let mut ranking = Ranking { index, workload: &sweep.workloads[index], rows, gain: None, sizing: None, advice };
+        let mut ranking = Ranking {
+            index,
+            workload: &sweep.workloads[index],
+            rows,
+            gain: None,
+            sizing: None,
+            advice,
+        };
         ranking.gain = ranking.gain_over_baseline();
-        ranking.sizing = ranking.winner().and_then(|winner| Sizing::of(winner, sweep.capacity.as_ref()));
+        ranking.sizing = ranking
+            .winner()
+            .and_then(|winner| Sizing::of(winner, sweep.capacity.as_ref()));
         ranking
     }
 
@@ -94,8 +131,15 @@ impl<'a> Ranking<'a> {
     }
 
     fn gain_over_baseline(&self) -> Option<Change> {
-        let (winner, baseline) = (self.winner()?, self.baseline().filter(|row| row.rank.is_some())?);
-        let error = winner.estimate.as_ref()?.own_error.hypot(baseline.estimate.as_ref()?.own_error);
+        let (winner, baseline) = (
+            self.winner()?,
+            self.baseline().filter(|row| row.rank.is_some())?,
+        );
+        let error = winner
+            .estimate
+            .as_ref()?
+            .own_error
+            .hypot(baseline.estimate.as_ref()?.own_error);
         Some(Change::new(
             winner.rate_per_gpu()? / baseline.rate_per_gpu()?,
             if baseline.rank == Some(1) { 0.0 } else { error },
@@ -110,12 +154,28 @@ impl<'a> Ranking<'a> {
     pub fn headline(&self) -> String {
         let Some(winner) = self.winner() else {
             let over = self.rows.iter().any(|row| row.status == Status::OverBudget);
-            return if over { "No candidate meets the budget" } else { "No candidate could be measured" }.to_owned();
+            return if over {
+                "No candidate meets the budget"
+            } else {
+                "No candidate could be measured"
+            }
+            .to_owned();
         };
-        let (id, users) = (&winner.candidate.id, winner.estimate.as_ref().and_then(|estimate| estimate.users));
-        let tokens = winner.tokens_per_gpu().filter(|_| self.workload.slo.limits.is_empty());
-        let lead = tokens.map(|tokens| format!("{} output tokens/s per GPU at full load. ", text::figure(tokens)));
-        let users = users.map(|users| format!(", or {}", text::count(users as usize, "simultaneous user")));
+        let (id, users) = (
+            &winner.candidate.id,
+            winner.estimate.as_ref().and_then(|estimate| estimate.users),
+        );
+        let tokens = winner
+            .tokens_per_gpu()
+            .filter(|_| self.workload.slo.limits.is_empty());
+        let lead = tokens.map(|tokens| {
+            format!(
+                "{} output tokens/s per GPU at full load. ",
+                text::figure(tokens)
+            )
+        });
+        let users =
+            users.map(|users| format!(", or {}", text::count(users as usize, "simultaneous user")));
         lead.unwrap_or_default()
             + &match winner.recommended {
                 Some(rate) => format!(
@@ -129,7 +189,10 @@ impl<'a> Ranking<'a> {
 
     /// What someone deciding needs to know, by label.
     pub fn facts(&self) -> Vec<(&'static str, String)> {
-        let Some((winner, estimate)) = self.winner().and_then(|row| Some((row, row.estimate.as_ref()?))) else {
+        let Some((winner, estimate)) = self
+            .winner()
+            .and_then(|row| Some((row, row.estimate.as_ref()?)))
+        else {
             return self
                 .rows
                 .iter()
@@ -138,20 +201,45 @@ impl<'a> Ranking<'a> {
                 .collect();
         };
         let interval = match (estimate.low, estimate.high) {
-            (Some(low), Some(high)) => format!(", 90% interval {} to {}", text::figure(low), text::figure(high)),
+            (Some(low), Some(high)) => format!(
+                ", 90% interval {} to {}",
+                text::figure(low),
+                text::figure(high)
+            ),
             (Some(_), None) => " or more".to_owned(),
             _ => String::new(),
         };
-        let basis = if estimate.basis == Basis::Calibrated { "a model fitted to its own trials" } else { "measured" };
-        let gpus = if winner.gpus() > 1.0 { format!(", on {} GPUs", winner.gpus()) } else { String::new() };
-        let mut facts = vec![("Capacity", format!("{} req/s{interval}{gpus} ({basis})", text::figure(estimate.rate)))];
+        let basis = if estimate.basis == Basis::Calibrated {
+            "a model fitted to its own trials"
+        } else {
+            "measured"
+        };
+        let gpus = if winner.gpus() > 1.0 {
+            format!(", on {} GPUs", winner.gpus())
+        } else {
+            String::new()
+        };
+        let mut facts = vec![(
+            "Capacity",
+            format!(
+                "{} req/s{interval}{gpus} ({basis})",
+                text::figure(estimate.rate)
+            ),
+        )];
         facts.extend(self.baseline().map(|baseline| {
             let gain = match (self.gain, baseline.rate()) {
                 _ if baseline.rank == Some(1) => "none: the baseline is the winner".to_owned(),
                 (Some(gain), Some(rate)) => {
-                    format!("{gain} per GPU; the baseline carries {} req/s", text::figure(rate))
+                    format!(
+                        "{gain} per GPU; the baseline carries {} req/s",
+                        text::figure(rate)
+                    )
                 }
-                _ => format!("unknown: the baseline is {} ({})", baseline.status.name(), baseline.note),
+                _ => format!(
+                    "unknown: the baseline is {} ({})",
+                    baseline.status.name(),
+                    baseline.note
+                ),
             };
             ("Gain over baseline", gain)
         }));
@@ -162,20 +250,39 @@ impl<'a> Ranking<'a> {
             Bottleneck::Compute => "compute",
             Bottleneck::Client => "the load generator, not the server",
         });
-        let limits: Vec<&str> =
-            cause.into_iter().chain([winner.note.as_str()]).filter(|part| !part.is_empty()).collect();
+        let limits: Vec<&str> = cause
+            .into_iter()
+            .chain([winner.note.as_str()])
+            .filter(|part| !part.is_empty())
+            .collect();
         facts.extend((!limits.is_empty()).then(|| ("Limited by", limits.join("; "))));
         let asked = self.workload.spec.asked_hit_pct();
-        if let Some(hits) = winner.metric("cache_hit_pct").filter(|hits| asked > 0.0 || *hits >= 1.0) {
-            let asked = if asked > 0.0 { format!(", {}% asked for", text::figure(asked)) } else { String::new() };
-            facts.push(("Cache hits", format!("{}% measured{asked}", text::figure(hits))));
+        if let Some(hits) = winner
+            .metric("cache_hit_pct")
+            .filter(|hits| asked > 0.0 || *hits >= 1.0)
+        {
+            let asked = if asked > 0.0 {
+                format!(", {}% asked for", text::figure(asked))
+            } else {
+                String::new()
+            };
+            facts.push((
+                "Cache hits",
+                format!("{}% measured{asked}", text::figure(hits)),
+            ));
         }
-        let tied: Vec<&str> =
-            self.rows[1..].iter().filter(|row| row.tied == Some(true)).map(|row| row.candidate.id.as_str()).collect();
+        let tied: Vec<&str> = self.rows[1..]
+            .iter()
+            .filter(|row| row.tied == Some(true))
+            .map(|row| row.candidate.id.as_str())
+            .collect();
         match tied.len() {
             0 => {}
             1..=3 => facts.push(("Tied with", tied.join(", "))),
-            count => facts.push(("Tied with", format!("{} and {} more", tied[..2].join(", "), count - 2))),
+            count => facts.push((
+                "Tied with",
+                format!("{} and {} more", tied[..2].join(", "), count - 2),
+            )),
         }
         facts.extend(self.sizing.iter().flat_map(Sizing::facts));
         facts.extend(self.advice.iter().map(|advice| ("Next", advice.clone())));

@@ -24,16 +24,22 @@ pub struct Row<'a> {
 
 /// A swept key as a column's name. A variable keeps its spelling.
 pub fn column(key: &str) -> String {
-    if key.starts_with("env.") { key.to_owned() } else { key.replace('-', "_") }
+    if key.starts_with("env.") {
+        key.to_owned()
+    } else {
+        key.replace('-', "_")
+    }
 }
 
 pub fn swept_cells(keys: &[&str], candidate: &Candidate) -> Cells {
     let cell = |key: &str| match candidate.swept.get(key).or(candidate.flags.get(key)) {
         None | Some(Value::Null) if key == "label" => Value::Null,
         None | Some(Value::Null) if key == "model" => candidate.model.as_str().into(),
-        None => {
-            key.strip_prefix("env.").and_then(|name| candidate.env.get(name)).map_or("default", String::as_str).into()
-        }
+        None => key
+            .strip_prefix("env.")
+            .and_then(|name| candidate.env.get(name))
+            .map_or("default", String::as_str)
+            .into(),
         Some(Value::Null) => "default".into(),
         Some(value) => value.clone(),
     };
@@ -52,26 +58,50 @@ impl<'a> Row<'a> {
     /// The row without its place in the ranking.
     pub fn new(run: &'a Run, index: usize, workload: usize) -> Row<'a> {
         let (candidate, state) = (&run.sweep().candidates[index], &run.states[index]);
-        let (status, estimate, mut notes) = match (&candidate.invalid, &state.failure, state.finding(workload)) {
-            (Some(reason), ..) => (Status::Invalid, None, vec![reason.clone()]),
-            (_, Some(fault), _) => (Status::Failed, None, vec![fault.message.clone()]),
-            (.., Some(finding)) => (finding.status, finding.estimate.clone(), finding.notes.clone()),
-            _ if state.starts > 0 => (Status::Unfinished, None, vec!["the run ended during its search".to_owned()]),
-            _ => {
-                let predicted = |rate: &f64| Estimate { rate: *rate, basis: Basis::Predicted, ..Estimate::default() };
-                (
-                    Status::Skipped,
-                    run.predictions.get(&(index, workload)).map(predicted),
-                    vec!["not started".to_owned()],
-                )
-            }
-        };
+        let (status, estimate, mut notes) =
+            match (&candidate.invalid, &state.failure, state.finding(workload)) {
+                (Some(reason), ..) => (Status::Invalid, None, vec![reason.clone()]),
+                (_, Some(fault), _) => (Status::Failed, None, vec![fault.message.clone()]),
+                (.., Some(finding)) => (
+                    finding.status,
+                    finding.estimate.clone(),
+                    finding.notes.clone(),
+                ),
+                _ if state.starts > 0 => (
+                    Status::Unfinished,
+                    None,
+                    vec!["the run ended during its search".to_owned()],
+                ),
+                _ => {
+                    let predicted = |rate: &f64| Estimate {
+                        rate: *rate,
+                        basis: Basis::Predicted,
+                        ..Estimate::default()
+                    };
+                    (
+                        Status::Skipped,
+                        run.predictions.get(&(index, workload)).map(predicted),
+                        vec!["not started".to_owned()],
+                    )
+                }
+            };
         let trial = best_trial(state, workload).filter(|_| estimate.is_some());
         if let Some(trial) = trial.filter(|trial| trial.judgement.under_sampled) {
-            notes.push(format!("its percentiles are under-sampled: {} requests", trial.judgement.judged));
+            notes.push(format!(
+                "its percentiles are under-sampled: {} requests",
+                trial.judgement.judged
+            ));
         }
-        notes.extend(state.memory_utilization.map(|share| format!("gpu-memory-utilization {share}")));
-        if let Some(fault) = state.faults.last().filter(|_| state.breakdowns > 0 && state.failure.is_none()) {
+        notes.extend(
+            state
+                .memory_utilization
+                .map(|share| format!("gpu-memory-utilization {share}")),
+        );
+        if let Some(fault) = state
+            .faults
+            .last()
+            .filter(|_| state.breakdowns > 0 && state.failure.is_none())
+        {
             notes.push(format!("restarted after: {fault}"));
         }
         notes.extend(candidate.baseline.then(|| "the baseline".to_owned()));
@@ -90,8 +120,19 @@ impl<'a> Row<'a> {
 
     /// Short enough for a chart: the id, or else the swept values in the order of the columns.
     pub fn label(&self) -> String {
-        let values = || self.candidate.swept.values().map(crate::domain::flags::word).collect::<Vec<_>>().join(" · ");
-        if self.candidate.id.len() <= 32 { self.candidate.id.clone() } else { values() }
+        let values = || {
+            self.candidate
+                .swept
+                .values()
+                .map(crate::domain::flags::word)
+                .collect::<Vec<_>>()
+                .join(" · ")
+        };
+        if self.candidate.id.len() <= 32 {
+            self.candidate.id.clone()
+        } else {
+            values()
+        }
     }
 
     pub fn rate(&self) -> Option<f64> {
@@ -99,7 +140,9 @@ impl<'a> Row<'a> {
     }
 
     pub fn interval(&self) -> Option<(f64, f64)> {
-        self.estimate.as_ref().and_then(|estimate| estimate.low.zip(estimate.high))
+        self.estimate
+            .as_ref()
+            .and_then(|estimate| estimate.low.zip(estimate.high))
     }
 
     pub fn gpus(&self) -> f64 {
@@ -124,7 +167,11 @@ impl<'a> Row<'a> {
     }
 
     pub fn cells(&self, workload: &str, keys: &[&str], metric_names: &[String]) -> Cells {
-        let (estimate, info, gpu_use) = (self.estimate.as_ref(), self.state.info(), self.state.gpu_use.as_ref());
+        let (estimate, info, gpu_use) = (
+            self.estimate.as_ref(),
+            self.state.info(),
+            self.state.gpu_use.as_ref(),
+        );
         let named = |(name, value): (&str, Value)| (name.to_owned(), value);
         let leading = [
             ("rank", self.rank.into()),
@@ -136,29 +183,74 @@ impl<'a> Row<'a> {
             ("gpus", self.candidate.gpus().into()),
             ("recommended_rate", number(self.recommended)),
             ("max_rate", number(self.rate())),
-            ("max_rate_low", number(estimate.and_then(|estimate| estimate.low))),
-            ("max_rate_high", number(estimate.and_then(|estimate| estimate.high))),
+            (
+                "max_rate_low",
+                number(estimate.and_then(|estimate| estimate.low)),
+            ),
+            (
+                "max_rate_high",
+                number(estimate.and_then(|estimate| estimate.high)),
+            ),
             ("rate_per_gpu", number(self.rate_per_gpu())),
             ("output_tokens_per_s_per_gpu", number(self.tokens_per_gpu())),
             ("tied_with_best", self.tied.into()),
-            ("limited_by", estimate.and_then(|estimate| Some(estimate.limited_by?.name())).into()),
-            ("basis", estimate.map(|estimate| estimate.basis.name()).into()),
+            (
+                "limited_by",
+                estimate
+                    .and_then(|estimate| Some(estimate.limited_by?.name()))
+                    .into(),
+            ),
+            (
+                "basis",
+                estimate.map(|estimate| estimate.basis.name()).into(),
+            ),
         ];
         let closing = [
             ("mean_concurrency", number(self.metric("mean_concurrency"))),
-            ("max_concurrency", estimate.and_then(|estimate| estimate.users).into()),
+            (
+                "max_concurrency",
+                estimate.and_then(|estimate| estimate.users).into(),
+            ),
             ("cache_hit_pct", number(self.metric("cache_hit_pct"))),
-            ("kv_cache_tokens", info.and_then(|info| info.kv_tokens).into()),
+            (
+                "kv_cache_tokens",
+                info.and_then(|info| info.kv_tokens).into(),
+            ),
             ("startup_s", number(self.state.startup_s())),
-            ("note", Some(self.note.as_str()).filter(|note| !note.is_empty()).into()),
-            ("gpu_model", info.and_then(|info| info.gpu_model.as_deref()).into()),
-            ("peak_memory_mib", number(gpu_use.and_then(|seen| seen.peak_memory_mib))),
-            ("peak_power_w", number(gpu_use.and_then(|seen| seen.peak_power_w))),
-            ("throttled_pct", number(gpu_use.and_then(|seen| Some(100.0 * seen.throttled_share?)))),
+            (
+                "note",
+                Some(self.note.as_str())
+                    .filter(|note| !note.is_empty())
+                    .into(),
+            ),
+            (
+                "gpu_model",
+                info.and_then(|info| info.gpu_model.as_deref()).into(),
+            ),
+            (
+                "peak_memory_mib",
+                number(gpu_use.and_then(|seen| seen.peak_memory_mib)),
+            ),
+            (
+                "peak_power_w",
+                number(gpu_use.and_then(|seen| seen.peak_power_w)),
+            ),
+            (
+                "throttled_pct",
+                number(gpu_use.and_then(|seen| Some(100.0 * seen.throttled_share?))),
+            ),
         ];
-        let metrics = metric_names.iter().filter(|name| closing.iter().all(|(late, _)| late != name));
-        let metrics: Cells = metrics.map(|name| (name.clone(), number(self.metric(name)))).collect();
-        let cells = leading.map(named).into_iter().chain(swept_cells(keys, self.candidate)).chain(rates.map(named));
+        let metrics = metric_names
+            .iter()
+            .filter(|name| closing.iter().all(|(late, _)| late != name));
+        let metrics: Cells = metrics
+            .map(|name| (name.clone(), number(self.metric(name))))
+            .collect();
+        let cells = leading
+            .map(named)
+            .into_iter()
+            .chain(swept_cells(keys, self.candidate))
+            .chain(rates.map(named));
         cells.chain(metrics).chain(closing.map(named)).collect()
     }
 }

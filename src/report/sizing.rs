@@ -23,16 +23,29 @@ pub struct Sizing {
 impl Sizing {
     /// An unconfirmed rate is not one to buy GPUs on, so it gets no sizing.
     pub fn of(winner: &Row, capacity: Option<&Capacity>) -> Option<Sizing> {
-        let joules_per_output_token =
-            winner.metric("mean_power_w").zip(winner.metric("output_throughput")).map(|(watts, tokens)| watts / tokens);
-        let rate = winner.recommended.filter(|_| capacity.is_some() || joules_per_output_token.is_some())?;
-        let Capacity { target_rate, headroom, gpu_hour_cost } = capacity.cloned().unwrap_or_default();
+        let joules_per_output_token = winner
+            .metric("mean_power_w")
+            .zip(winner.metric("output_throughput"))
+            .map(|(watts, tokens)| watts / tokens);
+        let rate = winner
+            .recommended
+            .filter(|_| capacity.is_some() || joules_per_output_token.is_some())?;
+        let Capacity {
+            target_rate,
+            headroom,
+            gpu_hour_cost,
+        } = capacity.cloned().unwrap_or_default();
         // The nudge keeps a quotient that is whole on paper from being rounded up.
-        let replicas = target_rate.map(|target| (target * (1.0 + headroom) / rate - 1e-9).ceil().max(1.0));
-        let cost_per_hour = gpu_hour_cost.map(|cost| cost * winner.gpus() * replicas.unwrap_or(1.0));
+        let replicas =
+            target_rate.map(|target| (target * (1.0 + headroom) / rate - 1e-9).ceil().max(1.0));
+        let cost_per_hour =
+            gpu_hour_cost.map(|cost| cost * winner.gpus() * replicas.unwrap_or(1.0));
         let per_request = cost_per_hour.map(|cost| cost / 3600.0 / target_rate.unwrap_or(rate));
         let per_million = |tokens: Option<f64>| Some(1e6 * per_request? / tokens?);
-        let (input, output) = (winner.metric("mean_input_tokens"), winner.metric("mean_output_tokens"));
+        let (input, output) = (
+            winner.metric("mean_input_tokens"),
+            winner.metric("mean_output_tokens"),
+        );
         Some(Sizing {
             target_rate,
             headroom,
@@ -41,27 +54,51 @@ impl Sizing {
             cost_per_hour,
             cost_per_thousand_requests: per_request.map(|cost| 1e3 * cost),
             cost_per_million_output_tokens: per_million(output),
-            cost_per_million_tokens: per_million(input.zip(output).map(|(input, output)| input + output)),
+            cost_per_million_tokens: per_million(
+                input.zip(output).map(|(input, output)| input + output),
+            ),
             joules_per_output_token,
         })
     }
 
     pub fn facts(&self) -> Vec<(&'static str, String)> {
         let fleet = || {
-            let (replicas, gpus) = (count(self.replicas? as usize, "replica"), count(self.gpus? as usize, "GPU"));
+            let (replicas, gpus) = (
+                count(self.replicas? as usize, "replica"),
+                count(self.gpus? as usize, "GPU"),
+            );
             let (target, headroom) = (figure(self.target_rate?), figure(100.0 * self.headroom));
-            Some(("Sizing", format!("{replicas} on {gpus} for {target} req/s with {headroom}% headroom")))
+            Some((
+                "Sizing",
+                format!("{replicas} on {gpus} for {target} req/s with {headroom}% headroom"),
+            ))
         };
         let costs = [
             (self.cost_per_hour, "an hour"),
             (self.cost_per_thousand_requests, "per thousand requests"),
-            (self.cost_per_million_output_tokens, "per million output tokens"),
-            (self.cost_per_million_tokens, "per million tokens in and out"),
+            (
+                self.cost_per_million_output_tokens,
+                "per million output tokens",
+            ),
+            (
+                self.cost_per_million_tokens,
+                "per million tokens in and out",
+            ),
         ];
-        let costs: Vec<String> =
-            costs.iter().filter_map(|(cost, unit)| Some(format!("{} {unit}", figure((*cost)?)))).collect();
-        let energy =
-            self.joules_per_output_token.map(|joules| ("Energy", format!("{} J per output token", figure(joules))));
-        [fleet(), (!costs.is_empty()).then(|| ("Cost", costs.join(", "))), energy].into_iter().flatten().collect()
+        let costs: Vec<String> = costs
+            .iter()
+            .filter_map(|(cost, unit)| Some(format!("{} {unit}", figure((*cost)?))))
+            .collect();
+        let energy = self
+            .joules_per_output_token
+            .map(|joules| ("Energy", format!("{} J per output token", figure(joules))));
+        [
+            fleet(),
+            (!costs.is_empty()).then(|| ("Cost", costs.join(", "))),
+            energy,
+        ]
+        .into_iter()
+        .flatten()
+        .collect()
     }
 }

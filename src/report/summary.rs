@@ -20,13 +20,22 @@ pub struct Summary<'a> {
 
 /// Seconds since the Unix epoch, in RFC 3339.
 pub fn date(epoch_s: f64) -> String {
-    jiff::Timestamp::from_second(epoch_s as i64).unwrap_or_default().to_string()
+    jiff::Timestamp::from_second(epoch_s as i64)
+        .unwrap_or_default()
+        .to_string()
 }
 
 impl<'a> Summary<'a> {
     pub fn of(run: &'a Run) -> Summary<'a> {
-        let rankings = (0..run.sweep().workloads.len()).map(|index| Ranking::new(run, index)).collect();
-        let mut summary = Summary { run, rankings, warnings: Vec::new(), out: run.folder.path.clone() };
+        let rankings = (0..run.sweep().workloads.len())
+            .map(|index| Ranking::new(run, index))
+            .collect();
+        let mut summary = Summary {
+            run,
+            rankings,
+            warnings: Vec::new(),
+            out: run.folder.path.clone(),
+        };
         summary.warnings = cautions::warnings(&summary);
         summary
     }
@@ -34,19 +43,25 @@ impl<'a> Summary<'a> {
     /// The different values that the run's servers gave, joined.
     pub fn seen(&self, pick: fn(&ServerInfo) -> &Option<String>) -> Option<String> {
         let infos = self.run.states.iter().flat_map(|state| &state.ready);
-        let values: IndexSet<&str> = infos.filter_map(|(info, _)| pick(info).as_deref()).collect();
+        let values: IndexSet<&str> = infos
+            .filter_map(|(info, _)| pick(info).as_deref())
+            .collect();
         (!values.is_empty()).then(|| values.into_iter().collect::<Vec<_>>().join(", "))
     }
 
     pub fn is_simulated(&self) -> bool {
         self.run.sweep().is_simulated()
-            || self.seen(|info| &info.version).is_some_and(|version| version.contains("simulated"))
+            || self
+                .seen(|info| &info.version)
+                .is_some_and(|version| version.contains("simulated"))
     }
 
     /// What the figures were measured on.
     pub fn source(&self) -> String {
         let version = self.seen(|info| &info.version);
-        let server = version.as_ref().map_or("a server".to_owned(), |version| format!("vLLM {version}"));
+        let server = version
+            .as_ref()
+            .map_or("a server".to_owned(), |version| format!("vLLM {version}"));
         match (&self.run.sweep().target, self.seen(|info| &info.gpu_model)) {
             _ if self.is_simulated() => "SIMULATED: not measured on a GPU".to_owned(),
             (Target::Url(endpoint), _) => format!("{server} at {}", endpoint.url),
@@ -73,7 +88,9 @@ impl<'a> Summary<'a> {
     }
 
     pub fn has_winner(&self) -> bool {
-        self.rankings.iter().all(|ranking| ranking.winner().is_some())
+        self.rankings
+            .iter()
+            .all(|ranking| ranking.winner().is_some())
     }
 
     /// Whether any candidate was measured, whatever came of it.
@@ -99,10 +116,20 @@ impl<'a> Summary<'a> {
                 (row.rate_per_gpu()? / ranking.winner()?.rate_per_gpu()?).min(0.9999)
             })
         };
-        let rows = self.rankings[0].rows.iter().take(if self.rankings.len() == 1 { 1 } else { usize::MAX });
+        let rows = self.rankings[0]
+            .rows
+            .iter()
+            .take(if self.rankings.len() == 1 {
+                1
+            } else {
+                usize::MAX
+            });
         let worst = rows.filter_map(|row| {
-            let shares: Option<Vec<f64>> =
-                self.rankings.iter().map(|ranking| share(ranking, &row.candidate.id)).collect();
+            let shares: Option<Vec<f64>> = self
+                .rankings
+                .iter()
+                .map(|ranking| share(ranking, &row.candidate.id))
+                .collect();
             Some((row, shares?.into_iter().fold(1.0, f64::min)))
         });
         worst.min_by(|a, b| b.1.total_cmp(&a.1))
@@ -127,9 +154,16 @@ impl<'a> Summary<'a> {
     }
 
     pub fn rows(&self) -> Vec<Cells> {
-        let (keys, metrics) = (self.run.sweep().swept_keys(), tables::metric_names(self.run.sweep()));
+        let (keys, metrics) = (
+            self.run.sweep().swept_keys(),
+            tables::metric_names(self.run.sweep()),
+        );
         let cells = |ranking: &Ranking| {
-            ranking.rows.iter().map(|row| row.cells(&ranking.workload.name, &keys, &metrics)).collect::<Vec<_>>()
+            ranking
+                .rows
+                .iter()
+                .map(|row| row.cells(&ranking.workload.name, &keys, &metrics))
+                .collect::<Vec<_>>()
         };
         self.rankings.iter().flat_map(cells).collect()
     }

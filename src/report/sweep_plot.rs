@@ -15,17 +15,35 @@ pub fn files(run: &Run) -> Vec<(String, Option<String>)> {
         let result = |(run_number, trial): (usize, &Trial)| {
             let own = [
                 ("candidate", candidate.id.as_str().into()),
-                ("workload", sweep.workloads.get(trial.plan.workload).map(|workload| workload.name.as_str()).into()),
+                (
+                    "workload",
+                    sweep
+                        .workloads
+                        .get(trial.plan.workload)
+                        .map(|workload| workload.name.as_str())
+                        .into(),
+                ),
                 ("model_id", candidate.model.as_str().into()),
                 ("run_number", run_number.into()),
-                ("request_rate", Some(request_rate(trial)).filter(|rate| !rate.is_null()).unwrap_or("inf".into())),
+                (
+                    "request_rate",
+                    Some(request_rate(trial))
+                        .filter(|rate| !rate.is_null())
+                        .unwrap_or("inf".into()),
+                ),
                 ("max_concurrency", trial.plan.load.in_flight().into()),
-                ("num_prompts", (trial.completed + trial.failed + trial.cancelled).into()),
+                (
+                    "num_prompts",
+                    (trial.completed + trial.failed + trial.cancelled).into(),
+                ),
                 ("duration", trial.duration_s.into()),
                 ("completed", trial.completed.into()),
                 ("failed", trial.failed.into()),
             ];
-            let metrics = trial.metrics.iter().map(|(name, value)| (name.clone(), Value::from(*value)));
+            let metrics = trial
+                .metrics
+                .iter()
+                .map(|(name, value)| (name.clone(), Value::from(*value)));
             own.map(|(name, value)| (name.to_owned(), value))
                 .into_iter()
                 .chain(swept_cells(&keys, candidate))

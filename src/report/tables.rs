@@ -11,12 +11,21 @@ use crate::store::Run;
 
 /// The same for every run with the same budget, whatever was measured.
 pub fn metric_names(sweep: &Sweep) -> Vec<String> {
-    let flow = ["request_throughput", "request_goodput", "output_throughput", "total_token_throughput"];
+    let flow = [
+        "request_throughput",
+        "request_goodput",
+        "output_throughput",
+        "total_token_throughput",
+    ];
     let statistics = ["mean", "median", "std", "p90", "p95", "p99"];
     let latencies = Metric::ALL
         .into_iter()
         .flat_map(|metric| statistics.map(|statistic| format!("{statistic}_{}_ms", metric.name())));
-    let budgeted = sweep.workloads.iter().flat_map(|workload| &workload.slo.limits).map(Limit::column);
+    let budgeted = sweep
+        .workloads
+        .iter()
+        .flat_map(|workload| &workload.slo.limits)
+        .map(Limit::column);
     let rest = [
         "mean_input_tokens",
         "mean_output_tokens",
@@ -26,8 +35,16 @@ pub fn metric_names(sweep: &Sweep) -> Vec<String> {
         "mean_concurrency",
         "cache_hit_pct",
     ];
-    let names = flow.map(str::to_owned).into_iter().chain(latencies).chain(budgeted).chain(rest.map(str::to_owned));
-    names.collect::<indexmap::IndexSet<_>>().into_iter().collect()
+    let names = flow
+        .map(str::to_owned)
+        .into_iter()
+        .chain(latencies)
+        .chain(budgeted)
+        .chain(rest.map(str::to_owned));
+    names
+        .collect::<indexmap::IndexSet<_>>()
+        .into_iter()
+        .collect()
 }
 
 /// A spreadsheet would run text that begins like a formula, so an apostrophe goes before it.
@@ -35,7 +52,8 @@ fn cell(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
         Value::String(text)
-            if text.trim_start().starts_with(['=', '+', '-', '@']) || text.starts_with(['\t', '\r']) =>
+            if text.trim_start().starts_with(['=', '+', '-', '@'])
+                || text.starts_with(['\t', '\r']) =>
         {
             format!("'{text}")
         }
@@ -46,7 +64,8 @@ fn cell(value: &Value) -> String {
 pub fn csv<'a>(columns: impl IntoIterator<Item = &'a String>, rows: &[Cells]) -> Result<String> {
     let mut table = csv::Writer::from_writer(Vec::new());
     table.write_record(columns.into_iter().map(|name| cell(&name.as_str().into())))?;
-    rows.iter().try_for_each(|row| table.write_record(row.values().map(cell)))?;
+    rows.iter()
+        .try_for_each(|row| table.write_record(row.values().map(cell)))?;
     Ok(String::from_utf8(table.into_inner()?)?)
 }
 
@@ -66,18 +85,40 @@ pub fn request_rate(trial: &Trial) -> Value {
 
 pub fn trials(run: &Run) -> Result<String> {
     const LEADING: [&str; 4] = ["request_rate", "verdict", "completed", "failed"];
-    const CLOSING: [&str; 8] =
-        ["trial", "purpose", "max_concurrency", "judged", "cancelled", "duration_s", "server_prompt_tokens", "note"];
+    const CLOSING: [&str; 8] = [
+        "trial",
+        "purpose",
+        "max_concurrency",
+        "judged",
+        "cancelled",
+        "duration_s",
+        "server_prompt_tokens",
+        "note",
+    ];
     let sweep = run.sweep();
     let (keys, metrics) = (sweep.swept_keys(), metric_names(sweep));
-    let owned = |names: &[&str]| names.iter().map(|name| (*name).to_owned()).collect::<Vec<_>>();
+    let owned = |names: &[&str]| {
+        names
+            .iter()
+            .map(|name| (*name).to_owned())
+            .collect::<Vec<_>>()
+    };
     let swept = keys.iter().map(|key| super::row::column(key)).collect();
-    let columns =
-        [owned(&["candidate", "workload"]), swept, owned(&LEADING), metrics.clone(), owned(&CLOSING)].concat();
+    let columns = [
+        owned(&["candidate", "workload"]),
+        swept,
+        owned(&LEADING),
+        metrics.clone(),
+        owned(&CLOSING),
+    ]
+    .concat();
     let mut rows = Vec::new();
     for (candidate, state) in sweep.candidates.iter().zip(&run.states) {
         for (place, trial) in state.trials.iter().enumerate() {
-            let workload = sweep.workloads.get(trial.plan.workload).map(|workload| workload.name.as_str());
+            let workload = sweep
+                .workloads
+                .get(trial.plan.workload)
+                .map(|workload| workload.name.as_str());
             let mut values: Vec<Value> = vec![candidate.id.as_str().into(), workload.into()];
             values.extend(swept_cells(&keys, candidate).into_values());
             values.extend([
@@ -86,8 +127,13 @@ pub fn trials(run: &Run) -> Result<String> {
                 trial.completed.into(),
                 trial.failed.into(),
             ]);
-            values.extend(metrics.iter().map(|name| number(trial.metrics.get(name).copied())));
-            let superseded = (place < state.superseded).then(|| "superseded by a later start".to_owned());
+            values.extend(
+                metrics
+                    .iter()
+                    .map(|name| number(trial.metrics.get(name).copied())),
+            );
+            let superseded =
+                (place < state.superseded).then(|| "superseded by a later start".to_owned());
             values.extend([
                 trial.number.into(),
                 serde_json::to_value(trial.plan.purpose)?,

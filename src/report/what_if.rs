@@ -9,23 +9,57 @@ use crate::store::{CandidateJournal, Folder, Header, Run, RunEvent};
 
 /// `budgets` has one for each workload.
 pub fn what_if(run: &Run, budgets: Vec<Slo>, out: Folder) -> Result<Run> {
-    let searched: Vec<String> = run.sweep().workloads.iter().map(|workload| workload.slo.to_string()).collect();
-    let derived_from = run.header.derived_from.clone().or(Some(searched.join("; ")));
-    let mut header = Header { derived_from, marks_latest: false, reference: None, ..run.header.clone() };
-    header.sweep.workloads.iter_mut().zip(&budgets).for_each(|(workload, slo)| workload.slo = slo.clone());
+    let searched: Vec<String> = run
+        .sweep()
+        .workloads
+        .iter()
+        .map(|workload| workload.slo.to_string())
+        .collect();
+    let derived_from = run
+        .header
+        .derived_from
+        .clone()
+        .or(Some(searched.join("; ")));
+    let mut header = Header {
+        derived_from,
+        marks_latest: false,
+        reference: None,
+        ..run.header.clone()
+    };
+    header
+        .sweep
+        .workloads
+        .iter_mut()
+        .zip(&budgets)
+        .for_each(|(workload, slo)| workload.slo = slo.clone());
     let mut benches = Vec::new();
     for (index, slo) in budgets.into_iter().enumerate() {
-        benches.push(Bench { slo, traffic: run.traffic(index)?.into() });
+        benches.push(Bench {
+            slo,
+            traffic: run.traffic(index)?.into(),
+        });
     }
     let (derived, mut journal) = Run::create(out.clone(), header, run.created_at)?;
     for (index, bench) in benches.iter().enumerate() {
         derived.keep_traffic(index, &bench.traffic)?;
     }
-    for (index, candidate) in
-        run.sweep().candidates.iter().enumerate().filter(|(index, _)| run.states[*index].starts > 0)
+    for (index, candidate) in run
+        .sweep()
+        .candidates
+        .iter()
+        .enumerate()
+        .filter(|(index, _)| run.states[*index].starts > 0)
     {
-        let (id, mut copy) =
-            (&candidate.id, CandidateJournal::open(&Folder { durable: false, ..out.clone() }, &candidate.id)?);
+        let (id, mut copy) = (
+            &candidate.id,
+            CandidateJournal::open(
+                &Folder {
+                    durable: false,
+                    ..out.clone()
+                },
+                &candidate.id,
+            )?,
+        );
         let mut runs: Vec<TrialRun> = Vec::new();
         for mut entry in run.folder.tail(id).read()? {
             match &mut entry.event {
@@ -33,41 +67,76 @@ pub fn what_if(run: &Run, budgets: Vec<Slo>, out: Folder) -> Result<Run> {
                 Event::MemoryLowered { .. } => runs.clear(),
                 Event::Trial { trial } => {
                     let measurement = run.folder.load_run(id, trial)?.measurement;
-                    **trial = summarize(trial.number, trial.plan, &measurement, &benches[trial.plan.workload].slo);
+                    **trial = summarize(
+                        trial.number,
+                        trial.plan,
+                        &measurement,
+                        &benches[trial.plan.workload].slo,
+                    );
                     out.copy_measurement(&run.folder, id, trial.number)?;
-                    runs.push(TrialRun { trial: (**trial).clone(), measurement });
+                    runs.push(TrialRun {
+                        trial: (**trial).clone(),
+                        measurement,
+                    });
                 }
                 _ => {}
             }
             copy.append(entry)?;
         }
         for (workload, bench) in benches.iter().enumerate() {
-            let Some(earlier) = run.states[index].finding(workload) else { continue };
+            let Some(earlier) = run.states[index].finding(workload) else {
+                continue;
+            };
             let mut stalls = Stalls::default();
-            let others = run.states.iter().enumerate().filter(|(other, _)| *other != index);
+            let others = run
+                .states
+                .iter()
+                .enumerate()
+                .filter(|(other, _)| *other != index);
             others
                 .filter_map(|(_, state)| state.finding(workload)?.trusted_fit())
                 .for_each(|fit| stalls.merge(&fit.stalls));
             let context = Context {
                 settings: run.sweep().search.clone(),
                 bench: bench.clone(),
-                task: Task { workload, stalls, ..Task::default() },
+                task: Task {
+                    workload,
+                    stalls,
+                    ..Task::default()
+                },
                 limits: run.states[index].info().and_then(|info| info.limits()),
                 startup_s: 0.0,
                 time_left_s: 0.0,
             };
-            let own: Vec<&TrialRun> = runs.iter().filter(|run| run.trial.plan.workload == workload).collect();
+            let own: Vec<&TrialRun> = runs
+                .iter()
+                .filter(|run| run.trial.plan.workload == workload)
+                .collect();
             let (finding, confirmed) = reconsider(&context, &own, earlier);
             let events = [
-                Some(Event::Found { workload, finding: Box::new(finding) }),
+                Some(Event::Found {
+                    workload,
+                    finding: Box::new(finding),
+                }),
                 confirmed.map(|rate| Event::Confirmed { workload, rate }),
             ];
-            events.into_iter().flatten().try_for_each(|event| copy.append(Entry { at: run.updated_at, event }))?;
+            events.into_iter().flatten().try_for_each(|event| {
+                copy.append(Entry {
+                    at: run.updated_at,
+                    event,
+                })
+            })?;
         }
     }
-    let warnings = run.warnings.iter().map(|text| RunEvent::Warning { text: text.clone() });
+    let warnings = run
+        .warnings
+        .iter()
+        .map(|text| RunEvent::Warning { text: text.clone() });
     for event in warnings.chain(run.ending.clone().map(|ending| RunEvent::Ended { ending })) {
-        journal.append(&Entry { at: run.created_at + run.wall_s, event })?;
+        journal.append(&Entry {
+            at: run.created_at + run.wall_s,
+            event,
+        })?;
     }
     Run::read(out)
 }

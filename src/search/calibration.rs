@@ -3,7 +3,8 @@
 use super::context::Context;
 use super::gauges;
 use crate::domain::{
-    Basis, EngineLimits, Estimate, Finding, Fit, Limit, Metric, Purpose, Stalls, Statistic, Status, TrialRun, text,
+    Basis, EngineLimits, Estimate, Finding, Fit, Limit, Metric, Purpose, Stalls, Statistic, Status,
+    TrialRun, text,
 };
 use crate::stats::sample::{mean, standard_error};
 use crate::stats::{Z90, steady_window};
@@ -23,7 +24,11 @@ const UNSEEN_ERROR: f64 = 0.022;
 const EXTRAPOLATION_ERROR: f64 = 0.15;
 
 /// What is compared when no limit binds.
-const OVERALL: Limit = Limit { statistic: Statistic::Percentile(90.0), metric: Metric::E2el, max_ms: f64::MAX };
+const OVERALL: Limit = Limit {
+    statistic: Statistic::Percentile(90.0),
+    metric: Metric::E2el,
+    max_ms: f64::MAX,
+};
 
 struct Evidence {
     /// Absent for a closed loop.
@@ -62,7 +67,9 @@ impl Answer {
             limited_by: Some(forecast.bottleneck(&self.fit, self.rate)),
             users: None,
         };
-        let note = self.binding.map_or(gauges::SATURATES.to_owned(), |limit| gauges::binds(&limit.key()));
+        let note = self.binding.map_or(gauges::SATURATES.to_owned(), |limit| {
+            gauges::binds(&limit.key())
+        });
         Finding::capacity(estimate, vec![note])
     }
 }
@@ -85,7 +92,10 @@ impl Calibration {
         for run in runs.iter().skip(self.seen) {
             if run.trial.judgement.erring {
                 self.abandon("requests failed, which it does not model".to_owned());
-            } else if self.abandoned.is_none() && run.trial.completed > 0 && !run.trial.client_limited {
+            } else if self.abandoned.is_none()
+                && run.trial.completed > 0
+                && !run.trial.client_limited
+            {
                 self.absorb(context, limits, run);
             }
         }
@@ -99,16 +109,28 @@ impl Calibration {
     fn absorb(&mut self, context: &Context, limits: EngineLimits, run: &TrialRun) {
         let mut observed = observe(run, limits);
         let own = self.answer.as_ref().map(|answer| answer.fit.clone());
-        let Some(before) = own.or_else(|| borrowed(context, limits)).or_else(|| twin::first_guess(&observed, limits))
+        let Some(before) = own
+            .or_else(|| borrowed(context, limits))
+            .or_else(|| twin::first_guess(&observed, limits))
         else {
             return;
         };
         let rate = run.trial.plan.load.rate();
-        let limit = self.answer.as_ref().and_then(|answer| answer.binding).unwrap_or(OVERALL);
+        let limit = self
+            .answer
+            .as_ref()
+            .and_then(|answer| answer.binding)
+            .unwrap_or(OVERALL);
         observed.find_stalls(&before);
-        let offset = rate.and(observed.agreement(&before, &limit)).map(|agreement| agreement.offset.abs());
+        let offset = rate
+            .and(observed.agreement(&before, &limit))
+            .map(|agreement| agreement.offset.abs());
         let familiar = rate.is_some_and(|rate| self.near(rate).next().is_some());
-        self.evidence.push(Evidence { rate, judged: run.trial.judgement.judged, observed });
+        self.evidence.push(Evidence {
+            rate,
+            judged: run.trial.judgement.judged,
+            observed,
+        });
 
         // A lone request cannot improve a fit that a similar candidate earned under load.
         let fit = if run.trial.plan.purpose == Purpose::Alone && context.task.prior.is_some() {
@@ -119,33 +141,54 @@ impl Calibration {
         let answer = self.forecast(context, fit, rate, &limit);
         self.surprise = offset.map(|offset| offset * answer.sensitivity);
         self.answer = Some(answer);
-        if let Some(surprise) = self.surprise.filter(|surprise| familiar && *surprise > MISS) {
+        if let Some(surprise) = self
+            .surprise
+            .filter(|surprise| familiar && *surprise > MISS)
+        {
             self.misses += 1;
             if self.misses >= 2 {
-                self.abandon(format!("it missed two trials, the last by {}%", text::figure(100.0 * surprise)));
+                self.abandon(format!(
+                    "it missed two trials, the last by {}%",
+                    text::figure(100.0 * surprise)
+                ));
             }
         }
     }
 
     /// The open-loop trials that speak for `rate`.
     fn near(&self, rate: f64) -> impl Iterator<Item = &Evidence> {
-        self.evidence
-            .iter()
-            .filter(move |evidence| evidence.rate.is_some_and(|tried| (tried / rate).ln().abs() <= NEAR))
+        self.evidence.iter().filter(move |evidence| {
+            evidence
+                .rate
+                .is_some_and(|tried| (tried / rate).ln().abs() <= NEAR)
+        })
     }
 
     /// Fits on the latest trial, the trials near it, and those of an idle server.
     fn refit(&mut self, start: &Fit) -> Fit {
         let latest = self.evidence.last().and_then(|evidence| evidence.rate);
         let relevant = |evidence: &&Evidence| {
-            evidence.rate.zip(latest).is_none_or(|(rate, latest)| (rate / latest).ln().abs() <= 3.0 * NEAR)
+            evidence
+                .rate
+                .zip(latest)
+                .is_none_or(|(rate, latest)| (rate / latest).ln().abs() <= 3.0 * NEAR)
         };
         let mut fit = start.clone();
         // Which silences are stalls depends on the fit, so a change in them calls for one more.
         for _ in 0..2 {
-            let trials: Vec<&Observed> =
-                self.evidence.iter().rev().filter(relevant).take(4).map(|evidence| &evidence.observed).collect();
-            let stalls_before: usize = self.evidence.iter().map(|evidence| evidence.observed.stall_count()).sum();
+            let trials: Vec<&Observed> = self
+                .evidence
+                .iter()
+                .rev()
+                .filter(relevant)
+                .take(4)
+                .map(|evidence| &evidence.observed)
+                .collect();
+            let stalls_before: usize = self
+                .evidence
+                .iter()
+                .map(|evidence| evidence.observed.stall_count())
+                .sum();
             fit = twin::fit(&fit, &trials);
             fit.stalls = Stalls::default();
             for evidence in &mut self.evidence {
@@ -159,47 +202,92 @@ impl Calibration {
         fit
     }
 
-    fn forecaster<'a>(&self, context: &'a Context, fit: &Fit, precision: Precision) -> Forecast<'a> {
-        let seen: Vec<&Observed> = self.evidence.iter().map(|evidence| &evidence.observed).collect();
+    fn forecaster<'a>(
+        &self,
+        context: &'a Context,
+        fit: &Fit,
+        precision: Precision,
+    ) -> Forecast<'a> {
+        let seen: Vec<&Observed> = self
+            .evidence
+            .iter()
+            .map(|evidence| &evidence.observed)
+            .collect();
         forecaster(context, fit, &seen, precision)
     }
 
-    fn forecast(&self, context: &Context, fit: Fit, latest_rate: Option<f64>, limit: &Limit) -> Answer {
+    fn forecast(
+        &self,
+        context: &Context,
+        fit: Fit,
+        latest_rate: Option<f64>,
+        limit: &Limit,
+    ) -> Answer {
         // The fit weighs all requests alike, while the budget is about a few. A last common factor matches those.
-        let agreements = |fit: &Fit, rate: Option<f64>, limit: &Limit| -> Vec<(usize, twin::Agreement)> {
-            let near = rate.into_iter().flat_map(|rate| self.near(rate));
-            near.filter_map(|evidence| Some((evidence.judged, evidence.observed.agreement(fit, limit)?))).collect()
-        };
+        let agreements =
+            |fit: &Fit, rate: Option<f64>, limit: &Limit| -> Vec<(usize, twin::Agreement)> {
+                let near = rate.into_iter().flat_map(|rate| self.near(rate));
+                near.filter_map(|evidence| {
+                    Some((evidence.judged, evidence.observed.agreement(fit, limit)?))
+                })
+                .collect()
+            };
         let found = agreements(&fit, latest_rate, limit);
         let (fit, offset) = matched(&fit, &found);
 
         let forecast = self.forecaster(context, &fit, Precision::Coarse);
         let rate = forecast.capacity(&fit, None, Precision::Coarse);
         let sensitivity = sensitivity(&forecast, &fit, rate);
-        let distances = self.evidence.iter().filter_map(|evidence| Some((evidence.rate? / rate).ln().abs()));
+        let distances = self
+            .evidence
+            .iter()
+            .filter_map(|evidence| Some((evidence.rate? / rate).ln().abs()));
         let distance = distances.fold(f64::INFINITY, f64::min).min(5.0);
-        let parts: Vec<f64> = found.iter().flat_map(|(_, agreement)| agreement.parts.iter().copied()).collect();
-        let trial_means: Vec<f64> =
-            found.iter().filter_map(|(_, agreement)| mean(agreement.parts.iter().copied())).collect();
+        let parts: Vec<f64> = found
+            .iter()
+            .flat_map(|(_, agreement)| agreement.parts.iter().copied())
+            .collect();
+        let trial_means: Vec<f64> = found
+            .iter()
+            .filter_map(|(_, agreement)| mean(agreement.parts.iter().copied()))
+            .collect();
         // Parts of one trial share its luck, so trials that disagree with each other count too.
-        let scatter = standard_error(&parts).unwrap_or(0.1).max(standard_error(&trial_means).unwrap_or(0.0));
-        let speed_error = (1.3 * scatter).hypot(0.5 * offset).hypot(forecast.length_error);
-        let own_error = (sensitivity * speed_error).hypot(FORM_ERROR).hypot(EXTRAPOLATION_ERROR * distance);
+        let scatter = standard_error(&parts)
+            .unwrap_or(0.1)
+            .max(standard_error(&trial_means).unwrap_or(0.0));
+        let speed_error = (1.3 * scatter)
+            .hypot(0.5 * offset)
+            .hypot(forecast.length_error);
+        let own_error = (sensitivity * speed_error)
+            .hypot(FORM_ERROR)
+            .hypot(EXTRAPOLATION_ERROR * distance);
         let binding = forecast.binding(&fit, rate.max(1e-6));
-        Answer { fit, rate, own_error, distance, sensitivity, binding, precision: Precision::Coarse }
+        Answer {
+            fit,
+            rate,
+            own_error,
+            distance,
+            sensitivity,
+            binding,
+            precision: Precision::Coarse,
+        }
     }
 
     /// Repeats the forecast at full length. Only a contender is worth that.
     pub fn sharpen(&mut self, context: &Context) {
-        if let Some(answer) =
-            self.answer.as_ref().filter(|answer| answer.precision != Precision::Fine && answer.rate > 0.0)
+        if let Some(answer) = self
+            .answer
+            .as_ref()
+            .filter(|answer| answer.precision != Precision::Fine && answer.rate > 0.0)
         {
-            let rate = self.forecaster(context, &answer.fit, Precision::Fine).capacity(
-                &answer.fit,
-                Some(answer.rate),
-                Precision::Fine,
-            );
-            self.answer = Some(Answer { rate, precision: Precision::Fine, ..answer.clone() });
+            let rate = self
+                .forecaster(context, &answer.fit, Precision::Fine)
+                .capacity(&answer.fit, Some(answer.rate), Precision::Fine);
+            self.answer = Some(Answer {
+                rate,
+                precision: Precision::Fine,
+                ..answer.clone()
+            });
         }
     }
 
@@ -210,41 +298,92 @@ impl Calibration {
 }
 
 fn observe(run: &TrialRun, limits: EngineLimits) -> Observed {
-    Observed::new(&run.measurement, steady_window(&run.measurement, &run.trial.plan), limits.block_size)
+    Observed::new(
+        &run.measurement,
+        steady_window(&run.measurement, &run.trial.plan),
+        limits.block_size,
+    )
 }
 
 /// The fit moved towards the trials, and their mean offset from it. Each weighs as much as the requests that it rests on.
 fn matched(fit: &Fit, agreements: &[(usize, twin::Agreement)]) -> (Fit, f64) {
     let weight: usize = agreements.iter().map(|(requests, _)| requests).sum();
-    let offset = agreements.iter().map(|(requests, agreement)| *requests as f64 * agreement.offset).sum::<f64>()
+    let offset = agreements
+        .iter()
+        .map(|(requests, agreement)| *requests as f64 * agreement.offset)
+        .sum::<f64>()
         / weight.max(1) as f64;
     (Forecast::adjusted(fit, offset.clamp(-0.3, 0.3)), offset)
 }
 
 /// Another candidate's fit, on this one's limits.
 fn borrowed(context: &Context, limits: EngineLimits) -> Option<Fit> {
-    context.task.prior.as_ref().map(|prior| Fit { limits, stalls: Stalls::default(), ..prior.clone() })
+    context.task.prior.as_ref().map(|prior| Fit {
+        limits,
+        stalls: Stalls::default(),
+        ..prior.clone()
+    })
 }
 
-fn forecaster<'a>(context: &'a Context, fit: &Fit, seen: &[&Observed], precision: Precision) -> Forecast<'a> {
+fn forecaster<'a>(
+    context: &'a Context,
+    fit: &Fit,
+    seen: &[&Observed],
+    precision: Precision,
+) -> Forecast<'a> {
     let mut stalls = context.task.stalls.clone();
     stalls.merge(&fit.stalls);
-    Forecast::new(context.slo(), &context.bench.traffic, fit.limits.block_size, stalls, seen, precision)
+    Forecast::new(
+        context.slo(),
+        &context.bench.traffic,
+        fit.limits.block_size,
+        stalls,
+        seen,
+        precision,
+    )
 }
 
 /// The rate up to `at_most` at which a trial of `requests` requests should pass nine times in ten.
-pub fn dependable_rate(context: &Context, fit: &Fit, runs: &[&TrialRun], at_most: f64, requests: usize) -> f64 {
+pub fn dependable_rate(
+    context: &Context,
+    fit: &Fit,
+    runs: &[&TrialRun],
+    at_most: f64,
+    requests: usize,
+) -> f64 {
     let seen: Vec<Observed> = runs.iter().map(|run| observe(run, fit.limits)).collect();
-    forecaster(context, fit, &seen.iter().collect::<Vec<_>>(), Precision::Fine).dependable_rate(fit, at_most, requests)
+    forecaster(
+        context,
+        fit,
+        &seen.iter().collect::<Vec<_>>(),
+        Precision::Fine,
+    )
+    .dependable_rate(fit, at_most, requests)
 }
 
 /// What a fit that was made under one budget says about the context's. `own_error` is what it had there.
-pub fn under_another_budget(context: &Context, fit: &Fit, runs: &[&TrialRun], own_error: f64) -> Finding {
+pub fn under_another_budget(
+    context: &Context,
+    fit: &Fit,
+    runs: &[&TrialRun],
+    own_error: f64,
+) -> Finding {
     let mut seen: Vec<Observed> = runs.iter().map(|run| observe(run, fit.limits)).collect();
-    let forecast = forecaster(context, fit, &seen.iter().collect::<Vec<_>>(), Precision::Fine);
+    let forecast = forecaster(
+        context,
+        fit,
+        &seen.iter().collect::<Vec<_>>(),
+        Precision::Fine,
+    );
     // The fit was matched to the requests at the old budget's bound. Those at the new one met a calmer or busier server.
-    let binding = forecast.binding(fit, forecast.capacity(fit, None, Precision::Coarse).max(1e-6));
-    let open_loop = seen.iter_mut().zip(runs).filter(|(_, run)| run.trial.plan.load.rate().is_some());
+    let binding = forecast.binding(
+        fit,
+        forecast.capacity(fit, None, Precision::Coarse).max(1e-6),
+    );
+    let open_loop = seen
+        .iter_mut()
+        .zip(runs)
+        .filter(|(_, run)| run.trial.plan.load.rate().is_some());
     let agreements = open_loop.filter_map(|(observed, _)| {
         observed.find_stalls(fit);
         observed.agreement_at_bound(fit, &binding?)
@@ -257,25 +396,53 @@ pub fn under_another_budget(context: &Context, fit: &Fit, runs: &[&TrialRun], ow
             "extrapolation: the twin finds no rate within this budget".to_owned(),
         );
     }
-    let (rate, sensitivity) =
-        (forecast.capacity(fit, Some(rough), Precision::Fine), sensitivity(&forecast, fit, rough));
-    let distances = runs.iter().filter_map(|run| Some((run.trial.plan.load.rate()? / rate).ln().abs()));
+    let (rate, sensitivity) = (
+        forecast.capacity(fit, Some(rough), Precision::Fine),
+        sensitivity(&forecast, fit, rough),
+    );
+    let distances = runs
+        .iter()
+        .filter_map(|run| Some((run.trial.plan.load.rate()? / rate).ln().abs()));
     let distance = distances.reduce(f64::min).unwrap_or(1.0).min(2.0);
-    let own_error = own_error.hypot(FORM_ERROR * sensitivity).hypot(EXTRAPOLATION_ERROR * distance);
+    let own_error = own_error
+        .hypot(FORM_ERROR * sensitivity)
+        .hypot(EXTRAPOLATION_ERROR * distance);
     let binding = forecast.binding(fit, rate.max(1e-6));
-    Answer { fit: fit.clone(), rate, own_error, distance, sensitivity, binding, precision: Precision::Fine }
-        .finding(&forecast)
+    Answer {
+        fit: fit.clone(),
+        rate,
+        own_error,
+        distance,
+        sensitivity,
+        binding,
+        precision: Precision::Fine,
+    }
+    .finding(&forecast)
 }
 
 fn sensitivity(forecast: &Forecast, fit: &Fit, rate: f64) -> f64 {
-    let slower = forecast.capacity(&Forecast::adjusted(fit, 0.04), Some(0.94 * rate), Precision::Coarse);
-    if slower > 0.0 { ((rate / slower).ln() / 0.04).clamp(1.0, 10.0) } else { 10.0 }
+    let slower = forecast.capacity(
+        &Forecast::adjusted(fit, 0.04),
+        Some(0.94 * rate),
+        Precision::Coarse,
+    );
+    if slower > 0.0 {
+        ((rate / slower).ln() / 0.04).clamp(1.0, 10.0)
+    } else {
+        10.0
+    }
 }
 
 /// Whether a fit predicts a trial that it has not seen.
 pub fn predicts(context: &Context, fit: &Fit, run: &TrialRun, allowed: f64) -> bool {
     let mut observed = observe(run, fit.limits);
     observed.find_stalls(fit);
-    let binding = context.slo().limits.iter().find(|limit| Some(limit.key()) == run.trial.judgement.binding);
-    observed.agreement(fit, binding.unwrap_or(&OVERALL)).is_some_and(|agreement| agreement.offset.abs() <= allowed)
+    let binding = context
+        .slo()
+        .limits
+        .iter()
+        .find(|limit| Some(limit.key()) == run.trial.judgement.binding);
+    observed
+        .agreement(fit, binding.unwrap_or(&OVERALL))
+        .is_some_and(|agreement| agreement.offset.abs() <= allowed)
 }

@@ -4,7 +4,9 @@ use super::bracket::{self, Bracket};
 use super::calibration::{self, Calibration, MISS};
 use super::context::{Context, latency_s};
 use super::{alone, confirm, guided_rate, listed, saturation, users};
-use crate::domain::{Basis, Finding, Goal, Load, Loads, Purpose, Status, Trial, TrialPlan, TrialRun, Verdict, text};
+use crate::domain::{
+    Basis, Finding, Goal, Load, Loads, Purpose, Status, Trial, TrialPlan, TrialRun, Verdict, text,
+};
 
 #[derive(Clone, Debug)]
 pub enum Step {
@@ -29,7 +31,8 @@ pub struct CandidateSearch {
 impl CandidateSearch {
     pub fn new(context: Context, runs: Vec<TrialRun>, finding: Option<Finding>) -> CandidateSearch {
         let is_final = |finding: &Finding| !finding.cut_short && finding.status != Status::Pruned;
-        let finding = finding.filter(|finding| is_final(finding) || context.task.goal == Goal::Confirm);
+        let finding =
+            finding.filter(|finding| is_final(finding) || context.task.goal == Goal::Confirm);
         CandidateSearch {
             context,
             runs,
@@ -62,9 +65,16 @@ impl CandidateSearch {
 
     /// The arguments are the seconds left for searching, and for confirming.
     pub fn next(&mut self, search_left_s: f64, confirm_left_s: f64) -> Step {
-        let confirming =
-            self.finding.is_some() || self.runs.last().is_some_and(|run| run.trial.plan.purpose == Purpose::Confirm);
-        self.context.time_left_s = if confirming { confirm_left_s } else { search_left_s };
+        let confirming = self.finding.is_some()
+            || self
+                .runs
+                .last()
+                .is_some_and(|run| run.trial.plan.purpose == Purpose::Confirm);
+        self.context.time_left_s = if confirming {
+            confirm_left_s
+        } else {
+            search_left_s
+        };
         if let Some(plan) = self.repeat_for_client().filter(|_| self.has_time()) {
             return Step::Trial(plan);
         }
@@ -87,37 +97,60 @@ impl CandidateSearch {
 
     /// A trial that the client could not keep up with says nothing about the server, so it gets a second chance.
     fn repeat_for_client(&self) -> Option<TrialPlan> {
-        let (last, earlier) = self.runs.split_last().filter(|(last, _)| last.trial.client_limited)?;
-        let was_repeat =
-            earlier.last().is_some_and(|run| run.trial.client_limited && run.trial.plan.seed == last.trial.plan.seed);
+        let (last, earlier) = self
+            .runs
+            .split_last()
+            .filter(|(last, _)| last.trial.client_limited)?;
+        let was_repeat = earlier.last().is_some_and(|run| {
+            run.trial.client_limited && run.trial.plan.seed == last.trial.plan.seed
+        });
         let max_s = last.trial.plan.max_s.min(0.9 * self.context.time_left_s);
-        (!was_repeat && (self.finding.is_none() || self.awaits_review))
-            .then_some(TrialPlan { max_s, ..last.trial.plan })
+        (!was_repeat && (self.finding.is_none() || self.awaits_review)).then_some(TrialPlan {
+            max_s,
+            ..last.trial.plan
+        })
     }
 
     fn search(&mut self) -> Step {
         let (context, runs) = (&self.context, usable(&self.runs));
         let trials = trials(&runs);
-        if let Some(step) = alone::opening(context, &runs).filter(|step| !ignores_opening(context, step)) {
+        if let Some(step) =
+            alone::opening(context, &runs).filter(|step| !ignores_opening(context, step))
+        {
             return step;
         }
         match &context.settings.loads {
-            Loads::Rates { rates, saturate } => return listed::step(context, rates, *saturate, &trials),
+            Loads::Rates { rates, saturate } => {
+                return listed::step(context, rates, *saturate, &trials);
+            }
             Loads::AnyUsers => return users::step(context, None, &trials),
             Loads::Users(listed) => return users::step(context, Some(listed), &trials),
-            Loads::AnyRate if context.slo().limits.is_empty() => return saturation::step(context, &trials),
+            Loads::AnyRate if context.slo().limits.is_empty() => {
+                return saturation::step(context, &trials);
+            }
             Loads::AnyRate => {}
         }
         self.twin.catch_up(context, &runs);
-        if confirm::attempts(&trials).filter(|trial| trial.judgement.verdict != Verdict::Pass).count() >= 3 {
-            self.twin.abandon("three confirmations missed the budget".to_owned());
+        if confirm::attempts(&trials)
+            .filter(|trial| trial.judgement.verdict != Verdict::Pass)
+            .count()
+            >= 3
+        {
+            self.twin
+                .abandon("three confirmations missed the budget".to_owned());
         }
-        let step =
-            guided_rate::step(context, &mut self.twin, &trials).unwrap_or_else(|| bracket::step(context, &trials));
-        let nearly_idle = |plan: &TrialPlan| plan.load.rate().is_some_and(|rate| rate * latency_s(&trials) < 0.3);
+        let step = guided_rate::step(context, &mut self.twin, &trials)
+            .unwrap_or_else(|| bracket::step(context, &trials));
+        let nearly_idle = |plan: &TrialPlan| {
+            plan.load
+                .rate()
+                .is_some_and(|rate| rate * latency_s(&trials) < 0.3)
+        };
         let missed = trials.iter().any(|trial| trial.plan.load.rate().is_some());
         match &step {
-            Step::Trial(plan) if missed && nearly_idle(plan) && !Bracket::new(&trials).has_pass() => {
+            Step::Trial(plan)
+                if missed && nearly_idle(plan) && !Bracket::new(&trials).has_pass() =>
+            {
                 alone::last_resort(context, &runs).unwrap_or(step)
             }
             _ => step,
@@ -130,11 +163,17 @@ impl CandidateSearch {
         let trials = trials(&runs);
         let bracket = Bracket::new(&trials);
         let trusted = self.twin.abandoned.is_none()
-            && self.twin.answer.as_ref().is_some_and(|answer| answer.distance <= calibration::NEAR);
+            && self
+                .twin
+                .answer
+                .as_ref()
+                .is_some_and(|answer| answer.distance <= calibration::NEAR);
         let finding = match &context.settings.loads {
             Loads::Rates { rates, .. } => listed::conclude(context, rates, &trials),
             Loads::AnyUsers | Loads::Users(_) => users::conclude(context, &trials),
-            Loads::AnyRate if context.slo().limits.is_empty() => saturation::conclude(context, &trials),
+            Loads::AnyRate if context.slo().limits.is_empty() => {
+                saturation::conclude(context, &trials)
+            }
             Loads::AnyRate => self
                 .twin
                 .finding(context)
@@ -155,23 +194,44 @@ impl CandidateSearch {
 
     fn settle(&mut self, mut finding: Finding) -> Step {
         let runs = usable(&self.runs);
-        let measured = finding.ranked().is_some_and(|estimate| estimate.basis == Basis::Measured);
-        let searches_rate = self.context.settings.loads == Loads::AnyRate && !self.context.slo().limits.is_empty();
-        if let Some(reason) = self.twin.abandoned.as_ref().filter(|_| measured && searches_rate) {
-            finding.notes.push(format!("the twin was set aside: {reason}"));
+        let measured = finding
+            .ranked()
+            .is_some_and(|estimate| estimate.basis == Basis::Measured);
+        let searches_rate =
+            self.context.settings.loads == Loads::AnyRate && !self.context.slo().limits.is_empty();
+        if let Some(reason) = self
+            .twin
+            .abandoned
+            .as_ref()
+            .filter(|_| measured && searches_rate)
+        {
+            finding
+                .notes
+                .push(format!("the twin was set aside: {reason}"));
         }
         // Even a twin that does not give this candidate's rate helps to choose the next candidate.
         self.twin.catch_up(&self.context, &runs);
-        let under_load = runs.iter().any(|run| run.trial.plan.purpose != Purpose::Alone);
-        finding.fit = self.twin.answer.as_ref().filter(|_| under_load).map(|answer| answer.fit.clone());
+        let under_load = runs
+            .iter()
+            .any(|run| run.trial.plan.purpose != Purpose::Alone);
+        finding.fit = self
+            .twin
+            .answer
+            .as_ref()
+            .filter(|_| under_load)
+            .map(|answer| answer.fit.clone());
         (self.finding, self.fresh) = (Some(finding.clone()), true);
         Step::Found(finding)
     }
 
     /// Whether the confirmation just run leaves the finding as it is.
     fn confirmation_agrees(&self) -> bool {
-        let (Some(run), Some(finding)) = (self.runs.last(), &self.finding) else { return true };
-        let calibrated = finding.ranked().is_some_and(|estimate| estimate.basis == Basis::Calibrated);
+        let (Some(run), Some(finding)) = (self.runs.last(), &self.finding) else {
+            return true;
+        };
+        let calibrated = finding
+            .ranked()
+            .is_some_and(|estimate| estimate.basis == Basis::Calibrated);
         let predicted = finding
             .fit
             .as_ref()
@@ -183,18 +243,29 @@ impl CandidateSearch {
     fn confirmation(&mut self, finding: Finding) -> Step {
         let (context, runs) = (&self.context, usable(&self.runs));
         let trials = trials(&runs);
-        let Some(estimate) = finding.ranked().filter(|_| !self.confirmed) else { return Step::Done };
+        let Some(estimate) = finding.ranked().filter(|_| !self.confirmed) else {
+            return Step::Done;
+        };
         if let Some(rate) = confirm::passed(estimate, &trials) {
             self.confirmed = true;
             return Step::Confirmed(rate);
         }
-        let leads_by = |factor: f64| context.task.rate_to_beat.is_none_or(|best| estimate.rate > factor * best);
+        let leads_by = |factor: f64| {
+            context
+                .task
+                .rate_to_beat
+                .is_none_or(|best| estimate.rate > factor * best)
+        };
         let wanted = match context.task.goal {
             Goal::Confirm => !self.fresh || leads_by(0.99),
             // Once time has ended a search, no other candidate will be started to challenge this one.
-            Goal::Search if finding.cut_short => leads_by(1.01) && context.task.confirm_within_s > 0.0,
+            Goal::Search if finding.cut_short => {
+                leads_by(1.01) && context.task.confirm_within_s > 0.0
+            }
             Goal::Search => {
-                leads_by(1.01) && confirm::duration_s(context, estimate.rate, &trials) < context.task.confirm_within_s
+                leads_by(1.01)
+                    && confirm::duration_s(context, estimate.rate, &trials)
+                        < context.task.confirm_within_s
             }
         };
         if !wanted || !self.has_time() {
@@ -202,8 +273,13 @@ impl CandidateSearch {
         }
         let attempts = confirm::attempts(&trials);
         if attempts.clone().count() >= confirm::MOST_ATTEMPTS {
-            let lowest = attempts.map(|trial| trial.judgement.arrival_rate).fold(f64::INFINITY, f64::min);
-            let note = format!("it missed the budget in every confirmation, down to {} req/s", text::figure(lowest));
+            let lowest = attempts
+                .map(|trial| trial.judgement.arrival_rate)
+                .fold(f64::INFINITY, f64::min);
+            let note = format!(
+                "it missed the budget in every confirmation, down to {} req/s",
+                text::figure(lowest)
+            );
             return self.settle(Finding::without_rate(Status::OverBudget, note));
         }
         Step::Trial(confirm::plan(context, &finding, estimate, &runs))
@@ -212,14 +288,19 @@ impl CandidateSearch {
 
 /// Listed loads are measured exactly as listed, even where an idle server already misses the budget.
 fn ignores_opening(context: &Context, step: &Step) -> bool {
-    let listed = matches!(context.settings.loads, Loads::Rates { .. } | Loads::Users(_));
+    let listed = matches!(
+        context.settings.loads,
+        Loads::Rates { .. } | Loads::Users(_)
+    );
     listed && matches!(step, Step::Found(finding) if finding.status == Status::OverBudget)
 }
 
 /// All runs but those that were repeated because of the client.
 fn usable(runs: &[TrialRun]) -> Vec<&TrialRun> {
-    let repeated =
-        |index: usize| runs.get(index + 1).is_some_and(|next| next.trial.plan.seed == runs[index].trial.plan.seed);
+    let repeated = |index: usize| {
+        runs.get(index + 1)
+            .is_some_and(|next| next.trial.plan.seed == runs[index].trial.plan.seed)
+    };
     runs.iter()
         .enumerate()
         .filter(|(index, run)| !(run.trial.client_limited && repeated(*index)))

@@ -2,14 +2,19 @@
 
 use super::calibration;
 use super::context::{Context, latency_s};
-use crate::domain::{Basis, Estimate, Finding, Load, Loads, Purpose, Trial, TrialPlan, TrialRun, Verdict, text};
+use crate::domain::{
+    Basis, Estimate, Finding, Load, Loads, Purpose, Trial, TrialPlan, TrialRun, Verdict, text,
+};
 
 pub const CONFIRM_REQUESTS: usize = 1000;
 /// After this many confirmations without a pass, the candidate is given up.
 pub const MOST_ATTEMPTS: usize = 6;
 
 pub fn attempts<'a>(trials: &[&'a Trial]) -> impl Iterator<Item = &'a Trial> + Clone {
-    trials.iter().copied().filter(|trial| trial.plan.purpose == Purpose::Confirm)
+    trials
+        .iter()
+        .copied()
+        .filter(|trial| trial.plan.purpose == Purpose::Confirm)
 }
 
 /// The highest rate that may be recommended.
@@ -22,9 +27,8 @@ pub fn passed(estimate: &Estimate, trials: &[&Trial]) -> Option<f64> {
     let passes = attempts(trials).filter(|trial| trial.judgement.verdict == Verdict::Pass);
     let rates = passes.filter_map(|trial| match trial.plan.load {
         Load::Rate(rate) => (rate <= ceiling(estimate)).then_some(rate),
-        load => {
-            (load.in_flight() == estimate.users).then(|| round_down(trial.judgement.throughput.min(ceiling(estimate))))
-        }
+        load => (load.in_flight() == estimate.users)
+            .then(|| round_down(trial.judgement.throughput.min(ceiling(estimate)))),
     });
     rates.reduce(f64::max)
 }
@@ -35,46 +39,71 @@ fn round_down(rate: f64) -> f64 {
     if rounded <= rate {
         rounded
     } else {
-        text::significant(rounded - 10f64.powi(rate.log10().floor().min(2.0) as i32 - 2), 3)
+        text::significant(
+            rounded - 10f64.powi(rate.log10().floor().min(2.0) as i32 - 2),
+            3,
+        )
     }
 }
 
 /// How long a confirmation near `rate` would take.
 pub fn duration_s(context: &Context, rate: f64, trials: &[&Trial]) -> f64 {
-    (requests(rate, trials) as f64 / rate + 3.0 * latency_s(trials)).min(2.0 * context.settings.max_trial_s)
+    (requests(rate, trials) as f64 / rate + 3.0 * latency_s(trials))
+        .min(2.0 * context.settings.max_trial_s)
 }
 
 fn requests(rate: f64, trials: &[&Trial]) -> usize {
     CONFIRM_REQUESTS.max((6.0 * rate * latency_s(trials)) as usize)
 }
 
-pub fn plan(context: &Context, finding: &Finding, estimate: &Estimate, runs: &[&TrialRun]) -> TrialPlan {
+pub fn plan(
+    context: &Context,
+    finding: &Finding,
+    estimate: &Estimate,
+    runs: &[&TrialRun],
+) -> TrialPlan {
     let trials: Vec<&Trial> = runs.iter().map(|run| &run.trial).collect();
     let requests = requests(estimate.rate, &trials);
-    let load = estimate.users.map_or_else(|| Load::Rate(rate(context, finding, estimate, runs, requests)), Load::Users);
+    let load = estimate.users.map_or_else(
+        || Load::Rate(rate(context, finding, estimate, runs, requests)),
+        Load::Users,
+    );
     context.plan(Purpose::Confirm, load, (requests, requests), &trials)
 }
 
-fn rate(context: &Context, finding: &Finding, estimate: &Estimate, runs: &[&TrialRun], requests: usize) -> f64 {
+fn rate(
+    context: &Context,
+    finding: &Finding,
+    estimate: &Estimate,
+    runs: &[&TrialRun],
+    requests: usize,
+) -> f64 {
     let at_most = ceiling(estimate);
-    let saturated =
-        runs.iter().any(|run| matches!(run.trial.plan.load, Load::Saturate(_)) && run.trial.judgement.within_budget());
+    let saturated = runs.iter().any(|run| {
+        matches!(run.trial.plan.load, Load::Saturate(_)) && run.trial.judgement.within_budget()
+    });
     let first_choice = match (&context.settings.loads, &finding.fit) {
         // A queue offered its full throughput at random never settles.
         _ if saturated => 0.9 * at_most,
         (Loads::Rates { .. }, _) => return at_most,
         (_, Some(fit)) if estimate.basis == Basis::Calibrated => {
-            let affordable = (2.0 * context.settings.max_trial_s).min(context.time_left_s) * at_most;
+            let affordable =
+                (2.0 * context.settings.max_trial_s).min(context.time_left_s) * at_most;
 
-            calibration::dependable_rate(context, fit, runs, at_most, requests.min(affordable as usize).max(20))
-                .max(0.8 * at_most)
+            calibration::dependable_rate(
+                context,
+                fit,
+                runs,
+                at_most,
+                requests.min(affordable as usize).max(20),
+            )
+            .max(0.8 * at_most)
         }
         _ => 0.95 * at_most,
     };
-    let missed = runs
-        .iter()
-        .map(|run| &run.trial)
-        .filter(|trial| trial.plan.purpose == Purpose::Confirm && trial.judgement.verdict != Verdict::Pass);
+    let missed = runs.iter().map(|run| &run.trial).filter(|trial| {
+        trial.plan.purpose == Purpose::Confirm && trial.judgement.verdict != Verdict::Pass
+    });
     let retreats = missed
         .filter_map(|trial| trial.plan.load.rate())
         .enumerate()

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::domain::{EngineLimits, Load, Loads, Metric, Purpose, Slo, Statistic, Task, Traffic, Trial, TrialPlan, mix};
+use crate::domain::{
+    EngineLimits, Load, Loads, Metric, Purpose, Slo, Statistic, Task, Traffic, Trial, TrialPlan,
+    mix,
+};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -26,7 +29,13 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Settings {
-        Settings { loads: Loads::AnyRate, tolerance: 0.05, strategy: Strategy::Grid, max_trial_s: 600.0, seed: 0 }
+        Settings {
+            loads: Loads::AnyRate,
+            tolerance: 0.05,
+            strategy: Strategy::Grid,
+            max_trial_s: 600.0,
+            seed: 0,
+        }
     }
 }
 
@@ -59,25 +68,51 @@ impl Context {
 
     /// The share of requests that lie beyond the budget's highest percentile.
     pub(super) fn tail_share(&self) -> f64 {
-        let shares = self.slo().limits.iter().filter_map(|limit| match limit.statistic {
-            Statistic::Percentile(percent) if limit.metric != Metric::Itl => Some(1.0 - percent / 100.0),
-            _ => None,
-        });
+        let shares = self
+            .slo()
+            .limits
+            .iter()
+            .filter_map(|limit| match limit.statistic {
+                Statistic::Percentile(percent) if limit.metric != Metric::Itl => {
+                    Some(1.0 - percent / 100.0)
+                }
+                _ => None,
+            });
         shares.fold(0.5, f64::min)
     }
 
     /// A trial's seed follows from its place among the candidate's trials, so that candidates face the same arrivals.
     pub(super) fn seed(&self, purpose: Purpose, trials: &[&Trial]) -> u64 {
         let alike = |other: Purpose| {
-            other == purpose || [other, purpose].iter().all(|p| matches!(p, Purpose::Calibrate | Purpose::Decide))
+            other == purpose
+                || [other, purpose]
+                    .iter()
+                    .all(|p| matches!(p, Purpose::Calibrate | Purpose::Decide))
         };
-        let place = trials.iter().filter(|trial| alike(trial.plan.purpose)).count() as u64;
-        let family = if purpose == Purpose::Decide { Purpose::Calibrate } else { purpose };
+        let place = trials
+            .iter()
+            .filter(|trial| alike(trial.plan.purpose))
+            .count() as u64;
+        let family = if purpose == Purpose::Decide {
+            Purpose::Calibrate
+        } else {
+            purpose
+        };
         mix(mix(self.settings.seed, family as u64), place)
     }
 
-    pub(super) fn plan(&self, purpose: Purpose, load: Load, requests: (usize, usize), trials: &[&Trial]) -> TrialPlan {
-        let allowance = if purpose == Purpose::Confirm { 2.0 } else { 1.0 };
+    pub(super) fn plan(
+        &self,
+        purpose: Purpose,
+        load: Load,
+        requests: (usize, usize),
+        trials: &[&Trial],
+    ) -> TrialPlan {
+        let allowance = if purpose == Purpose::Confirm {
+            2.0
+        } else {
+            1.0
+        };
         TrialPlan {
             workload: self.task.workload,
             purpose,
@@ -93,29 +128,49 @@ impl Context {
 
     /// A trial that runs until its verdict is clear, or until more requests could not narrow the answer usefully.
     pub(super) fn deciding(&self, load: Load, trials: &[&Trial]) -> TrialPlan {
-        let in_flight = load.in_flight().map_or_else(|| load.rate().unwrap_or(0.0) * latency_s(trials), f64::from);
+        let in_flight = load
+            .in_flight()
+            .map_or_else(|| load.rate().unwrap_or(0.0) * latency_s(trials), f64::from);
         let fewest = match load {
             Load::Rate(_) => (6.0 * in_flight).max(80.0),
             _ => (3.0 * in_flight).max(30.0),
         };
         // The rate that n random arrivals really offer is only known to 1 / sqrt(n).
-        let enough = (1.5 / self.settings.tolerance.powi(2)).min(20.0 * fewest).max(2.0 * fewest);
-        self.plan(Purpose::Decide, load, (fewest as usize, enough as usize), trials)
+        let enough = (1.5 / self.settings.tolerance.powi(2))
+            .min(20.0 * fewest)
+            .max(2.0 * fewest);
+        self.plan(
+            Purpose::Decide,
+            load,
+            (fewest as usize, enough as usize),
+            trials,
+        )
     }
 
     /// Whether a capacity of at most `high` is clearly below the best so far.
     pub(super) fn loses(&self, high: f64) -> bool {
-        self.task.rate_to_beat.is_some_and(|best| high < 0.97 * best)
+        self.task
+            .rate_to_beat
+            .is_some_and(|best| high < 0.97 * best)
     }
 }
 
 /// The workload's own time scale: the mean latency of the latest trial that was not overloaded.
 pub(super) fn latency_s(trials: &[&Trial]) -> f64 {
-    let calm = |trial: &&&Trial| trial.judgement.within_budget() || trial.plan.purpose == Purpose::Alone;
-    trials.iter().rev().find(calm).map_or(0.0, |trial| trial.judgement.mean_e2el_s).max(1e-3)
+    let calm =
+        |trial: &&&Trial| trial.judgement.within_budget() || trial.plan.purpose == Purpose::Alone;
+    trials
+        .iter()
+        .rev()
+        .find(calm)
+        .map_or(0.0, |trial| trial.judgement.mean_e2el_s)
+        .max(1e-3)
 }
 
 /// The trials of open-loop load, with their rates.
 pub(super) fn rated<'a>(trials: &[&'a Trial]) -> Vec<(f64, &'a Trial)> {
-    trials.iter().filter_map(|trial| Some((trial.plan.load.rate()?, *trial))).collect()
+    trials
+        .iter()
+        .filter_map(|trial| Some((trial.plan.load.rate()?, *trial)))
+        .collect()
 }

@@ -15,7 +15,10 @@ pub fn bottleneck(trial: &Trial, limits: Option<EngineLimits>) -> Option<Bottlen
     let (limits, running, waiting) = (limits?, counts.peak_running?, counts.peak_waiting?);
     Some(if waiting > 0.0 && running >= f64::from(limits.max_seqs) {
         Bottleneck::MaxNumSeqs
-    } else if waiting > 0.0 && counts.mean_step_tokens.is_some_and(|tokens| tokens > 0.7 * f64::from(limits.max_tokens))
+    } else if waiting > 0.0
+        && counts
+            .mean_step_tokens
+            .is_some_and(|tokens| tokens > 0.7 * f64::from(limits.max_tokens))
     {
         Bottleneck::MaxNumBatchedTokens
     } else {

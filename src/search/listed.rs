@@ -6,7 +6,11 @@ use super::{gauges, saturation};
 use crate::domain::{Estimate, Finding, Load, Purpose, Status, Trial, Verdict, text};
 
 fn at<'a>(trials: &[&'a Trial], rate: f64) -> Vec<&'a Trial> {
-    trials.iter().copied().filter(|trial| trial.plan.load == Load::Rate(rate)).collect()
+    trials
+        .iter()
+        .copied()
+        .filter(|trial| trial.plan.load == Load::Rate(rate))
+        .collect()
 }
 
 fn passed(trial: &Trial) -> bool {
@@ -27,7 +31,9 @@ pub fn step(context: &Context, rates: &[f64], saturate: bool, trials: &[&Trial])
         return Step::Trial(plan);
     }
     let once = |rate: &f64| at(trials, *rate).len() == 1;
-    match contradiction(rates, trials, 0).and_then(|(fail, pass)| [fail, pass].into_iter().find(once)) {
+    match contradiction(rates, trials, 0)
+        .and_then(|(fail, pass)| [fail, pass].into_iter().find(once))
+    {
         Some(rate) => Step::Trial(context.deciding(Load::Rate(rate), trials)),
         None => Step::Found(conclude(context, rates, trials)),
     }
@@ -38,30 +44,51 @@ pub fn step(context: &Context, rates: &[f64], saturate: bool, trials: &[&Trial])
 fn contradiction(rates: &[f64], trials: &[&Trial], attempt: usize) -> Option<(f64, f64)> {
     let is = |rate: f64, verdict: fn(&Trial) -> bool| {
         let tried = at(trials, rate);
-        tried.get(attempt).or(tried.last()).is_some_and(|trial| verdict(trial))
+        tried
+            .get(attempt)
+            .or(tried.last())
+            .is_some_and(|trial| verdict(trial))
     };
-    let (fail, pass) =
-        (*rates.iter().find(|rate| is(**rate, failed))?, *rates.iter().rfind(|rate| is(**rate, passed))?);
+    let (fail, pass) = (
+        *rates.iter().find(|rate| is(**rate, failed))?,
+        *rates.iter().rfind(|rate| is(**rate, passed))?,
+    );
     (fail < pass).then_some((fail, pass))
 }
 
 pub fn conclude(context: &Context, rates: &[f64], trials: &[&Trial]) -> Finding {
     if saturation::best(trials).is_some_and(|trial| trial.judgement.within_budget()) {
         let mut finding = saturation::conclude(context, trials);
-        finding.estimate.iter_mut().for_each(|estimate| (estimate.low, estimate.high) = (None, None));
+        finding
+            .estimate
+            .iter_mut()
+            .for_each(|estimate| (estimate.low, estimate.high) = (None, None));
         return finding;
     }
-    let latest: Vec<(f64, &Trial)> =
-        rates.iter().filter_map(|rate| Some((*rate, *at(trials, *rate).last()?))).collect();
+    let latest: Vec<(f64, &Trial)> = rates
+        .iter()
+        .filter_map(|rate| Some((*rate, *at(trials, *rate).last()?)))
+        .collect();
     let lowest_fail = latest.iter().find(|(_, trial)| failed(trial));
-    let below = || latest.iter().filter(|(rate, _)| lowest_fail.is_none_or(|(fail, _)| rate < fail));
+    let below = || {
+        latest
+            .iter()
+            .filter(|(rate, _)| lowest_fail.is_none_or(|(fail, _)| rate < fail))
+    };
     let clear = below().rfind(|(_, trial)| passed(trial));
-    let Some(&(rate, _)) = clear.or_else(|| below().rfind(|(_, trial)| trial.judgement.within_budget())) else {
-        let erring = latest.first().filter(|(_, trial)| trial.completed == 0 && trial.failed > 0);
+    let Some(&(rate, _)) =
+        clear.or_else(|| below().rfind(|(_, trial)| trial.judgement.within_budget()))
+    else {
+        let erring = latest
+            .first()
+            .filter(|(_, trial)| trial.completed == 0 && trial.failed > 0);
         return match erring {
             Some((_, trial)) => Finding::without_rate(
                 Status::Failed,
-                format!("every request failed: {}", trial.note.as_deref().unwrap_or_default()),
+                format!(
+                    "every request failed: {}",
+                    trial.note.as_deref().unwrap_or_default()
+                ),
             ),
             None => Finding::without_rate(
                 Status::OverBudget,
@@ -69,7 +96,10 @@ pub fn conclude(context: &Context, rates: &[f64], trials: &[&Trial]) -> Finding 
             ),
         };
     };
-    let mut estimate = Estimate { rate, ..Estimate::default() };
+    let mut estimate = Estimate {
+        rate,
+        ..Estimate::default()
+    };
     let mut notes = Vec::new();
     match lowest_fail {
         Some((_, trial)) => {
@@ -82,7 +112,11 @@ pub fn conclude(context: &Context, rates: &[f64], trials: &[&Trial]) -> Finding 
         notes.push("within the budget, but no trial passed clearly".to_owned());
     }
     if let Some((fail, pass)) = contradiction(rates, trials, 0) {
-        let safe = rates.iter().rfind(|rate| **rate < fail).copied().unwrap_or(fail);
+        let safe = rates
+            .iter()
+            .rfind(|rate| **rate < fail)
+            .copied()
+            .unwrap_or(fail);
         (estimate.low, estimate.high) = (Some(safe.min(rate)), Some(pass.max(rate)));
         notes.push(format!(
             "it failed at {} req/s and passed at {}, so both were measured again",

@@ -6,16 +6,35 @@ use crate::domain::{Candidate, flags};
 
 /// The swept keys that change the server, in the order of the sweep.
 pub fn keys(candidates: &[Candidate]) -> Vec<&str> {
-    let all = candidates.iter().filter(|candidate| !candidate.baseline).flat_map(|candidate| candidate.swept.keys());
-    all.map(String::as_str).filter(|key| *key != "label").collect::<indexmap::IndexSet<_>>().into_iter().collect()
+    let all = candidates
+        .iter()
+        .filter(|candidate| !candidate.baseline)
+        .flat_map(|candidate| candidate.swept.keys());
+    all.map(String::as_str)
+        .filter(|key| *key != "label")
+        .collect::<indexmap::IndexSet<_>>()
+        .into_iter()
+        .collect()
 }
 
 /// The valid candidates that differ from `centre` in `key` alone.
-fn along<'a>(candidates: &'a [Candidate], keys: &[&str], centre: &Candidate, key: &str) -> Vec<(usize, &'a Value)> {
-    let in_line =
-        |other: &Candidate| keys.iter().all(|k| (other.swept_value(k) == centre.swept_value(k)) != (*k == key));
-    let found = candidates.iter().enumerate().filter(|(_, other)| other.invalid.is_none() && in_line(other));
-    found.map(|(index, other)| (index, other.swept_value(key))).collect()
+fn along<'a>(
+    candidates: &'a [Candidate],
+    keys: &[&str],
+    centre: &Candidate,
+    key: &str,
+) -> Vec<(usize, &'a Value)> {
+    let in_line = |other: &Candidate| {
+        keys.iter()
+            .all(|k| (other.swept_value(k) == centre.swept_value(k)) != (*k == key))
+    };
+    let found = candidates
+        .iter()
+        .enumerate()
+        .filter(|(_, other)| other.invalid.is_none() && in_line(other));
+    found
+        .map(|(index, other)| (index, other.swept_value(key)))
+        .collect()
 }
 
 /// Along each key: the next number down and up, and every value that is not a number.
@@ -25,11 +44,28 @@ pub fn neighbours(candidates: &[Candidate], centre: usize) -> Vec<usize> {
     for key in &keys {
         let line = along(candidates, &keys, centre, key);
         let own = centre.swept_value(key).as_f64();
-        let numbered = || line.iter().filter_map(|(index, value)| Some((*index, value.as_f64()? - own?)));
+        let numbered = || {
+            line.iter()
+                .filter_map(|(index, value)| Some((*index, value.as_f64()? - own?)))
+        };
         let nearest = |a: &(usize, f64), b: &(usize, f64)| a.1.abs().total_cmp(&b.1.abs());
-        found.extend(numbered().filter(|(_, step)| *step < 0.0).min_by(nearest).map(|(index, _)| index));
-        found.extend(numbered().filter(|(_, step)| *step > 0.0).min_by(nearest).map(|(index, _)| index));
-        found.extend(line.iter().filter(|(_, value)| own.is_none() || !value.is_number()).map(|(index, _)| *index));
+        found.extend(
+            numbered()
+                .filter(|(_, step)| *step < 0.0)
+                .min_by(nearest)
+                .map(|(index, _)| index),
+        );
+        found.extend(
+            numbered()
+                .filter(|(_, step)| *step > 0.0)
+                .min_by(nearest)
+                .map(|(index, _)| index),
+        );
+        found.extend(
+            line.iter()
+                .filter(|(_, value)| own.is_none() || !value.is_number())
+                .map(|(index, _)| *index),
+        );
     }
     found
 }
@@ -46,7 +82,9 @@ pub fn lowest_along(candidates: &[Candidate], centre: usize, key: &str) -> Optio
 /// vLLM captures CUDA graphs for batches of up to twice the sequence cap, and at most 512 tokens. With a token budget
 /// within that, prefills run in graphs too.
 pub fn is_all_graphed(candidate: &Candidate) -> bool {
-    let limits = candidate.number(flags::MAX_SEQS).zip(candidate.number(flags::MAX_TOKENS));
+    let limits = candidate
+        .number(flags::MAX_SEQS)
+        .zip(candidate.number(flags::MAX_TOKENS));
     candidate.switch("enforce-eager") != Some(true)
         && limits.is_some_and(|(seqs, tokens)| tokens <= (2 * seqs).min(512))
 }
@@ -57,8 +95,11 @@ pub fn distance(a: &Candidate, b: &Candidate) -> f64 {
         (Some(x), Some(y)) => (x as f64 / y as f64).ln().abs(),
         (x, y) => f64::from(x != y),
     };
-    let unlike =
-        a.swept.keys().chain(b.swept.keys()).filter(|key| is_unknown(key) && a.swept_value(key) != b.swept_value(key));
+    let unlike = a
+        .swept
+        .keys()
+        .chain(b.swept.keys())
+        .filter(|key| is_unknown(key) && a.swept_value(key) != b.swept_value(key));
     apart(flags::MAX_SEQS)
         + 1.5 * apart(flags::MAX_TOKENS)
         + 2.0 * f64::from(is_all_graphed(a) != is_all_graphed(b))
@@ -84,17 +125,29 @@ pub struct Edge {
 pub fn edges(candidates: &[Candidate], winner: usize) -> Vec<Edge> {
     let (keys, centre) = (keys(candidates), &candidates[winner]);
     let edge = |key: &&str| {
-        let value = centre.swept_value(key).as_u64().filter(|_| key.starts_with("max-num-"))?;
-        let line: Vec<(usize, u64)> =
-            along(candidates, &keys, centre, key).into_iter().filter_map(|(i, v)| Some((i, v.as_u64()?))).collect();
+        let value = centre
+            .swept_value(key)
+            .as_u64()
+            .filter(|_| key.starts_with("max-num-"))?;
+        let line: Vec<(usize, u64)> = along(candidates, &keys, centre, key)
+            .into_iter()
+            .filter_map(|(i, v)| Some((i, v.as_u64()?)))
+            .collect();
         let &(inner, inner_value) = line.iter().min_by_key(|(_, other)| other.abs_diff(value))?;
-        let outermost = line.iter().all(|(_, other)| (*other < value) == (inner_value < value));
+        let outermost = line
+            .iter()
+            .all(|(_, other)| (*other < value) == (inner_value < value));
         let beyond = if inner_value < value {
             [value.saturating_mul(2), value.saturating_mul(4)]
         } else {
             [value / 2, value / 4]
         };
-        (outermost && beyond[1] > 0).then(|| Edge { key: (*key).to_owned(), value, beyond, inner })
+        (outermost && beyond[1] > 0).then(|| Edge {
+            key: (*key).to_owned(),
+            value,
+            beyond,
+            inner,
+        })
     };
     keys.iter().filter_map(edge).collect()
 }

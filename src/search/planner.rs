@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::context::{Bench, Strategy};
 use super::neighbours::{self, distance, is_unknown};
 use super::rank::ranking;
-use crate::domain::{Basis, Candidate, CandidateState, EngineLimits, Finding, Fit, Goal, Stalls, Task, flags};
+use crate::domain::{
+    Basis, Candidate, CandidateState, EngineLimits, Finding, Fit, Goal, Stalls, Task, flags,
+};
 use crate::twin::{Forecast, Precision};
 
 /// A candidate far from the leader is started only if the twin expects it to be this much better.
@@ -41,40 +43,66 @@ impl<'a> Planner<'a> {
         strategy: Strategy,
         hints: &'a [Hint],
     ) -> Planner<'a> {
-        Planner { candidates, benches, strategy, hints, capacities: HashMap::new() }
+        Planner {
+            candidates,
+            benches,
+            strategy,
+            hints,
+            capacities: HashMap::new(),
+        }
     }
 
     /// The workloads for which a candidate still lacks a final finding.
     pub fn open_workloads(&self, index: usize, state: &CandidateState) -> Vec<usize> {
         let possible = self.candidates[index].invalid.is_none() && state.failure.is_none();
         (0..self.benches.len())
-            .filter(|workload| possible && state.finding(*workload).is_none_or(|finding| finding.cut_short))
+            .filter(|workload| {
+                possible
+                    && state
+                        .finding(*workload)
+                        .is_none_or(|finding| finding.cut_short)
+            })
             .collect()
     }
 
     /// The candidates worth starting now, most promising first. `taken` are running, or have had their turn.
     pub fn queue(&mut self, states: &[CandidateState], taken: &BTreeSet<usize>) -> Vec<usize> {
-        let is_open =
-            |index: &usize| !taken.contains(index) && !self.open_workloads(*index, &states[*index]).is_empty();
+        let is_open = |index: &usize| {
+            !taken.contains(index) && !self.open_workloads(*index, &states[*index]).is_empty()
+        };
         let mut open: Vec<usize> = (0..states.len()).filter(is_open).collect();
-        let won_before = |index: usize| self.hints.iter().any(|hint| hint.won && hint.candidate == index);
+        let won_before = |index: usize| {
+            self.hints
+                .iter()
+                .any(|hint| hint.won && hint.candidate == index)
+        };
         let required: BTreeSet<usize> = open
             .iter()
             .copied()
-            .filter(|index| self.candidates[*index].baseline || states[*index].starts > 0 || won_before(*index))
+            .filter(|index| {
+                self.candidates[*index].baseline || states[*index].starts > 0 || won_before(*index)
+            })
             .collect();
 
-        let promise: HashMap<usize, f64> =
-            open.iter().filter_map(|index| Some((*index, self.promise(states, *index)?))).collect();
+        let promise: HashMap<usize, f64> = open
+            .iter()
+            .filter_map(|index| Some((*index, self.promise(states, *index)?)))
+            .collect();
         let centrality = self.centrality(&open, taken);
         // If the scout wins, the present leader's neighbours need never be started.
-        let leader = ranking(self.candidates, states, 0).first().copied().filter(|_| self.strategy == Strategy::Guided);
+        let leader = ranking(self.candidates, states, 0)
+            .first()
+            .copied()
+            .filter(|_| self.strategy == Strategy::Guided);
         let scout = leader.and_then(|leader| self.scout(states, 0, leader));
         // Predictions within a percent or two of each other are equal, and the smaller limits would then win.
         let best = promise.values().copied().fold(1e-12, f64::max);
         let order = |index: &usize| {
-            let limits = [flags::MAX_SEQS, flags::MAX_TOKENS].map(|flag| self.candidates[*index].number(flag));
-            let shortfall = promise.get(index).map(|promise| ((1.0 - promise / best) / 0.01) as u64);
+            let limits = [flags::MAX_SEQS, flags::MAX_TOKENS]
+                .map(|flag| self.candidates[*index].number(flag));
+            let shortfall = promise
+                .get(index)
+                .map(|promise| ((1.0 - promise / best) / 0.01) as u64);
             (
                 !won_before(*index),
                 states[*index].starts == 0,
@@ -104,16 +132,33 @@ impl<'a> Planner<'a> {
 
     /// Orders candidates of which nothing is known: a central one first, then those far from any under way.
     fn centrality(&self, open: &[usize], taken: &BTreeSet<usize>) -> HashMap<usize, i64> {
-        let sample: Vec<&Candidate> =
-            self.candidates.iter().step_by(self.candidates.len().div_ceil(64).max(1)).collect();
+        let sample: Vec<&Candidate> = self
+            .candidates
+            .iter()
+            .step_by(self.candidates.len().div_ceil(64).max(1))
+            .collect();
         let score = |index: usize| {
             let candidate = &self.candidates[index];
-            let clearance =
-                taken.iter().take(64).map(|other| distance(candidate, &self.candidates[*other])).reduce(f64::min);
-            let spread = sample.iter().map(|other| distance(candidate, other).powi(2)).sum::<f64>();
+            let clearance = taken
+                .iter()
+                .take(64)
+                .map(|other| distance(candidate, &self.candidates[*other]))
+                .reduce(f64::min);
+            let spread = sample
+                .iter()
+                .map(|other| distance(candidate, other).powi(2))
+                .sum::<f64>();
             // A sequence cap that does not bind lets the twin see every batch size, so the largest comes first.
-            let size = |flag| candidate.number(flag).map_or(0.0, |value| (value as f64).ln());
-            let size = if taken.is_empty() { 1e6 * size(flags::MAX_SEQS) } else { 0.0 } + size(flags::MAX_TOKENS);
+            let size = |flag| {
+                candidate
+                    .number(flag)
+                    .map_or(0.0, |value| (value as f64).ln())
+            };
+            let size = if taken.is_empty() {
+                1e6 * size(flags::MAX_SEQS)
+            } else {
+                0.0
+            } + size(flags::MAX_TOKENS);
             (1e3 * (clearance.map_or(spread, |clearance| -clearance) - 0.01 * size)) as i64
         };
         open.iter().map(|index| (*index, score(*index))).collect()
@@ -128,27 +173,38 @@ impl<'a> Planner<'a> {
         taken: &BTreeSet<usize>,
     ) -> Vec<usize> {
         let candidates = self.candidates;
-        let Some(&leader) = ranking(candidates, states, workload).first() else { return open.to_vec() };
+        let Some(&leader) = ranking(candidates, states, workload).first() else {
+            return open.to_vec();
+        };
         let best = self.rate_per_gpu(states, leader, workload).unwrap_or(0.0);
         let mut wanted = neighbours::neighbours(candidates, leader);
         let mut promising = |index: &usize| {
             let predicted = self.predict(states, *index, workload);
-            predicted.is_some_and(|rate| rate / f64::from(candidates[*index].gpus()) > PROMISING * best)
+            predicted
+                .is_some_and(|rate| rate / f64::from(candidates[*index].gpus()) > PROMISING * best)
         };
         wanted.extend(open.iter().copied().filter(&mut promising).take(1));
         wanted.extend(self.scout(states, workload, leader));
 
-        for key in neighbours::keys(candidates).into_iter().filter(|key| is_unknown(key)) {
+        for key in neighbours::keys(candidates)
+            .into_iter()
+            .filter(|key| is_unknown(key))
+        {
             let covered = |wanted: &[usize], index: usize| {
                 let tried = |other: usize| {
-                    taken.contains(&other) || states[other].finding(workload).is_some() || wanted.contains(&other)
+                    taken.contains(&other)
+                        || states[other].finding(workload).is_some()
+                        || wanted.contains(&other)
                 };
                 (0..candidates.len()).any(|other| {
-                    tried(other) && candidates[other].swept_value(key) == candidates[index].swept_value(key)
+                    tried(other)
+                        && candidates[other].swept_value(key) == candidates[index].swept_value(key)
                 })
             };
             let mut by_likeness = open.to_vec();
-            by_likeness.sort_by_cached_key(|index| (1e3 * distance(&candidates[*index], &candidates[leader])) as u64);
+            by_likeness.sort_by_cached_key(|index| {
+                (1e3 * distance(&candidates[*index], &candidates[leader])) as u64
+            });
             let mut seen = Vec::new();
             for index in by_likeness {
                 let value = candidates[index].swept_value(key);
@@ -163,18 +219,27 @@ impl<'a> Planner<'a> {
 
     /// A candidate whose steps are unlike any that the twin was fitted on, until one such has been started: the most
     /// promising of those that run wholly in CUDA graphs, or else the leader with the smallest token budget.
-    fn scout(&mut self, states: &[CandidateState], workload: usize, leader: usize) -> Option<usize> {
+    fn scout(
+        &mut self,
+        states: &[CandidateState],
+        workload: usize,
+        leader: usize,
+    ) -> Option<usize> {
         let candidates = self.candidates;
         let kin = || {
             (0..candidates.len()).filter(|index| {
-                candidates[*index].invalid.is_none() && candidates[*index].same_apart_from_limits(&candidates[leader])
+                candidates[*index].invalid.is_none()
+                    && candidates[*index].same_apart_from_limits(&candidates[leader])
             })
         };
-        let graphed: Vec<usize> = kin().filter(|index| neighbours::is_all_graphed(&candidates[*index])).collect();
+        let graphed: Vec<usize> = kin()
+            .filter(|index| neighbours::is_all_graphed(&candidates[*index]))
+            .collect();
         let (class, doubt) = if graphed.is_empty() {
             let lowest = neighbours::lowest_along(candidates, leader, flags::MAX_TOKENS)?;
             let budget = |index: usize| candidates[index].number(flags::MAX_TOKENS);
-            let tried = kin().any(|other| states[other].starts > 0 && budget(other) == budget(lowest));
+            let tried =
+                kin().any(|other| states[other].starts > 0 && budget(other) == budget(lowest));
             (vec![Some(lowest).filter(|_| !tried)?], DOUBTFUL)
         } else {
             (graphed, DOUBTFUL * DOUBTFUL)
@@ -183,25 +248,46 @@ impl<'a> Planner<'a> {
             return None;
         }
         let best = states[leader].finding(workload)?.ranked()?.rate;
-        let predicted = class.into_iter().map(|index| (index, self.predict(states, index, workload).unwrap_or(best)));
-        predicted.filter(|(_, rate)| *rate > doubt * best).max_by(|a, b| a.1.total_cmp(&b.1)).map(|(index, _)| index)
+        let predicted = class
+            .into_iter()
+            .map(|index| (index, self.predict(states, index, workload).unwrap_or(best)));
+        predicted
+            .filter(|(_, rate)| *rate > doubt * best)
+            .max_by(|a, b| a.1.total_cmp(&b.1))
+            .map(|(index, _)| index)
     }
 
-    fn rate_per_gpu(&self, states: &[CandidateState], index: usize, workload: usize) -> Option<f64> {
-        let estimate = states[index].finding(workload).filter(|_| states[index].failure.is_none())?.ranked()?;
+    fn rate_per_gpu(
+        &self,
+        states: &[CandidateState],
+        index: usize,
+        workload: usize,
+    ) -> Option<f64> {
+        let estimate = states[index]
+            .finding(workload)
+            .filter(|_| states[index].failure.is_none())?
+            .ranked()?;
         Some(estimate.rate / f64::from(self.candidates[index].gpus()))
     }
 
     /// The predicted rate per GPU, multiplied over the workloads.
     fn promise(&mut self, states: &[CandidateState], index: usize) -> Option<f64> {
         let gpus = f64::from(self.candidates[index].gpus());
-        let rates: Option<Vec<f64>> =
-            (0..self.benches.len()).map(|workload| Some(self.predict(states, index, workload)? / gpus)).collect();
-        Some(rates?.iter().product::<f64>().powf(1.0 / self.benches.len() as f64))
+        let rates: Option<Vec<f64>> = (0..self.benches.len())
+            .map(|workload| Some(self.predict(states, index, workload)? / gpus))
+            .collect();
+        Some(
+            rates?
+                .iter()
+                .product::<f64>()
+                .powf(1.0 / self.benches.len() as f64),
+        )
     }
 
     fn hint(&self, index: usize, workload: usize) -> Option<&'a Hint> {
-        self.hints.iter().find(|hint| hint.candidate == index && hint.workload == workload)
+        self.hints
+            .iter()
+            .find(|hint| hint.candidate == index && hint.workload == workload)
     }
 
     /// The other candidate most like this one whose finding has what `needed` asks for.
@@ -212,28 +298,50 @@ impl<'a> Planner<'a> {
         workload: usize,
         needed: fn(&Finding) -> bool,
     ) -> Option<(usize, &'s Finding)> {
-        let found = states.iter().enumerate().filter_map(|(other, state)| Some((other, state.finding(workload)?)));
-        let scored = found.filter(|(other, finding)| *other != index && needed(finding)).map(|(other, finding)| {
-            // A fit to one overloaded trial is a poorer guide than a contender's.
-            let doubt = finding.estimate.as_ref().map_or(1.0, |estimate| 5.0 * estimate.own_error);
-            (distance(&self.candidates[index], &self.candidates[other]) + doubt, other, finding)
-        });
-        scored.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, other, finding)| (other, finding))
+        let found = states
+            .iter()
+            .enumerate()
+            .filter_map(|(other, state)| Some((other, state.finding(workload)?)));
+        let scored = found
+            .filter(|(other, finding)| *other != index && needed(finding))
+            .map(|(other, finding)| {
+                // A fit to one overloaded trial is a poorer guide than a contender's.
+                let doubt = finding
+                    .estimate
+                    .as_ref()
+                    .map_or(1.0, |estimate| 5.0 * estimate.own_error);
+                (
+                    distance(&self.candidates[index], &self.candidates[other]) + doubt,
+                    other,
+                    finding,
+                )
+            });
+        scored
+            .min_by(|a, b| a.0.total_cmp(&b.0))
+            .map(|(_, other, finding)| (other, finding))
     }
 
     /// The capacity expected of a candidate that has not been measured.
-    pub fn predict(&mut self, states: &[CandidateState], index: usize, workload: usize) -> Option<f64> {
+    pub fn predict(
+        &mut self,
+        states: &[CandidateState],
+        index: usize,
+        workload: usize,
+    ) -> Option<f64> {
         if let Some(hint) = self.hint(index, workload) {
             return Some(hint.rate);
         }
-        let (source, finding) =
-            self.most_similar(states, index, workload, |finding| finding.fit.is_some() && finding.estimate.is_some())?;
+        let (source, finding) = self.most_similar(states, index, workload, |finding| {
+            finding.fit.is_some() && finding.estimate.is_some()
+        })?;
         let (fit, measured) = (finding.fit.as_ref()?, finding.estimate.as_ref()?.rate);
         let (candidate, bench) = (&self.candidates[index], &self.benches[workload]);
         // Each data-parallel rank has the limits to itself, and the twin takes them as one engine.
         let ranks = candidate.number("data-parallel-size").unwrap_or(1);
         let limit = |flag, otherwise| {
-            candidate.number(flag).map_or(otherwise, |value| value.saturating_mul(ranks).min(u32::MAX.into()) as u32)
+            candidate.number(flag).map_or(otherwise, |value| {
+                value.saturating_mul(ranks).min(u32::MAX.into()) as u32
+            })
         };
         let limits = EngineLimits {
             max_seqs: limit(flags::MAX_SEQS, fit.limits.max_seqs),
@@ -241,46 +349,79 @@ impl<'a> Planner<'a> {
             ..fit.limits
         };
         let mut capacity = |limits: EngineLimits| {
-            *self.capacities.entry((workload, source, limits.max_seqs, limits.max_tokens)).or_insert_with(|| {
-                let forecast = Forecast::new(
-                    &bench.slo,
-                    &bench.traffic,
-                    limits.block_size,
-                    Stalls::default(),
-                    &[],
-                    Precision::Rough,
-                );
-                forecast.capacity(&Fit { limits, ..fit.clone() }, None, Precision::Rough)
-            })
+            *self
+                .capacities
+                .entry((workload, source, limits.max_seqs, limits.max_tokens))
+                .or_insert_with(|| {
+                    let forecast = Forecast::new(
+                        &bench.slo,
+                        &bench.traffic,
+                        limits.block_size,
+                        Stalls::default(),
+                        &[],
+                        Precision::Rough,
+                    );
+                    forecast.capacity(
+                        &Fit {
+                            limits,
+                            ..fit.clone()
+                        },
+                        None,
+                        Precision::Rough,
+                    )
+                })
         };
         // Only the ratio is taken from the twin, which cancels much of its error.
         let (there, here) = (capacity(fit.limits), capacity(limits));
         (there > 0.0).then(|| measured * here / there)
     }
 
-    pub fn task(&mut self, states: &[CandidateState], index: usize, workload: usize, goal: Goal) -> Task {
+    pub fn task(
+        &mut self,
+        states: &[CandidateState],
+        index: usize,
+        workload: usize,
+        goal: Goal,
+    ) -> Task {
         let candidate = &self.candidates[index];
         let others = || (0..states.len()).filter(move |other| *other != index);
-        let best = others().filter_map(|other| self.rate_per_gpu(states, other, workload)).reduce(f64::max);
+        let best = others()
+            .filter_map(|other| self.rate_per_gpu(states, other, workload))
+            .reduce(f64::max);
         let mut stalls = Stalls::default();
         // Only a twin that held up can tell a stall from a step that it did not foresee.
-        let calibrated =
-            |finding: &&Finding| finding.ranked().is_some_and(|estimate| estimate.basis == Basis::Calibrated);
-        for fit in others().filter_map(|other| states[other].finding(workload).filter(calibrated)?.fit.as_ref()) {
+        let calibrated = |finding: &&Finding| {
+            finding
+                .ranked()
+                .is_some_and(|estimate| estimate.basis == Basis::Calibrated)
+        };
+        for fit in others().filter_map(|other| {
+            states[other]
+                .finding(workload)
+                .filter(calibrated)?
+                .fit
+                .as_ref()
+        }) {
             stalls.merge(&fit.stalls);
         }
         let similar = self
             .most_similar(states, index, workload, |finding| finding.fit.is_some())
             .and_then(|(_, finding)| finding.fit.clone());
         let earlier = |only_own: bool| {
-            let hints = self
-                .hints
-                .iter()
-                .filter(|hint| hint.workload == workload && if only_own { hint.candidate == index } else { hint.won });
+            let hints = self.hints.iter().filter(|hint| {
+                hint.workload == workload
+                    && if only_own {
+                        hint.candidate == index
+                    } else {
+                        hint.won
+                    }
+            });
             hints.filter_map(|hint| hint.fit.clone()).next()
         };
         let prior = earlier(true).or(similar).or_else(|| earlier(false));
-        let like_rate = self.most_similar(states, index, workload, |finding| finding.estimate.is_some());
+        let like_rate = self.most_similar(states, index, workload, |finding| {
+            finding.estimate.is_some()
+        });
         let like_rate = like_rate.and_then(|(_, finding)| Some(finding.estimate.as_ref()?.rate));
         // The baseline's rate is needed whether or not it can win, and so is every rate when workloads are weighed together.
         let exempt = candidate.baseline || self.hint(index, workload).is_some_and(|hint| hint.won);
@@ -288,11 +429,17 @@ impl<'a> Planner<'a> {
             workload,
             goal,
             confirm_within_s: 0.0,
-            start_rate: self.predict(states, index, workload).filter(|rate| *rate > 0.0).or(like_rate),
+            start_rate: self
+                .predict(states, index, workload)
+                .filter(|rate| *rate > 0.0)
+                .or(like_rate),
             rate_to_beat: best
                 .filter(|_| !exempt || goal == Goal::Confirm)
                 .map(|rate| rate * f64::from(candidate.gpus())),
-            may_prune: self.strategy == Strategy::Guided && self.benches.len() == 1 && goal == Goal::Search && !exempt,
+            may_prune: self.strategy == Strategy::Guided
+                && self.benches.len() == 1
+                && goal == Goal::Search
+                && !exempt,
             prior,
             stalls,
         }

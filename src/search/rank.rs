@@ -19,7 +19,10 @@ struct Standing {
 /// The indices of the candidates that have a rank, best first.
 pub fn ranking(candidates: &[Candidate], states: &[CandidateState], workload: usize) -> Vec<usize> {
     let standing = |(index, (candidate, state)): (usize, (&Candidate, &CandidateState))| {
-        let estimate = state.finding(workload).filter(|_| state.failure.is_none())?.ranked()?;
+        let estimate = state
+            .finding(workload)
+            .filter(|_| state.failure.is_none())?
+            .ranked()?;
         // The confirmation is left out, so that the order does not depend on who has had one.
         let searched = state
             .trials_of(workload)
@@ -30,37 +33,74 @@ pub fn ranking(candidates: &[Candidate], states: &[CandidateState], workload: us
             index,
             rate_per_gpu: estimate.rate / f64::from(candidate.gpus()),
             latency_s: nearest.map_or(0.0, |trial| trial.judgement.mean_e2el_s),
-            limits: [flags::MAX_SEQS, flags::MAX_TOKENS].map(|flag| candidate.number(flag).unwrap_or(u64::MAX)),
+            limits: [flags::MAX_SEQS, flags::MAX_TOKENS]
+                .map(|flag| candidate.number(flag).unwrap_or(u64::MAX)),
         })
     };
-    let mut left: Vec<Standing> = candidates.iter().zip(states).enumerate().filter_map(standing).collect();
+    let mut left: Vec<Standing> = candidates
+        .iter()
+        .zip(states)
+        .enumerate()
+        .filter_map(standing)
+        .collect();
     left.sort_by(|a, b| b.rate_per_gpu.total_cmp(&a.rate_per_gpu));
     let mut order = Vec::with_capacity(left.len());
     while let Some(top) = left.first() {
-        let equal =
-            &left[..left.partition_point(|other| other.rate_per_gpu >= (1.0 - EQUAL_RATE) * top.rate_per_gpu).max(1)];
-        let quickest = equal.iter().map(|standing| standing.latency_s).fold(f64::INFINITY, f64::min);
-        let quick =
-            equal.iter().enumerate().filter(|(_, standing)| standing.latency_s <= (1.0 + EQUAL_LATENCY) * quickest);
-        let place = quick.min_by_key(|(_, standing)| standing.limits).map_or(0, |(place, _)| place);
+        let equal = &left[..left
+            .partition_point(|other| other.rate_per_gpu >= (1.0 - EQUAL_RATE) * top.rate_per_gpu)
+            .max(1)];
+        let quickest = equal
+            .iter()
+            .map(|standing| standing.latency_s)
+            .fold(f64::INFINITY, f64::min);
+        let quick = equal
+            .iter()
+            .enumerate()
+            .filter(|(_, standing)| standing.latency_s <= (1.0 + EQUAL_LATENCY) * quickest);
+        let place = quick
+            .min_by_key(|(_, standing)| standing.limits)
+            .map_or(0, |(place, _)| place);
         order.push(left.remove(place).index);
     }
     order
 }
 
 /// Pruned candidates that may win after all, because the leader has failed or been corrected since. Likeliest first.
-pub fn wrongly_pruned(candidates: &[Candidate], states: &[CandidateState], workload: usize) -> Vec<usize> {
+pub fn wrongly_pruned(
+    candidates: &[Candidate],
+    states: &[CandidateState],
+    workload: usize,
+) -> Vec<usize> {
     let rate_per_gpu = |index: usize| {
-        let failed_at = || states[index].trials_of(workload).next_back()?.plan.load.rate();
-        let estimate = states[index].finding(workload)?.estimate.as_ref().map(|estimate| estimate.rate);
+        let failed_at = || {
+            states[index]
+                .trials_of(workload)
+                .next_back()?
+                .plan
+                .load
+                .rate()
+        };
+        let estimate = states[index]
+            .finding(workload)?
+            .estimate
+            .as_ref()
+            .map(|estimate| estimate.rate);
         Some(estimate.or_else(failed_at)? / f64::from(candidates[index].gpus()))
     };
-    let best = ranking(candidates, states, workload).first().and_then(|leader| rate_per_gpu(*leader)).unwrap_or(0.0);
+    let best = ranking(candidates, states, workload)
+        .first()
+        .and_then(|leader| rate_per_gpu(*leader))
+        .unwrap_or(0.0);
     let is_pruned = |state: &CandidateState| {
-        state.failure.is_none() && state.finding(workload).is_some_and(|finding| finding.status == Status::Pruned)
+        state.failure.is_none()
+            && state
+                .finding(workload)
+                .is_some_and(|finding| finding.status == Status::Pruned)
     };
     let pruned = (0..states.len()).filter(|index| is_pruned(&states[*index]));
-    let mut hopeful: Vec<(usize, f64)> = pruned.filter_map(|index| Some((index, rate_per_gpu(index)?))).collect();
+    let mut hopeful: Vec<(usize, f64)> = pruned
+        .filter_map(|index| Some((index, rate_per_gpu(index)?)))
+        .collect();
     hopeful.retain(|(_, rate)| *rate > (1.0 + TIE + EQUAL_RATE) * best);
     hopeful.sort_by(|a, b| b.1.total_cmp(&a.1));
     hopeful.into_iter().map(|(index, _)| index).collect()
@@ -87,7 +127,8 @@ pub fn best_trial(state: &CandidateState, workload: usize) -> Option<&Trial> {
     };
     let rate = state.finding(workload)?.estimate.as_ref()?.rate;
     // A pass at a light load says less about the candidate than an undecided trial near its capacity.
-    let passed =
-        loaded().filter(|trial| trial.judgement.verdict == Verdict::Pass && trial.judgement.throughput >= 0.7 * rate);
+    let passed = loaded().filter(|trial| {
+        trial.judgement.verdict == Verdict::Pass && trial.judgement.throughput >= 0.7 * rate
+    });
     passed.max_by(busiest).or_else(|| loaded().max_by(busiest))
 }

@@ -13,58 +13,96 @@ const T90: f64 = 2.35;
 const UNSEEN_ERROR: f64 = 0.008;
 
 fn saturating<'a>(trials: &[&'a Trial]) -> Vec<&'a Trial> {
-    trials.iter().copied().filter(|trial| matches!(trial.plan.load, Load::Saturate(_))).collect()
+    trials
+        .iter()
+        .copied()
+        .filter(|trial| matches!(trial.plan.load, Load::Saturate(_)))
+        .collect()
 }
 
 /// Enough requests in flight to fill the server and leave a queue, where its limits are known.
 pub fn filling(context: &Context) -> Option<u32> {
     let limits = context.limits?;
     let shapes = context.bench.traffic.shapes.iter().take(1000);
-    let held = mean(
-        shapes.map(|shape| f64::from(shape.input - shape.shared.min(shape.input)) + f64::from(shape.output) / 2.0),
-    )?;
-    let fitting = limits.kv_tokens.map_or(f64::MAX, |tokens| tokens as f64 / held.max(1.0));
+    let held = mean(shapes.map(|shape| {
+        f64::from(shape.input - shape.shared.min(shape.input)) + f64::from(shape.output) / 2.0
+    }))?;
+    let fitting = limits
+        .kv_tokens
+        .map_or(f64::MAX, |tokens| tokens as f64 / held.max(1.0));
     Some(((1.25 * fitting.min(limits.max_seqs.into())) as u32 + 2).min(MOST_IN_FLIGHT))
 }
 
 /// The longest trial of those with the most requests in flight that the server still answered without errors.
 pub fn best<'a>(trials: &[&'a Trial]) -> Option<&'a Trial> {
-    let usable = saturating(trials).into_iter().filter(|trial| !trial.judgement.erring && trial.judgement.judged > 0);
+    let usable = saturating(trials)
+        .into_iter()
+        .filter(|trial| !trial.judgement.erring && trial.judgement.judged > 0);
     usable.max_by_key(|trial| (trial.plan.load.in_flight(), trial.judgement.judged))
 }
 
 pub fn next_plan(context: &Context, trials: &[&Trial]) -> Option<TrialPlan> {
     let plan = |in_flight: u32, length: usize| {
         let requests = (3 * in_flight as usize).max(100) * length;
-        Some(context.plan(Purpose::Decide, Load::Saturate(in_flight), (requests, requests), trials))
+        Some(context.plan(
+            Purpose::Decide,
+            Load::Saturate(in_flight),
+            (requests, requests),
+            trials,
+        ))
     };
     let done = saturating(trials);
-    let Some(last) = done.last() else { return plan(filling(context).unwrap_or(16), 1) };
+    let Some(last) = done.last() else {
+        return plan(filling(context).unwrap_or(16), 1);
+    };
     let in_flight = last.plan.load.in_flight()?;
     if last.judgement.erring {
         // A server that turns requests away when its queue is full is saturated by fewer of them.
-        return (in_flight > 1 && best(trials).is_none()).then(|| plan(in_flight / 2, 1)).flatten();
-    } else if last.judgement.verdict == Verdict::Fail || done.iter().any(|trial| trial.judgement.erring) {
+        return (in_flight > 1 && best(trials).is_none())
+            .then(|| plan(in_flight / 2, 1))
+            .flatten();
+    } else if last.judgement.verdict == Verdict::Fail
+        || done.iter().any(|trial| trial.judgement.erring)
+    {
         return None;
     }
-    let fewer = done.iter().rfind(|trial| trial.plan.load.in_flight() < Some(in_flight));
-    let still_rising = fewer.is_none_or(|fewer| last.judgement.throughput > 1.05 * fewer.judgement.throughput);
-    if context.limits.is_none() && still_rising && in_flight < MOST_IN_FLIGHT && last.judgement.judged > 0 {
+    let fewer = done
+        .iter()
+        .rfind(|trial| trial.plan.load.in_flight() < Some(in_flight));
+    let still_rising =
+        fewer.is_none_or(|fewer| last.judgement.throughput > 1.05 * fewer.judgement.throughput);
+    if context.limits.is_none()
+        && still_rising
+        && in_flight < MOST_IN_FLIGHT
+        && last.judgement.judged > 0
+    {
         return plan((3 * in_flight).min(MOST_IN_FLIGHT), 1);
     }
     let margin = T90 * last.judgement.throughput_error.hypot(UNSEEN_ERROR);
-    let repeats = done.iter().filter(|trial| trial.plan.load == last.plan.load).count();
+    let repeats = done
+        .iter()
+        .filter(|trial| trial.plan.load == last.plan.load)
+        .count();
     let capped_by_time = last.judgement.judged < last.plan.max_requests;
-    let settled = margin <= context.settings.tolerance || context.loses(last.judgement.throughput * (1.0 + margin));
-    (!settled && repeats < 3 && !capped_by_time).then(|| plan(in_flight, 1 << (repeats + 1))).flatten()
+    let settled = margin <= context.settings.tolerance
+        || context.loses(last.judgement.throughput * (1.0 + margin));
+    (!settled && repeats < 3 && !capped_by_time)
+        .then(|| plan(in_flight, 1 << (repeats + 1)))
+        .flatten()
 }
 
 pub fn conclude(context: &Context, trials: &[&Trial]) -> Finding {
     let Some(trial) = best(trials) else {
-        return match saturating(trials).last().filter(|trial| trial.judgement.erring) {
+        return match saturating(trials)
+            .last()
+            .filter(|trial| trial.judgement.erring)
+        {
             Some(trial) => Finding::without_rate(
                 Status::Failed,
-                format!("requests fail at any load: {}", trial.note.as_deref().unwrap_or_default()),
+                format!(
+                    "requests fail at any load: {}",
+                    trial.note.as_deref().unwrap_or_default()
+                ),
             ),
             None => Finding::without_rate(
                 Status::Unfinished,
@@ -74,11 +112,18 @@ pub fn conclude(context: &Context, trials: &[&Trial]) -> Finding {
     };
     let mut estimate = from_throughput(context, trial);
     // An open loop that could not be carried overrules a closed one that could.
-    let overloaded = trials.iter().filter(|trial| trial.plan.purpose == Purpose::Confirm && trial.judgement.growing);
-    if let Some(ceiling) =
-        overloaded.map(|trial| trial.judgement.throughput).reduce(f64::min).filter(|rate| *rate < estimate.rate)
+    let overloaded = trials
+        .iter()
+        .filter(|trial| trial.plan.purpose == Purpose::Confirm && trial.judgement.growing);
+    if let Some(ceiling) = overloaded
+        .map(|trial| trial.judgement.throughput)
+        .reduce(f64::min)
+        .filter(|rate| *rate < estimate.rate)
     {
-        (estimate.rate, estimate.low) = (ceiling, estimate.low.map(|low| low * ceiling / estimate.rate));
+        (estimate.rate, estimate.low) = (
+            ceiling,
+            estimate.low.map(|low| low * ceiling / estimate.rate),
+        );
     }
     Finding::capacity(estimate, vec!["saturated throughput".to_owned()])
 }
@@ -88,7 +133,10 @@ pub fn from_throughput(context: &Context, trial: &Trial) -> Estimate {
     let judgement = &trial.judgement;
     // A trial that time cut short may have seen only its first wave of requests, which all start together.
     let waves = judgement.judged as f64 / f64::from(trial.plan.load.in_flight().unwrap_or(1));
-    let error = judgement.throughput_error.hypot(UNSEEN_ERROR).hypot(if waves < 2.0 { 0.2 } else { 0.0 });
+    let error = judgement
+        .throughput_error
+        .hypot(UNSEEN_ERROR)
+        .hypot(if waves < 2.0 { 0.2 } else { 0.0 });
     Estimate {
         rate: judgement.throughput,
         low: Some(judgement.throughput * (-T90 * error).exp()),

@@ -16,13 +16,18 @@ pub struct Stopper<'a> {
 
 impl<'a> Stopper<'a> {
     pub fn new(plan: TrialPlan, slo: &'a Slo) -> Stopper<'a> {
-        Stopper { plan, slo, next_look: 1 }
+        Stopper {
+            plan,
+            slo,
+            next_look: 1,
+        }
     }
 
     pub fn should_stop(&mut self, measurement: &Measurement) -> bool {
         let plan = &self.plan;
         let finished = measurement.completed + measurement.failed;
-        let swamped = plan.load.rate().is_some() && measurement.records.len() - finished > MOST_IN_FLIGHT;
+        let swamped =
+            plan.load.rate().is_some() && measurement.records.len() - finished > MOST_IN_FLIGHT;
         if plan.send_exactly.is_some() {
             return false;
         } else if swamped || (measurement.elapsed_s >= plan.max_s && finished > 0) {
@@ -35,17 +40,25 @@ impl<'a> Stopper<'a> {
         let to_goal = [plan.min_requests, plan.max_requests]
             .into_iter()
             .find_map(|goal| goal.checked_sub(judged).filter(|left| *left > 0));
-        self.next_look = finished + (finished / 5).min(to_goal.unwrap_or(0)).max(1 + finished / 100);
+        self.next_look = finished
+            + (finished / 5)
+                .min(to_goal.unwrap_or(0))
+                .max(1 + finished / 100);
 
         let judgement = judge(measurement, plan, self.slo);
         // The twin learns from a trial that is somewhat over budget as much as from any other.
-        let far_over = judgement.growing || judgement.erring || judgement.strain.is_some_and(|strain| strain > 1.5);
-        let only_growing = !judgement.erring && judgement.strain.is_some_and(|strain| strain <= 1.0);
+        let far_over = judgement.growing
+            || judgement.erring
+            || judgement.strain.is_some_and(|strain| strain > 1.5);
+        let only_growing =
+            !judgement.erring && judgement.strain.is_some_and(|strain| strain <= 1.0);
         match judgement.verdict {
             _ if judged >= plan.max_requests => true,
             Verdict::Error => measurement.failed >= FEWEST_TO_FAIL,
             // A burst can look like a growing queue, and without a twin nothing would correct that verdict.
-            Verdict::Fail if plan.purpose == Purpose::Decide && only_growing => judged >= plan.min_requests.min(200),
+            Verdict::Fail if plan.purpose == Purpose::Decide && only_growing => {
+                judged >= plan.min_requests.min(200)
+            }
             Verdict::Fail => {
                 judged >= FEWEST_TO_FAIL
                     && (far_over || plan.purpose != Purpose::Calibrate)

@@ -9,32 +9,55 @@ const MOST_USERS: u32 = 8192;
 
 /// The most users seen within the budget and the fewest seen outside it.
 fn bracket<'a>(trials: &[&'a Trial]) -> [Option<(u32, &'a Trial)>; 2] {
-    let tried =
-        trials.iter().filter(|trial| trial.plan.purpose != Purpose::Alone).filter_map(|trial| match trial.plan.load {
+    let tried = trials
+        .iter()
+        .filter(|trial| trial.plan.purpose != Purpose::Alone)
+        .filter_map(|trial| match trial.plan.load {
             Load::Users(users) => Some((users, *trial)),
             _ => None,
         });
-    let within = |trial: &Trial| trial.judgement.verdict != Verdict::Fail && trial.judgement.within_budget();
-    let over = tried.clone().filter(|(_, trial)| !within(trial)).min_by_key(|(users, _)| *users);
-    let under = tried.filter(|(users, trial)| within(trial) && over.is_none_or(|(over, _)| *users < over));
-    [under.max_by_key(|(users, trial)| (*users, trial.judgement.judged)), over]
+    let within =
+        |trial: &Trial| trial.judgement.verdict != Verdict::Fail && trial.judgement.within_budget();
+    let over = tried
+        .clone()
+        .filter(|(_, trial)| !within(trial))
+        .min_by_key(|(users, _)| *users);
+    let under =
+        tried.filter(|(users, trial)| within(trial) && over.is_none_or(|(over, _)| *users < over));
+    [
+        under.max_by_key(|(users, trial)| (*users, trial.judgement.judged)),
+        over,
+    ]
 }
 
 /// `listed` holds the numbers of users to measure; without it they are searched.
 pub fn step(context: &Context, listed: Option<&[u32]>, trials: &[&Trial]) -> Step {
     let tried = |users: u32| {
-        trials.iter().any(|trial| trial.plan.load == Load::Users(users) && trial.plan.purpose != Purpose::Alone)
+        trials.iter().any(|trial| {
+            trial.plan.load == Load::Users(users) && trial.plan.purpose != Purpose::Alone
+        })
     };
-    let next = match (listed, bracket(trials).map(|end| end.map(|(users, _)| users))) {
+    let next = match (
+        listed,
+        bracket(trials).map(|end| end.map(|(users, _)| users)),
+    ) {
         (Some(listed), _) => listed.iter().copied().find(|users| !tried(*users)),
-        (None, [None, None]) => {
-            Some(context.task.start_rate.map_or(8, |rate| (rate * latency_s(trials)) as u32).clamp(1, MOST_USERS))
-        }
+        (None, [None, None]) => Some(
+            context
+                .task
+                .start_rate
+                .map_or(8, |rate| (rate * latency_s(trials)) as u32)
+                .clamp(1, MOST_USERS),
+        ),
         (None, [Some(under), None]) => (under < MOST_USERS).then(|| (3 * under).min(MOST_USERS)),
         (None, [None, Some(over)]) => (over > 1).then(|| (over / 3).max(1)),
         (None, [Some(under), Some(over)]) => {
-            let open = f64::from(over - under) > (context.settings.tolerance * f64::from(under)).max(1.0);
-            open.then(|| ((f64::from(under) * f64::from(over)).sqrt().round() as u32).clamp(under + 1, over - 1))
+            let open =
+                f64::from(over - under) > (context.settings.tolerance * f64::from(under)).max(1.0);
+            open.then(|| {
+                ((f64::from(under) * f64::from(over)).sqrt().round() as u32)
+                    .clamp(under + 1, over - 1)
+            })
         }
     };
     next.map_or_else(

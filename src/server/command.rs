@@ -18,12 +18,19 @@ pub struct Placement<'a> {
 }
 
 /// `own_program` is how to run servetune itself.
-pub fn words(sweep: &Sweep, candidate: &Candidate, placement: &Placement, own_program: &str) -> Vec<String> {
+pub fn words(
+    sweep: &Sweep,
+    candidate: &Candidate,
+    placement: &Placement,
+    own_program: &str,
+) -> Vec<String> {
     let mut flags = candidate.flags.clone();
     let mut words = match &sweep.target {
         Target::Command { words, .. } => fill(words, placement),
         Target::Simulate(profile) => {
-            flags.entry("sim-profile".to_owned()).or_insert_with(|| profile.as_str().into());
+            flags
+                .entry("sim-profile".to_owned())
+                .or_insert_with(|| profile.as_str().into());
             [own_program, "sim", "serve"].map(str::to_owned).to_vec()
         }
         Target::Url(_) => return Vec::new(),
@@ -44,35 +51,62 @@ pub fn fill(words: &[String], placement: &Placement) -> Vec<String> {
     words
         .iter()
         .map(|word| {
-            word.replace("{port}", placement.port).replace("{gpus}", placement.gpus).replace("{id}", placement.id)
+            word.replace("{port}", placement.port)
+                .replace("{gpus}", placement.gpus)
+                .replace("{id}", placement.id)
         })
         .collect()
 }
 
 /// The line that `plan` shows.
 pub fn display_command(sweep: &Sweep, candidate: &Candidate) -> String {
-    let words = words(sweep, candidate, &Placement { port: "PORT", gpus: "GPUS", id: "ID" }, "servetune");
-    let variables = candidate.env.iter().map(|(name, value)| format!("{name}={} ", text::shell_line([value.as_str()])));
+    let words = words(
+        sweep,
+        candidate,
+        &Placement {
+            port: "PORT",
+            gpus: "GPUS",
+            id: "ID",
+        },
+        "servetune",
+    );
+    let variables = candidate
+        .env
+        .iter()
+        .map(|(name, value)| format!("{name}={} ", text::shell_line([value.as_str()])));
     variables.collect::<String>() + &text::shell_line(words.iter().map(String::as_str))
 }
 
 /// Fails if the server's program cannot be found.
 pub fn check_program(sweep: &Sweep) -> Result<()> {
-    let Target::Command { words, .. } = &sweep.target else { return Ok(()) };
-    let runnable =
-        |path: &Path| path.metadata().is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0);
+    let Target::Command { words, .. } = &sweep.target else {
+        return Ok(());
+    };
+    let runnable = |path: &Path| {
+        path.metadata()
+            .is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
+    };
     let program = sweep.secrets.expand(&words[0]);
     if program.contains('/') {
-        ensure!(runnable(Path::new(&program)), "server.command: {program} is not an executable file");
+        ensure!(
+            runnable(Path::new(&program)),
+            "server.command: {program} is not an executable file"
+        );
         return Ok(());
     }
-    let own_paths = sweep.candidates.iter().filter_map(|candidate| candidate.env.get("PATH")).map(Into::into);
+    let own_paths = sweep
+        .candidates
+        .iter()
+        .filter_map(|candidate| candidate.env.get("PATH"))
+        .map(Into::into);
     let folders: Vec<PathBuf> = own_paths
         .chain(std::env::var_os("PATH"))
         .flat_map(|path| std::env::split_paths(&path).collect::<Vec<_>>())
         .collect();
     ensure!(
-        folders.iter().any(|folder| runnable(&sweep.dir.join(folder).join(&program))),
+        folders
+            .iter()
+            .any(|folder| runnable(&sweep.dir.join(folder).join(&program))),
         "`{program}` is not on PATH; install vLLM or activate its environment, set server.command, or try the simulator with `server.simulate: h100-8b`"
     );
     Ok(())

@@ -46,7 +46,9 @@ pub struct Listed {
 pub fn cure(status: u16) -> &'static str {
     match status {
         401 | 403 => "check the API key (server.api-key-env, or OPENAI_API_KEY for bench)",
-        404 | 405 => "check the URL, the model's name, and whether the server takes completions or chat",
+        404 | 405 => {
+            "check the URL, the model's name, and whether the server takes completions or chat"
+        }
         300..=399 => "use the URL that it redirects to",
         400 | 413 | 422 => "check the lengths against the server's context, and the extra body",
         429 => "the server is limiting the rate; raise its limit for the test",
@@ -56,7 +58,10 @@ pub fn cure(status: u16) -> &'static str {
 
 impl Control {
     pub fn new(connection: Connection) -> anyhow::Result<Control> {
-        Ok(Control { client: connection.client()?, connection })
+        Ok(Control {
+            client: connection.client()?,
+            connection,
+        })
     }
 
     pub async fn call(
@@ -66,30 +71,54 @@ impl Control {
         body: Option<Value>,
         patience: Duration,
     ) -> reqwest::Result<Reply> {
-        let request = self.client.request(method, self.connection.url(path)).timeout(patience);
-        let mut response = request.body(body.map(|body| body.to_string()).unwrap_or_default()).send().await?;
+        let request = self
+            .client
+            .request(method, self.connection.url(path))
+            .timeout(patience);
+        let mut response = request
+            .body(body.map(|body| body.to_string()).unwrap_or_default())
+            .send()
+            .await?;
         let mut body = Vec::new();
-        while let Some(bytes) = response.chunk().await?.filter(|_| body.len() < MOST_BODY_BYTES) {
+        while let Some(bytes) = response
+            .chunk()
+            .await?
+            .filter(|_| body.len() < MOST_BODY_BYTES)
+        {
             body.extend(bytes);
         }
-        Ok(Reply { status: response.status().as_u16(), body })
+        Ok(Reply {
+            status: response.status().as_u16(),
+            body,
+        })
     }
 
     async fn get(&self, path: &str) -> Option<Reply> {
-        self.call(Method::GET, path, None, QUICK).await.ok().filter(|reply| reply.status == 200)
+        self.call(Method::GET, path, None, QUICK)
+            .await
+            .ok()
+            .filter(|reply| reply.status == 200)
     }
 
     pub fn refusal(&self, message: String) -> Fault {
-        Fault::new(FaultKind::SetUp, text::redact(&message, &self.connection.secrets))
+        Fault::new(
+            FaultKind::SetUp,
+            text::redact(&message, &self.connection.secrets),
+        )
     }
 
     /// Waits until the server answers, and returns the models that it lists. A server without that route lists none.
     pub async fn wait_for_models(&self, patience_s: f64) -> Result<Vec<Listed>, Fault> {
-        let (url, began) = (self.connection.url("/v1/models"), tokio::time::Instant::now());
+        let (url, began) = (
+            self.connection.url("/v1/models"),
+            tokio::time::Instant::now(),
+        );
         loop {
             let last_seen = match self.call(Method::GET, "/v1/models", None, QUICK).await {
                 Ok(reply) if reply.status == 200 => return Ok(listed(&reply.json())),
-                Ok(reply) if reply.status >= 500 && reply.status != 501 => format!("it answered {}", reply.status),
+                Ok(reply) if reply.status >= 500 && reply.status != 501 => {
+                    format!("it answered {}", reply.status)
+                }
                 // The route may be missing or closed; whether the real request is allowed is for the probe to find.
                 Ok(_) => return Ok(Vec::new()),
                 Err(error) if describe(&error).to_lowercase().contains("certificate") => {
@@ -102,11 +131,15 @@ impl Control {
             };
             let waited = began.elapsed();
             if waited.as_secs_f64() >= patience_s {
-                return Err(
-                    self.refusal(format!("{url} was not ready within {}: {last_seen}", text::duration(patience_s)))
-                );
+                return Err(self.refusal(format!(
+                    "{url} was not ready within {}: {last_seen}",
+                    text::duration(patience_s)
+                )));
             }
-            tokio::time::sleep((waited / 10).clamp(Duration::from_millis(10), Duration::from_millis(250))).await;
+            tokio::time::sleep(
+                (waited / 10).clamp(Duration::from_millis(10), Duration::from_millis(250)),
+            )
+            .await;
         }
     }
 
@@ -120,7 +153,10 @@ impl Control {
             ),
             Err(error) => describe(&error),
         };
-        self.refusal(format!("no model is listed: {} {answer}", self.connection.url("/v1/models")))
+        self.refusal(format!(
+            "no model is listed: {} {answer}",
+            self.connection.url("/v1/models")
+        ))
     }
 
     /// The model to ask for: the wanted one if the server lists it, or else its only one.
@@ -128,16 +164,27 @@ impl Control {
         let by_id = models.iter().find(|model| model.id == wanted);
         let by_root = || {
             models.iter().find(|model| {
-                model.root.as_deref().map(|root| root.trim_end_matches('/')) == Some(wanted.trim_end_matches('/'))
+                model.root.as_deref().map(|root| root.trim_end_matches('/'))
+                    == Some(wanted.trim_end_matches('/'))
             })
         };
         match (by_id.or_else(by_root), models) {
             (Some(model), _) | (None, [model]) => Ok(model.clone()),
-            (None, []) => Ok(Listed { id: wanted.to_owned(), root: None, context: None }),
+            (None, []) => Ok(Listed {
+                id: wanted.to_owned(),
+                root: None,
+                context: None,
+            }),
             (None, _) => {
-                let names =
-                    models.iter().take(30).map(|model| text::excerpt(&model.id, 80)).collect::<Vec<_>>().join(", ");
-                Err(self.refusal(format!("the server has no model `{wanted}`; name one of {names}")))
+                let names = models
+                    .iter()
+                    .take(30)
+                    .map(|model| text::excerpt(&model.id, 80))
+                    .collect::<Vec<_>>()
+                    .join(", ");
+                Err(self.refusal(format!(
+                    "the server has no model `{wanted}`; name one of {names}"
+                )))
             }
         }
     }
@@ -145,12 +192,18 @@ impl Control {
     pub async fn profile(&self, on: bool) -> Result<(), Fault> {
         /// Writing a trace can take minutes.
         const PATIENCE: Duration = Duration::from_secs(600);
-        let route = if on { "/start_profile" } else { "/stop_profile" };
+        let route = if on {
+            "/start_profile"
+        } else {
+            "/stop_profile"
+        };
         match self.call(Method::POST, route, None, PATIENCE).await {
             Ok(reply) if reply.status == 200 => Ok(()),
-            Ok(reply) => {
-                Err(self.refusal(format!("{route} answered {}: {}", reply.status, text::excerpt(&reply.text(), 200))))
-            }
+            Ok(reply) => Err(self.refusal(format!(
+                "{route} answered {}: {}",
+                reply.status,
+                text::excerpt(&reply.text(), 200)
+            ))),
             Err(error) => Err(self.refusal(format!("{route}: {}", describe(&error)))),
         }
     }
@@ -163,23 +216,40 @@ impl Control {
     pub async fn is_alive(&self) -> bool {
         self.call(Method::GET, "/health", None, QUICK)
             .await
-            .map_or_else(|error| error.is_timeout(), |reply| ![500, 503].contains(&reply.status))
+            .map_or_else(
+                |error| error.is_timeout(),
+                |reply| ![500, 503].contains(&reply.status),
+            )
     }
 
     pub async fn info(&self) -> ServerInfo {
-        let (version, gauges, config) =
-            tokio::join!(self.get("/version"), self.gauges(), self.get("/server_info?config_format=json"));
+        let (version, gauges, config) = tokio::join!(
+            self.get("/version"),
+            self.gauges(),
+            self.get("/server_info?config_format=json")
+        );
         let config = config.map(|reply| reply.json()).unwrap_or_default();
         let config = &config["vllm_config"];
-        let ranks = config["parallel_config"]["data_parallel_size"].as_u64().unwrap_or(1);
+        let ranks = config["parallel_config"]["data_parallel_size"]
+            .as_u64()
+            .unwrap_or(1);
         let limit = |names: [&str; 2]| {
-            let value = names.iter().find_map(|name| config["scheduler_config"][name].as_u64())?;
-            u32::try_from(value.checked_mul(ranks)?).ok().filter(|limit| *limit > 0)
+            let value = names
+                .iter()
+                .find_map(|name| config["scheduler_config"][name].as_u64())?;
+            u32::try_from(value.checked_mul(ranks)?)
+                .ok()
+                .filter(|limit| *limit > 0)
         };
         ServerInfo {
-            version: version
-                .and_then(|reply| reply.json()["version"].as_str().map(|version| text::excerpt(version, 60))),
-            device: config["device_config"]["device"].as_str().map(|device| text::excerpt(device, 20)),
+            version: version.and_then(|reply| {
+                reply.json()["version"]
+                    .as_str()
+                    .map(|version| text::excerpt(version, 60))
+            }),
+            device: config["device_config"]["device"]
+                .as_str()
+                .map(|device| text::excerpt(device, 20)),
             max_seqs: limit(["max_num_active_seqs", "max_num_seqs"]),
             max_tokens: limit(["max_num_scheduled_tokens", "max_num_batched_tokens"]),
             kv_tokens: gauges.as_ref().and_then(|gauges| gauges.kv_tokens),
@@ -192,21 +262,41 @@ impl Control {
     pub async fn count_tokens(&self, model: &str, texts: &[&str]) -> Option<Vec<u32>> {
         let count = async |text: &&str| {
             let body = json!({"model": model, "prompt": text, "add_special_tokens": false});
-            let reply = self.call(Method::POST, "/tokenize", Some(body), QUICK).await.map_err(drop)?.json();
+            let reply = self
+                .call(Method::POST, "/tokenize", Some(body), QUICK)
+                .await
+                .map_err(drop)?
+                .json();
             reply["count"]
                 .as_u64()
                 .or_else(|| Some(reply["tokens"].as_array()?.len() as u64))
                 .map(|count| count as u32)
                 .ok_or(())
         };
-        stream::iter(texts).map(count).buffered(8).try_collect().await.ok()
+        stream::iter(texts)
+            .map(count)
+            .buffered(8)
+            .try_collect()
+            .await
+            .ok()
     }
 }
 
 fn listed(reply: &Value) -> Vec<Listed> {
     let model = |model: &Value| {
-        let context = model["max_model_len"].as_u64().and_then(|length| length.try_into().ok());
-        Some(Listed { id: model["id"].as_str()?.to_owned(), root: model["root"].as_str().map(str::to_owned), context })
+        let context = model["max_model_len"]
+            .as_u64()
+            .and_then(|length| length.try_into().ok());
+        Some(Listed {
+            id: model["id"].as_str()?.to_owned(),
+            root: model["root"].as_str().map(str::to_owned),
+            context,
+        })
     };
-    reply["data"].as_array().into_iter().flatten().filter_map(model).collect()
+    reply["data"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(model)
+        .collect()
 }

@@ -16,11 +16,18 @@ pub struct Gauges {
 impl Gauges {
     pub fn parse(text: &str) -> Gauges {
         let mut gauges = Gauges::default();
-        for line in text.lines().filter_map(|line| line.strip_prefix("vllm:")).filter(|line| !line.contains("_bucket{"))
+        for line in text
+            .lines()
+            .filter_map(|line| line.strip_prefix("vllm:"))
+            .filter(|line| !line.contains("_bucket{"))
         {
             let name = &line[..line.find(['{', ' ']).unwrap_or(0)];
             let after_labels = &line[line.rfind('}').map_or(name.len(), |end| end + 1)..];
-            let Some(value) = after_labels.split_whitespace().next().and_then(|value| value.parse::<f64>().ok()) else {
+            let Some(value) = after_labels
+                .split_whitespace()
+                .next()
+                .and_then(|value| value.parse::<f64>().ok())
+            else {
                 continue;
             };
             let (sum, largest) = gauges.values.entry(name.to_owned()).or_insert((0.0, value));
@@ -28,12 +35,19 @@ impl Gauges {
             if name == "cache_config_info" {
                 let label = |key: &str| {
                     line.split(['{', ',']).find_map(|pair| {
-                        pair.strip_prefix(key)?.strip_prefix("=\"")?.split('"').next()?.parse::<u64>().ok()
+                        pair.strip_prefix(key)?
+                            .strip_prefix("=\"")?
+                            .split('"')
+                            .next()?
+                            .parse::<u64>()
+                            .ok()
                     })
                 };
                 let tokens = label("kv_cache_size_tokens")
                     .or_else(|| label("num_gpu_blocks")?.checked_mul(label("block_size")?));
-                gauges.block_size = label("block_size").and_then(|size| size.try_into().ok()).filter(|size| *size > 0);
+                gauges.block_size = label("block_size")
+                    .and_then(|size| size.try_into().ok())
+                    .filter(|size| *size > 0);
                 gauges.kv_tokens = tokens
                     .map(|tokens| tokens.saturating_add(gauges.kv_tokens.unwrap_or(0)))
                     .filter(|tokens| *tokens > 0);
@@ -44,7 +58,10 @@ impl Gauges {
 
     /// vLLM 0.10 has `gpu_` in front of some names.
     fn sum(&self, name: &str) -> Option<f64> {
-        self.values.get(name).or_else(|| self.values.get(&format!("gpu_{name}"))).map(|(sum, _)| *sum)
+        self.values
+            .get(name)
+            .or_else(|| self.values.get(&format!("gpu_{name}")))
+            .map(|(sum, _)| *sum)
     }
 
     /// Requests running or waiting.
@@ -74,15 +91,20 @@ impl Gauges {
 
     /// Fills in what the counters gained since `before`.
     pub fn note_gains(&self, before: &Gauges, counts: &mut ServerCounts) {
-        let gain = |name: &str| Some(self.sum(name)? - before.sum(name)?).filter(|gain| *gain >= 0.0);
+        let gain =
+            |name: &str| Some(self.sum(name)? - before.sum(name)?).filter(|gain| *gain >= 0.0);
         let ratio = |a: &str, b: &str| Some(gain(a)? / gain(b)?).filter(|ratio| ratio.is_finite());
         counts.prompt_tokens = gain("prompt_tokens_total");
         counts.cache_queries = gain("prefix_cache_queries_total");
         counts.cache_hits = gain("prefix_cache_hits_total");
         counts.preemptions = gain("num_preemptions_total");
-        counts.mean_step_tokens = ratio("iteration_tokens_total_sum", "iteration_tokens_total_count");
-        counts.acceptance_length = ratio("spec_decode_num_accepted_tokens_total", "spec_decode_num_drafts_total")
-            .map(|accepted| 1.0 + accepted);
+        counts.mean_step_tokens =
+            ratio("iteration_tokens_total_sum", "iteration_tokens_total_count");
+        counts.acceptance_length = ratio(
+            "spec_decode_num_accepted_tokens_total",
+            "spec_decode_num_drafts_total",
+        )
+        .map(|accepted| 1.0 + accepted);
     }
 }
 
@@ -101,6 +123,9 @@ mod tests {
         };
         let (after, mut counts) = (reading(110, 170), ServerCounts::default());
         after.note_gains(&reading(10, 20), &mut counts);
-        assert_eq!((after.busy(), after.kv_tokens, counts.acceptance_length), (Some(6.0), Some(1600), Some(2.5)));
+        assert_eq!(
+            (after.busy(), after.kv_tokens, counts.acceptance_length),
+            (Some(6.0), Some(1600), Some(2.5))
+        );
     }
 }

@@ -53,7 +53,11 @@ pub enum Notice {
 
 fn tell(notice: &Notice) {
     // Nobody may be listening any more.
-    let _ = writeln!(io::stdout(), "{}", serde_json::to_string(notice).unwrap_or_default());
+    let _ = writeln!(
+        io::stdout(),
+        "{}",
+        serde_json::to_string(notice).unwrap_or_default()
+    );
 }
 
 /// The body of the hidden `guard` command.
@@ -76,8 +80,16 @@ pub fn run() -> Result<()> {
 
     let mut ending = None;
     // A launcher that hands the server to a daemon, and ends well, leaves it to the stop command.
-    let detached =
-        |ending: &Notice| orders.stop_words.is_some() && matches!(ending, Notice::Ended { status: Some(0), .. });
+    let detached = |ending: &Notice| {
+        orders.stop_words.is_some()
+            && matches!(
+                ending,
+                Notice::Ended {
+                    status: Some(0),
+                    ..
+                }
+            )
+    };
     while ending.as_ref().is_none_or(detached) && requests.recv_timeout(5 * POLL).is_err() {
         reap(leader, &mut ending);
     }
@@ -88,9 +100,15 @@ pub fn run() -> Result<()> {
     } else {
         signal_all(Signal::SIGTERM, &[]);
     }
-    orders.stop_words.iter().for_each(|words| run_stop_command(words));
+    orders
+        .stop_words
+        .iter()
+        .for_each(|words| run_stop_command(words));
     let grace = if ending.is_some() { GRACE / 10 } else { GRACE };
-    while reap(leader, &mut None) && asked_at.elapsed() < grace && requests.recv_timeout(POLL).is_err() {}
+    while reap(leader, &mut None)
+        && asked_at.elapsed() < grace
+        && requests.recv_timeout(POLL).is_err()
+    {}
     while reap(leader, &mut None) && asked_at.elapsed() < KILL_TIME {
         signal_all(Signal::SIGKILL, &[]);
         std::thread::sleep(POLL);
@@ -112,7 +130,11 @@ fn stop_requests() -> Result<Receiver<()>> {
     let by_pipe = by_signal.clone();
     std::thread::spawn(move || while signals.wait().is_ok() && by_signal.send(()).is_ok() {});
     std::thread::spawn(move || {
-        let lines = io::stdin().lines().map_while(Result::ok).take_while(|_| by_pipe.send(()).is_ok()).count();
+        let lines = io::stdin()
+            .lines()
+            .map_while(Result::ok)
+            .take_while(|_| by_pipe.send(()).is_ok())
+            .count();
         if lines == 0 {
             let _ = by_pipe.send(());
         }
@@ -143,15 +165,26 @@ fn spawn(orders: &Orders) -> Result<(Pid, Receiver<()>)> {
             Ok(prctl::set_pdeathsig(Signal::SIGTERM)?)
         });
     }
-    let leader = Pid::from_raw(command.spawn().with_context(|| format!("cannot run {program}"))?.id() as i32);
+    let leader = Pid::from_raw(
+        command
+            .spawn()
+            .with_context(|| format!("cannot run {program}"))?
+            .id() as i32,
+    );
 
     let (copied, log_copy) = channel();
     let secrets = orders.secrets.clone();
     std::thread::spawn(move || {
         let (mut output, mut line) = (BufReader::new(output), Vec::new());
-        while output.by_ref().take(1 << 20).read_until(b'\n', &mut line).is_ok_and(|bytes| bytes > 0) {
+        while output
+            .by_ref()
+            .take(1 << 20)
+            .read_until(b'\n', &mut line)
+            .is_ok_and(|bytes| bytes > 0)
+        {
             // On a full disk the pipe must still be drained, or the server would block.
-            let _ = log.write_all(text::redact(&String::from_utf8_lossy(&line), &secrets).as_bytes());
+            let _ =
+                log.write_all(text::redact(&String::from_utf8_lossy(&line), &secrets).as_bytes());
             line.clear();
         }
         let _ = copied.send(());
@@ -164,12 +197,14 @@ fn reap(leader: Pid, ending: &mut Option<Notice>) -> bool {
     loop {
         let notice = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
             Ok(WaitStatus::StillAlive) => return true,
-            Ok(WaitStatus::Exited(pid, status)) if pid == leader => {
-                Notice::Ended { status: Some(status), signal: None }
-            }
-            Ok(WaitStatus::Signaled(pid, signal, _)) if pid == leader => {
-                Notice::Ended { status: None, signal: Some(signal as i32) }
-            }
+            Ok(WaitStatus::Exited(pid, status)) if pid == leader => Notice::Ended {
+                status: Some(status),
+                signal: None,
+            },
+            Ok(WaitStatus::Signaled(pid, signal, _)) if pid == leader => Notice::Ended {
+                status: None,
+                signal: Some(signal as i32),
+            },
             Ok(_) | Err(Errno::EINTR) => continue,
             Err(_) => return false,
         };
@@ -178,26 +213,38 @@ fn reap(leader: Pid, ending: &mut Option<Notice>) -> bool {
 }
 
 fn signal_all(signal: Signal, spared: &[i32]) {
-    for pid in descendants(std::process::id() as i32).into_iter().filter(|pid| !spared.contains(pid)) {
+    for pid in descendants(std::process::id() as i32)
+        .into_iter()
+        .filter(|pid| !spared.contains(pid))
+    {
         let _ = kill(Pid::from_raw(pid), signal);
     }
 }
 
 fn run_stop_command(words: &[String]) {
-    let Some((program, arguments)) = words.split_first() else { return };
+    let Some((program, arguments)) = words.split_first() else {
+        return;
+    };
     let unblock = |command: &mut Command| {
         // SAFETY: a single system call, which is safe between fork and exec.
         unsafe { command.pre_exec(|| Ok(SigSet::empty().thread_set_mask()?)) };
         Ok(())
     };
     // It fails harmlessly if the server is already gone. If it hangs, it is killed with the rest.
-    if let Ok(handle) =
-        duct::cmd(program, arguments).stdin_null().stdout_null().stderr_null().before_spawn(unblock).unchecked().start()
+    if let Ok(handle) = duct::cmd(program, arguments)
+        .stdin_null()
+        .stdout_null()
+        .stderr_null()
+        .before_spawn(unblock)
+        .unchecked()
+        .start()
         && let Ok(None) = handle.wait_timeout(GRACE)
     {
         // A slow stop command gets more time, but the server's own processes do not.
         let own = handle.pids().into_iter().map(|pid| pid as i32);
-        let spared: Vec<i32> = own.flat_map(|pid| descendants(pid).into_iter().chain([pid])).collect();
+        let spared: Vec<i32> = own
+            .flat_map(|pid| descendants(pid).into_iter().chain([pid]))
+            .collect();
         signal_all(Signal::SIGKILL, &spared);
         let _ = handle.wait_timeout(STOP_COMMAND_TIME - GRACE);
     }

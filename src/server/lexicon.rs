@@ -40,7 +40,9 @@ impl Lexicon {
     }
 
     pub fn words(&self) -> Option<Vocabulary> {
-        self.words.get_or_init(|| Vocabulary::words(self.tokenizer.as_ref()?)).clone()
+        self.words
+            .get_or_init(|| Vocabulary::words(self.tokenizer.as_ref()?))
+            .clone()
     }
 
     pub fn count(&self, texts: &[&str]) -> Option<Vec<u32>> {
@@ -56,22 +58,36 @@ impl Lexicon {
                     .collect(),
             )
         });
-        batches.collect::<Option<Vec<Vec<u32>>>>().map(|counts| counts.concat())
+        batches
+            .collect::<Option<Vec<Vec<u32>>>>()
+            .map(|counts| counts.concat())
     }
 }
 
 /// Where a candidate's model is looked for. The simulator never needs the hub.
 pub fn model_files(sweep: &Sweep, candidate: &Candidate, online: bool) -> ModelFiles {
-    let mut env: Vec<(String, String)> = candidate.env.clone().into_iter().chain(sweep.secrets.variables()).collect();
-    env.extend(
-        candidate
-            .flags
-            .get("download-dir")
-            .map(|dir| ("HF_HUB_CACHE".to_owned(), sweep.dir.join(flags::word(dir)).display().to_string())),
-    );
+    let mut env: Vec<(String, String)> = candidate
+        .env
+        .clone()
+        .into_iter()
+        .chain(sweep.secrets.variables())
+        .collect();
+    env.extend(candidate.flags.get("download-dir").map(|dir| {
+        (
+            "HF_HUB_CACHE".to_owned(),
+            sweep.dir.join(flags::word(dir)).display().to_string(),
+        )
+    }));
     let simulated = matches!(sweep.target, Target::Simulate(_));
-    let hub = (online && !simulated && !std::path::Path::new(&candidate.model).is_dir()).then(hub_client).flatten();
-    ModelFiles { model: candidate.model.clone(), revision: candidate.flags.get("revision").map(flags::word), env, hub }
+    let hub = (online && !simulated && !std::path::Path::new(&candidate.model).is_dir())
+        .then(hub_client)
+        .flatten();
+    ModelFiles {
+        model: candidate.model.clone(),
+        revision: candidate.flags.get("revision").map(flags::word),
+        env,
+        hub,
+    }
 }
 
 /// The latest lexicons, by model and tokenizer.
@@ -79,7 +95,13 @@ pub fn model_files(sweep: &Sweep, candidate: &Candidate, online: bool) -> ModelF
 pub struct Lexicons(RefCell<HashMap<(String, String), Rc<Lexicon>>>);
 
 impl Lexicons {
-    pub async fn get(&self, sweep: &Sweep, candidate: &Candidate, spec: &WorkloadSpec, online: bool) -> Rc<Lexicon> {
+    pub async fn get(
+        &self,
+        sweep: &Sweep,
+        candidate: &Candidate,
+        spec: &WorkloadSpec,
+        online: bool,
+    ) -> Rc<Lexicon> {
         /// A tokenizer takes up to 100 MB, so a sweep over many models must not keep them all.
         const KEPT: usize = 2;
         let name = spec
@@ -91,8 +113,16 @@ impl Lexicons {
         if let Some(known) = self.0.borrow().get(&key) {
             return Rc::clone(known);
         }
-        let tokenizer = model_files(sweep, &Candidate { model: name, ..candidate.clone() }, online);
-        let lexicon = Rc::new(Lexicon::load(&model_files(sweep, candidate, online), &tokenizer).await);
+        let tokenizer = model_files(
+            sweep,
+            &Candidate {
+                model: name,
+                ..candidate.clone()
+            },
+            online,
+        );
+        let lexicon =
+            Rc::new(Lexicon::load(&model_files(sweep, candidate, online), &tokenizer).await);
         let mut known = self.0.borrow_mut();
         if known.len() >= KEPT {
             known.clear();

@@ -17,7 +17,8 @@ use super::session::Session;
 use super::{log, ports};
 use crate::config::{Endpoint, Sweep, Target};
 use crate::domain::{
-    Candidate, Fault, FaultKind, GpuUse, Measurement, Purpose, Server, ServerInfo, Stop, TrialPlan, Watch, flags, text,
+    Candidate, Fault, FaultKind, GpuUse, Measurement, Purpose, Server, ServerInfo, Stop, TrialPlan,
+    Watch, flags, text,
 };
 use crate::load::{Connection, count_warnings};
 use crate::workload::{Bodies, Workload};
@@ -54,7 +55,9 @@ async fn while_alive<T>(
     process: &mut Option<Process>,
     work: impl Future<Output = Result<T, Fault>>,
 ) -> Result<T, Fault> {
-    let Some(process) = process else { return work.await };
+    let Some(process) = process else {
+        return work.await;
+    };
     tokio::select! {
         outcome = work => outcome,
         ending = process.ended() => Err(Fault::new(FaultKind::Crash, ending.description)),
@@ -81,20 +84,48 @@ impl LiveServer {
     /// Returns the port, and the name that only this server has.
     async fn spawn(&mut self, candidate: &Candidate) -> std::io::Result<(u16, String)> {
         let sweep = &self.site.sweep;
-        let (port, id) = (ports::free_port()?, format!("{}-{:08x}", candidate.id, rand::random::<u32>()));
-        let gpus = self.lease.gpus.iter().map(|gpu| gpu.id.as_str()).collect::<Vec<_>>().join(",");
-        let placement = Placement { port: &port.to_string(), gpus: &gpus, id: &id };
-        let expand = |words: Vec<String>| words.iter().map(|word| sweep.secrets.expand(word)).collect::<Vec<_>>();
-        let stop_words =
-            if let Target::Command { stop_words, .. } = &sweep.target { stop_words.as_deref() } else { None };
+        let (port, id) = (
+            ports::free_port()?,
+            format!("{}-{:08x}", candidate.id, rand::random::<u32>()),
+        );
+        let gpus = self
+            .lease
+            .gpus
+            .iter()
+            .map(|gpu| gpu.id.as_str())
+            .collect::<Vec<_>>()
+            .join(",");
+        let placement = Placement {
+            port: &port.to_string(),
+            gpus: &gpus,
+            id: &id,
+        };
+        let expand = |words: Vec<String>| {
+            words
+                .iter()
+                .map(|word| sweep.secrets.expand(word))
+                .collect::<Vec<_>>()
+        };
+        let stop_words = if let Target::Command { stop_words, .. } = &sweep.target {
+            stop_words.as_deref()
+        } else {
+            None
+        };
         let orders = Orders {
-            words: expand(command::words(sweep, candidate, &placement, &std::env::current_exe()?.to_string_lossy())),
+            words: expand(command::words(
+                sweep,
+                candidate,
+                &placement,
+                &std::env::current_exe()?.to_string_lossy(),
+            )),
             stop_words: stop_words.map(|words| expand(command::fill(words, &placement))),
             log: std::path::absolute(&self.log)?,
             secrets: sweep.secrets.values(),
         };
-        let mut env =
-            vec![("VLLM_SERVER_DEV_MODE".to_owned(), "1".to_owned()), ("PYTHONUNBUFFERED".to_owned(), "1".to_owned())];
+        let mut env = vec![
+            ("VLLM_SERVER_DEV_MODE".to_owned(), "1".to_owned()),
+            ("PYTHONUNBUFFERED".to_owned(), "1".to_owned()),
+        ];
         env.extend(
             candidate
                 .env
@@ -109,47 +140,73 @@ impl LiveServer {
             ]);
         }
         // VLLM_PORT seeds a racy scan for internal ports, and a variable swept to null must not be inherited either.
-        let swept_away =
-            candidate.swept.iter().filter(|(_, value)| value.is_null()).filter_map(|(key, _)| key.strip_prefix("env."));
+        let swept_away = candidate
+            .swept
+            .iter()
+            .filter(|(_, value)| value.is_null())
+            .filter_map(|(key, _)| key.strip_prefix("env."));
         let unset: Vec<&str> = swept_away.chain(["VLLM_PORT"]).collect();
         self.log_start = self.log.metadata().map_or(0, |file| file.len());
-        let dir = if sweep.dir.is_dir() { &sweep.dir } else { std::path::Path::new(".") };
+        let dir = if sweep.dir.is_dir() {
+            &sweep.dir
+        } else {
+            std::path::Path::new(".")
+        };
         self.process = Some(Process::spawn(&orders, dir, &env, &unset).await?);
         Ok((port, id))
     }
 
     async fn start_process(&mut self, candidate: &Candidate) -> Result<(Control, Listed), Fault> {
-        let (port, id) =
-            self.spawn(candidate).await.map_err(|error| set_up(format!("cannot start the server: {error}")))?;
+        let (port, id) = self
+            .spawn(candidate)
+            .await
+            .map_err(|error| set_up(format!("cannot start the server: {error}")))?;
         let sweep = &self.site.sweep;
         let endpoint = Endpoint {
             url: format!("http://127.0.0.1:{port}"),
             api_key_env: Some("VLLM_API_KEY".to_owned()),
             ..Endpoint::default()
         };
-        let control = Connection::new(&endpoint, &sweep.secrets).and_then(Control::new).map_err(set_up)?;
-        let Some(process) = &mut self.process else { return Err(set_up("the server was not started")) };
+        let control = Connection::new(&endpoint, &sweep.secrets)
+            .and_then(Control::new)
+            .map_err(set_up)?;
+        let Some(process) = &mut self.process else {
+            return Err(set_up("the server was not started"));
+        };
         let models = tokio::select! {
             models = control.wait_for_models(sweep.startup_timeout_s) => models.map_err(|_| {
                 (format!("the server was not ready within {}; raise server.startup-timeout if it was still loading", text::duration(sweep.startup_timeout_s)), FaultKind::Refused)
             }),
             ending = process.ended() => Err((format!("the server did not start ({})", ending.description), if ending.killed { FaultKind::Crash } else { FaultKind::SetUp })),
         };
-        let models =
-            models.map_err(|(what, kind)| log::explain(&log::read_from(&self.log, self.log_start), &what, kind))?;
+        let models = models.map_err(|(what, kind)| {
+            log::explain(&log::read_from(&self.log, self.log_start), &what, kind)
+        })?;
 
         // A server in a container is not below our guardian, and is known by its name alone.
         let (ours, others) = ports::listeners(port, process.root());
         let named = models.iter().find(|model| model.id == id);
         match (named, ours, others) {
             (Some(model), 0, 0..=1) | (Some(model), 1.., 0) => Ok((control, model.clone())),
-            (Some(model), 0, _) if candidate.number("data-parallel-size") > Some(1) => Ok((control, model.clone())),
-            (None, 1.., 0) => control.choose_model(&candidate.model, &models).map(|model| (control, model)),
-            _ => Err(Fault::new(FaultKind::PortTaken, format!("another server answers on port {port}"))),
+            (Some(model), 0, _) if candidate.number("data-parallel-size") > Some(1) => {
+                Ok((control, model.clone()))
+            }
+            (None, 1.., 0) => control
+                .choose_model(&candidate.model, &models)
+                .map(|model| (control, model)),
+            _ => Err(Fault::new(
+                FaultKind::PortTaken,
+                format!("another server answers on port {port}"),
+            )),
         }
     }
 
-    async fn describe(&self, control: &Control, candidate: &Candidate, context: Option<u32>) -> ServerInfo {
+    async fn describe(
+        &self,
+        control: &Control,
+        candidate: &Candidate,
+        context: Option<u32>,
+    ) -> ServerInfo {
         let said = control.info().await;
         let ranks = candidate.number("data-parallel-size").unwrap_or(1);
         let flagged = |flag| u32::try_from(candidate.number(flag)?.checked_mul(ranks)?).ok();
@@ -158,23 +215,36 @@ impl LiveServer {
             max_seqs: said.max_seqs.or(flagged(flags::MAX_SEQS)),
             max_tokens: said.max_tokens.or(flagged(flags::MAX_TOKENS)),
             max_model_len: context,
-            kv_tokens: said.kv_tokens.or_else(|| log::kv_tokens(&log::read_from(&self.log, self.log_start))),
-            host: self.process.as_ref().and(std::env::var("SLURMD_NODENAME").ok()),
+            kv_tokens: said
+                .kv_tokens
+                .or_else(|| log::kv_tokens(&log::read_from(&self.log, self.log_start))),
+            host: self
+                .process
+                .as_ref()
+                .and(std::env::var("SLURMD_NODENAME").ok()),
             gpus: self.lease.gpus.iter().map(|gpu| gpu.id.clone()).collect(),
             gpu_model: first_gpu.and_then(|gpu| gpu.model.clone()),
-            driver: first_gpu.and_then(|gpu| gpu.model.as_ref()).and_then(|_| gpus::driver_version()),
+            driver: first_gpu
+                .and_then(|gpu| gpu.model.as_ref())
+                .and_then(|_| gpus::driver_version()),
             ..said
         }
     }
 
     /// Looks behind a fault, or behind failed requests, for a server that has died.
     async fn autopsy(&mut self, fault: Option<Fault>) -> Option<Fault> {
-        let hung = fault.as_ref().is_some_and(|fault| fault.kind == FaultKind::Hang);
-        let (Some(process), Some(session)) = (&mut self.process, &self.session) else { return fault };
+        let hung = fault
+            .as_ref()
+            .is_some_and(|fault| fault.kind == FaultKind::Hang);
+        let (Some(process), Some(session)) = (&mut self.process, &self.session) else {
+            return fault;
+        };
         // vLLM takes a moment to notice that its engine is gone.
         tokio::time::sleep(Duration::from_millis(if hung { 0 } else { 100 })).await;
         let dead = !hung
-            && (fault.as_ref().is_some_and(|fault| fault.kind == FaultKind::Crash)
+            && (fault
+                .as_ref()
+                .is_some_and(|fault| fault.kind == FaultKind::Crash)
                 || !session.control.is_alive().await);
         if !dead {
             return fault;
@@ -209,16 +279,26 @@ impl Server for LiveServer {
         let site = Rc::clone(&self.site);
         let sweep = &site.sweep;
         let reach = async {
-            let Target::Url(endpoint) = &sweep.target else { return self.start_process(candidate).await };
-            let control = Connection::new(endpoint, &sweep.secrets).and_then(Control::new).map_err(set_up)?;
-            let model =
-                control.choose_model(&candidate.model, &control.wait_for_models(sweep.startup_timeout_s).await?)?;
+            let Target::Url(endpoint) = &sweep.target else {
+                return self.start_process(candidate).await;
+            };
+            let control = Connection::new(endpoint, &sweep.secrets)
+                .and_then(Control::new)
+                .map_err(set_up)?;
+            let model = control.choose_model(
+                &candidate.model,
+                &control.wait_for_models(sweep.startup_timeout_s).await?,
+            )?;
             Ok((control, model))
         };
         let load_lexicons = async {
             let mut lexicons = Vec::new();
             for workload in &site.workloads {
-                lexicons.push(site.lexicons.get(sweep, candidate, &workload.spec, true).await);
+                lexicons.push(
+                    site.lexicons
+                        .get(sweep, candidate, &workload.spec, true)
+                        .await,
+                );
             }
             Ok(lexicons)
         };
@@ -226,52 +306,89 @@ impl Server for LiveServer {
         self.lexicons = lexicons;
         self.info = self.describe(&control, candidate, model.context).await;
         let may_reset = !matches!(&sweep.target, Target::Url(endpoint) if !endpoint.reset_cache);
-        self.session = Some(Session::new(control, model.id, sweep.stall_timeout_s, may_reset));
+        self.session = Some(Session::new(
+            control,
+            model.id,
+            sweep.stall_timeout_s,
+            may_reset,
+        ));
         self.monitor.sample(&self.lease.gpus);
         Ok(self.info.clone())
     }
 
     async fn probe(&mut self, index: usize) -> Result<(), Fault> {
-        let (site, lexicon) = (Rc::clone(&self.site), Rc::clone(self.lexicons.get(index).ok_or_else(not_started)?));
+        let (site, lexicon) = (
+            Rc::clone(&self.site),
+            Rc::clone(self.lexicons.get(index).ok_or_else(not_started)?),
+        );
         let workload = &site.workloads[index];
-        if let Some(misfit) = self.info.max_model_len.and_then(|context| workload.misfit(context)) {
+        if let Some(misfit) = self
+            .info
+            .max_model_len
+            .and_then(|context| workload.misfit(context))
+        {
             return Err(set_up(misfit));
         }
         let prefix = workload.primers().first().map(|primer| primer.prefix);
-        if let Some((prefix, block)) = prefix.zip(self.info.block_size).filter(|(prefix, block)| prefix < block) {
+        if let Some((prefix, block)) = prefix
+            .zip(self.info.block_size)
+            .filter(|(prefix, block)| prefix < block)
+        {
             self.warnings.push(format!("no cache hit is possible: the shared prefix of {prefix} tokens is shorter than the server's block of {block}"));
         }
-        if let Some(problem) = lexicon.problem.as_ref().filter(|_| !site.sweep.is_simulated() && !workload.has_text()) {
+        if let Some(problem) = lexicon
+            .problem
+            .as_ref()
+            .filter(|_| !site.sweep.is_simulated() && !workload.has_text())
+        {
             self.warnings.push(format!(
                 "prompts are made without the model's tokenizer ({problem}); set workload.tokenizer to use one"
             ));
         }
         let session = self.session.as_mut().ok_or_else(not_started)?;
         // A server of ours that has listed its models is ready, so a refusal then means that it has died.
-        let patience_s =
-            if self.process.is_some() { site.sweep.startup_timeout_s.min(30.0) } else { site.sweep.startup_timeout_s };
-        let bodies = while_alive(&mut self.process, session.probe(workload, &lexicon, patience_s)).await;
+        let patience_s = if self.process.is_some() {
+            site.sweep.startup_timeout_s.min(30.0)
+        } else {
+            site.sweep.startup_timeout_s
+        };
+        let bodies = while_alive(
+            &mut self.process,
+            session.probe(workload, &lexicon, patience_s),
+        )
+        .await;
         let bodies = self.examined(bodies).await?;
         self.bodies.insert(index, bodies);
         Ok(())
     }
 
     async fn reset(&mut self) -> Result<(), Fault> {
-        let sample = self.bodies.iter().next().map(|(index, bodies)| (&self.site.workloads[*index], &**bodies));
-        let outcome =
-            while_alive(&mut self.process, self.session.as_mut().ok_or_else(not_started)?.reset(sample)).await;
+        let sample = self
+            .bodies
+            .iter()
+            .next()
+            .map(|(index, bodies)| (&self.site.workloads[*index], &**bodies));
+        let outcome = while_alive(
+            &mut self.process,
+            self.session.as_mut().ok_or_else(not_started)?.reset(sample),
+        )
+        .await;
         self.examined(outcome).await
     }
 
     async fn run(&mut self, plan: &TrialPlan, watch: Watch<'_>) -> Result<Measurement, Fault> {
         let site = Rc::clone(&self.site);
-        let (workload, bodies) =
-            (&site.workloads[plan.workload], self.bodies.get(&plan.workload).ok_or_else(not_started)?);
-        let trial = self
-            .session
-            .as_mut()
-            .ok_or_else(not_started)?
-            .run(workload, bodies, plan, watch, || self.monitor.sample(&self.lease.gpus));
+        let (workload, bodies) = (
+            &site.workloads[plan.workload],
+            self.bodies.get(&plan.workload).ok_or_else(not_started)?,
+        );
+        let trial = self.session.as_mut().ok_or_else(not_started)?.run(
+            workload,
+            bodies,
+            plan,
+            watch,
+            || self.monitor.sample(&self.lease.gpus),
+        );
         let outcome = while_alive(&mut self.process, trial).await;
         let mut measurement = self.examined(outcome).await?;
         if measurement.failed > 0
@@ -281,17 +398,33 @@ impl Server for LiveServer {
         }
         measurement.counts.mean_power_w = self.monitor.take_mean_power_w();
         if matches!(plan.purpose, Purpose::Calibrate | Purpose::Decide) {
-            self.warnings.extend(count_warnings(&measurement, workload, &self.lexicons[plan.workload].name));
+            self.warnings.extend(count_warnings(
+                &measurement,
+                workload,
+                &self.lexicons[plan.workload].name,
+            ));
         }
         Ok(measurement)
     }
 
     async fn profile(&mut self, on: bool) -> Result<(), Fault> {
-        self.session.as_ref().ok_or_else(not_started)?.control.profile(on).await
+        self.session
+            .as_ref()
+            .ok_or_else(not_started)?
+            .control
+            .profile(on)
+            .await
     }
 
     fn take_warnings(&mut self) -> Vec<String> {
-        self.warnings.drain(..).chain(self.session.iter_mut().flat_map(|session| session.warnings.drain(..))).collect()
+        self.warnings
+            .drain(..)
+            .chain(
+                self.session
+                    .iter_mut()
+                    .flat_map(|session| session.warnings.drain(..)),
+            )
+            .collect()
     }
 
     async fn stop(&mut self) -> Option<GpuUse> {

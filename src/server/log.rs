@@ -39,31 +39,64 @@ const CAUSES: [(&[&str], FaultKind, &str); 14] = [
         "free the GPU, or lower gpu-memory-utilization",
     ),
     (
-        &["No available memory for the cache blocks", "To serve at least one request"],
+        &[
+            "No available memory for the cache blocks",
+            "To serve at least one request",
+        ],
         FaultKind::Refused,
         "give the KV cache more memory, or lower max-model-len",
     ),
-    (&["Error in memory profiling"], FaultKind::Crash, "another process changed its GPU memory during the start"),
-    (&["exceeds available Mamba cache"], FaultKind::Refused, "lower max-num-seqs"),
     (
-        &["must be greater than or equal to max_num_seqs", "is smaller than max_model_len"],
+        &["Error in memory profiling"],
+        FaultKind::Crash,
+        "another process changed its GPU memory during the start",
+    ),
+    (
+        &["exceeds available Mamba cache"],
+        FaultKind::Refused,
+        "lower max-num-seqs",
+    ),
+    (
+        &[
+            "must be greater than or equal to max_num_seqs",
+            "is smaller than max_model_len",
+        ],
         FaultKind::Refused,
         "raise max-num-batched-tokens",
     ),
-    (&["is greater than the derived max_model_len"], FaultKind::SetUp, "lower max-model-len"),
+    (
+        &["is greater than the derived max_model_len"],
+        FaultKind::SetUp,
+        "lower max-model-len",
+    ),
     (
         &["unrecognized arguments", "error: argument"],
         FaultKind::SetUp,
         "check the flag against `vllm serve --help=all`",
     ),
-    (&["gated repo", "GatedRepoError"], FaultKind::SetUp, "the model is gated: accept its licence and set HF_TOKEN"),
     (
-        &["Invalid repository ID or local directory", "is not a local folder"],
+        &["gated repo", "GatedRepoError"],
+        FaultKind::SetUp,
+        "the model is gated: accept its licence and set HF_TOKEN",
+    ),
+    (
+        &[
+            "Invalid repository ID or local directory",
+            "is not a local folder",
+        ],
         FaultKind::SetUp,
         "check the model's name",
     ),
-    (&["Address already in use"], FaultKind::PortTaken, "another port will be tried"),
-    (&["must be divisible by tensor parallel size"], FaultKind::Refused, "choose another tensor-parallel-size"),
+    (
+        &["Address already in use"],
+        FaultKind::PortTaken,
+        "another port will be tried",
+    ),
+    (
+        &["must be divisible by tensor parallel size"],
+        FaultKind::Refused,
+        "choose another tensor-parallel-size",
+    ),
     (
         &["is larger than the number of available GPUs"],
         FaultKind::Refused,
@@ -73,17 +106,23 @@ const CAUSES: [(&[&str], FaultKind, &str); 14] = [
 
 /// Colour codes, and the process and time that vLLM puts before a line.
 static DECORATION: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"\x1b\[[0-9;]*m|\(\w+ pid=\d+\) ?|(ERROR|CRITICAL) (\d\d-\d\d [\d:.]+ \[[^\]]*\] ?)?")
+    Regex::new(
+        r"\x1b\[[0-9;]*m|\(\w+ pid=\d+\) ?|(ERROR|CRITICAL) (\d\d-\d\d [\d:.]+ \[[^\]]*\] ?)?",
+    )
+    .expect("the pattern is valid")
+});
+static EXCEPTION: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"^\s*(Value error, |[\w.]*(Error|Exception|error): )")
         .expect("the pattern is valid")
 });
-static EXCEPTION: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"^\s*(Value error, |[\w.]*(Error|Exception|error): )").expect("the pattern is valid"));
 
 /// The log from `start`, which is where this server's part of it begins.
 pub fn read_from(path: &Path, start: u64) -> String {
     let mut bytes = Vec::new();
     let _ = File::open(path).and_then(|mut file| {
-        file.seek(SeekFrom::Start(start.max(file.metadata()?.len().saturating_sub(TAIL_BYTES))))?;
+        file.seek(SeekFrom::Start(
+            start.max(file.metadata()?.len().saturating_sub(TAIL_BYTES)),
+        ))?;
         file.take(TAIL_BYTES).read_to_end(&mut bytes)
     });
     String::from_utf8_lossy(&bytes).into_owned()
@@ -98,37 +137,72 @@ pub fn explain(log: &str, what: &str, otherwise: FaultKind) -> Fault {
         .map(|line| DECORATION.replace_all(line, "").into_owned())
         .collect();
     let known = CAUSES.iter().find_map(|(signs, kind, cure)| {
-        Some((lines.iter().rposition(|line| signs.iter().any(|sign| line.contains(sign)))?, *kind, format!("; {cure}")))
+        Some((
+            lines
+                .iter()
+                .rposition(|line| signs.iter().any(|sign| line.contains(sign)))?,
+            *kind,
+            format!("; {cure}"),
+        ))
     });
     let is_wrapper = |line: &str| {
-        ["Engine core initialization failed", "EngineDeadError", "validation error"]
-            .iter()
-            .any(|sign| line.contains(sign))
+        [
+            "Engine core initialization failed",
+            "EngineDeadError",
+            "validation error",
+        ]
+        .iter()
+        .any(|sign| line.contains(sign))
     };
-    let exception = || lines.iter().rposition(|line| EXCEPTION.is_match(line) && !is_wrapper(line));
-    let last_words =
-        || lines.iter().rposition(|line| !line.trim().is_empty()).filter(|_| otherwise == FaultKind::SetUp);
-    let Some((place, kind, cure)) =
-        known.or_else(|| exception().or_else(last_words).map(|place| (place, otherwise, String::new())))
-    else {
-        return Fault { log_excerpt: excerpt(&lines, lines.len()), ..Fault::new(otherwise, what) };
+    let exception = || {
+        lines
+            .iter()
+            .rposition(|line| EXCEPTION.is_match(line) && !is_wrapper(line))
+    };
+    let last_words = || {
+        lines
+            .iter()
+            .rposition(|line| !line.trim().is_empty())
+            .filter(|_| otherwise == FaultKind::SetUp)
+    };
+    let Some((place, kind, cure)) = known.or_else(|| {
+        exception()
+            .or_else(last_words)
+            .map(|place| (place, otherwise, String::new()))
+    }) else {
+        return Fault {
+            log_excerpt: excerpt(&lines, lines.len()),
+            ..Fault::new(otherwise, what)
+        };
     };
     Fault {
         kind,
-        message: format!("{what}: {}{cure}", text::excerpt(&lines[place], 300).trim_end_matches('.')),
+        message: format!(
+            "{what}: {}{cure}",
+            text::excerpt(&lines[place], 300).trim_end_matches('.')
+        ),
         log_excerpt: excerpt(&lines, place + 3),
     }
 }
 
 fn excerpt(lines: &[String], end: usize) -> Option<String> {
     let end = end.min(lines.len());
-    let shown: Vec<String> = lines[end.saturating_sub(14)..end].iter().map(|line| text::excerpt(line, 300)).collect();
+    let shown: Vec<String> = lines[end.saturating_sub(14)..end]
+        .iter()
+        .map(|line| text::excerpt(line, 300))
+        .collect();
     (!shown.is_empty()).then(|| shown.join("\n"))
 }
 
 /// The size of the KV cache, which older releases give only here.
 pub fn kv_tokens(log: &str) -> Option<u64> {
-    log.rsplit_once("KV cache size: ")?.1.split(' ').next()?.replace(',', "").parse().ok()
+    log.rsplit_once("KV cache size: ")?
+        .1
+        .split(' ')
+        .next()?
+        .replace(',', "")
+        .parse()
+        .ok()
 }
 
 #[cfg(test)]
@@ -142,13 +216,29 @@ mod tests {
             (APIServer pid=6) RuntimeError: Engine core initialization failed. See root cause above.\n";
         let fault = explain(log, "it exited", FaultKind::SetUp);
         assert_eq!(fault.kind, FaultKind::Refused);
-        assert!(fault.message.starts_with("it exited: ValueError: To serve at least"), "{}", fault.message);
-        let unknown = explain(&log.replace("To serve at least", "Odd"), "it exited", FaultKind::SetUp);
-        assert_eq!(unknown.message, "it exited: ValueError: Odd one request, more is needed");
+        assert!(
+            fault
+                .message
+                .starts_with("it exited: ValueError: To serve at least"),
+            "{}",
+            fault.message
+        );
+        let unknown = explain(
+            &log.replace("To serve at least", "Odd"),
+            "it exited",
+            FaultKind::SetUp,
+        );
+        assert_eq!(
+            unknown.message,
+            "it exited: ValueError: Odd one request, more is needed"
+        );
     }
 
     #[test]
     fn the_kv_size_has_commas() {
-        assert_eq!(kv_tokens("INFO CPU KV cache size: 262,144 tokens, Maximum concurrency"), Some(262_144));
+        assert_eq!(
+            kv_tokens("INFO CPU KV cache size: 262,144 tokens, Maximum concurrency"),
+            Some(262_144)
+        );
     }
 }

@@ -53,9 +53,8 @@ impl Lease {
         let (found, visible) = (gpus::discover(), visible_devices());
         // Where the scheduler hides the other GPUs, NVML numbers ours from 0 whatever the variable says.
         let gpus = match visible {
-            Some(visible) if visible.len() != found.len() => {
-                select(&found, &visible).unwrap_or_else(|_| visible.iter().map(|id| Gpu::on_trust(id)).collect())
-            }
+            Some(visible) if visible.len() != found.len() => select(&found, &visible)
+                .unwrap_or_else(|_| visible.iter().map(|id| Gpu::on_trust(id)).collect()),
             _ => found,
         };
         let mut lease = Lease::default();
@@ -67,7 +66,9 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         if let Some(mut taken) = self.taken.as_ref().map(|taken| taken.borrow_mut()) {
-            taken.gpus.retain(|id| self.gpus.iter().all(|gpu| gpu.id != *id));
+            taken
+                .gpus
+                .retain(|id| self.gpus.iter().all(|gpu| gpu.id != *id));
             taken.servers -= 1;
         }
     }
@@ -80,7 +81,9 @@ fn visible_devices() -> Option<Vec<String>> {
         listed
             .split(',')
             .map(str::trim)
-            .take_while(|name| name.parse::<u32>().is_ok() || name.starts_with("GPU-") || name.starts_with("MIG-"))
+            .take_while(|name| {
+                name.parse::<u32>().is_ok() || name.starts_with("GPU-") || name.starts_with("MIG-")
+            })
             .map(str::to_owned)
             .collect(),
     )
@@ -103,15 +106,33 @@ fn select(found: &[Gpu], names: &[String]) -> Result<Vec<Gpu>> {
 impl Pool {
     pub fn new(sweep: &Sweep) -> Result<Pool> {
         let real = matches!(sweep.target, Target::Command { .. });
-        let (found, visible) = if real { (gpus::discover(), visible_devices()) } else { (Vec::new(), None) };
-        let lock_dir = real.then(|| std::env::var_os("SERVETUNE_LOCK_DIR").map_or("/tmp".into(), PathBuf::from));
-        Pool::from_found(found, visible, sweep.gpus.as_deref(), sweep.parallel, lock_dir)
+        let (found, visible) = if real {
+            (gpus::discover(), visible_devices())
+        } else {
+            (Vec::new(), None)
+        };
+        let lock_dir = real
+            .then(|| std::env::var_os("SERVETUNE_LOCK_DIR").map_or("/tmp".into(), PathBuf::from));
+        Pool::from_found(
+            found,
+            visible,
+            sweep.gpus.as_deref(),
+            sweep.parallel,
+            lock_dir,
+        )
     }
 
     /// The GPUs that a sweep with no `server.gpus` would use, and the memory of each in bytes.
     pub fn survey() -> (usize, Option<u64>) {
-        Pool::from_found(gpus::discover(), visible_devices(), None, None, None)
-            .map_or((0, None), |pool| (pool.gpus.len(), pool.gpus.first().and_then(Gpu::memory_bytes)))
+        Pool::from_found(gpus::discover(), visible_devices(), None, None, None).map_or(
+            (0, None),
+            |pool| {
+                (
+                    pool.gpus.len(),
+                    pool.gpus.first().and_then(Gpu::memory_bytes),
+                )
+            },
+        )
     }
 
     fn from_found(
@@ -127,7 +148,11 @@ impl Pool {
             None if found.is_empty() => Vec::new(),
             None => visible.clone().unwrap_or(found),
         };
-        let hidden = gpus.iter().find(|gpu| visible.as_ref().is_some_and(|visible| !visible.contains(gpu)));
+        let hidden = gpus.iter().find(|gpu| {
+            visible
+                .as_ref()
+                .is_some_and(|visible| !visible.contains(gpu))
+        });
         ensure!(
             hidden.is_none(),
             "server.gpus lists GPU {}, which CUDA_VISIBLE_DEVICES hides; list only visible GPUs, by their index on the machine",
@@ -140,7 +165,10 @@ impl Pool {
             .rev()
             .max_by_key(|gpu| gpus.iter().filter(|other| other.model == gpu.model).count())
             .and_then(|gpu| gpu.model.clone());
-        let others: Vec<String> = gpus.extract_if(.., |gpu| gpu.model != commonest).map(|gpu| gpu.id).collect();
+        let others: Vec<String> = gpus
+            .extract_if(.., |gpu| gpu.model != commonest)
+            .map(|gpu| gpu.id)
+            .collect();
         let warning = commonest.filter(|_| !others.is_empty()).map(|model| {
             format!(
                 "only the {model} GPUs are used, and not GPU {}; set server.gpus to choose others",
@@ -162,32 +190,59 @@ impl Pool {
 
     /// How many servers of this many GPUs can run at once.
     pub fn slots(&self, gpus_each: u32) -> usize {
-        if self.gpus.is_empty() { 1 } else { self.most_servers.min(self.gpus.len() / gpus_each.max(1) as usize) }
+        if self.gpus.is_empty() {
+            1
+        } else {
+            self.most_servers
+                .min(self.gpus.len() / gpus_each.max(1) as usize)
+        }
     }
 
     pub fn has_room(&self, count: u32) -> bool {
         let taken = self.taken.borrow();
         taken.servers < self.most_servers
-            && (self.gpus.is_empty() || self.gpus.len() - taken.gpus.len() >= count as usize || self.slots(count) == 0)
+            && (self.gpus.is_empty()
+                || self.gpus.len() - taken.gpus.len() >= count as usize
+                || self.slots(count) == 0)
     }
 
     /// Makes the candidates that can never run here invalid.
     pub fn mark_misfits(&self, sweep: &mut Sweep) {
-        for candidate in sweep.candidates.iter_mut().filter(|candidate| candidate.invalid.is_none()) {
+        for candidate in sweep
+            .candidates
+            .iter_mut()
+            .filter(|candidate| candidate.invalid.is_none())
+        {
             candidate.invalid = self.misfit(candidate.gpus());
         }
     }
 
     fn misfit(&self, count: u32) -> Option<String> {
-        (self.slots(count) == 0).then(|| format!("it needs {count} GPUs, and the sweep has {}", self.gpus.len()))
+        (self.slots(count) == 0).then(|| {
+            format!(
+                "it needs {count} GPUs, and the sweep has {}",
+                self.gpus.len()
+            )
+        })
     }
 
     pub fn claim(&self, count: u32) -> Claim {
         if let Some(reason) = self.misfit(count) {
             return Claim::Impossible(reason);
         }
-        let (count, mut taken) = (if self.gpus.is_empty() { 0 } else { count as usize }, self.taken.borrow_mut());
-        let unclaimed: Vec<&Gpu> = self.gpus.iter().filter(|gpu| !taken.gpus.contains(&gpu.id)).collect();
+        let (count, mut taken) = (
+            if self.gpus.is_empty() {
+                0
+            } else {
+                count as usize
+            },
+            self.taken.borrow_mut(),
+        );
+        let unclaimed: Vec<&Gpu> = self
+            .gpus
+            .iter()
+            .filter(|gpu| !taken.gpus.contains(&gpu.id))
+            .collect();
         if taken.servers >= self.most_servers || unclaimed.len() < count {
             return Claim::Full;
         }
@@ -196,7 +251,10 @@ impl Pool {
             if gpus.len() == count {
                 break;
             }
-            match self.lock(gpu).and_then(|lock| gpu.occupant().map_or(Ok(lock), Err)) {
+            match self
+                .lock(gpu)
+                .and_then(|lock| gpu.occupant().map_or(Ok(lock), Err))
+            {
                 Ok(lock) => {
                     gpus.push(gpu.clone());
                     locks.extend(lock);
@@ -219,19 +277,33 @@ impl Pool {
 
     /// A starting server holds no memory for its first minute, so only a lock keeps a second servetune away.
     fn lock(&self, gpu: &Gpu) -> Result<Option<File>, String> {
-        let Some(dir) = &self.lock_dir else { return Ok(None) };
-        let path = dir.join(format!("servetune-gpu-{}.lock", gpu.uuid.as_ref().unwrap_or(&gpu.id).replace('/', "-")));
+        let Some(dir) = &self.lock_dir else {
+            return Ok(None);
+        };
+        let path = dir.join(format!(
+            "servetune-gpu-{}.lock",
+            gpu.uuid.as_ref().unwrap_or(&gpu.id).replace('/', "-")
+        ));
         // Another user's lock file can be locked, though not written.
-        let readable_by_all = |file: &File| drop(file.set_permissions(PermissionsExt::from_mode(0o644)));
+        let readable_by_all =
+            |file: &File| drop(file.set_permissions(PermissionsExt::from_mode(0o644)));
         let file = File::open(&path)
             .or_else(|_| File::create_new(&path).inspect(readable_by_all))
-            .map_err(|error| format!("cannot create {} ({error}); set SERVETUNE_LOCK_DIR", path.display()))?;
+            .map_err(|error| {
+                format!(
+                    "cannot create {} ({error}); set SERVETUNE_LOCK_DIR",
+                    path.display()
+                )
+            })?;
         match file.try_lock() {
             Ok(()) => Ok(Some(file)),
-            Err(TryLockError::WouldBlock) => Err(format!("GPU {} is in use by another servetune", gpu.id)),
-            Err(TryLockError::Error(error)) => {
-                Err(format!("cannot lock {} ({error}); set SERVETUNE_LOCK_DIR", path.display()))
+            Err(TryLockError::WouldBlock) => {
+                Err(format!("GPU {} is in use by another servetune", gpu.id))
             }
+            Err(TryLockError::Error(error)) => Err(format!(
+                "cannot lock {} ({error}); set SERVETUNE_LOCK_DIR",
+                path.display()
+            )),
         }
     }
 }
@@ -256,18 +328,39 @@ mod tests {
     #[test]
     fn only_visible_gpus_of_one_model_are_used() {
         let visible = Some(["0", "GPU-2a", "3"].map(String::from).to_vec());
-        let pool =
-            Pool::from_found(machine(&["T4", "H100", "H100", "H100"]), visible.clone(), None, None, None).unwrap();
+        let pool = Pool::from_found(
+            machine(&["T4", "H100", "H100", "H100"]),
+            visible.clone(),
+            None,
+            None,
+            None,
+        )
+        .unwrap();
         assert_eq!(ids(&pool), ["2", "3"]);
         assert!(pool.warning.unwrap().contains("not GPU 0"));
-        let hidden = Pool::from_found(machine(&["H100"; 4]), visible, Some(&["1".to_owned()]), None, None);
+        let hidden = Pool::from_found(
+            machine(&["H100"; 4]),
+            visible,
+            Some(&["1".to_owned()]),
+            None,
+            None,
+        );
         assert!(hidden.is_err_and(|error| error.to_string().contains("hides")));
     }
 
     #[test]
     fn without_nvml_there_is_one_slot_whatever_the_variable_says() {
-        let pool = Pool::from_found(Vec::new(), Some(vec!["0".to_owned(), "1".to_owned()]), None, None, None).unwrap();
-        let Claim::Granted(lease) = pool.claim(4) else { panic!("no slot") };
+        let pool = Pool::from_found(
+            Vec::new(),
+            Some(vec!["0".to_owned(), "1".to_owned()]),
+            None,
+            None,
+            None,
+        )
+        .unwrap();
+        let Claim::Granted(lease) = pool.claim(4) else {
+            panic!("no slot")
+        };
         assert!(!lease.sets_devices);
         assert!(matches!(pool.claim(1), Claim::Full));
     }

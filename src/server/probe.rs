@@ -8,7 +8,9 @@ use super::lexicon::Lexicon;
 use super::session::Session;
 use crate::domain::{Fault, FaultKind, Shape, text};
 use crate::load::Failure;
-use crate::workload::{Api, Bodies, COMMON_WORDS, Drawn, OPENER, PromptStyle, Vocabulary, Workload};
+use crate::workload::{
+    Api, Bodies, COMMON_WORDS, Drawn, OPENER, PromptStyle, Vocabulary, Workload,
+};
 
 /// Why a request outside a trial got no answer.
 pub(super) enum Unanswered {
@@ -37,21 +39,35 @@ impl Session {
                 tokio::time::sleep(Duration::from_millis(200)).await;
                 continue;
             }
-            let cure =
-                if let Failure::Status(status, _) = failure { format!("; {}", cure(status)) } else { String::new() };
+            let cure = if let Failure::Status(status, _) = failure {
+                format!("; {}", cure(status))
+            } else {
+                String::new()
+            };
             return Err(self.control.refusal(format!("POST {url}: {failure}{cure}")));
         }
     }
 
-    async fn find_style(&mut self, workload: &Workload, lexicon: &Lexicon) -> Result<Bodies, Unanswered> {
+    async fn find_style(
+        &mut self,
+        workload: &Workload,
+        lexicon: &Lexicon,
+    ) -> Result<Bodies, Unanswered> {
         let first = workload.draws(0, 0).next().ok_or(Unanswered::Stalled)?;
         let mut refused_ids = None;
         if workload.has_text() || workload.api() == Api::Completions {
-            let bodies = Bodies::new(workload, &self.model, &PromptStyle { vocabulary: lexicon.ids(), overhead: 0 });
+            let bodies = Bodies::new(
+                workload,
+                &self.model,
+                &PromptStyle {
+                    vocabulary: lexicon.ids(),
+                    overhead: 0,
+                },
+            );
             match self.ask(workload, &bodies, &first, None).await {
-                Err(Unanswered::Failed(failure @ (Failure::Status(400 | 422 | 500, _) | Failure::Stream(_))))
-                    if !workload.has_text() =>
-                {
+                Err(Unanswered::Failed(
+                    failure @ (Failure::Status(400 | 422 | 500, _) | Failure::Stream(_)),
+                )) if !workload.has_text() => {
                     refused_ids = Some(failure);
                 }
                 outcome => return outcome.map(|_| bodies),
@@ -59,7 +75,9 @@ impl Session {
         }
         let as_text = async {
             let bodies = self.text_bodies(workload, lexicon).await?;
-            self.ask(workload, &bodies, &first, None).await.map(|_| bodies)
+            self.ask(workload, &bodies, &first, None)
+                .await
+                .map(|_| bodies)
         };
         match (as_text.await, refused_ids) {
             (Ok(bodies), Some(failure)) => {
@@ -73,34 +91,79 @@ impl Session {
     }
 
     /// Finds words that are one token each on this server, and how many tokens it adds to them.
-    async fn text_bodies(&mut self, workload: &Workload, lexicon: &Lexicon) -> Result<Bodies, Unanswered> {
+    async fn text_bodies(
+        &mut self,
+        workload: &Workload,
+        lexicon: &Lexicon,
+    ) -> Result<Bodies, Unanswered> {
         let mut style = None;
         if let Some(vocabulary) = lexicon.words() {
-            style = self.overhead(workload, &vocabulary).await?.map(|overhead| PromptStyle { vocabulary, overhead });
+            style = self
+                .overhead(workload, &vocabulary)
+                .await?
+                .map(|overhead| PromptStyle {
+                    vocabulary,
+                    overhead,
+                });
         }
         let style = match style {
             Some(style) => style,
             None => {
                 let vocabulary = self.common_words().await;
                 let overhead = self.overhead(workload, &vocabulary).await?.unwrap_or(1);
-                PromptStyle { vocabulary, overhead }
+                PromptStyle {
+                    vocabulary,
+                    overhead,
+                }
             }
         };
-        if workload.budget().is_some_and(|budget| budget.input.0 <= style.overhead) {
+        if workload
+            .budget()
+            .is_some_and(|budget| budget.input.0 <= style.overhead)
+        {
             let added = text::count(style.overhead as usize, "token");
-            self.warn(format!("the server adds {added} to every prompt, so none can be as short as input-len asks"));
+            self.warn(format!(
+                "the server adds {added} to every prompt, so none can be as short as input-len asks"
+            ));
         }
         Ok(Bodies::new(workload, &self.model, &style))
     }
 
     /// From two prompts of different lengths. `None` if the server's count does not rise by one for each word.
-    async fn overhead(&mut self, workload: &Workload, vocabulary: &Vocabulary) -> Result<Option<u32>, Unanswered> {
-        let bodies = Bodies::new(workload, &self.model, &PromptStyle { vocabulary: vocabulary.clone(), overhead: 0 });
+    async fn overhead(
+        &mut self,
+        workload: &Workload,
+        vocabulary: &Vocabulary,
+    ) -> Result<Option<u32>, Unanswered> {
+        let bodies = Bodies::new(
+            workload,
+            &self.model,
+            &PromptStyle {
+                vocabulary: vocabulary.clone(),
+                overhead: 0,
+            },
+        );
         let mut extra = Vec::new();
         for words in [4, (workload.longest().0 / 2).clamp(5, 200)] {
-            let shape = Shape { input: words, output: workload.short_output(1), shared: 0 };
+            let shape = Shape {
+                input: words,
+                output: workload.short_output(1),
+                shared: 0,
+            };
             let counted = self
-                .ask(workload, &bodies, &Drawn { shape, unit_time: 0.0, prefix: 0, group: 0, row: None, pass: 0 }, None)
+                .ask(
+                    workload,
+                    &bodies,
+                    &Drawn {
+                        shape,
+                        unit_time: 0.0,
+                        prefix: 0,
+                        group: 0,
+                        row: None,
+                        pass: 0,
+                    },
+                    None,
+                )
                 .await?;
             // Without usage, only the opener is known to be added.
             extra.push(counted.map_or(Some(1), |counted| counted.checked_sub(words)));
@@ -111,10 +174,16 @@ impl Session {
     /// Everyday words, less those that the server's tokenizer splits.
     async fn common_words(&self) -> Vocabulary {
         let words: Vec<&str> = COMMON_WORDS.split_whitespace().collect();
-        let texts: Vec<String> =
-            std::iter::once(OPENER.to_owned()).chain(words.iter().map(|word| format!("{OPENER} {word}"))).collect();
-        let counts =
-            self.control.count_tokens(&self.model, &texts.iter().map(String::as_str).collect::<Vec<_>>()).await;
+        let texts: Vec<String> = std::iter::once(OPENER.to_owned())
+            .chain(words.iter().map(|word| format!("{OPENER} {word}")))
+            .collect();
+        let counts = self
+            .control
+            .count_tokens(
+                &self.model,
+                &texts.iter().map(String::as_str).collect::<Vec<_>>(),
+            )
+            .await;
         let whole = counts.map(|counts| {
             words
                 .iter()
@@ -124,14 +193,22 @@ impl Session {
                 .collect::<Vec<_>>()
         });
         Vocabulary::Words(
-            whole.filter(|whole| whole.len() >= 8).unwrap_or(words).into_iter().map(str::to_owned).collect(),
+            whole
+                .filter(|whole| whole.len() >= 8)
+                .unwrap_or(words)
+                .into_iter()
+                .map(str::to_owned)
+                .collect(),
         )
     }
 
     pub(super) fn stalled(&self) -> Fault {
         Fault::new(
             FaultKind::Hang,
-            format!("the server hung: no token came for {}", text::duration(self.stall_timeout_s)),
+            format!(
+                "the server hung: no token came for {}",
+                text::duration(self.stall_timeout_s)
+            ),
         )
     }
 }

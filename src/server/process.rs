@@ -38,7 +38,11 @@ impl Process {
     ) -> std::io::Result<Process> {
         // This path holds even if the binary is replaced during the night.
         let mut command = Command::new("/proc/self/exe");
-        command.arg0("server-guardian").arg("guard").current_dir(dir).process_group(0);
+        command
+            .arg0("server-guardian")
+            .arg("guard")
+            .current_dir(dir)
+            .process_group(0);
         for name in unset {
             command.env_remove(name);
         }
@@ -48,11 +52,24 @@ impl Process {
             .stdout(Stdio::piped())
             .stderr(Stdio::null())
             .spawn()?;
-        let (mut stdin, stdout) =
-            guardian.stdin.take().zip(guardian.stdout.take()).ok_or(std::io::ErrorKind::BrokenPipe)?;
-        stdin.write_all(format!("{}\n", serde_json::to_string(orders)?).as_bytes()).await?;
+        let (mut stdin, stdout) = guardian
+            .stdin
+            .take()
+            .zip(guardian.stdout.take())
+            .ok_or(std::io::ErrorKind::BrokenPipe)?;
+        stdin
+            .write_all(format!("{}\n", serde_json::to_string(orders)?).as_bytes())
+            .await?;
         let (notices, may_detach) = (BufReader::new(stdout).lines(), orders.stop_words.is_some());
-        Ok(Process { guardian, orders: stdin, notices, leader: None, may_detach, ending: None, survivors: Vec::new() })
+        Ok(Process {
+            guardian,
+            orders: stdin,
+            notices,
+            leader: None,
+            may_detach,
+            ending: None,
+            survivors: Vec::new(),
+        })
     }
 
     /// The guardian, below which every process of the server lies.
@@ -74,20 +91,36 @@ impl Process {
                 }
                 Ok(Notice::NotStarted(reason)) => (reason, false),
                 // vLLM exits with 0 when it is told to, and when its engine dies.
-                Ok(Notice::Ended { status: Some(status), .. }) => {
-                    (format!("it exited with status {status}"), status > 128 || (status == 0 && !self.may_detach))
-                }
-                Ok(Notice::Ended { signal, .. }) => (format!("it was killed by signal {}", signal.unwrap_or(0)), true),
+                Ok(Notice::Ended {
+                    status: Some(status),
+                    ..
+                }) => (
+                    format!("it exited with status {status}"),
+                    status > 128 || (status == 0 && !self.may_detach),
+                ),
+                Ok(Notice::Ended { signal, .. }) => (
+                    format!("it was killed by signal {}", signal.unwrap_or(0)),
+                    true,
+                ),
                 Err(_) => continue,
             };
-            (self.ending, self.leader) = (Some(Ending { description, killed }), None);
+            (self.ending, self.leader) = (
+                Some(Ending {
+                    description,
+                    killed,
+                }),
+                None,
+            );
         }
         // If the guardian was killed first, the process group is the best that is left.
         if let Some(leader) = self.leader.take() {
             let _ = killpg(leader, Signal::SIGKILL);
         }
         self.ending
-            .get_or_insert_with(|| Ending { description: "its guardian was killed".to_owned(), killed: true })
+            .get_or_insert_with(|| Ending {
+                description: "its guardian was killed".to_owned(),
+                killed: true,
+            })
             .clone()
     }
 

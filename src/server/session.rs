@@ -9,7 +9,9 @@ use tokio::time::{Instant, sleep};
 
 use super::control::Control;
 use super::probe::Unanswered;
-use crate::domain::{Fault, FaultKind, Load, Measurement, ServerCounts, TrialPlan, Watch, mix, text};
+use crate::domain::{
+    Fault, FaultKind, Load, Measurement, ServerCounts, TrialPlan, Watch, mix, text,
+};
 use crate::load::{self, Breakdown, LoadRun, Pace};
 use crate::workload::{Bodies, Drawn, Workload};
 
@@ -49,7 +51,8 @@ impl Session {
     }
 
     pub(super) fn warn(&mut self, text: String) {
-        self.warnings.push(text::redact(&text, &self.control.connection.secrets));
+        self.warnings
+            .push(text::redact(&text, &self.control.connection.secrets));
     }
 
     /// Call after a load run, so that no later prompt repeats one of its `sent`.
@@ -73,7 +76,10 @@ impl Session {
     ) -> Result<Option<u32>, Unanswered> {
         let serial = self.take_serials(1);
         let (trial, serial) = keys.unwrap_or((mix(serial, 0), serial));
-        let (url, last_token) = (self.control.connection.generation_url(workload.api()), Cell::new(Instant::now()));
+        let (url, last_token) = (
+            self.control.connection.generation_url(workload.api()),
+            Cell::new(Instant::now()),
+        );
         let stalled = async {
             while last_token.get().elapsed().as_secs_f64() < self.stall_timeout_s {
                 sleep(Duration::from_millis(100)).await;
@@ -92,7 +98,9 @@ impl Session {
             if busy < least {
                 (least, last_fall) = (busy, Instant::now());
             }
-            let usual = *self.foreign_load.get_or_insert(if self.cancelled { 0.0 } else { busy });
+            let usual = *self
+                .foreign_load
+                .get_or_insert(if self.cancelled { 0.0 } else { busy });
             if busy <= 1.5 * usual
                 || last_fall.elapsed().as_secs_f64() > self.stall_timeout_s.min(10.0)
                 || began.elapsed().as_secs() > 600
@@ -118,9 +126,14 @@ impl Session {
         let trouble = match self.call_reset().await? {
             Ok(Some(true)) => None,
             Ok(Some(false)) => Some("it stayed busy".to_owned()),
-            Err(status) => Some(format!("it answered {status}; is VLLM_SERVER_DEV_MODE=1 passed to it?")),
+            Err(status) => Some(format!(
+                "it answered {status}; is VLLM_SERVER_DEV_MODE=1 passed to it?"
+            )),
             Ok(None) if std::mem::replace(&mut self.reset_checked, true) => None,
-            Ok(None) => self.reset_is_ignored(sample).await?.then(|| "a prompt was still cached afterwards".to_owned()),
+            Ok(None) => self
+                .reset_is_ignored(sample)
+                .await?
+                .then(|| "a prompt was still cached afterwards".to_owned()),
         };
         if let Some(trouble) = trouble {
             self.warn(format!(
@@ -135,13 +148,23 @@ impl Session {
         for attempt in 1..=4 {
             match self
                 .control
-                .call(Method::POST, "/reset_prefix_cache", None, Duration::from_secs_f64(self.stall_timeout_s))
+                .call(
+                    Method::POST,
+                    "/reset_prefix_cache",
+                    None,
+                    Duration::from_secs_f64(self.stall_timeout_s),
+                )
                 .await
             {
                 Ok(reply) if reply.status >= 300 => return Ok(Err(reply.status)),
-                Ok(reply) if reply.json()["success"] != false => return Ok(Ok(reply.json()["success"].as_bool())),
+                Ok(reply) if reply.json()["success"] != false => {
+                    return Ok(Ok(reply.json()["success"].as_bool()));
+                }
                 Err(error) if error.is_timeout() => {
-                    return Err(Fault::new(FaultKind::Hang, "the server hung: it did not answer a cache reset"));
+                    return Err(Fault::new(
+                        FaultKind::Hang,
+                        "the server hung: it did not answer a cache reset",
+                    ));
                 }
                 Err(error) if attempt > 1 => {
                     return Err(Fault::new(
@@ -156,7 +179,10 @@ impl Session {
     }
 
     /// Older releases answer an empty 200 whatever happened, so a prompt is sent on both sides of a reset.
-    async fn reset_is_ignored(&mut self, sample: Option<(&Workload, &Bodies)>) -> Result<bool, Fault> {
+    async fn reset_is_ignored(
+        &mut self,
+        sample: Option<(&Workload, &Bodies)>,
+    ) -> Result<bool, Fault> {
         let Some(((workload, bodies), mut canary)) =
             sample.and_then(|sample| Some((sample, sample.0.draws(0, 0).next()?)))
         else {
@@ -166,12 +192,23 @@ impl Session {
         let key = self.take_serials(1);
         let mut hits = Vec::new();
         for _ in 0..2 {
-            if self.control.gauges().await.and_then(|gauges| gauges.cache_hits()).is_none() {
+            if self
+                .control
+                .gauges()
+                .await
+                .and_then(|gauges| gauges.cache_hits())
+                .is_none()
+            {
                 return Ok(false);
             }
             let _ = self.ask(workload, bodies, &canary, Some((key, key))).await;
             let _ = self.call_reset().await?;
-            hits.push(self.control.gauges().await.and_then(|gauges| gauges.cache_hits()));
+            hits.push(
+                self.control
+                    .gauges()
+                    .await
+                    .and_then(|gauges| gauges.cache_hits()),
+            );
         }
         Ok(hits[1] > hits[0])
     }
@@ -188,7 +225,10 @@ impl Session {
         for primer in workload.primers() {
             let serial = self.take_serials(1);
             // A primer that fails is not the place to give up: the trial will show why.
-            if let Err(Unanswered::Stalled) = self.ask(workload, bodies, &primer, Some((trial_key, serial))).await {
+            if let Err(Unanswered::Stalled) = self
+                .ask(workload, bodies, &primer, Some((trial_key, serial)))
+                .await
+            {
                 return Err(self.stalled());
             }
         }
@@ -224,7 +264,9 @@ impl Session {
         };
         let run = LoadRun {
             ramp_s: plan.ramp_s,
-            ..self.primed_run(workload, bodies, Box::new(workload.trial_draws(plan)), pace).await?
+            ..self
+                .primed_run(workload, bodies, Box::new(workload.trial_draws(plan)), pace)
+                .await?
         };
         let (before, mut counts) = (self.control.gauges().await, ServerCounts::default());
         let sampling = async {
@@ -234,7 +276,10 @@ impl Session {
                 pause = SAMPLE_EVERY.min(pause * 3 / 2);
                 on_sample();
                 if before.is_some() {
-                    self.control.gauges().await.inspect(|gauges| gauges.note_peaks(&mut counts));
+                    self.control
+                        .gauges()
+                        .await
+                        .inspect(|gauges| gauges.note_peaks(&mut counts));
                 }
             }
         };

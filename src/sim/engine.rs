@@ -34,7 +34,11 @@ impl Engine {
             frozen: false,
             received: 0,
         };
-        let engine = Arc::new(Engine { options, state: Mutex::new(state), work: Condvar::new() });
+        let engine = Arc::new(Engine {
+            options,
+            state: Mutex::new(state),
+            work: Condvar::new(),
+        });
         let stepping = Arc::clone(&engine);
         std::thread::spawn(move || stepping.run());
         engine
@@ -45,17 +49,22 @@ impl Engine {
     }
 
     pub fn submit(&self, prompt: &[u32], salt: u64, max_output: u32) -> UnboundedReceiver<u32> {
-        let blocks =
-            prompt.chunks_exact(self.options.limits.block_size as usize).filter(|_| self.options.prefix_caching);
+        let blocks = prompt
+            .chunks_exact(self.options.limits.block_size as usize)
+            .filter(|_| self.options.prefix_caching);
         let hashes = blocks.scan(salt, |hash, block| {
-            *hash = block.iter().fold(*hash, |hash, token| mix(hash, (*token).into()));
+            *hash = block
+                .iter()
+                .fold(*hash, |hash, token| mix(hash, (*token).into()));
             Some(*hash)
         });
         let (hashes, (sender, receiver)) = (hashes.collect(), unbounded_channel());
         let mut state = self.state();
         state.received += 1;
         if !state.dead {
-            state.scheduler.add(sender, prompt.len() as u32, max_output, hashes);
+            state
+                .scheduler
+                .add(sender, prompt.len() as u32, max_output, hashes);
             self.work.notify_one();
         }
         receiver
@@ -67,7 +76,10 @@ impl Engine {
         loop {
             state.scheduler.abort(UnboundedSender::is_closed);
             if state.scheduler.is_idle() {
-                state = self.work.wait(state).unwrap_or_else(PoisonError::into_inner);
+                state = self
+                    .work
+                    .wait(state)
+                    .unwrap_or_else(PoisonError::into_inner);
                 step_end = Instant::now();
                 continue;
             } else if self.breaks_down(&mut state) {
@@ -101,10 +113,18 @@ impl Engine {
 
     fn breaks_down(&self, state: &mut State) -> bool {
         let options = &self.options;
-        let first_time = || options.fault_once.as_ref().is_none_or(|path| std::fs::File::create_new(path).is_ok());
-        let due = |after: Option<u64>| after.is_some_and(|count| state.received > count) && first_time();
+        let first_time = || {
+            options
+                .fault_once
+                .as_ref()
+                .is_none_or(|path| std::fs::File::create_new(path).is_ok())
+        };
+        let due =
+            |after: Option<u64>| after.is_some_and(|count| state.received > count) && first_time();
         if options.oom_under_load && state.scheduler.running() >= OOM_RUNNING {
-            eprintln!("ERROR torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 512.00 MiB.");
+            eprintln!(
+                "ERROR torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 512.00 MiB."
+            );
             state.dead = true;
         } else if due(options.crash_after) {
             eprintln!("ERROR RuntimeError: CUDA error: an illegal memory access was encountered");

@@ -9,8 +9,7 @@ use crate::domain::{EngineLimits, flags};
 
 /// The flags of `vllm serve`. Those that the simulator does not model are accepted and have no effect.
 const VLLM_FLAGS: &str = include_str!("vllm-flags.txt");
-const OWN_FLAGS: &str =
-    "sim-profile sim-speed sim-start-time sim-version sim-crash-after sim-hang-after sim-oom-above sim-fault-once";
+const OWN_FLAGS: &str = "sim-profile sim-speed sim-start-time sim-version sim-crash-after sim-hang-after sim-oom-above sim-fault-once";
 
 /// Why the server does not start, and the status with which vLLM would exit.
 pub struct Refusal(pub i32, pub String);
@@ -48,13 +47,16 @@ struct Given(HashMap<String, Vec<String>>);
 
 impl Given {
     fn parse(words: &[String]) -> Result<Given, Refusal> {
-        let unrecognized = |word: &str| Refusal(2, format!("vllm: error: unrecognized arguments: {word}"));
+        let unrecognized =
+            |word: &str| Refusal(2, format!("vllm: error: unrecognized arguments: {word}"));
         let mut given = Given(HashMap::new());
         for (typed, values) in flags::split_words(words).map_err(|word| unrecognized(&word))? {
             let name = flags::canonical_name(&typed);
             let (name, values) = name
                 .strip_prefix("no-")
-                .map_or((name.clone(), values), |name| (name.to_owned(), vec!["false".to_owned()]));
+                .map_or((name.clone(), values), |name| {
+                    (name.to_owned(), vec!["false".to_owned()])
+                });
             let known = VLLM_FLAGS
                 .split_whitespace()
                 .chain(OWN_FLAGS.split(' '))
@@ -78,10 +80,24 @@ impl Given {
     }
 
     fn read<T>(&self, name: &str, read: impl Fn(&str) -> Option<T>) -> Result<Option<T>, Refusal> {
-        let Some(values) = self.0.get(name) else { return Ok(None) };
-        let invalid =
-            || Refusal(2, format!("vllm serve: error: argument --{name}: invalid value: '{}'", values.join(" ")));
-        values.first().filter(|_| values.len() == 1).and_then(|value| read(value)).map(Some).ok_or_else(invalid)
+        let Some(values) = self.0.get(name) else {
+            return Ok(None);
+        };
+        let invalid = || {
+            Refusal(
+                2,
+                format!(
+                    "vllm serve: error: argument --{name}: invalid value: '{}'",
+                    values.join(" ")
+                ),
+            )
+        };
+        values
+            .first()
+            .filter(|_| values.len() == 1)
+            .and_then(|value| read(value))
+            .map(Some)
+            .ok_or_else(invalid)
     }
 
     fn value<T: FromStr>(&self, name: &str) -> Result<Option<T>, Refusal> {
@@ -89,15 +105,26 @@ impl Given {
     }
 
     fn size(&self, name: &str) -> Result<Option<u32>, Refusal> {
-        self.read(name, |value| u32::try_from(flags::size(value)?).ok().filter(|size| *size > 0))
+        self.read(name, |value| {
+            u32::try_from(flags::size(value)?)
+                .ok()
+                .filter(|size| *size > 0)
+        })
     }
 
     fn share(&self, name: &str) -> Result<Option<f64>, Refusal> {
-        self.read(name, |value| value.parse().ok().filter(|share: &f64| *share >= 0.0 && *share <= 1e6))
+        self.read(name, |value| {
+            value
+                .parse()
+                .ok()
+                .filter(|share: &f64| *share >= 0.0 && *share <= 1e6)
+        })
     }
 
     fn switch(&self, name: &str, default: bool) -> bool {
-        self.0.get(name).map_or(default, |values| values.first().is_none_or(|value| value != "false"))
+        self.0.get(name).map_or(default, |values| {
+            values.first().is_none_or(|value| value != "false")
+        })
     }
 }
 
@@ -105,10 +132,16 @@ impl Options {
     /// `words` follow `serve`.
     pub fn parse(words: &[String]) -> Result<Options, Refusal> {
         // Flags of the simulator's own may stand before the model, as the end of a sweep's `command`.
-        let own =
-            words.chunks(2).take_while(|pair| pair[0].starts_with("--sim-") && !pair[0].contains('=')).count() * 2;
+        let own = words
+            .chunks(2)
+            .take_while(|pair| pair[0].starts_with("--sim-") && !pair[0].contains('='))
+            .count()
+            * 2;
         let mut words = words.to_vec();
-        let positional = words.get(own).is_some_and(|word| !word.starts_with('-')).then(|| words.remove(own));
+        let positional = words
+            .get(own)
+            .is_some_and(|word| !word.starts_with('-'))
+            .then(|| words.remove(own));
         let given = Given::parse(&words)?;
         let model = positional
             .or(given.value("model")?)
@@ -117,11 +150,22 @@ impl Options {
 
         let base = Profile::named(&given.value("sim-profile")?.unwrap_or("h100-8b".to_owned()))
             .map_err(|error| Refusal(2, error.to_string()))?;
-        let auto_context = given.0.get(flags::MAX_LEN).is_some_and(|values| values == &["auto"] || values == &["-1"]);
-        let context = if auto_context { None } else { given.size(flags::MAX_LEN)? }.unwrap_or(base.context);
+        let auto_context = given
+            .0
+            .get(flags::MAX_LEN)
+            .is_some_and(|values| values == &["auto"] || values == &["-1"]);
+        let context = if auto_context {
+            None
+        } else {
+            given.size(flags::MAX_LEN)?
+        }
+        .unwrap_or(base.context);
         let (profile, limits) = machine(&given, base, context)?;
         let chunked_prefill = given.switch("enable-chunked-prefill", true);
-        let kv_tokens = limits.kv_tokens.unwrap_or(0).saturating_sub(2 * u64::from(limits.block_size));
+        let kv_tokens = limits
+            .kv_tokens
+            .unwrap_or(0)
+            .saturating_sub(2 * u64::from(limits.block_size));
         if context > base.context {
             return Err(invalid(format!(
                 "User-specified max_model_len ({context}) is greater than the derived max_model_len ({})",
@@ -162,7 +206,11 @@ impl Options {
             model,
             host: given.value("host")?.unwrap_or("127.0.0.1".to_owned()),
             port: given.value("port")?.unwrap_or(8000),
-            api_keys: given.0.get("api-key").cloned().unwrap_or_else(|| variable("VLLM_API_KEY").into_iter().collect()),
+            api_keys: given
+                .0
+                .get("api-key")
+                .cloned()
+                .unwrap_or_else(|| variable("VLLM_API_KEY").into_iter().collect()),
             dev_mode: variable("VLLM_SERVER_DEV_MODE").is_some_and(|value| value != "0"),
             version: given
                 .value("sim-version")?
@@ -177,11 +225,15 @@ impl Options {
             has_metrics: !given.switch("disable-log-stats", false),
             stream_interval: given.size("stream-interval")?.unwrap_or(1),
             max_queued: given.value("max-num-queued-reqs")?,
-            profiler_dir: profiler.or(variable("VLLM_TORCH_PROFILER_DIR")).map(PathBuf::from),
+            profiler_dir: profiler
+                .or(variable("VLLM_TORCH_PROFILER_DIR"))
+                .map(PathBuf::from),
             start_s: given.share("sim-start-time")?.unwrap_or(0.0),
             crash_after: given.value("sim-crash-after")?,
             hang_after: given.value("sim-hang-after")?,
-            oom_under_load: given.share("sim-oom-above")?.is_some_and(|highest| utilization > highest),
+            oom_under_load: given
+                .share("sim-oom-above")?
+                .is_some_and(|highest| utilization > highest),
             fault_once: given.value("sim-fault-once")?,
         })
     }
@@ -189,34 +241,71 @@ impl Options {
 
 /// The flags' effects on speed and room. Apart from the scheduler's limits these are plausible guesses, not measurements.
 fn machine(given: &Given, base: Profile, context: u32) -> Result<(Profile, EngineLimits), Refusal> {
-    let tensor_split = given.size("tensor-parallel-size")?.map_or(1.0, |size| f64::from(size) / f64::from(base.gpus));
-    let (stages, replicas) =
-        (given.size("pipeline-parallel-size")?.unwrap_or(1), given.size("data-parallel-size")?.unwrap_or(1));
-    let packing =
-        if given.value::<String>("kv-cache-dtype")?.is_some_and(|dtype| dtype.starts_with("fp8")) { 2.0 } else { 1.0 };
+    let tensor_split = given
+        .size("tensor-parallel-size")?
+        .map_or(1.0, |size| f64::from(size) / f64::from(base.gpus));
+    let (stages, replicas) = (
+        given.size("pipeline-parallel-size")?.unwrap_or(1),
+        given.size("data-parallel-size")?.unwrap_or(1),
+    );
+    let packing = if given
+        .value::<String>("kv-cache-dtype")?
+        .is_some_and(|dtype| dtype.starts_with("fp8"))
+    {
+        2.0
+    } else {
+        1.0
+    };
     let speed = given.share("sim-speed")?.unwrap_or(1.0).max(1e-3) * tensor_split.powf(0.7);
     let [step, prefill, decode, read] = base.step_ms.map(|ms| ms / speed);
-    let launch = if given.switch("enforce-eager", false) { 1.6 } else { 1.0 };
+    let launch = if given.switch("enforce-eager", false) {
+        1.6
+    } else {
+        1.0
+    };
     let shared = f64::from(replicas) * f64::from(stages).sqrt();
-    let profile =
-        Profile { step_ms: [step * launch, prefill / shared, decode / shared, read / shared / packing], ..base };
+    let profile = Profile {
+        step_ms: [
+            step * launch,
+            prefill / shared,
+            decode / shared,
+            read / shared / packing,
+        ],
+        ..base
+    };
 
     let block_size = given.size("block-size")?.unwrap_or(64);
     // Weights and activations take about a quarter of the memory.
-    let room = (given.share(flags::MEMORY)?.unwrap_or(0.9) * tensor_split * f64::from(stages) - 0.25).max(0.0) / 0.65;
-    let by_bytes =
-        given.read("kv-cache-memory-bytes", flags::size)?.map(|bytes| (bytes / base.kv_bytes_per_token) as f64);
-    let by_blocks = given.size("num-gpu-blocks-override")?.map(|blocks| f64::from(blocks) * f64::from(block_size));
-    let kv_tokens =
-        by_blocks.unwrap_or(by_bytes.unwrap_or(base.kv_tokens as f64 * room) * packing) * f64::from(replicas);
+    let room = (given.share(flags::MEMORY)?.unwrap_or(0.9) * tensor_split * f64::from(stages)
+        - 0.25)
+        .max(0.0)
+        / 0.65;
+    let by_bytes = given
+        .read("kv-cache-memory-bytes", flags::size)?
+        .map(|bytes| (bytes / base.kv_bytes_per_token) as f64);
+    let by_blocks = given
+        .size("num-gpu-blocks-override")?
+        .map(|blocks| f64::from(blocks) * f64::from(block_size));
+    let kv_tokens = by_blocks.unwrap_or(by_bytes.unwrap_or(base.kv_tokens as f64 * room) * packing)
+        * f64::from(replicas);
 
     let (seqs, tokens) = (
-        given.read(flags::MAX_SEQS, |value| value.parse().ok().filter(|seqs: &u32| *seqs > 0))?,
+        given.read(flags::MAX_SEQS, |value| {
+            value.parse().ok().filter(|seqs: &u32| *seqs > 0)
+        })?,
         given.size(flags::MAX_TOKENS)?,
     );
-    let max_tokens = tokens.unwrap_or(8192.max(seqs.unwrap_or(0)).min(seqs.unwrap_or(1024).saturating_mul(context)));
-    let max_seqs = given.size("max-num-active-seqs")?.or(seqs).unwrap_or(max_tokens.min(1024));
-    let max_tokens = given.size("max-num-scheduled-tokens")?.unwrap_or(max_tokens);
+    let max_tokens = tokens.unwrap_or(
+        8192.max(seqs.unwrap_or(0))
+            .min(seqs.unwrap_or(1024).saturating_mul(context)),
+    );
+    let max_seqs = given
+        .size("max-num-active-seqs")?
+        .or(seqs)
+        .unwrap_or(max_tokens.min(1024));
+    let max_tokens = given
+        .size("max-num-scheduled-tokens")?
+        .unwrap_or(max_tokens);
     let limits = EngineLimits {
         max_seqs: max_seqs.saturating_mul(replicas),
         max_tokens: max_tokens.saturating_mul(replicas),

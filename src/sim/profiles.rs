@@ -39,7 +39,11 @@ const PROFILES: [Profile; 2] = [
 
 impl Profile {
     pub fn named(name: &str) -> Result<Profile> {
-        let name = if ["h100-70b", "4xh100-70b"].contains(&name) { PROFILES[1].name } else { name };
+        let name = if ["h100-70b", "4xh100-70b"].contains(&name) {
+            PROFILES[1].name
+        } else {
+            name
+        };
         let known = || PROFILES.map(|profile| profile.name).join(" and ");
         PROFILES
             .into_iter()
@@ -48,7 +52,17 @@ impl Profile {
     }
 
     pub fn step_s(&self, batch: &Batch) -> f64 {
-        let work = [1.0, batch.prefill_tokens.into(), batch.decodes.into(), batch.context_tokens as f64];
-        self.step_ms.iter().zip(work).map(|(ms, amount)| ms * amount).sum::<f64>() / 1e3
+        let work = [
+            1.0,
+            batch.prefill_tokens.into(),
+            batch.decodes.into(),
+            batch.context_tokens as f64,
+        ];
+        self.step_ms
+            .iter()
+            .zip(work)
+            .map(|(ms, amount)| ms * amount)
+            .sum::<f64>()
+            / 1e3
     }
 }

@@ -26,9 +26,14 @@ type Shared = State<Arc<Engine>>;
 pub async fn serve(words: &[String]) -> i32 {
     let started = async {
         let options = Options::parse(words)?;
-        eprintln!("INFO Simulated vLLM {} with the profile {}", options.version, options.profile.name);
+        eprintln!(
+            "INFO Simulated vLLM {} with the profile {}",
+            options.version, options.profile.name
+        );
         tokio::time::sleep(Duration::from_secs_f64(options.start_s)).await;
-        let listener = listen(&options).await.map_err(|error| Refusal(1, format!("OSError: {error}")))?;
+        let listener = listen(&options)
+            .await
+            .map_err(|error| Refusal(1, format!("OSError: {error}")))?;
         Ok((options, listener))
     };
     let (options, listener) = match started.await {
@@ -38,13 +43,21 @@ pub async fn serve(words: &[String]) -> i32 {
             return status;
         }
     };
-    eprintln!("INFO GPU KV cache size: {} tokens", options.limits.kv_tokens.unwrap_or(0));
+    eprintln!(
+        "INFO GPU KV cache size: {} tokens",
+        options.limits.kv_tokens.unwrap_or(0)
+    );
     if let Ok(address) = listener.local_addr() {
         eprintln!("INFO Starting vLLM server on http://{address}");
     }
-    let server = axum::serve(listener.tap_io(|stream| drop(stream.set_nodelay(true))), router(Engine::start(options)));
-    let (Ok(mut terminate), Ok(mut interrupt)) = (signal(SignalKind::terminate()), signal(SignalKind::interrupt()))
-    else {
+    let server = axum::serve(
+        listener.tap_io(|stream| drop(stream.set_nodelay(true))),
+        router(Engine::start(options)),
+    );
+    let (Ok(mut terminate), Ok(mut interrupt)) = (
+        signal(SignalKind::terminate()),
+        signal(SignalKind::interrupt()),
+    ) else {
         return 1;
     };
     tokio::select! {
@@ -59,7 +72,11 @@ async fn listen(options: &Options) -> std::io::Result<TcpListener> {
         .await?
         .next()
         .ok_or(std::io::ErrorKind::AddrNotAvailable)?;
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    let socket = if address.is_ipv4() {
+        TcpSocket::new_v4()
+    } else {
+        TcpSocket::new_v6()
+    }?;
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     // Thousands of streams may open in the same instant.
@@ -70,48 +87,68 @@ fn router(engine: Arc<Engine>) -> Router {
     let mut router = Router::new()
         .route(
             "/health",
-            get(
-                async |State(engine): Shared| {
-                    if engine.state().dead { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK }
-                },
-            ),
+            get(async |State(engine): Shared| {
+                if engine.state().dead {
+                    StatusCode::SERVICE_UNAVAILABLE
+                } else {
+                    StatusCode::OK
+                }
+            }),
         )
-        .route("/version", get(async |State(engine): Shared| Json(json!({"version": engine.options.version}))))
+        .route(
+            "/version",
+            get(async |State(engine): Shared| Json(json!({"version": engine.options.version}))),
+        )
         .route("/metrics", get(metrics))
         .route("/tokenize", post(tokenize))
         .route("/v1/models", get(models))
         .route(
             Api::Completions.route(),
-            post(|State(engine): Shared, body: Bytes| streaming::generate(engine, Api::Completions, body)),
+            post(|State(engine): Shared, body: Bytes| {
+                streaming::generate(engine, Api::Completions, body)
+            }),
         )
         .route(
             Api::Chat.route(),
             post(|State(engine): Shared, body: Bytes| streaming::generate(engine, Api::Chat, body)),
         );
     if engine.options.dev_mode {
-        router = router.route("/reset_prefix_cache", post(reset)).route("/server_info", get(server_info));
+        router = router
+            .route("/reset_prefix_cache", post(reset))
+            .route("/server_info", get(server_info));
     }
     if engine.options.profiler_dir.is_some() {
-        router = router.route("/start_profile", post(async || ())).route("/stop_profile", post(save_trace));
+        router = router
+            .route("/start_profile", post(async || ()))
+            .route("/stop_profile", post(save_trace));
     }
     router
         .fallback(async || (StatusCode::NOT_FOUND, Json(json!({"detail": "Not Found"}))))
-        .layer(middleware::from_fn_with_state(Arc::clone(&engine), authorize))
+        .layer(middleware::from_fn_with_state(
+            Arc::clone(&engine),
+            authorize,
+        ))
         .layer(DefaultBodyLimit::max(64 << 20))
         .with_state(engine)
 }
 
 async fn authorize(State(engine): Shared, request: Request, next: Next) -> Response {
     let keys = &engine.options.api_keys;
-    let offered =
-        request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+    let offered = request
+        .headers()
+        .get(header::AUTHORIZATION)
+        .and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
     if keys.is_empty()
         || !request.uri().path().starts_with("/v1")
         || keys.iter().any(|key| Some(key.as_str()) == offered)
     {
         return next.run(request).await;
     }
-    (StatusCode::UNAUTHORIZED, Json(json!({"error": "Unauthorized"}))).into_response()
+    (
+        StatusCode::UNAUTHORIZED,
+        Json(json!({"error": "Unauthorized"})),
+    )
+        .into_response()
 }
 
 async fn models(State(engine): Shared) -> Json<Value> {
@@ -122,7 +159,9 @@ async fn models(State(engine): Shared) -> Json<Value> {
 
 async fn tokenize(State(engine): Shared, body: Bytes) -> Result<Json<Value>, Rejection> {
     let tokens = streaming::Request::parse(&body)?.tokens(&engine)?;
-    Ok(Json(json!({"count": tokens.len(), "max_model_len": engine.options.context, "tokens": tokens})))
+    Ok(Json(
+        json!({"count": tokens.len(), "max_model_len": engine.options.context, "tokens": tokens}),
+    ))
 }
 
 async fn reset(State(engine): Shared) -> Json<Value> {
@@ -143,9 +182,16 @@ async fn save_trace(State(engine): Shared) -> StatusCode {
     let trace =
         json!({"traceEvents": [], "simulated": true, "steps": engine.state().scheduler.counters.steps}).to_string();
     let save = |dir: &std::path::PathBuf| {
-        std::fs::create_dir_all(dir).and_then(|()| std::fs::write(dir.join("simulated.pt.trace.json"), &trace))
+        std::fs::create_dir_all(dir)
+            .and_then(|()| std::fs::write(dir.join("simulated.pt.trace.json"), &trace))
     };
-    if engine.options.profiler_dir.iter().try_for_each(save).is_ok() {
+    if engine
+        .options
+        .profiler_dir
+        .iter()
+        .try_for_each(save)
+        .is_ok()
+    {
         StatusCode::OK
     } else {
         StatusCode::INTERNAL_SERVER_ERROR
@@ -158,7 +204,13 @@ async fn metrics(State(engine): Shared) -> String {
         return String::new();
     }
     let (scheduler, counters) = (&state.scheduler, state.scheduler.counters);
-    let cached = |count: u64| if options.prefix_caching { count as f64 } else { 0.0 };
+    let cached = |count: u64| {
+        if options.prefix_caching {
+            count as f64
+        } else {
+            0.0
+        }
+    };
     let values = [
         ("num_requests_running", scheduler.running() as f64),
         ("num_requests_waiting", scheduler.waiting() as f64),
@@ -171,9 +223,14 @@ async fn metrics(State(engine): Shared) -> String {
         ("iteration_tokens_total_count", counters.steps as f64),
         ("iteration_tokens_total_sum", counters.step_tokens as f64),
     ];
-    let (name, block_size) = (Value::from(options.names[0].as_str()), options.limits.block_size);
+    let (name, block_size) = (
+        Value::from(options.names[0].as_str()),
+        options.limits.block_size,
+    );
     let blocks = options.limits.kv_tokens.unwrap_or(0) / u64::from(block_size);
-    let lines = values.map(|(metric, value)| format!("vllm:{metric}{{engine=\"0\",model_name={name}}} {value:?}\n"));
+    let lines = values.map(|(metric, value)| {
+        format!("vllm:{metric}{{engine=\"0\",model_name={name}}} {value:?}\n")
+    });
     lines.concat()
         + &format!(
             "vllm:cache_config_info{{block_size=\"{block_size}\",engine=\"0\",num_gpu_blocks=\"{blocks}\"}} 1.0\n"

@@ -85,24 +85,39 @@ impl Request {
     /// The simulated tokenizer makes one token of each word, and puts BOS first.
     pub fn tokens(&mut self, engine: &Engine) -> Result<Vec<u32>, Rejection> {
         let words = |text: &str| {
-            text.split_whitespace().map(|word| (hash(word) % u64::from(VOCABULARY)) as u32).collect::<Vec<_>>()
+            text.split_whitespace()
+                .map(|word| (hash(word) % u64::from(VOCABULARY)) as u32)
+                .collect::<Vec<_>>()
         };
         let bos = vec![1; usize::from(self.add_special_tokens != Some(false))];
         match self.prompt.take() {
             Some(Prompt::Ids(ids)) => Ok(ids),
-            _ if !engine.options.has_tokenizer => {
-                Err(bad_request("Tokenizer not available when `skip_tokenizer_init=True`"))
-            }
+            _ if !engine.options.has_tokenizer => Err(bad_request(
+                "Tokenizer not available when `skip_tokenizer_init=True`",
+            )),
             Some(Prompt::Text(text)) => Ok([bos, words(&text)].concat()),
-            None if self.messages.is_empty() => Err(bad_request("Either prompt or messages must be provided.")),
+            None if self.messages.is_empty() => {
+                Err(bad_request("Either prompt or messages must be provided."))
+            }
             None => {
                 let message = |message: &Value| {
-                    let parts =
-                        message["content"].as_array().into_iter().flatten().filter_map(|part| part["text"].as_str());
+                    let parts = message["content"]
+                        .as_array()
+                        .into_iter()
+                        .flatten()
+                        .filter_map(|part| part["text"].as_str());
                     let texts = parts.chain(message["content"].as_str());
-                    [2; TEMPLATE_TOKENS].into_iter().chain(texts.flat_map(words)).collect::<Vec<_>>()
+                    [2; TEMPLATE_TOKENS]
+                        .into_iter()
+                        .chain(texts.flat_map(words))
+                        .collect::<Vec<_>>()
                 };
-                Ok(self.messages.iter().flat_map(message).chain([3; TEMPLATE_TOKENS]).collect())
+                Ok(self
+                    .messages
+                    .iter()
+                    .flat_map(message)
+                    .chain([3; TEMPLATE_TOKENS])
+                    .collect())
             }
         }
     }
@@ -111,20 +126,31 @@ impl Request {
 pub async fn generate(engine: Arc<Engine>, api: Api, body: Bytes) -> Result<Response, Rejection> {
     let options = &engine.options;
     let mut request = Request::parse(&body)?;
-    if let Some(model) = request.model.as_ref().filter(|model| !options.names.contains(model)) {
+    if let Some(model) = request
+        .model
+        .as_ref()
+        .filter(|model| !options.names.contains(model))
+    {
         return Err(Rejection(
             StatusCode::NOT_FOUND,
-            format!("The model `{model}` does not exist. Valid aliases: {}.", options.names.join(", ")),
+            format!(
+                "The model `{model}` does not exist. Valid aliases: {}.",
+                options.names.join(", ")
+            ),
         ));
     }
     let prompt = request.tokens(&engine)?;
     let (length, context) = (prompt.len() as u32, options.context);
-    let asked =
-        request.max_completion_tokens.or(request.max_tokens).unwrap_or(if api == Api::Chat { context } else { 16 });
+    let asked = request
+        .max_completion_tokens
+        .or(request.max_tokens)
+        .unwrap_or(if api == Api::Chat { context } else { 16 });
     // Like vLLM 0.35, it cuts the output to what the context leaves, and says nothing.
     let allowed = asked.min(context.saturating_sub(length));
     if prompt.is_empty() || asked == 0 {
-        return Err(bad_request("The prompt cannot be empty, and max_tokens must be at least 1."));
+        return Err(bad_request(
+            "The prompt cannot be empty, and max_tokens must be at least 1.",
+        ));
     } else if length >= context {
         return Err(bad_request(format!(
             "This model's maximum context length is {context} tokens. However, your prompt contains at least {length} input tokens."
@@ -137,12 +163,16 @@ pub async fn generate(engine: Arc<Engine>, api: Api, body: Bytes) -> Result<Resp
     } else if let Some(id) = prompt.iter().find(|id| **id >= VOCABULARY) {
         let error = bad_request(format!("Token id {id} is out of vocabulary"));
         return if request.stream {
-            Ok(event_stream(Body::from(format!("data: {}\n\ndata: [DONE]\n\n", error.body()))))
+            Ok(event_stream(Body::from(format!(
+                "data: {}\n\ndata: [DONE]\n\n",
+                error.body()
+            ))))
         } else {
             Err(error)
         };
     }
-    let queued = Some(engine.state()).map(|state| state.scheduler.running() + state.scheduler.waiting());
+    let queued =
+        Some(engine.state()).map(|state| state.scheduler.running() + state.scheduler.waiting());
     if options.max_queued.is_some() && queued >= options.max_queued {
         return Err(Rejection(
             StatusCode::SERVICE_UNAVAILABLE,
@@ -151,11 +181,15 @@ pub async fn generate(engine: Arc<Engine>, api: Api, body: Bytes) -> Result<Resp
     }
 
     // A model left to itself stops somewhere in the second half of its allowance.
-    let luck = prompt.iter().fold(0, |hash, token| mix(hash, (*token).into()));
+    let luck = prompt
+        .iter()
+        .fold(0, |hash, token| mix(hash, (*token).into()));
     let output = if request.ignore_eos {
         allowed
     } else {
-        (allowed - (luck % u64::from(allowed / 2 + 1)) as u32).max(request.min_tokens).max(1)
+        (allowed - (luck % u64::from(allowed / 2 + 1)) as u32)
+            .max(request.min_tokens)
+            .max(1)
     };
     let mut tokens = engine.submit(&prompt, hash(&request.cache_salt), output);
     let asks = |option: &str| request.stream_options[option] == true;
@@ -163,34 +197,58 @@ pub async fn generate(engine: Arc<Engine>, api: Api, body: Bytes) -> Result<Resp
         api,
         head: format!(
             r#"{{"id":"cmpl-{luck:016x}","object":"{}","created":1798218496,"model":{},"choices":["#,
-            if api == Api::Chat { "chat.completion.chunk" } else { "text_completion" },
+            if api == Api::Chat {
+                "chat.completion.chunk"
+            } else {
+                "text_completion"
+            },
             Value::from(options.names[0].as_str())
         ),
         word: if options.has_tokenizer { " word" } else { "" },
         prompt: length,
         output,
-        finish: if output == allowed { r#""length""# } else { r#""stop""# },
+        finish: if output == allowed {
+            r#""length""#
+        } else {
+            r#""stop""#
+        },
         final_usage: asks("include_usage"),
         running_usage: asks("include_usage") && asks("continuous_usage_stats"),
     };
     if !request.stream {
         while tokens.recv().await.ok_or_else(engine_dead)? < output {}
-        return Ok(([(header::CONTENT_TYPE, "application/json")], writer.chunk("message", output, output, true))
+        return Ok((
+            [(header::CONTENT_TYPE, "application/json")],
+            writer.chunk("message", output, output, true),
+        )
             .into_response());
     }
-    let events = futures_util::stream::unfold((tokens, writer, Some(0)), async |(mut tokens, writer, sent)| {
-        let sent = sent?;
-        let (text, sent) = match tokens.recv().await {
-            Some(total) => (writer.events(sent, total), Some(total).filter(|total| *total < writer.output)),
-            None => (format!("data: {}\n\ndata: [DONE]\n\n", engine_dead().body()), None),
-        };
-        Some((Ok::<_, Infallible>(text), (tokens, writer, sent)))
-    });
+    let events = futures_util::stream::unfold(
+        (tokens, writer, Some(0)),
+        async |(mut tokens, writer, sent)| {
+            let sent = sent?;
+            let (text, sent) = match tokens.recv().await {
+                Some(total) => (
+                    writer.events(sent, total),
+                    Some(total).filter(|total| *total < writer.output),
+                ),
+                None => (
+                    format!("data: {}\n\ndata: [DONE]\n\n", engine_dead().body()),
+                    None,
+                ),
+            };
+            Some((Ok::<_, Infallible>(text), (tokens, writer, sent)))
+        },
+    );
     Ok(event_stream(Body::from_stream(events)))
 }
 
 fn event_stream(body: Body) -> Response {
-    ([(header::CONTENT_TYPE, "text/event-stream; charset=utf-8")], body).into_response()
+    (
+        [(header::CONTENT_TYPE, "text/event-stream; charset=utf-8")],
+        body,
+    )
+        .into_response()
 }
 
 struct Writer {
@@ -216,8 +274,16 @@ impl Writer {
     /// `chat_field` is where a chat answer's content goes.
     fn chunk(&self, chat_field: &str, new: u32, total: u32, with_usage: bool) -> String {
         let (head, text) = (&self.head, self.word.repeat(new as usize));
-        let finish = if total == self.output { self.finish } else { "null" };
-        let usage = if with_usage { self.usage(total) } else { String::new() };
+        let finish = if total == self.output {
+            self.finish
+        } else {
+            "null"
+        };
+        let usage = if with_usage {
+            self.usage(total)
+        } else {
+            String::new()
+        };
         match self.api {
             Api::Chat => format!(
                 r#"{head}{{"index":0,"{chat_field}":{{"content":"{text}"}},"logprobs":null,"finish_reason":{finish},"token_ids":null}}]{usage}}}"#
@@ -229,13 +295,19 @@ impl Writer {
     }
 
     fn events(&self, sent: u32, total: u32) -> String {
-        let mut events = format!("data: {}\n\n", self.chunk("delta", total - sent, total, self.running_usage));
+        let mut events = format!(
+            "data: {}\n\n",
+            self.chunk("delta", total - sent, total, self.running_usage)
+        );
         if sent == 0 && self.api == Api::Chat {
             let role = r#"{"index":0,"delta":{"role":"assistant","content":""},"logprobs":null,"finish_reason":null}"#;
             events.insert_str(0, &format!("data: {}{role}]}}\n\n", self.head));
         }
         if total == self.output {
-            events.extend(self.final_usage.then(|| format!("data: {}]{}}}\n\n", self.head, self.usage(total))));
+            events.extend(
+                self.final_usage
+                    .then(|| format!("data: {}]{}}}\n\n", self.head, self.usage(total))),
+            );
             events.push_str("data: [DONE]\n\n");
         }
         events

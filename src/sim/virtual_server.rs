@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::domain::{
-    Candidate, EngineLimits, Fault, GpuUse, Measurement, Outcome, Record, Server, ServerCounts, ServerInfo, Silence,
-    TrialPlan, Watch, mix,
+    Candidate, EngineLimits, Fault, GpuUse, Measurement, Outcome, Record, Server, ServerCounts,
+    ServerInfo, Silence, TrialPlan, Watch, mix,
 };
 use crate::twin::scheduler::{Batch, Scheduler};
 use crate::workload::{Drawn, Workload};
@@ -51,7 +51,9 @@ impl<'a, H: Hardware> VirtualEngine<'a, H> {
             measurement: Measurement::default(),
         };
         for primer in workload.primers() {
-            engine.scheduler.add((0, 0.0), primer.shape.input, 1, engine.hashes(&primer));
+            engine
+                .scheduler
+                .add((0, 0.0), primer.shape.input, 1, engine.hashes(&primer));
         }
         while !engine.scheduler.is_idle() {
             engine.scheduler.schedule();
@@ -63,7 +65,9 @@ impl<'a, H: Hardware> VirtualEngine<'a, H> {
     }
 
     fn hashes(&self, drawn: &Drawn) -> Vec<u64> {
-        (0..drawn.shape.shared / self.limits.block_size).map(|block| mix(drawn.group.into(), block.into())).collect()
+        (0..drawn.shape.shared / self.limits.block_size)
+            .map(|block| mix(drawn.group.into(), block.into()))
+            .collect()
     }
 
     fn load(&mut self, workload: &Workload, plan: &TrialPlan, watch: Watch<'_>) {
@@ -73,11 +77,18 @@ impl<'a, H: Hardware> VirtualEngine<'a, H> {
         loop {
             let due = |drawn: &Drawn, in_flight: usize| match plan.load.in_flight() {
                 Some(users) => (in_flight < users as usize).then_some(now),
-                None => plan.load.rate().map(|rate| drawn.unit_time / rate).filter(|at| *at <= now),
+                None => plan
+                    .load
+                    .rate()
+                    .map(|rate| drawn.unit_time / rate)
+                    .filter(|at| *at <= now),
             };
-            while let Some(at) =
-                draws.peek().and_then(|drawn| due(drawn, self.measurement.records.len() - self.measurement.completed))
-            {
+            while let Some(at) = draws.peek().and_then(|drawn| {
+                due(
+                    drawn,
+                    self.measurement.records.len() - self.measurement.completed,
+                )
+            }) {
                 let Some(drawn) = draws.next() else { break };
                 self.scheduler.add(
                     (self.measurement.records.len(), at),
@@ -88,18 +99,33 @@ impl<'a, H: Hardware> VirtualEngine<'a, H> {
                 self.measurement.records.push(Record::open(at, drawn.shape));
             }
             if self.scheduler.is_idle() {
-                let Some((drawn, rate)) = draws.peek().zip(plan.load.rate()) else { break };
+                let Some((drawn, rate)) = draws.peek().zip(plan.load.rate()) else {
+                    break;
+                };
                 now = drawn.unit_time / rate;
                 continue;
             }
             let batch = self.scheduler.schedule();
-            (peak_running, peak_waiting) =
-                (peak_running.max(self.scheduler.running()), peak_waiting.max(self.scheduler.waiting()));
+            (peak_running, peak_waiting) = (
+                peak_running.max(self.scheduler.running()),
+                peak_waiting.max(self.scheduler.waiting()),
+            );
             peak_kv = peak_kv.max(self.scheduler.kv_usage());
             let step_s = self.hardware.step_s(&batch);
             if batch.decodes > 0 {
-                Silence { start_s: now, length_s: step_s as f32 }.keep_if_long(&mut self.measurement.silences);
-                self.measurement.gaps.add(step_s as f32, if now >= plan.ramp_s { batch.decodes.into() } else { 0 });
+                Silence {
+                    start_s: now,
+                    length_s: step_s as f32,
+                }
+                .keep_if_long(&mut self.measurement.silences);
+                self.measurement.gaps.add(
+                    step_s as f32,
+                    if now >= plan.ramp_s {
+                        batch.decodes.into()
+                    } else {
+                        0
+                    },
+                );
             }
             now += step_s;
             let (hardware, measurement) = (&mut *self.hardware, &mut self.measurement);
@@ -107,12 +133,14 @@ impl<'a, H: Hardware> VirtualEngine<'a, H> {
                 || hardware.accepted_tokens(),
                 |sequence, new| {
                     let record = &mut measurement.records[sequence.tag.0];
-                    (record.chunks, chunks, tokens) = (record.chunks + 1, chunks + 1, tokens + u64::from(new));
+                    (record.chunks, chunks, tokens) =
+                        (record.chunks + 1, chunks + 1, tokens + u64::from(new));
                     if record.chunks == 1 {
                         record.ttft_s = (now - sequence.tag.1) as f32;
                     }
                     if sequence.is_finished() {
-                        (record.e2el_s, record.outcome) = ((now - sequence.tag.1) as f32, Outcome::Ok);
+                        (record.e2el_s, record.outcome) =
+                            ((now - sequence.tag.1) as f32, Outcome::Ok);
                         measurement.completed += 1;
                         measurement.asked_output += u64::from(record.output_tokens);
                         measurement.sent_input += u64::from(record.input_tokens);
@@ -160,7 +188,12 @@ async fn spend(seconds: f64) {
 
 impl<H: Hardware, L> VirtualServer<H, L> {
     pub fn new(hardware: H, workloads: Vec<Workload>, slot: L) -> VirtualServer<H, L> {
-        VirtualServer { _slot: slot, hardware, workloads, limits: None }
+        VirtualServer {
+            _slot: slot,
+            hardware,
+            workloads,
+            limits: None,
+        }
     }
 }
 
@@ -180,7 +213,13 @@ impl<H: Hardware, L> Server for VirtualServer<H, L> {
     }
 
     async fn probe(&mut self, workload: usize) -> Result<(), Fault> {
-        let plan = TrialPlan::counted(workload, crate::domain::Purpose::Alone, crate::domain::Load::Users(1), 0, 1);
+        let plan = TrialPlan::counted(
+            workload,
+            crate::domain::Purpose::Alone,
+            crate::domain::Load::Users(1),
+            0,
+            1,
+        );
         self.run(&plan, &mut |_| false).await.map(drop)
     }
 
@@ -190,10 +229,19 @@ impl<H: Hardware, L> Server for VirtualServer<H, L> {
     }
 
     async fn run(&mut self, plan: &TrialPlan, watch: Watch<'_>) -> Result<Measurement, Fault> {
-        let limits = self
-            .limits
-            .ok_or_else(|| Fault::new(crate::domain::FaultKind::Crash, "the server has not been started"))?;
-        let measurement = VirtualEngine::run(&mut self.hardware, limits, &self.workloads[plan.workload], plan, watch);
+        let limits = self.limits.ok_or_else(|| {
+            Fault::new(
+                crate::domain::FaultKind::Crash,
+                "the server has not been started",
+            )
+        })?;
+        let measurement = VirtualEngine::run(
+            &mut self.hardware,
+            limits,
+            &self.workloads[plan.workload],
+            plan,
+            watch,
+        );
         spend(measurement.elapsed_s).await;
         Ok(measurement)
     }

@@ -22,24 +22,50 @@ impl Growth {
             return None;
         }
         // Taking out the usual time per token keeps a run of long answers from looking like a queue.
-        let usual_tpot = median(answered.iter().filter_map(|record| record.value(Metric::Tpot)).map(f64::from));
-        let delay =
-            |record: &&Record| f64::from(record.e2el_s) - usual_tpot.unwrap_or(0.0) * f64::from(record.output_tokens);
+        let usual_tpot = median(
+            answered
+                .iter()
+                .filter_map(|record| record.value(Metric::Tpot))
+                .map(f64::from),
+        );
+        let delay = |record: &&Record| {
+            f64::from(record.e2el_s) - usual_tpot.unwrap_or(0.0) * f64::from(record.output_tokens)
+        };
         let points: Vec<(f64, f64)> = batches(&answered, BATCHES)
-            .filter_map(|batch| mean(batch.iter().map(|record| record.scheduled_s)).zip(mean(batch.iter().map(delay))))
+            .filter_map(|batch| {
+                mean(batch.iter().map(|record| record.scheduled_s))
+                    .zip(mean(batch.iter().map(delay)))
+            })
             .collect();
-        let (mid_time, mid_delay) = (mean(points.iter().map(|p| p.0))?, mean(points.iter().map(|p| p.1))?);
-        let spread: f64 = points.iter().map(|(time, _)| (time - mid_time).powi(2)).sum();
-        let slope = points.iter().map(|(time, delay)| (time - mid_time) * (delay - mid_delay)).sum::<f64>() / spread;
-        let misfit: f64 =
-            points.iter().map(|(time, delay)| (delay - mid_delay - slope * (time - mid_time)).powi(2)).sum();
+        let (mid_time, mid_delay) = (
+            mean(points.iter().map(|p| p.0))?,
+            mean(points.iter().map(|p| p.1))?,
+        );
+        let spread: f64 = points
+            .iter()
+            .map(|(time, _)| (time - mid_time).powi(2))
+            .sum();
+        let slope = points
+            .iter()
+            .map(|(time, delay)| (time - mid_time) * (delay - mid_delay))
+            .sum::<f64>()
+            / spread;
+        let misfit: f64 = points
+            .iter()
+            .map(|(time, delay)| (delay - mid_delay - slope * (time - mid_time)).powi(2))
+            .sum();
         let error = (misfit / (BATCHES - 2) as f64 / spread).sqrt();
-        slope.is_finite().then_some(Growth { slope, error, requests: answered.len() })
+        slope.is_finite().then_some(Growth {
+            slope,
+            error,
+            requests: answered.len(),
+        })
     }
 
     /// Even a queue that keeps up wanders by about the square root of the number of requests.
     pub fn is_growing(&self) -> bool {
-        self.slope > 2.1 * self.error && self.slope > (2.5 / (self.requests as f64).sqrt()).max(0.01)
+        self.slope > 2.1 * self.error
+            && self.slope > (2.5 / (self.requests as f64).sqrt()).max(0.01)
     }
 
     pub fn is_steady(&self) -> bool {

@@ -4,7 +4,8 @@ use super::sample::{mean, quantile, variance};
 use super::verdict::judge;
 use super::window::steady_window;
 use crate::domain::{
-    Histogram, Judgement, Measurement, Metric, Metrics, Outcome, Record, Slo, Statistic, Trial, TrialPlan, Verdict,
+    Histogram, Judgement, Measurement, Metric, Metrics, Outcome, Record, Slo, Statistic, Trial,
+    TrialPlan, Verdict,
 };
 
 /// A client that did not run for this long has distorted the trial.
@@ -17,30 +18,64 @@ pub fn summarize(number: usize, plan: TrialPlan, measurement: &Measurement, slo:
     let mut metrics = flow_metrics(window, &judgement, slo);
     for metric in Metric::ALL {
         let mut percentiles = vec![90.0, 95.0, 99.0];
-        percentiles.extend(slo.limits.iter().filter(|limit| limit.metric == metric).filter_map(|limit| {
-            match limit.statistic {
-                Statistic::Percentile(percent) if percent != 50.0 => Some(percent),
-                _ => None,
-            }
-        }));
-        let values = window.iter().filter_map(|record| record.value(metric)).collect();
-        metrics.extend(latency_metrics(metric, values, &measurement.gaps, &percentiles));
+        percentiles.extend(
+            slo.limits
+                .iter()
+                .filter(|limit| limit.metric == metric)
+                .filter_map(|limit| match limit.statistic {
+                    Statistic::Percentile(percent) if percent != 50.0 => Some(percent),
+                    _ => None,
+                }),
+        );
+        let values = window
+            .iter()
+            .filter_map(|record| record.value(metric))
+            .collect();
+        metrics.extend(latency_metrics(
+            metric,
+            values,
+            &measurement.gaps,
+            &percentiles,
+        ));
     }
 
     let counts = &measurement.counts;
-    let lag_s = quantile(&mut measurement.records.iter().map(|record| record.lag_s).collect::<Vec<_>>(), 0.99);
+    let lag_s = quantile(
+        &mut measurement
+            .records
+            .iter()
+            .map(|record| record.lag_s)
+            .collect::<Vec<_>>(),
+        0.99,
+    );
     let optional = [
-        ("cache_hit_pct", counts.cache_hits.zip(counts.cache_queries).map(|(hits, queries)| 100.0 * hits / queries)),
+        (
+            "cache_hit_pct",
+            counts
+                .cache_hits
+                .zip(counts.cache_queries)
+                .map(|(hits, queries)| 100.0 * hits / queries),
+        ),
         ("acceptance_length", counts.acceptance_length),
         ("mean_power_w", counts.mean_power_w),
         ("p99_send_lag_ms", lag_s.map(|lag| lag * 1e3)),
     ];
-    metrics.extend(optional.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))));
+    metrics.extend(
+        optional
+            .into_iter()
+            .filter_map(|(name, value)| Some((name.to_owned(), value?))),
+    );
     metrics.retain(|_, value| value.is_finite());
 
     // Lag matters in proportion to the latencies that it is added to.
-    let whole_request = slo.limits.iter().filter(|limit| matches!(limit.metric, Metric::Ttft | Metric::E2el));
-    let tightest_s = whole_request.map(|limit| limit.max_s()).reduce(f64::min).unwrap_or(judgement.mean_e2el_s);
+    let whole_request = slo
+        .limits
+        .iter()
+        .filter(|limit| matches!(limit.metric, Metric::Ttft | Metric::E2el));
+    let tightest_s = whole_request
+        .map(|limit| limit.max_s())
+        .reduce(f64::min)
+        .unwrap_or(judgement.mean_e2el_s);
     let scale_s = tightest_s * judgement.strain.unwrap_or(1.0).clamp(1.0, 10.0);
     let client_limited = lag_s.is_some_and(|lag| lag > (0.05 * scale_s).max(0.025))
         || measurement.client_pause_s > (0.02 * scale_s).max(LONG_PAUSE_S);
@@ -50,10 +85,15 @@ pub fn summarize(number: usize, plan: TrialPlan, measurement: &Measurement, slo:
 
     let notes = [
         client_limited.then(|| "client-limited".to_owned()),
-        judgement.growing.then(|| "the queue was growing".to_owned()),
         judgement
-            .under_sampled
-            .then(|| format!("under-sampled: {}", crate::domain::text::count(judgement.judged, "request"))),
+            .growing
+            .then(|| "the queue was growing".to_owned()),
+        judgement.under_sampled.then(|| {
+            format!(
+                "under-sampled: {}",
+                crate::domain::text::count(judgement.judged, "request")
+            )
+        }),
         (measurement.estimated > 0).then(|| "token counts are estimates".to_owned()),
         measurement.first_error.clone(),
     ];
@@ -65,7 +105,11 @@ pub fn summarize(number: usize, plan: TrialPlan, measurement: &Measurement, slo:
         duration_s: measurement.elapsed_s,
         completed: measurement.completed,
         failed: measurement.failed,
-        cancelled: measurement.records.iter().filter(|record| record.outcome == Outcome::Open).count(),
+        cancelled: measurement
+            .records
+            .iter()
+            .filter(|record| record.outcome == Outcome::Open)
+            .count(),
         client_limited,
         metrics,
         counts: counts.clone(),
@@ -76,41 +120,79 @@ pub fn summarize(number: usize, plan: TrialPlan, measurement: &Measurement, slo:
 fn flow_metrics(window: &[Record], judgement: &Judgement, slo: &Slo) -> Metrics {
     let answered = || window.iter().filter(|record| record.is_ok());
     let average = |value: &dyn Fn(&Record) -> f64| mean(answered().map(value));
-    let (Some(input), Some(output)) = (average(&|r| r.input_tokens.into()), average(&|r| r.output_tokens.into()))
-    else {
+    let (Some(input), Some(output)) = (
+        average(&|r| r.input_tokens.into()),
+        average(&|r| r.output_tokens.into()),
+    ) else {
         return Metrics::new();
     };
     let good = |record: &Record| {
-        slo.limits.iter().all(|limit| record.value(limit.metric).is_none_or(|value| f64::from(value) <= limit.max_s()))
+        slo.limits.iter().all(|limit| {
+            record
+                .value(limit.metric)
+                .is_none_or(|value| f64::from(value) <= limit.max_s())
+        })
     };
     let throughput = judgement.throughput;
-    let goodput =
-        average(&|record| good(record).into()).filter(|_| !slo.limits.is_empty()).map(|share| share * throughput);
+    let goodput = average(&|record| good(record).into())
+        .filter(|_| !slo.limits.is_empty())
+        .map(|share| share * throughput);
     let figures = [
         ("request_throughput", Some(throughput)),
         ("request_goodput", goodput),
         ("output_throughput", Some(throughput * output)),
-        ("total_token_throughput", Some(throughput * (input + output))),
+        (
+            "total_token_throughput",
+            Some(throughput * (input + output)),
+        ),
         ("mean_input_tokens", Some(input)),
         ("mean_output_tokens", Some(output)),
-        ("mean_concurrency", Some(judgement.arrival_rate * judgement.mean_e2el_s)),
+        (
+            "mean_concurrency",
+            Some(judgement.arrival_rate * judgement.mean_e2el_s),
+        ),
     ];
-    figures.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
+    figures
+        .into_iter()
+        .filter_map(|(name, value)| Some((name.to_owned(), value?)))
+        .collect()
 }
 
 /// Mean, median, deviation and percentiles in milliseconds: of the pooled gaps for ITL, else of `values`.
-pub fn latency_metrics(metric: Metric, mut values: Vec<f32>, gaps: &Histogram, percentiles: &[f64]) -> Metrics {
+pub fn latency_metrics(
+    metric: Metric,
+    mut values: Vec<f32>,
+    gaps: &Histogram,
+    percentiles: &[f64],
+) -> Metrics {
     let pooled = metric == Metric::Itl;
     let wide = || values.iter().map(|value| f64::from(*value));
-    let (average, deviation) =
-        if pooled { (gaps.mean(), gaps.std_dev()) } else { (mean(wide()), variance(wide()).map(f64::sqrt)) };
-    let mut at =
-        |percent: f64| if pooled { gaps.quantile(percent / 100.0) } else { quantile(&mut values, percent / 100.0) };
-    let mut figures =
-        vec![("mean".to_owned(), average), ("median".to_owned(), at(50.0)), ("std".to_owned(), deviation)];
-    figures.extend(percentiles.iter().map(|percent| (format!("p{percent}"), at(*percent))));
+    let (average, deviation) = if pooled {
+        (gaps.mean(), gaps.std_dev())
+    } else {
+        (mean(wide()), variance(wide()).map(f64::sqrt))
+    };
+    let mut at = |percent: f64| {
+        if pooled {
+            gaps.quantile(percent / 100.0)
+        } else {
+            quantile(&mut values, percent / 100.0)
+        }
+    };
+    let mut figures = vec![
+        ("mean".to_owned(), average),
+        ("median".to_owned(), at(50.0)),
+        ("std".to_owned(), deviation),
+    ];
+    figures.extend(
+        percentiles
+            .iter()
+            .map(|percent| (format!("p{percent}"), at(*percent))),
+    );
     figures
         .into_iter()
-        .filter_map(|(name, seconds)| Some((format!("{name}_{}_ms", metric.name()), seconds? * 1e3)))
+        .filter_map(|(name, seconds)| {
+            Some((format!("{name}_{}_ms", metric.name()), seconds? * 1e3))
+        })
         .collect()
 }

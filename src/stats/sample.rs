@@ -1,7 +1,11 @@
 //! Plain statistics of a sample.
 
 pub fn mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
-    let (sum, count) = values.into_iter().fold((0.0, 0usize), |(sum, count), value| (sum + value, count + 1));
+    let (sum, count) = values
+        .into_iter()
+        .fold((0.0, 0usize), |(sum, count), value| {
+            (sum + value, count + 1)
+        });
     (count > 0).then(|| sum / count as f64)
 }
 
@@ -30,13 +34,20 @@ pub fn quantile(values: &mut [f32], share: f64) -> Option<f64> {
 }
 
 pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
-    quantile(&mut values.into_iter().map(|value| value as f32).collect::<Vec<_>>(), 0.5)
+    quantile(
+        &mut values
+            .into_iter()
+            .map(|value| value as f32)
+            .collect::<Vec<_>>(),
+        0.5,
+    )
 }
 
 /// `count` consecutive parts of nearly equal size; fewer if there are too few values.
 pub fn batches<T>(values: &[T], count: usize) -> impl Iterator<Item = &[T]> + Clone {
     let count = count.min(values.len());
-    (0..count).map(move |index| &values[index * values.len() / count..(index + 1) * values.len() / count])
+    (0..count)
+        .map(move |index| &values[index * values.len() / count..(index + 1) * values.len() / count])
 }
 
 #[cfg(test)]
@@ -47,7 +58,10 @@ mod tests {
     fn quantiles_interpolate_as_numpy_does() {
         assert_eq!(quantile(&mut [4.0, 1.0, 3.0, 2.0], 0.5), Some(2.5));
         assert_eq!(quantile(&mut [0.0, 100.0], 0.99), Some(99.0));
-        assert_eq!(quantile(&mut [1.0, f32::INFINITY], 0.5), Some(f64::INFINITY));
+        assert_eq!(
+            quantile(&mut [1.0, f32::INFINITY], 0.5),
+            Some(f64::INFINITY)
+        );
         assert_eq!(quantile(&mut [], 0.5), None);
     }
 }

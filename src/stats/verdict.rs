@@ -5,7 +5,8 @@ use super::sample::{batches, mean, standard_error};
 use super::uncertainty::{Reading, effective_count, read_gaps, read_values};
 use super::window::steady_window;
 use crate::domain::{
-    Judgement, Limit, Load, Measurement, Metric, Outcome, Purpose, Record, Slo, Statistic, TrialPlan, Verdict,
+    Judgement, Limit, Load, Measurement, Metric, Outcome, Purpose, Record, Slo, Statistic,
+    TrialPlan, Verdict,
 };
 
 /// Fewer requests than this say nothing about a tail.
@@ -15,18 +16,32 @@ const HOPELESS_STRAIN: f64 = 1e6;
 
 pub fn judge(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> Judgement {
     let window = &measurement.records[steady_window(measurement, plan)];
-    let mut judgement = Judgement { judged: window.len(), ..Judgement::default() };
+    let mut judgement = Judgement {
+        judged: window.len(),
+        ..Judgement::default()
+    };
     if measurement.completed == 0 || window.is_empty() {
         judgement.erring = measurement.failed > 0;
-        judgement.verdict = if judgement.erring { Verdict::Error } else { Verdict::Undecided };
+        judgement.verdict = if judgement.erring {
+            Verdict::Error
+        } else {
+            Verdict::Undecided
+        };
         return judgement;
     }
     measure_flow(&mut judgement, window, plan.load);
 
-    let readings: Vec<(&Limit, Reading)> =
-        slo.limits.iter().filter_map(|limit| Some((limit, read(limit, window, measurement)?))).collect();
-    let strain = |(limit, reading): &(&Limit, Reading)| (reading.value / limit.max_s()).min(HOPELESS_STRAIN);
-    if let Some(tightest) = readings.iter().max_by(|a, b| strain(a).total_cmp(&strain(b))) {
+    let readings: Vec<(&Limit, Reading)> = slo
+        .limits
+        .iter()
+        .filter_map(|limit| Some((limit, read(limit, window, measurement)?)))
+        .collect();
+    let strain =
+        |(limit, reading): &(&Limit, Reading)| (reading.value / limit.max_s()).min(HOPELESS_STRAIN);
+    if let Some(tightest) = readings
+        .iter()
+        .max_by(|a, b| strain(a).total_cmp(&strain(b)))
+    {
         (judgement.strain, judgement.binding) = (Some(strain(tightest)), Some(tightest.0.key()));
     }
     judgement.under_sampled = slo.limits.iter().any(|limit| match limit.statistic {
@@ -45,17 +60,27 @@ pub fn judge(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> Judgemen
     // A closed loop cannot build a backlog.
     let open_loop = plan.load.rate().is_some();
     let growth = Growth::of(window).filter(|_| open_loop);
-    judgement.growing = growth.is_some_and(|growth| growth.is_growing()) && is_past_ramp(measurement, window);
+    judgement.growing =
+        growth.is_some_and(|growth| growth.is_growing()) && is_past_ramp(measurement, window);
     let steady = !open_loop || growth.is_some_and(|growth| growth.is_steady());
 
-    let clearly_over = readings.iter().any(|(limit, reading)| reading.low > limit.max_s());
-    let clearly_under = readings.iter().all(|(limit, reading)| reading.high <= limit.max_s());
+    let clearly_over = readings
+        .iter()
+        .any(|(limit, reading)| reading.low > limit.max_s());
+    let clearly_under = readings
+        .iter()
+        .all(|(limit, reading)| reading.high <= limit.max_s());
     judgement.verdict = if clearly_over || judgement.growing || judgement.erring {
         Verdict::Fail
     } else if plan.purpose == Purpose::Confirm {
         // A confirmation is an acceptance test of a rate chosen beforehand: what it observes is what counts.
-        let accepted = judgement.within_budget() && !growth.is_some_and(|growth| growth.is_suspect());
-        if accepted { Verdict::Pass } else { Verdict::Undecided }
+        let accepted =
+            judgement.within_budget() && !growth.is_some_and(|growth| growth.is_suspect());
+        if accepted {
+            Verdict::Pass
+        } else {
+            Verdict::Undecided
+        }
     } else if clearly_under && steady && window.len() >= FEWEST_TO_PASS {
         Verdict::Pass
     } else {
@@ -66,9 +91,15 @@ pub fn judge(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> Judgemen
 
 /// While an empty server fills, latency rises just as it does under overload. That takes a few of its first latencies.
 fn is_past_ramp(measurement: &Measurement, window: &[Record]) -> bool {
-    let first = measurement.records.iter().filter(|record| record.is_ok()).take(10);
+    let first = measurement
+        .records
+        .iter()
+        .filter(|record| record.is_ok())
+        .take(10);
     let first_latency_s = mean(first.map(|record| f64::from(record.e2el_s))).unwrap_or(0.0);
-    window.last().is_some_and(|last| last.scheduled_s > 4.0 * first_latency_s)
+    window
+        .last()
+        .is_some_and(|last| last.scheduled_s > 4.0 * first_latency_s)
 }
 
 fn read(limit: &Limit, window: &[Record], measurement: &Measurement) -> Option<Reading> {
@@ -82,31 +113,52 @@ fn read(limit: &Limit, window: &[Record], measurement: &Measurement) -> Option<R
         window.iter().filter_map(value).collect()
     };
     match limit.metric {
-        Metric::Itl => read_gaps(limit, &measurement.gaps, window.len(), effective_count(&values(Metric::Tpot))),
+        Metric::Itl => read_gaps(
+            limit,
+            &measurement.gaps,
+            window.len(),
+            effective_count(&values(Metric::Tpot)),
+        ),
         metric => read_values(limit, &values(metric)),
     }
 }
 
 fn measure_flow(judgement: &mut Judgement, window: &[Record], load: Load) {
-    let latency = |records: &[Record]| mean(records.iter().filter(|r| r.is_ok()).map(|r| f64::from(r.e2el_s)));
+    let latency = |records: &[Record]| {
+        mean(
+            records
+                .iter()
+                .filter(|r| r.is_ok())
+                .map(|r| f64::from(r.e2el_s)),
+        )
+    };
     judgement.mean_e2el_s = latency(window).unwrap_or(0.0);
-    let succeeding = window.iter().filter(|record| record.is_ok()).count() as f64 / window.len() as f64;
+    let succeeding =
+        window.iter().filter(|record| record.is_ok()).count() as f64 / window.len() as f64;
     let parts: Vec<f64> = batches(window, 4).filter_map(latency).collect();
     match load {
         // Little's law holds over whole requests, so waves of equal requests cannot bias it as they bias a count.
         Load::Users(users) | Load::Saturate(users) => {
-            let turn_s = mean(window.iter().map(|record| f64::from(record.e2el_s))).unwrap_or(0.0).max(1e-9);
+            let turn_s = mean(window.iter().map(|record| f64::from(record.e2el_s)))
+                .unwrap_or(0.0)
+                .max(1e-9);
             judgement.arrival_rate = f64::from(users) / turn_s;
             judgement.throughput = judgement.arrival_rate * succeeding;
             judgement.throughput_error = standard_error(&parts).map_or(0.5, |error| error / turn_s);
         }
         Load::Rate(rate) => {
             let span_s = window[window.len() - 1].scheduled_s - window[0].scheduled_s;
-            judgement.arrival_rate = if span_s > 0.0 { (window.len() - 1) as f64 / span_s } else { rate };
+            judgement.arrival_rate = if span_s > 0.0 {
+                (window.len() - 1) as f64 / span_s
+            } else {
+                rate
+            };
             // Answers leave more slowly than requests arrive by as much as latency grows. The first and the last
             // quarter's centres lie three quarters of the span apart.
             let stretch = match parts[..] {
-                [first, _, _, last] if span_s > 0.0 => 1.0 + ((last - first) / (0.75 * span_s)).max(0.0),
+                [first, _, _, last] if span_s > 0.0 => {
+                    1.0 + ((last - first) / (0.75 * span_s)).max(0.0)
+                }
                 _ => 1.0,
             };
             judgement.throughput = judgement.arrival_rate * succeeding / stretch;

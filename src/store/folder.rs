@@ -22,7 +22,10 @@ impl Folder {
     pub const CANDIDATE_JOURNAL: &str = "journal.jsonl";
 
     pub fn at(path: impl Into<PathBuf>) -> Folder {
-        Folder { path: path.into(), durable: true }
+        Folder {
+            path: path.into(),
+            durable: true,
+        }
     }
 
     /// Fails unless the folder is new or empty.
@@ -32,7 +35,10 @@ impl Folder {
             !self.path.join(Folder::RUN_JOURNAL).exists(),
             "{path} already holds a run; choose another --out, or continue it with `servetune resume {path}`"
         );
-        ensure!(!self.path.exists() || self.path.is_dir(), "{path} is a file; --out must be a new or empty folder");
+        ensure!(
+            !self.path.exists() || self.path.is_dir(),
+            "{path} is a file; --out must be a new or empty folder"
+        );
         ensure!(
             !fs::read_dir(&self.path).is_ok_and(|mut entries| entries.next().is_some()),
             "{path} is not empty; --out must be a new or empty folder"
@@ -48,7 +54,11 @@ impl Folder {
         let dir = self.candidate_dir(id);
         let create = || {
             fs::create_dir_all(&dir)?;
-            if self.durable { sync_parent(&dir).and(sync_parent(&self.path.join("candidates"))) } else { Ok(()) }
+            if self.durable {
+                sync_parent(&dir).and(sync_parent(&self.path.join("candidates")))
+            } else {
+                Ok(())
+            }
         };
         create().with_context(|| format!("cannot create {}", dir.display()))?;
         Ok(dir)
@@ -60,32 +70,66 @@ impl Folder {
 
     pub fn state(&self, id: &str) -> Result<CandidateState> {
         let mut state = CandidateState::default();
-        self.tail(id).read()?.into_iter().for_each(|entry| state.apply(entry));
+        self.tail(id)
+            .read()?
+            .into_iter()
+            .for_each(|entry| state.apply(entry));
         Ok(state)
     }
 
     /// Points `latest`, beside this folder, at it.
     pub fn mark_latest(&self) -> Result<()> {
-        let (parent, name) = self.path.parent().zip(self.path.file_name()).context("the run folder has no parent")?;
-        let (fresh, latest) = (parent.join(format!(".latest-{}", std::process::id())), parent.join("latest"));
-        let link = std::os::unix::fs::symlink(name, &fresh).and_then(|()| fs::rename(&fresh, &latest));
+        let (parent, name) = self
+            .path
+            .parent()
+            .zip(self.path.file_name())
+            .context("the run folder has no parent")?;
+        let (fresh, latest) = (
+            parent.join(format!(".latest-{}", std::process::id())),
+            parent.join("latest"),
+        );
+        let link =
+            std::os::unix::fs::symlink(name, &fresh).and_then(|()| fs::rename(&fresh, &latest));
         link.with_context(|| format!("cannot write {}", latest.display()))
     }
 }
 
 pub(super) fn sync_parent(path: &Path) -> io::Result<()> {
-    let parent = File::open(path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new(".")))?;
+    let parent = File::open(
+        path.parent()
+            .filter(|parent| !parent.as_os_str().is_empty())
+            .unwrap_or(Path::new(".")),
+    )?;
     // Not every file system can sync a folder.
-    parent.sync_all().or_else(|error| if error.kind() == io::ErrorKind::InvalidInput { Ok(()) } else { Err(error) })
+    parent.sync_all().or_else(|error| {
+        if error.kind() == io::ErrorKind::InvalidInput {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
 }
 
 /// Replaces a file in one step, so that a reader or a crash sees the old one or the new one.
-pub fn write_atomically(path: &Path, durable: bool, fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+pub fn write_atomically(
+    path: &Path,
+    durable: bool,
+    fill: impl FnOnce(&mut dyn Write) -> Result<()>,
+) -> Result<()> {
     let write = || -> Result<()> {
-        let dir = path.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let dir = path
+            .parent()
+            .filter(|dir| !dir.as_os_str().is_empty())
+            .unwrap_or(Path::new("."));
         fs::create_dir_all(dir)?;
-        let permissions = path.metadata().map_or(Permissions::from_mode(0o666), |old| old.permissions());
-        let mut file = BufWriter::new(tempfile::Builder::new().permissions(permissions).tempfile_in(dir)?);
+        let permissions = path
+            .metadata()
+            .map_or(Permissions::from_mode(0o666), |old| old.permissions());
+        let mut file = BufWriter::new(
+            tempfile::Builder::new()
+                .permissions(permissions)
+                .tempfile_in(dir)?,
+        );
         fill(&mut file)?;
         let file = file.into_inner().map_err(io::IntoInnerError::into_error)?;
         if durable {

@@ -23,7 +23,12 @@ pub struct Tail<E> {
 
 impl<E: DeserializeOwned> Tail<E> {
     pub fn new(path: PathBuf) -> Tail<E> {
-        Tail { path, offset: 0, lines: 0, entries: PhantomData }
+        Tail {
+            path,
+            offset: 0,
+            lines: 0,
+            entries: PhantomData,
+        }
     }
 
     /// The entries added since the last call. A journal that does not exist yet has none.
@@ -33,9 +38,12 @@ impl<E: DeserializeOwned> Tail<E> {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
             file => BufReader::new(file.with_context(unreadable)?),
         };
-        file.seek(SeekFrom::Start(self.offset)).with_context(unreadable)?;
+        file.seek(SeekFrom::Start(self.offset))
+            .with_context(unreadable)?;
         let (mut entries, mut line) = (Vec::new(), Vec::new());
-        while file.read_until(b'\n', &mut line).with_context(unreadable)? > 0 && line.ends_with(b"\n") {
+        while file.read_until(b'\n', &mut line).with_context(unreadable)? > 0
+            && line.ends_with(b"\n")
+        {
             match serde_json::from_slice(&line) {
                 Ok(entry) => entries.push(entry),
                 Err(_) if line.trim_ascii().is_empty() => {}
@@ -67,17 +75,33 @@ impl<E: Serialize + DeserializeOwned> Journal<E> {
     /// Locks the journal against a second writer, and returns what it already holds.
     pub fn open(path: &Path, durable: bool) -> Result<(Journal<E>, Vec<Entry<E>>)> {
         let unwritable = || format!("cannot write {}", path.display());
-        let file = OpenOptions::new().create(true).append(true).open(path).with_context(unwritable)?;
+        let file = OpenOptions::new()
+            .create(true)
+            .append(true)
+            .open(path)
+            .with_context(unwritable)?;
         // Some shared file systems have no locks, which is no reason to refuse them.
         if let Err(TryLockError::WouldBlock) = file.try_lock() {
-            bail!("{} is in use by another servetune; wait for it to end", path.parent().unwrap_or(path).display());
+            bail!(
+                "{} is in use by another servetune; wait for it to end",
+                path.parent().unwrap_or(path).display()
+            );
         }
         let mut tail = Tail::new(path.to_owned());
         let entries = tail.read()?;
         if durable {
             sync_parent(path).with_context(unwritable)?;
         }
-        Ok((Journal { file, path: path.to_owned(), length: tail.offset, durable, entries: PhantomData }, entries))
+        Ok((
+            Journal {
+                file,
+                path: path.to_owned(),
+                length: tail.offset,
+                durable,
+                entries: PhantomData,
+            },
+            entries,
+        ))
     }
 
     pub fn append(&mut self, entry: &Entry<E>) -> Result<()> {
@@ -87,7 +111,11 @@ impl<E: Serialize + DeserializeOwned> Journal<E> {
             // Whatever a crash or a full disk left after the last whole line goes first.
             self.file.set_len(self.length)?;
             self.file.write_all(&line)?;
-            if self.durable { self.file.sync_data() } else { Ok(()) }
+            if self.durable {
+                self.file.sync_data()
+            } else {
+                Ok(())
+            }
         };
         write().with_context(|| format!("cannot write {}", self.path.display()))?;
         self.length += line.len() as u64;
@@ -103,8 +131,12 @@ pub struct CandidateJournal {
 
 impl CandidateJournal {
     pub fn open(folder: &Folder, id: &str) -> Result<CandidateJournal> {
-        let (journal, entries) =
-            Journal::open(&folder.create_candidate_dir(id)?.join(Folder::CANDIDATE_JOURNAL), folder.durable)?;
+        let (journal, entries) = Journal::open(
+            &folder
+                .create_candidate_dir(id)?
+                .join(Folder::CANDIDATE_JOURNAL),
+            folder.durable,
+        )?;
         let mut state = CandidateState::default();
         entries.into_iter().for_each(|entry| state.apply(entry));
         Ok(CandidateJournal { journal, state })

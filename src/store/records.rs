@@ -9,14 +9,23 @@ use crate::domain::{CandidateState, Measurement, Trial, TrialRun};
 
 impl Folder {
     fn trial_file(&self, id: &str, number: usize, extension: &str) -> PathBuf {
-        self.candidate_dir(id).join(format!("trial-{number:03}.{extension}"))
+        self.candidate_dir(id)
+            .join(format!("trial-{number:03}.{extension}"))
     }
 
     /// Call before the trial is journaled. Files of a trial that never was are replaced by the next one's.
-    pub fn save_measurement(&self, id: &str, number: usize, measurement: &Measurement) -> Result<()> {
+    pub fn save_measurement(
+        &self,
+        id: &str,
+        number: usize,
+        measurement: &Measurement,
+    ) -> Result<()> {
         write_atomically(&self.trial_file(id, number, "csv"), self.durable, |file| {
             let mut table = csv::Writer::from_writer(file);
-            measurement.records.iter().try_for_each(|record| table.serialize(record))?;
+            measurement
+                .records
+                .iter()
+                .try_for_each(|record| table.serialize(record))?;
             Ok(table.flush()?)
         })?;
         write_atomically(&self.trial_file(id, number, "json"), self.durable, |file| {
@@ -35,17 +44,37 @@ impl Folder {
     }
 
     pub fn load_run(&self, id: &str, trial: &Trial) -> Result<TrialRun> {
-        let (summary, table) = (self.trial_file(id, trial.number, "json"), self.trial_file(id, trial.number, "csv"));
+        let (summary, table) = (
+            self.trial_file(id, trial.number, "json"),
+            self.trial_file(id, trial.number, "csv"),
+        );
         let read = || -> Result<Measurement> {
-            let records = csv::Reader::from_path(&table)?.into_deserialize().collect::<Result<_, _>>()?;
-            Ok(Measurement { records, ..serde_json::from_slice(&std::fs::read(&summary)?)? })
+            let records = csv::Reader::from_path(&table)?
+                .into_deserialize()
+                .collect::<Result<_, _>>()?;
+            Ok(Measurement {
+                records,
+                ..serde_json::from_slice(&std::fs::read(&summary)?)?
+            })
         };
-        let measurement = read().with_context(|| format!("cannot read {} and the .json beside it", table.display()))?;
-        Ok(TrialRun { trial: trial.clone(), measurement })
+        let measurement = read()
+            .with_context(|| format!("cannot read {} and the .json beside it", table.display()))?;
+        Ok(TrialRun {
+            trial: trial.clone(),
+            measurement,
+        })
     }
 
     /// The trials that count for a workload, with their records.
-    pub fn load_runs(&self, id: &str, state: &CandidateState, workload: usize) -> Result<Vec<TrialRun>> {
-        state.trials_of(workload).map(|trial| self.load_run(id, trial)).collect()
+    pub fn load_runs(
+        &self,
+        id: &str,
+        state: &CandidateState,
+        workload: usize,
+    ) -> Result<Vec<TrialRun>> {
+        state
+            .trials_of(workload)
+            .map(|trial| self.load_run(id, trial))
+            .collect()
     }
 }

@@ -91,10 +91,19 @@ impl Run {
 
     /// Begins a run in a new folder, and locks it.
     pub fn create(folder: Folder, header: Header, at: f64) -> Result<(Run, Journal<RunEvent>)> {
-        std::fs::create_dir_all(&folder.path).with_context(|| format!("cannot create {}", folder.path.display()))?;
-        let (mut journal, earlier) = Journal::open(&folder.path.join(Folder::RUN_JOURNAL), folder.durable)?;
-        ensure!(earlier.is_empty(), "{} already holds a run", folder.path.display());
-        let entry = Entry { at, event: RunEvent::Created(Box::new(header)) };
+        std::fs::create_dir_all(&folder.path)
+            .with_context(|| format!("cannot create {}", folder.path.display()))?;
+        let (mut journal, earlier) =
+            Journal::open(&folder.path.join(Folder::RUN_JOURNAL), folder.durable)?;
+        ensure!(
+            earlier.is_empty(),
+            "{} already holds a run",
+            folder.path.display()
+        );
+        let entry = Entry {
+            at,
+            event: RunEvent::Created(Box::new(header)),
+        };
         journal.append(&entry)?;
         Ok((Run::fold(folder, vec![entry])?, journal))
     }
@@ -102,7 +111,8 @@ impl Run {
     /// Opens a run to go on with it, and locks it.
     pub fn reopen(folder: Folder) -> Result<(Run, Journal<RunEvent>)> {
         check_version(&folder)?;
-        let (journal, entries) = Journal::open(&folder.path.join(Folder::RUN_JOURNAL), folder.durable)?;
+        let (journal, entries) =
+            Journal::open(&folder.path.join(Folder::RUN_JOURNAL), folder.durable)?;
         Ok((Run::fold(folder, entries)?, journal))
     }
 
@@ -119,17 +129,32 @@ impl Run {
 
     fn fold(folder: Folder, entries: Vec<Entry<RunEvent>>) -> Result<Run> {
         let mut entries = entries.into_iter();
-        let Some(Entry { at, event: RunEvent::Created(header) }) = entries.next() else {
-            bail!("{} does not begin as a run's journal does", Folder::RUN_JOURNAL)
+        let Some(Entry {
+            at,
+            event: RunEvent::Created(header),
+        }) = entries.next()
+        else {
+            bail!(
+                "{} does not begin as a run's journal does",
+                Folder::RUN_JOURNAL
+            )
         };
         let is_plain = |id: &str| !id.is_empty() && !id.contains('/') && !id.starts_with('.');
         let sweep = &header.sweep;
         ensure!(
-            !sweep.workloads.is_empty() && sweep.candidates.iter().all(|candidate| is_plain(&candidate.id)),
+            !sweep.workloads.is_empty()
+                && sweep
+                    .candidates
+                    .iter()
+                    .all(|candidate| is_plain(&candidate.id)),
             "{} is damaged",
             Folder::RUN_JOURNAL
         );
-        let states = sweep.candidates.iter().map(|candidate| folder.state(&candidate.id)).collect::<Result<_>>()?;
+        let states = sweep
+            .candidates
+            .iter()
+            .map(|candidate| folder.state(&candidate.id))
+            .collect::<Result<_>>()?;
         let (predictions, warnings) = (HashMap::new(), sweep.warnings.clone());
         let mut run = Run {
             folder,
@@ -148,11 +173,19 @@ impl Run {
 
     pub fn apply(&mut self, Entry { at, event }: Entry<RunEvent>) {
         let since_last = at - std::mem::replace(&mut self.updated_at, at);
-        self.wall_s += if matches!(event, RunEvent::Resumed) { 0.0 } else { since_last };
+        self.wall_s += if matches!(event, RunEvent::Resumed) {
+            0.0
+        } else {
+            since_last
+        };
         match event {
             RunEvent::Created(_) | RunEvent::Resumed => self.ending = None,
             RunEvent::Warning { text } => self.warnings.push(text),
-            RunEvent::Predicted { candidate, workload, rate } => {
+            RunEvent::Predicted {
+                candidate,
+                workload,
+                rate,
+            } => {
                 self.predictions.insert((candidate, workload), rate);
             }
             RunEvent::Ended { ending } => self.ending = Some(ending),
@@ -160,8 +193,14 @@ impl Run {
     }
 
     /// The first thing of its kind that any server of the run said about itself.
-    pub fn first_info<T>(&self, pick: impl Fn(&crate::domain::ServerInfo) -> Option<T>) -> Option<T> {
-        self.states.iter().flat_map(|state| &state.ready).find_map(|(info, _)| pick(info))
+    pub fn first_info<T>(
+        &self,
+        pick: impl Fn(&crate::domain::ServerInfo) -> Option<T>,
+    ) -> Option<T> {
+        self.states
+            .iter()
+            .flat_map(|state| &state.ready)
+            .find_map(|(info, _)| pick(info))
     }
 }
 
@@ -172,11 +211,22 @@ fn check_version(folder: &Folder) -> Result<String> {
         format_version: u64,
     }
     let dir = folder.path.display();
-    let file = std::fs::File::open(folder.path.join(Folder::RUN_JOURNAL))
-        .with_context(|| format!("{dir} is not a run folder: cannot read its {}", Folder::RUN_JOURNAL))?;
-    let first_line = BufReader::new(file).lines().next().transpose()?.unwrap_or_default();
+    let file = std::fs::File::open(folder.path.join(Folder::RUN_JOURNAL)).with_context(|| {
+        format!(
+            "{dir} is not a run folder: cannot read its {}",
+            Folder::RUN_JOURNAL
+        )
+    })?;
+    let first_line = BufReader::new(file)
+        .lines()
+        .next()
+        .transpose()?
+        .unwrap_or_default();
     let found = serde_json::from_str::<Versioned>(&first_line).with_context(|| {
-        format!("{dir} holds no run: the first line of its {} is missing or damaged", Folder::RUN_JOURNAL)
+        format!(
+            "{dir} holds no run: the first line of its {} is missing or damaged",
+            Folder::RUN_JOURNAL
+        )
     })?;
     let version = found.format_version;
     ensure!(

@@ -15,27 +15,48 @@ impl Run {
 
     /// A synthetic workload follows from its settings, and is not stored.
     pub fn keep_traffic(&self, workload: usize, traffic: &Traffic) -> Result<()> {
-        if self.sweep().workloads[workload].spec.dataset.is_none() || self.traffic_file(workload).exists() {
+        if self.sweep().workloads[workload].spec.dataset.is_none()
+            || self.traffic_file(workload).exists()
+        {
             return Ok(());
         }
         write_atomically(&self.traffic_file(workload), self.folder.durable, |file| {
             let mut table = csv::Writer::from_writer(file);
-            table.write_record(["time_at_1_per_s", "input_tokens", "output_tokens", "shared_tokens"])?;
+            table.write_record([
+                "time_at_1_per_s",
+                "input_tokens",
+                "output_tokens",
+                "shared_tokens",
+            ])?;
             let mut requests = traffic.unit_times.iter().zip(&traffic.shapes);
-            requests.try_for_each(|(time, shape)| table.serialize((time, shape.input, shape.output, shape.shared)))?;
+            requests.try_for_each(|(time, shape)| {
+                table.serialize((time, shape.input, shape.output, shape.shared))
+            })?;
             Ok(table.flush()?)
         })
     }
 
     pub fn traffic(&self, workload: usize) -> Result<Traffic> {
-        let (named, path) = (&self.sweep().workloads[workload], self.traffic_file(workload));
+        let (named, path) = (
+            &self.sweep().workloads[workload],
+            self.traffic_file(workload),
+        );
         if named.spec.dataset.is_none() {
             return Ok(Workload::synthetic(named.spec.clone(), named.context)?.long_run());
         }
         let read = || -> Result<Traffic> {
             let rows = csv::Reader::from_path(&path)?.into_deserialize();
             let requests = rows.map(|row| {
-                row.map(|(time, input, output, shared): (f64, _, _, _)| (Shape { input, output, shared }, time))
+                row.map(|(time, input, output, shared): (f64, _, _, _)| {
+                    (
+                        Shape {
+                            input,
+                            output,
+                            shared,
+                        },
+                        time,
+                    )
+                })
             });
             let (shapes, unit_times): (Vec<_>, _) = requests.collect::<Result<_, _>>()?;
             ensure!(!shapes.is_empty(), "it has no rows");

@@ -3,14 +3,25 @@
 use crate::domain::{Candidate, CandidateState, Fault, FaultKind, flags, text};
 
 /// The cause, if the candidates in `waiting` are bound to fail as others have, and nothing has worked so far.
-pub fn common_failure(candidates: &[Candidate], states: &[CandidateState], waiting: &[usize]) -> Option<String> {
-    if waiting.is_empty() || states.iter().any(|state| state.trials.iter().any(|trial| trial.completed > 0)) {
+pub fn common_failure(
+    candidates: &[Candidate],
+    states: &[CandidateState],
+    waiting: &[usize],
+) -> Option<String> {
+    if waiting.is_empty()
+        || states
+            .iter()
+            .any(|state| state.trials.iter().any(|trial| trial.completed > 0))
+    {
         return None;
     }
-    let failures =
-        candidates.iter().zip(states).filter_map(|(candidate, state)| Some((candidate, state.failure.as_ref()?)));
-    let failures: Vec<(&Candidate, &Fault)> =
-        failures.filter(|(_, fault)| matches!(fault.kind, FaultKind::SetUp | FaultKind::Crash)).collect();
+    let failures = candidates
+        .iter()
+        .zip(states)
+        .filter_map(|(candidate, state)| Some((candidate, state.failure.as_ref()?)));
+    let failures: Vec<(&Candidate, &Fault)> = failures
+        .filter(|(_, fault)| matches!(fault.kind, FaultKind::SetUp | FaultKind::Crash))
+        .collect();
     let &(failed, fault) = failures.last()?;
     let waiting = || waiting.iter().map(|index| &candidates[*index]);
 
@@ -19,12 +30,20 @@ pub fn common_failure(candidates: &[Candidate], states: &[CandidateState], waiti
         fault
             .message
             .split([' ', ':', '/', '=', ';', ','])
-            .any(|word| word.strip_prefix("--").is_some_and(|word| word.trim_start_matches("no-") == *flag))
+            .any(|word| {
+                word.strip_prefix("--")
+                    .is_some_and(|word| word.trim_start_matches("no-") == *flag)
+            })
     };
     let blamed: Vec<&String> = failed.flags.keys().filter(named).collect();
-    let about_model = ["gated", "model's name", "cannot run", "derived max_model_len"]
-        .iter()
-        .any(|sign| fault.message.contains(sign));
+    let about_model = [
+        "gated",
+        "model's name",
+        "cannot run",
+        "derived max_model_len",
+    ]
+    .iter()
+    .any(|sign| fault.message.contains(sign));
     let shares_culprit = |other: &Candidate| match blamed[..] {
         [] => {
             about_model
@@ -32,8 +51,12 @@ pub fn common_failure(candidates: &[Candidate], states: &[CandidateState], waiti
                 && other.env == failed.env
                 && other.flags.get(flags::MAX_LEN) == failed.flags.get(flags::MAX_LEN)
         }
-        _ if fault.message.contains("unrecognized") => blamed.iter().any(|flag| other.flags.contains_key(*flag)),
-        _ => blamed.iter().all(|flag| other.flags.get(*flag) == failed.flags.get(*flag)),
+        _ if fault.message.contains("unrecognized") => {
+            blamed.iter().any(|flag| other.flags.contains_key(*flag))
+        }
+        _ => blamed
+            .iter()
+            .all(|flag| other.flags.get(*flag) == failed.flags.get(*flag)),
     };
 
     // Otherwise it takes equal failures of candidates that share no swept value which a waiting one lacks.
@@ -47,7 +70,10 @@ pub fn common_failure(candidates: &[Candidate], states: &[CandidateState], waiti
         equal.iter().all(|other| other.swept_value(key) == value)
             && waiting().any(|other| other.swept_value(key) != value)
     };
-    let independent =
-        equal.len() >= 2 && !waiting().chain([failed]).flat_map(|candidate| candidate.swept.keys()).any(is_suspect);
+    let independent = equal.len() >= 2
+        && !waiting()
+            .chain([failed])
+            .flat_map(|candidate| candidate.swept.keys())
+            .any(is_suspect);
     (waiting().all(shares_culprit) || independent).then(|| fault.message.clone())
 }

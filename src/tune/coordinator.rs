@@ -46,15 +46,26 @@ pub async fn coordinate<E: Executor>(
     journal: &mut Journal<RunEvent>,
     deadline_from: f64,
 ) -> Result<Ending> {
-    shop.benches.iter().enumerate().try_for_each(|(index, bench)| run.keep_traffic(index, &bench.traffic))?;
+    shop.benches
+        .iter()
+        .enumerate()
+        .try_for_each(|(index, bench)| run.keep_traffic(index, &bench.traffic))?;
     let hints = run.header.hints.clone();
     let mut coordinator = Coordinator {
         shop,
         executor,
         run,
         journal,
-        planner: Planner::new(&shop.sweep.candidates, &shop.benches, shop.sweep.search.strategy, &hints),
-        timetable: shop.sweep.time_limit_s.map(|limit_s| Timetable::new(deadline_from, limit_s)),
+        planner: Planner::new(
+            &shop.sweep.candidates,
+            &shop.benches,
+            shop.sweep.search.strategy,
+            &hints,
+        ),
+        timetable: shop
+            .sweep
+            .time_limit_s
+            .map(|limit_s| Timetable::new(deadline_from, limit_s)),
         running: FuturesUnordered::new(),
         taken: BTreeSet::new(),
         confirming: HashMap::new(),
@@ -74,7 +85,10 @@ pub async fn coordinate<E: Executor>(
 
 impl<'a, E: Executor> Coordinator<'a, E> {
     fn record(&mut self, event: RunEvent) -> Result<()> {
-        let entry = Entry { at: self.shop.clock.now(), event };
+        let entry = Entry {
+            at: self.shop.clock.now(),
+            event,
+        };
         self.journal.append(&entry)?;
         self.run.apply(entry);
         Ok(())
@@ -91,7 +105,11 @@ impl<'a, E: Executor> Coordinator<'a, E> {
 
     async fn dispatch(&mut self) -> Result<()> {
         for index in self.executor.orphans() {
-            let goal = if self.planner.open_workloads(index, &self.run.states[index]).is_empty() {
+            let goal = if self
+                .planner
+                .open_workloads(index, &self.run.states[index])
+                .is_empty()
+            {
                 Goal::Confirm
             } else {
                 Goal::Search
@@ -105,7 +123,9 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             let mut obstacle = self.launch_searches();
             if self.running.is_empty() && obstacle.is_none() && self.abandoned.is_none() {
                 let next = self.revival().or_else(|| self.confirmation());
-                let Some((index, job)) = next.or_else(|| self.profiling(&mut profiled)) else { break };
+                let Some((index, job)) = next.or_else(|| self.profiling(&mut profiled)) else {
+                    break;
+                };
                 let profiling = job.profile_rate.is_some();
                 obstacle = self.launch(index, job).map(|reason| (vec![index], reason));
                 if obstacle.is_some() {
@@ -115,8 +135,10 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                 }
             }
             self.note_obstacle(obstacle)?;
-            let (waiting, deadline) =
-                (self.occupied_since.is_some(), self.timetable.as_ref().map(|timetable| timetable.deadline));
+            let (waiting, deadline) = (
+                self.occupied_since.is_some(),
+                self.timetable.as_ref().map(|timetable| timetable.deadline),
+            );
             let idle = self.running.is_empty();
             tokio::select! {
                 Some((index, outcome)) = self.running.next() => {
@@ -146,8 +168,12 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                 self.taken.len().saturating_sub(self.running.len()),
                 self.taken.len() + queue.len(),
             ));
-            if let Some(cause) = common_failure(&self.shop.sweep.candidates, &self.run.states, &queue) {
-                self.abandoned = Some(Ending::Abandoned(format!("every candidate would fail alike: {cause}")));
+            if let Some(cause) =
+                common_failure(&self.shop.sweep.candidates, &self.run.states, &queue)
+            {
+                self.abandoned = Some(Ending::Abandoned(format!(
+                    "every candidate would fail alike: {cause}"
+                )));
                 break;
             } else if !queue.is_empty() && !self.has_time_to_search() {
                 self.out_of_time = true;
@@ -157,18 +183,27 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                 self.executor.has_room(self.candidate(**index).gpus())
                     && !blocked_sizes.contains(&self.candidate(**index).gpus())
             };
-            let Some(&index) = queue.iter().find(fits) else { break };
-            let mut job = self.job(index, self.planner.open_workloads(index, &self.run.states[index]), Goal::Search);
+            let Some(&index) = queue.iter().find(fits) else {
+                break;
+            };
+            let mut job = self.job(
+                index,
+                self.planner.open_workloads(index, &self.run.states[index]),
+                Goal::Search,
+            );
             let confirm_within_s = self.confirm_within_s(index, queue.len());
-            job.tasks.iter_mut().for_each(|task| task.confirm_within_s = confirm_within_s);
+            job.tasks
+                .iter_mut()
+                .for_each(|task| task.confirm_within_s = confirm_within_s);
             match self.launch(index, job) {
                 Some(reason) => {
                     let gpus = self.candidate(index).gpus();
                     blocked_sizes.insert(gpus);
-                    obstacle
-                        .get_or_insert((Vec::new(), reason))
-                        .0
-                        .extend(queue.iter().filter(|other| self.candidate(**other).gpus() == gpus));
+                    obstacle.get_or_insert((Vec::new(), reason)).0.extend(
+                        queue
+                            .iter()
+                            .filter(|other| self.candidate(**other).gpus() == gpus),
+                    );
                 }
                 None => drop(self.taken.insert(index)),
             }
@@ -177,7 +212,9 @@ impl<'a, E: Executor> Coordinator<'a, E> {
     }
 
     fn has_time_to_search(&self) -> bool {
-        let (Some(timetable), states) = (&self.timetable, &self.run.states) else { return true };
+        let (Some(timetable), states) = (&self.timetable, &self.run.states) else {
+            return true;
+        };
         let has_leader = !ranking(&self.shop.sweep.candidates, states, 0).is_empty();
         let until = if has_leader || !self.running.is_empty() {
             timetable.search_until(&self.shop.sweep, states)
@@ -191,7 +228,8 @@ impl<'a, E: Executor> Coordinator<'a, E> {
     fn confirm_within_s(&self, index: usize, queued: usize) -> f64 {
         let states = &self.run.states;
         let is_last = queued == 1
-            && (self.shop.sweep.search.strategy == Strategy::Grid || self.planner.is_surrounded(states, index));
+            && (self.shop.sweep.search.strategy == Strategy::Grid
+                || self.planner.is_surrounded(states, index));
         let quiet = self.running.is_empty() && (is_last || self.executor.is_serial());
         match states.iter().find_map(|state| state.startup_s()) {
             _ if !quiet || self.shop.sweep.confirm_full_node => 0.0,
@@ -208,9 +246,13 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                 other
                     .number(flag)
                     .zip(candidate.number(flag))
-                    .map_or(other.number(flag) == candidate.number(flag), |(a, b)| a <= b)
+                    .map_or(other.number(flag) == candidate.number(flag), |(a, b)| {
+                        a <= b
+                    })
             };
-            other.same_apart_from_limits(candidate) && no_larger(flags::MAX_SEQS) && no_larger(flags::MAX_TOKENS)
+            other.same_apart_from_limits(candidate)
+                && no_larger(flags::MAX_SEQS)
+                && no_larger(flags::MAX_TOKENS)
         };
         let needed = self
             .shop
@@ -225,9 +267,15 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             .filter(|until| *until > self.shop.clock.now());
         Job {
             candidate: candidate.clone(),
-            tasks: workloads.into_iter().map(|workload| self.planner.task(states, index, workload, goal)).collect(),
+            tasks: workloads
+                .into_iter()
+                .map(|workload| self.planner.task(states, index, workload, goal))
+                .collect(),
             memory_ceiling: needed.reduce(f64::min),
-            version: self.run.first_info(|info| info.version.clone()).filter(|_| !self.sweeps_release()),
+            version: self
+                .run
+                .first_info(|info| info.version.clone())
+                .filter(|_| !self.sweeps_release()),
             search_until,
             deadline: self.timetable.as_ref().map(|timetable| timetable.deadline),
             profile_rate: None,
@@ -236,18 +284,25 @@ impl<'a, E: Executor> Coordinator<'a, E> {
 
     /// A swept variable such as PATH may well choose between releases.
     fn sweeps_release(&self) -> bool {
-        self.shop.sweep.swept_keys().iter().any(|key| key.starts_with("env.") && !key.starts_with("env.VLLM_"))
+        self.shop
+            .sweep
+            .swept_keys()
+            .iter()
+            .any(|key| key.starts_with("env.") && !key.starts_with("env.VLLM_"))
     }
 
     /// Returns why the job could not start now, if someone else is in the way.
     fn launch(&mut self, index: usize, job: Job) -> Option<String> {
         match self.executor.launch(job) {
-            Launch::Started(job) => self.running.push(Box::pin(async move { (index, job.await) })),
+            Launch::Started(job) => self
+                .running
+                .push(Box::pin(async move { (index, job.await) })),
             // A run begins by making misfits invalid, so this one fitted before `resume`.
             Launch::Impossible(reason) => {
                 let id = &self.candidate(index).id;
-                self.abandoned =
-                    Some(Ending::Refused(format!("{id}: {reason}; resume with the GPUs that the run began with")));
+                self.abandoned = Some(Ending::Refused(format!(
+                    "{id}: {reason}; resume with the GPUs that the run began with"
+                )));
             }
             Launch::Occupied(reason) => return Some(reason),
             Launch::Full => return Some("every slot is taken".to_owned()),
@@ -258,7 +313,9 @@ impl<'a, E: Executor> Coordinator<'a, E> {
     /// Only a sweep of one workload prunes.
     fn revival(&mut self) -> Option<(usize, Job)> {
         let hopeful = wrongly_pruned(&self.shop.sweep.candidates, &self.run.states, 0);
-        let index = hopeful.into_iter().find(|index| !self.revived.contains(index))?;
+        let index = hopeful
+            .into_iter()
+            .find(|index| !self.revived.contains(index))?;
         if !self.has_time_to_search() {
             self.out_of_time = true;
             return None;
@@ -271,26 +328,38 @@ impl<'a, E: Executor> Coordinator<'a, E> {
     fn confirmation(&mut self) -> Option<(usize, Job)> {
         let mut unconfirmed: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
         for workload in 0..self.shop.benches.len() {
-            let leader = ranking(&self.shop.sweep.candidates, &self.run.states, workload).first().copied();
-            if let Some(leader) = leader.filter(|leader| self.run.states[*leader].confirmed(workload).is_none()) {
+            let leader = ranking(&self.shop.sweep.candidates, &self.run.states, workload)
+                .first()
+                .copied();
+            if let Some(leader) =
+                leader.filter(|leader| self.run.states[*leader].confirmed(workload).is_none())
+            {
                 unconfirmed.entry(leader).or_default().push(workload);
             }
         }
         // A job that added no trial would add none the next time either.
-        let made_progress = |index: &usize| self.confirming.get(index) != Some(&self.run.states[*index].trials.len());
-        self.out_of_time |= self.timetable.is_some() && unconfirmed.keys().any(|index| !made_progress(index));
-        let (index, workloads) = unconfirmed.into_iter().find(|(index, _)| made_progress(index))?;
+        let made_progress = |index: &usize| {
+            self.confirming.get(index) != Some(&self.run.states[*index].trials.len())
+        };
+        self.out_of_time |=
+            self.timetable.is_some() && unconfirmed.keys().any(|index| !made_progress(index));
+        let (index, workloads) = unconfirmed
+            .into_iter()
+            .find(|(index, _)| made_progress(index))?;
         if !self.has_time_to_start(index) {
             self.out_of_time = true;
             return None;
         }
-        self.confirming.insert(index, self.run.states[index].trials.len());
+        self.confirming
+            .insert(index, self.run.states[index].trials.len());
         Some((index, self.job(index, workloads, Goal::Confirm)))
     }
 
     fn has_time_to_start(&self, index: usize) -> bool {
         let ready_at = self.shop.clock.now() + self.run.states[index].startup_s().unwrap_or(0.0);
-        self.timetable.as_ref().is_none_or(|timetable| ready_at + 1.0 < timetable.deadline)
+        self.timetable
+            .as_ref()
+            .is_none_or(|timetable| ready_at + 1.0 < timetable.deadline)
     }
 
     /// The winner once more, with whichever way of switching the profiler on its release has.
@@ -298,11 +367,18 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         let index = *ranking(&self.shop.sweep.candidates, &self.run.states, 0)
             .first()
             .filter(|_| !std::mem::replace(done, true))?;
-        let rate = self.run.states[index]
-            .confirmed(0)
-            .filter(|_| self.run.states[index].profiled != Some(true) && self.has_time_to_start(index))?;
-        let mut job = Job { profile_rate: Some(rate), search_until: None, ..self.job(index, vec![0], Goal::Search) };
-        let dir = std::path::absolute(self.shop.folder.path.join("profile")).ok()?.display().to_string();
+        let rate = self.run.states[index].confirmed(0).filter(|_| {
+            self.run.states[index].profiled != Some(true) && self.has_time_to_start(index)
+        })?;
+        let mut job = Job {
+            profile_rate: Some(rate),
+            search_until: None,
+            ..self.job(index, vec![0], Goal::Search)
+        };
+        let dir = std::path::absolute(self.shop.folder.path.join("profile"))
+            .ok()?
+            .display()
+            .to_string();
         let release: Vec<u32> = self
             .run
             .first_info(|info| info.version.clone())
@@ -311,7 +387,9 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             .map_while(|part| part.parse().ok())
             .collect();
         if matches!(release[..], [0, 2..13, ..]) {
-            job.candidate.env.insert("VLLM_TORCH_PROFILER_DIR".to_owned(), dir);
+            job.candidate
+                .env
+                .insert("VLLM_TORCH_PROFILER_DIR".to_owned(), dir);
         } else {
             job.candidate.flags.insert(
                 "profiler-config".to_owned(),
@@ -329,22 +407,37 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         };
         let (now, patience_s) = (self.shop.clock.now(), self.shop.sweep.wait_for_gpus_s);
         if self.occupied_since.is_none() && self.running.is_empty() {
-            self.shop.tell(Update::Note(&format!("waiting up to {}: {reason}", text::duration(patience_s))));
+            self.shop.tell(Update::Note(&format!(
+                "waiting up to {}: {reason}",
+                text::duration(patience_s)
+            )));
         }
-        let since = self.occupied_since.filter(|_| self.running.is_empty()).unwrap_or(now);
+        let since = self
+            .occupied_since
+            .filter(|_| self.running.is_empty())
+            .unwrap_or(now);
         self.occupied_since = Some(since);
         if self.running.is_empty() && now - since >= patience_s {
-            let message =
-                format!("no GPU came free within {}: {reason}; raise server.wait-for-gpus", text::duration(patience_s));
+            let message = format!(
+                "no GPU came free within {}: {reason}; raise server.wait-for-gpus",
+                text::duration(patience_s)
+            );
             self.occupied_since = None;
             // A measured leader keeps its rank, and is confirmed by `resume`.
-            if waiting.iter().any(|index| self.run.states[*index].finding(0).is_some()) {
+            if waiting
+                .iter()
+                .any(|index| self.run.states[*index].finding(0).is_some())
+            {
                 self.abandoned = Some(Ending::Abandoned(message));
                 return Ok(());
             }
             for index in waiting {
-                let (id, event) =
-                    (&self.candidate(index).id, Event::Failed { fault: Fault::new(FaultKind::Refused, &message) });
+                let (id, event) = (
+                    &self.candidate(index).id,
+                    Event::Failed {
+                        fault: Fault::new(FaultKind::Refused, &message),
+                    },
+                );
                 self.shop.tell(Update::Event(id, &event));
                 CandidateJournal::open(&self.shop.folder, id)?.append(Entry { at: now, event })?;
                 self.reload(index)?;
@@ -357,16 +450,23 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         let faults_before = self.run.states[index].faults.len();
         self.reload(index)?;
         let state = &self.run.states[index];
-        if let Some(fault) = state.faults.iter().skip(faults_before).find(|fault| fault.kind == FaultKind::Changed) {
+        if let Some(fault) = state
+            .faults
+            .iter()
+            .skip(faults_before)
+            .find(|fault| fault.kind == FaultKind::Changed)
+        {
             self.abandoned = Some(Ending::Refused(fault.message.clone()));
         }
-        self.out_of_time |= self.timetable.is_some() && !self.planner.open_workloads(index, state).is_empty();
+        self.out_of_time |=
+            self.timetable.is_some() && !self.planner.open_workloads(index, state).is_empty();
         Ok(())
     }
 
     fn conclude(mut self) -> Result<Ending> {
-        let unstarted = (0..self.run.states.len())
-            .filter(|index| self.run.states[*index].starts == 0 && self.candidate(*index).invalid.is_none());
+        let unstarted = (0..self.run.states.len()).filter(|index| {
+            self.run.states[*index].starts == 0 && self.candidate(*index).invalid.is_none()
+        });
         for candidate in unstarted.collect::<Vec<_>>() {
             for workload in 0..self.shop.benches.len() {
                 if let Some(rate) = self
@@ -374,13 +474,29 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                     .predict(&self.run.states, candidate, workload)
                     .filter(|_| self.shop.stop.signal().is_none())
                 {
-                    self.record(RunEvent::Predicted { candidate, workload, rate })?;
+                    self.record(RunEvent::Predicted {
+                        candidate,
+                        workload,
+                        rate,
+                    })?;
                 }
             }
         }
-        let in_order = if self.out_of_time { Ending::TimeLimit } else { Ending::Complete };
-        let ending = self.shop.stop.signal().map(Ending::Signal).or(self.abandoned.take()).unwrap_or(in_order);
-        self.record(RunEvent::Ended { ending: ending.clone() })?;
+        let in_order = if self.out_of_time {
+            Ending::TimeLimit
+        } else {
+            Ending::Complete
+        };
+        let ending = self
+            .shop
+            .stop
+            .signal()
+            .map(Ending::Signal)
+            .or(self.abandoned.take())
+            .unwrap_or(in_order);
+        self.record(RunEvent::Ended {
+            ending: ending.clone(),
+        })?;
         Ok(ending)
     }
 }

@@ -15,7 +15,12 @@ pub trait Fleet {
     type Server: Server;
 
     /// `replica` is 0 for the server that is measured.
-    fn server(&self, candidate: &Candidate, lease: crate::server::Lease, replica: usize) -> Self::Server;
+    fn server(
+        &self,
+        candidate: &Candidate,
+        lease: crate::server::Lease,
+        replica: usize,
+    ) -> Self::Server;
 }
 
 pub struct LiveFleet {
@@ -26,9 +31,22 @@ pub struct LiveFleet {
 impl Fleet for LiveFleet {
     type Server = LiveServer;
 
-    fn server(&self, candidate: &Candidate, lease: crate::server::Lease, replica: usize) -> LiveServer {
-        let log = if replica == 0 { "server.log".to_owned() } else { format!("replica-{replica}.log") };
-        LiveServer::new(Rc::clone(&self.site), lease, self.folder.candidate_dir(&candidate.id).join(log))
+    fn server(
+        &self,
+        candidate: &Candidate,
+        lease: crate::server::Lease,
+        replica: usize,
+    ) -> LiveServer {
+        let log = if replica == 0 {
+            "server.log".to_owned()
+        } else {
+            format!("replica-{replica}.log")
+        };
+        LiveServer::new(
+            Rc::clone(&self.site),
+            lease,
+            self.folder.candidate_dir(&candidate.id).join(log),
+        )
     }
 }
 
@@ -53,7 +71,9 @@ impl<F: Fleet> Executor for Local<'_, F> {
         {
             servers.push(self.fleet.server(&job.candidate, lease, servers.len()));
         }
-        Launch::Started(Box::pin(async move { work(self.shop, &job, &mut Replicas(servers)).await }))
+        Launch::Started(Box::pin(async move {
+            work(self.shop, &job, &mut Replicas(servers)).await
+        }))
     }
 
     fn has_room(&self, gpus: u32) -> bool {

@@ -27,9 +27,15 @@ pub struct Prepared {
 pub async fn prepare(mut sweep: Sweep, online: bool) -> Result<Prepared> {
     let configs = model_configs(&sweep, online).await?;
     let lexicons = Lexicons::default();
-    let valid = || sweep.candidates.iter().filter(|candidate| candidate.invalid.is_none());
-    let contexts: Vec<Option<u32>> =
-        valid().map(|candidate| candidate.context(configs.get(&candidate.model))).collect();
+    let valid = || {
+        sweep
+            .candidates
+            .iter()
+            .filter(|candidate| candidate.invalid.is_none())
+    };
+    let contexts: Vec<Option<u32>> = valid()
+        .map(|candidate| candidate.context(configs.get(&candidate.model)))
+        .collect();
     let mut workloads = Vec::new();
     for index in 0..sweep.workloads.len() {
         let spec = &sweep.workloads[index].spec;
@@ -39,20 +45,33 @@ pub async fn prepare(mut sweep: Sweep, online: bool) -> Result<Prepared> {
         let context = if adapts {
             contexts.iter().flatten().min().copied()
         } else {
-            contexts.iter().copied().collect::<Option<Vec<u32>>>().and_then(|all| all.into_iter().max())
+            contexts
+                .iter()
+                .copied()
+                .collect::<Option<Vec<u32>>>()
+                .and_then(|all| all.into_iter().max())
         };
         sweep.workloads[index].context = context;
         if context.is_none() && !online && sweep.workloads[index].spec.input == Some(Length::Max) {
             workloads.push(None);
             continue;
         }
-        let (workload, warnings) = build(&sweep, &sweep.workloads[index], &lexicons, online).await?;
+        let (workload, warnings) =
+            build(&sweep, &sweep.workloads[index], &lexicons, online).await?;
         sweep.workloads[index].fingerprint = fingerprint(&workload);
         sweep.warnings.extend(warnings);
         workloads.push(Some(workload));
     }
-    check_against_models(&mut sweep, &workloads.iter().flatten().collect::<Vec<_>>(), &configs)?;
-    Ok(Prepared { sweep, workloads, lexicons })
+    check_against_models(
+        &mut sweep,
+        &workloads.iter().flatten().collect::<Vec<_>>(),
+        &configs,
+    )?;
+    Ok(Prepared {
+        sweep,
+        workloads,
+        lexicons,
+    })
 }
 
 /// The workloads of a sweep that was prepared before, in another process.
@@ -71,11 +90,15 @@ pub async fn restore(sweep: &Sweep, lexicons: &Lexicons) -> Result<Vec<Workload>
 }
 
 fn fingerprint(workload: &Workload) -> Option<String> {
-    workload.dataset().map(|dataset| format!("{:016x}", dataset.fingerprint()))
+    workload
+        .dataset()
+        .map(|dataset| format!("{:016x}", dataset.fingerprint()))
 }
 
 fn connect(sweep: &Sweep, online: bool) -> Result<Option<Control>> {
-    let Target::Url(endpoint) = &sweep.target else { return Ok(None) };
+    let Target::Url(endpoint) = &sweep.target else {
+        return Ok(None);
+    };
     Ok(Some(Control::new(Connection::new(endpoint, &sweep.secrets)?)?).filter(|_| online))
 }
 
@@ -88,14 +111,24 @@ async fn model_configs(sweep: &Sweep, online: bool) -> Result<HashMap<String, Mo
         let config = match &sweep.target {
             Target::Simulate(profile) => {
                 let context = Profile::named(profile).context("server.simulate")?.context;
-                let config = model_files(sweep, candidate, false).config().await.unwrap_or_default();
-                ModelConfig { context: config.context.or(Some(context)), ..config }
+                let config = model_files(sweep, candidate, false)
+                    .config()
+                    .await
+                    .unwrap_or_default();
+                ModelConfig {
+                    context: config.context.or(Some(context)),
+                    ..config
+                }
             }
-            Target::Command { .. } => model_files(sweep, candidate, online).config().await.unwrap_or_default(),
+            Target::Command { .. } => model_files(sweep, candidate, online)
+                .config()
+                .await
+                .unwrap_or_default(),
             // A running server's context is its own, whatever the model allows. If it cannot be reached, the run will say so.
-            Target::Url(_) => {
-                ModelConfig { context: served_context(sweep, candidate, online).await?, ..ModelConfig::default() }
-            }
+            Target::Url(_) => ModelConfig {
+                context: served_context(sweep, candidate, online).await?,
+                ..ModelConfig::default()
+            },
         };
         configs.insert(candidate.model.clone(), config);
     }
@@ -103,10 +136,17 @@ async fn model_configs(sweep: &Sweep, online: bool) -> Result<HashMap<String, Mo
 }
 
 async fn served_context(sweep: &Sweep, candidate: &Candidate, online: bool) -> Result<Option<u32>> {
-    let Some(control) = connect(sweep, online)? else { return Ok(None) };
-    let adapts =
-        sweep.workloads.iter().any(|named| named.spec.dataset.is_some() || named.spec.input == Some(Length::Max));
-    let models = control.wait_for_models(if adapts { sweep.startup_timeout_s } else { 0.0 }).await.unwrap_or_default();
+    let Some(control) = connect(sweep, online)? else {
+        return Ok(None);
+    };
+    let adapts = sweep
+        .workloads
+        .iter()
+        .any(|named| named.spec.dataset.is_some() || named.spec.input == Some(Length::Max));
+    let models = control
+        .wait_for_models(if adapts { sweep.startup_timeout_s } else { 0.0 })
+        .await
+        .unwrap_or_default();
     Ok(control.choose_model(&candidate.model, &models)?.context)
 }
 
@@ -116,15 +156,27 @@ async fn build(
     lexicons: &Lexicons,
     online: bool,
 ) -> Result<(Workload, Vec<String>)> {
-    let place = || if sweep.workloads.len() > 1 { format!("workloads.{}", named.name) } else { "workload".to_owned() };
+    let place = || {
+        if sweep.workloads.len() > 1 {
+            format!("workloads.{}", named.name)
+        } else {
+            "workload".to_owned()
+        }
+    };
     let Some(path) = &named.spec.dataset else {
-        return Ok((Workload::synthetic(named.spec.clone(), named.context).with_context(place)?, Vec::new()));
+        return Ok((
+            Workload::synthetic(named.spec.clone(), named.context).with_context(place)?,
+            Vec::new(),
+        ));
     };
     let mut dataset = Dataset::read(path, &named.spec)?;
     dataset.thin_text(MOST_TEXT_ROWS);
     let candidate = &sweep.candidates[0];
-    let lexicon =
-        if dataset.texts().is_empty() { None } else { Some(lexicons.get(sweep, candidate, &named.spec, online).await) };
+    let lexicon = if dataset.texts().is_empty() {
+        None
+    } else {
+        Some(lexicons.get(sweep, candidate, &named.spec, online).await)
+    };
     let mut server = None;
     if let Some(control) = connect(sweep, online)?.filter(|_| lexicon.is_some()) {
         let models = control.wait_for_models(0.0).await.unwrap_or_default();
@@ -135,10 +187,17 @@ async fn build(
         &named.spec,
         named.context,
         lexicon.as_deref(),
-        server.as_ref().map(|(model, control)| (control, model.as_str())),
+        server
+            .as_ref()
+            .map(|(model, control)| (control, model.as_str())),
     )
     .await
-    .and_then(|(dataset, warnings)| Ok((Workload::from_dataset(named.spec.clone(), dataset)?, warnings)))
+    .and_then(|(dataset, warnings)| {
+        Ok((
+            Workload::from_dataset(named.spec.clone(), dataset)?,
+            warnings,
+        ))
+    })
     .with_context(place)
 }
 
@@ -151,8 +210,11 @@ pub async fn fit_dataset(
     server: Option<(&Control, &str)>,
 ) -> Result<(Dataset, Vec<String>)> {
     let (texts, mut warnings) = (dataset.texts(), Vec::new());
-    let mut counts =
-        if texts.is_empty() { Some(Vec::new()) } else { lexicon.and_then(|lexicon| lexicon.count(&texts)) };
+    let mut counts = if texts.is_empty() {
+        Some(Vec::new())
+    } else {
+        lexicon.and_then(|lexicon| lexicon.count(&texts))
+    };
     if let Some((control, model)) = server.filter(|_| counts.is_none()) {
         counts = control.count_tokens(model, &texts).await;
     }
@@ -161,6 +223,10 @@ pub async fn fit_dataset(
         texts.iter().map(|text| text.len().div_ceil(4) as u32).collect()
     });
     dataset.fit(&counts, spec.output, context)?;
-    warnings.extend(dataset.lost_anything().then(|| format!("dataset: {}", dataset.summary())));
+    warnings.extend(
+        dataset
+            .lost_anything()
+            .then(|| format!("dataset: {}", dataset.summary())),
+    );
     Ok((dataset, warnings))
 }

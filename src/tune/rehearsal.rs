@@ -27,26 +27,57 @@ impl<H: Hardware, F: Fn(u64) -> H> Fleet for VirtualFleet<F> {
     type Server = VirtualServer<H, Lease>;
 
     fn server(&self, _: &Candidate, lease: Lease, _: usize) -> Self::Server {
-        VirtualServer::new((self.hardware)(self.made.replace(self.made.get() + 1)), self.workloads.clone(), lease)
+        VirtualServer::new(
+            (self.hardware)(self.made.replace(self.made.get() + 1)),
+            self.workloads.clone(),
+            lease,
+        )
     }
 }
 
 /// Runs a sweep whose server is `simulate`d. `hardware` is given a number that is new for each server.
 pub fn rehearse<H: Hardware>(sweep: Sweep, dir: &Path, hardware: impl Fn(u64) -> H) -> Result<Run> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build()?;
     runtime.block_on(async {
         let mut prepared = prepare(sweep, false).await?;
         let pool = Pool::new(&prepared.sweep)?;
         pool.mark_misfits(&mut prepared.sweep);
-        let workloads: Vec<Workload> =
-            prepared.workloads.into_iter().collect::<Option<_>>().context("a workload needs the context length")?;
-        let folder = Folder { path: dir.to_owned(), durable: false };
-        let shop = Shop::new(prepared.sweep.clone(), &workloads, folder.clone(), Stop::default(), Box::new(|_| ()));
+        let workloads: Vec<Workload> = prepared
+            .workloads
+            .into_iter()
+            .collect::<Option<_>>()
+            .context("a workload needs the context length")?;
+        let folder = Folder {
+            path: dir.to_owned(),
+            durable: false,
+        };
+        let shop = Shop::new(
+            prepared.sweep.clone(),
+            &workloads,
+            folder.clone(),
+            Stop::default(),
+            Box::new(|_| ()),
+        );
         let mut header = Header::new(prepared.sweep, String::new());
-        header.hints = shop.sweep.warm_start.as_ref().map_or(Ok(Vec::new()), |earlier| hints(&shop.sweep, earlier))?;
+        header.hints = shop
+            .sweep
+            .warm_start
+            .as_ref()
+            .map_or(Ok(Vec::new()), |earlier| hints(&shop.sweep, earlier))?;
         let began = shop.clock.now();
         let (mut run, mut journal) = Run::create(folder, header, began)?;
-        let executor = Local { shop: &shop, pool, fleet: VirtualFleet { hardware, workloads, made: Cell::new(0) } };
+        let executor = Local {
+            shop: &shop,
+            pool,
+            fleet: VirtualFleet {
+                hardware,
+                workloads,
+                made: Cell::new(0),
+            },
+        };
         coordinate(&shop, &executor, &mut run, &mut journal, began).await?;
         Ok(run)
     })

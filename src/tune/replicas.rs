@@ -4,22 +4,32 @@ use std::cell::Cell;
 
 use futures_util::future::{join_all, try_join_all};
 
-use crate::domain::{Candidate, Fault, GpuUse, Measurement, Server, ServerInfo, TrialPlan, Watch, mix};
+use crate::domain::{
+    Candidate, Fault, GpuUse, Measurement, Server, ServerInfo, TrialPlan, Watch, mix,
+};
 
 /// Never empty.
 pub struct Replicas<S>(pub Vec<S>);
 
 impl<S: Server> Server for Replicas<S> {
     async fn start(&mut self, candidate: &Candidate) -> Result<ServerInfo, Fault> {
-        Ok(try_join_all(self.0.iter_mut().map(|server| server.start(candidate))).await?.swap_remove(0))
+        Ok(
+            try_join_all(self.0.iter_mut().map(|server| server.start(candidate)))
+                .await?
+                .swap_remove(0),
+        )
     }
 
     async fn probe(&mut self, workload: usize) -> Result<(), Fault> {
-        try_join_all(self.0.iter_mut().map(|server| server.probe(workload))).await.map(drop)
+        try_join_all(self.0.iter_mut().map(|server| server.probe(workload)))
+            .await
+            .map(drop)
     }
 
     async fn reset(&mut self) -> Result<(), Fault> {
-        try_join_all(self.0.iter_mut().map(Server::reset)).await.map(drop)
+        try_join_all(self.0.iter_mut().map(Server::reset))
+            .await
+            .map(drop)
     }
 
     async fn run(&mut self, plan: &TrialPlan, watch: Watch<'_>) -> Result<Measurement, Fault> {
@@ -31,8 +41,15 @@ impl<S: Server> Server for Replicas<S> {
             measurement
         };
         let loaded = others.iter_mut().zip(1..).map(async |(server, replica)| {
-            let own_arrivals = TrialPlan { seed: mix(plan.seed, replica), ..*plan };
-            server.run(&own_arrivals, &mut |so_far| over.get() || so_far.elapsed_s > plan.max_s).await
+            let own_arrivals = TrialPlan {
+                seed: mix(plan.seed, replica),
+                ..*plan
+            };
+            server
+                .run(&own_arrivals, &mut |so_far| {
+                    over.get() || so_far.elapsed_s > plan.max_s
+                })
+                .await
         });
         Ok(tokio::try_join!(measured, try_join_all(loaded))?.0)
     }
@@ -46,6 +63,8 @@ impl<S: Server> Server for Replicas<S> {
     }
 
     async fn stop(&mut self) -> Option<GpuUse> {
-        join_all(self.0.iter_mut().map(Server::stop)).await.swap_remove(0)
+        join_all(self.0.iter_mut().map(Server::stop))
+            .await
+            .swap_remove(0)
     }
 }

@@ -43,7 +43,10 @@ impl Shop {
             .workloads
             .iter()
             .zip(workloads)
-            .map(|(named, workload)| Bench { slo: named.slo.clone(), traffic: Arc::new(workload.long_run()) });
+            .map(|(named, workload)| Bench {
+                slo: named.slo.clone(),
+                traffic: Arc::new(workload.long_run()),
+            });
         Shop {
             benches: benches.collect(),
             sweep,

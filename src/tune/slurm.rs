@@ -43,22 +43,38 @@ pub struct Cluster<'a> {
 }
 
 /// Runs one of Slurm's commands, and fails with its own words.
-async fn slurm(program: &'static str, arguments: Vec<String>, variables: Vec<(String, String)>) -> Result<String> {
+async fn slurm(
+    program: &'static str,
+    arguments: Vec<String>,
+    variables: Vec<(String, String)>,
+) -> Result<String> {
     let run = move || {
-        let command =
-            variables.iter().fold(duct::cmd(program, arguments), |command, (name, value)| command.env(name, value));
+        let command = variables
+            .iter()
+            .fold(duct::cmd(program, arguments), |command, (name, value)| {
+                command.env(name, value)
+            });
         // In a group of its own, so that Ctrl-C cannot end an sbatch whose job we would then not know of.
         let own_group = |command: &mut std::process::Command| {
             std::os::unix::process::CommandExt::process_group(command, 0);
             Ok(())
         };
-        command.before_spawn(own_group).stdin_null().stdout_capture().stderr_capture().unchecked().run()
+        command
+            .before_spawn(own_group)
+            .stdin_null()
+            .stdout_capture()
+            .stderr_capture()
+            .unchecked()
+            .run()
     };
     let output = tokio::task::spawn_blocking(run)
         .await?
         .with_context(|| format!("cannot run {program}; is Slurm's client on PATH?"))?;
     if !output.status.success() {
-        bail!("{program} refused: {}", String::from_utf8_lossy(&output.stderr).trim());
+        bail!(
+            "{program} refused: {}",
+            String::from_utf8_lossy(&output.stderr).trim()
+        );
     }
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
@@ -75,11 +91,15 @@ impl<'a> Cluster<'a> {
             .as_os_str()
             .as_encoded_bytes()
             .iter()
-            .fold(run.created_at.to_bits(), |hash, byte| mix(hash, (*byte).into()));
+            .fold(run.created_at.to_bits(), |hash, byte| {
+                mix(hash, (*byte).into())
+            });
         let prefix = format!("servetune-{:08x}-", identity as u32);
         let queued: HashSet<String> = read_queue(&prefix).await?.into_keys().collect();
         let orphans = (0..shop.sweep.candidates.len())
-            .filter(|index| queued.contains(&format!("{prefix}{}", shop.sweep.candidates[*index].id)))
+            .filter(|index| {
+                queued.contains(&format!("{prefix}{}", shop.sweep.candidates[*index].id))
+            })
             .collect();
         Ok(Cluster {
             shop,
@@ -99,38 +119,62 @@ impl<'a> Cluster<'a> {
         if latest.as_ref().is_none_or(|(at, _)| *at < since) {
             *latest = Some((Instant::now(), read_queue(&self.prefix).await?));
         }
-        Ok(latest.as_ref().and_then(|(_, queue)| queue.get(name).cloned()))
+        Ok(latest
+            .as_ref()
+            .and_then(|(_, queue)| queue.get(name).cloned()))
     }
 
     async fn submit(&self, job: &Job, name: &str, dir: &Path) -> Result<String> {
-        write_atomically(&dir.join(JOB_FILE), true, |file| Ok(serde_json::to_writer(file, job)?))?;
+        write_atomically(&dir.join(JOB_FILE), true, |file| {
+            Ok(serde_json::to_writer(file, job)?)
+        })?;
         let program = std::env::current_exe()?;
-        let command =
-            text::shell_line([&*program.to_string_lossy(), "work", &self.dir.to_string_lossy(), &job.candidate.id]);
+        let command = text::shell_line([
+            &*program.to_string_lossy(),
+            "work",
+            &self.dir.to_string_lossy(),
+            &job.candidate.id,
+        ]);
         // A login shell, because that is where `module` is defined; the submitter's PATH is put back after it.
         let path = text::shell_line([std::env::var("PATH").unwrap_or_default().as_str()]);
-        let script =
-            format!("#!/bin/bash -l\nexport PATH={path}\nset -e\n{}\nexec {command}\n", self.settings.setup.join("\n"));
-        write_atomically(&dir.join("job.sh"), true, |file| Ok(file.write_all(script.as_bytes())?))?;
+        let script = format!(
+            "#!/bin/bash -l\nexport PATH={path}\nset -e\n{}\nexec {command}\n",
+            self.settings.setup.join("\n")
+        );
+        write_atomically(&dir.join("job.sh"), true, |file| {
+            Ok(file.write_all(script.as_bytes())?)
+        })?;
 
         let mut arguments = vec!["--nodes=1".to_owned(), "--ntasks=1".to_owned()];
         arguments.extend(with_gpus(&self.settings.sbatch_args, job.candidate.gpus()));
         // Slurm would read a % in the path as a pattern.
         let output = format!("--output={}", dir.join("slurm.log").display()).replace('%', "%%");
         arguments.extend(
-            ["--parsable", "--no-requeue", "--open-mode=append", &format!("--job-name={name}"), &output]
-                .map(str::to_owned),
+            [
+                "--parsable",
+                "--no-requeue",
+                "--open-mode=append",
+                &format!("--job-name={name}"),
+                &output,
+            ]
+            .map(str::to_owned),
         );
         arguments.push(dir.join("job.sh").display().to_string());
         let answer = slurm("sbatch", arguments, self.shop.sweep.secrets.variables()).await?;
-        Ok(answer.trim().split(';').next().unwrap_or_default().to_owned())
+        Ok(answer
+            .trim()
+            .split(';')
+            .next()
+            .unwrap_or_default()
+            .to_owned())
     }
 
     /// Shows the job's progress until it has left the queue. Cancels it if the run ends first.
     async fn follow(&self, job: &Job, name: &str, id: &str) -> Result<()> {
         let (shop, mut journal) = (self.shop, self.shop.folder.tail(&job.candidate.id));
         journal.read()?;
-        let (mut last_look, mut cancelled_at, mut stopped, mut started) = (Instant::now(), None, false, false);
+        let (mut last_look, mut cancelled_at, mut stopped, mut started) =
+            (Instant::now(), None, false, false);
         loop {
             tokio::time::sleep(JOURNAL_POLL).await;
             for entry in journal.read()? {
@@ -138,9 +182,17 @@ impl<'a> Cluster<'a> {
                 shop.tell(Update::Event(&job.candidate.id, &entry.event));
             }
             // A search that is still in the queue when its time is over would only hold up the confirmation.
-            let end = if started { job.deadline } else { job.search_until.or(job.deadline) };
-            if cancelled_at.is_none() && (shop.is_interrupted() || end.is_some_and(|end| shop.clock.now() > end)) {
-                slurm("scancel", vec![id.to_owned()], Vec::new()).await.unwrap_or_default();
+            let end = if started {
+                job.deadline
+            } else {
+                job.search_until.or(job.deadline)
+            };
+            if cancelled_at.is_none()
+                && (shop.is_interrupted() || end.is_some_and(|end| shop.clock.now() > end))
+            {
+                slurm("scancel", vec![id.to_owned()], Vec::new())
+                    .await
+                    .unwrap_or_default();
                 cancelled_at = Some(Instant::now());
             }
             let pause = if stopped || cancelled_at.is_some() {
@@ -152,11 +204,16 @@ impl<'a> Cluster<'a> {
                 continue;
             }
             // A controller that does not answer says nothing about the job.
-            let gone = self.queued(name, last_look).await.is_ok_and(|found| found.is_none());
+            let gone = self
+                .queued(name, last_look)
+                .await
+                .is_ok_and(|found| found.is_none());
             last_look = Instant::now();
             if gone || cancelled_at.is_some_and(|at| at.elapsed() > Duration::from_secs(45)) {
                 return journal.read().map(|entries| {
-                    entries.iter().for_each(|entry| shop.tell(Update::Event(&job.candidate.id, &entry.event)))
+                    entries
+                        .iter()
+                        .for_each(|entry| shop.tell(Update::Event(&job.candidate.id, &entry.event)))
                 });
             }
         }
@@ -164,7 +221,10 @@ impl<'a> Cluster<'a> {
 
     async fn see_through(&self, job: Job) -> Result<()> {
         let (shop, id) = (self.shop, &job.candidate.id);
-        let (name, dir) = (format!("{}{id}", self.prefix), shop.folder.create_candidate_dir(id)?.canonicalize()?);
+        let (name, dir) = (
+            format!("{}{id}", self.prefix),
+            shop.folder.create_candidate_dir(id)?.canonicalize()?,
+        );
         let mut adopted = self.queued(&name, Instant::now()).await?;
         for submission in 1..=MOST_SUBMISSIONS {
             let (slurm_id, how) = match adopted.take() {
@@ -174,49 +234,78 @@ impl<'a> Cluster<'a> {
                     match self.submit(&job, &name, &dir).await {
                         Ok(slurm_id) => (
                             slurm_id,
-                            if submission == 1 { "submitted as" } else { "ended early, and was submitted again as" },
+                            if submission == 1 {
+                                "submitted as"
+                            } else {
+                                "ended early, and was submitted again as"
+                            },
                         ),
                         Err(refusal) => {
-                            return self.give_up(&job, Fault::new(FaultKind::SetUp, format!("{refusal:#}")));
+                            return self.give_up(
+                                &job,
+                                Fault::new(FaultKind::SetUp, format!("{refusal:#}")),
+                            );
                         }
                     }
                 }
             };
             shop.tell(Update::Note(&format!("{id}: {how} Slurm job {slurm_id}")));
             self.follow(&job, &name, &slurm_id).await?;
-            let late = job.search_until.or(job.deadline).is_some_and(|end| shop.clock.now() > end);
+            let late = job
+                .search_until
+                .or(job.deadline)
+                .is_some_and(|end| shop.clock.now() > end);
             if dir.join(DONE_FILE).exists() || shop.is_interrupted() || late {
                 return Ok(());
             }
         }
         let log = std::fs::read_to_string(dir.join("slurm.log")).unwrap_or_default();
-        let last_words =
-            text::redact(&text::excerpt(log.lines().last().unwrap_or_default(), 300), &shop.sweep.secrets.values());
+        let last_words = text::redact(
+            &text::excerpt(log.lines().last().unwrap_or_default(), 300),
+            &shop.sweep.secrets.values(),
+        );
         self.give_up(
             &job,
-            Fault::new(FaultKind::SetUp, format!("its Slurm job ended early {MOST_SUBMISSIONS} times: {last_words}")),
+            Fault::new(
+                FaultKind::SetUp,
+                format!("its Slurm job ended early {MOST_SUBMISSIONS} times: {last_words}"),
+            ),
         )
     }
 
     /// No job of the candidate is in the queue, so its journal has no other writer.
     fn give_up(&self, job: &Job, fault: Fault) -> Result<()> {
         let event = if job.profile_rate.is_some() {
-            Event::Warning { text: format!("no profiler trace was saved: {fault}") }
+            Event::Warning {
+                text: format!("no profiler trace was saved: {fault}"),
+            }
         } else {
             Event::Failed { fault }
         };
         self.shop.tell(Update::Event(&job.candidate.id, &event));
-        CandidateJournal::open(&self.shop.folder, &job.candidate.id)?.append(Entry { at: self.shop.clock.now(), event })
+        CandidateJournal::open(&self.shop.folder, &job.candidate.id)?.append(Entry {
+            at: self.shop.clock.now(),
+            event,
+        })
     }
 }
 
 async fn read_queue(prefix: &str) -> Result<Queue> {
-    let listing =
-        slurm("squeue", ["--me", "--noheader", "--all", "--format=%i %j"].map(str::to_owned).to_vec(), Vec::new())
-            .await?;
-    let jobs =
-        listing.lines().filter_map(|line| line.trim().split_once(' ')).filter(|(_, name)| name.starts_with(prefix));
-    Ok(jobs.map(|(id, name)| (name.to_owned(), id.to_owned())).collect())
+    let listing = slurm(
+        "squeue",
+        ["--me", "--noheader", "--all", "--format=%i %j"]
+            .map(str::to_owned)
+            .to_vec(),
+        Vec::new(),
+    )
+    .await?;
+    let jobs = listing
+        .lines()
+        .filter_map(|line| line.trim().split_once(' '))
+        .filter(|(_, name)| name.starts_with(prefix));
+    Ok(jobs
+        .map(|(id, name)| (name.to_owned(), id.to_owned()))
+        .collect())
 }
 
 impl Executor for Cluster<'_> {
@@ -243,26 +332,53 @@ impl Executor for Cluster<'_> {
 }
 
 /// The body of the hidden `work` command, which a Slurm job runs on its node.
-pub async fn run_submitted_job(folder: Folder, id: &str, stop: Stop, observer: Box<dyn Fn(Update)>) -> Result<()> {
+pub async fn run_submitted_job(
+    folder: Folder,
+    id: &str,
+    stop: Stop,
+    observer: Box<dyn Fn(Update)>,
+) -> Result<()> {
     let (sweep, dir) = (Run::read_header(&folder)?.sweep, folder.candidate_dir(id));
     let job: Job = serde_json::from_slice(
-        &std::fs::read(dir.join(JOB_FILE)).with_context(|| format!("cannot read the job in {}", dir.display()))?,
+        &std::fs::read(dir.join(JOB_FILE))
+            .with_context(|| format!("cannot read the job in {}", dir.display()))?,
     )?;
     let lexicons = Lexicons::default();
     let workloads = restore(&sweep, &lexicons).await?;
     let shop = Shop::new(sweep.clone(), &workloads, folder, stop.clone(), observer);
-    let site = Rc::new(Site { sweep, workloads, lexicons, stop });
-    work(&shop, &job, &mut LiveServer::new(site, Lease::inherited(), dir.join("server.log"))).await?;
-    if shop.is_interrupted() { Ok(()) } else { write_atomically(&dir.join(DONE_FILE), true, |_| Ok(())) }
+    let site = Rc::new(Site {
+        sweep,
+        workloads,
+        lexicons,
+        stop,
+    });
+    work(
+        &shop,
+        &job,
+        &mut LiveServer::new(site, Lease::inherited(), dir.join("server.log")),
+    )
+    .await?;
+    if shop.is_interrupted() {
+        Ok(())
+    } else {
+        write_atomically(&dir.join(DONE_FILE), true, |_| Ok(()))
+    }
 }
 
 /// The user's own `sbatch` arguments, made to ask for this many GPUs.
 fn with_gpus(own: &[String], gpus: u32) -> Vec<String> {
-    let mut arguments: Vec<String> = own.iter().map(|argument| argument.replace("{gpus}", &gpus.to_string())).collect();
-    let gres = (0..own.len())
-        .rfind(|index| own[*index].starts_with("--gres=") || own[..*index].ends_with(&["--gres".to_owned()]));
+    let mut arguments: Vec<String> = own
+        .iter()
+        .map(|argument| argument.replace("{gpus}", &gpus.to_string()))
+        .collect();
+    let gres = (0..own.len()).rfind(|index| {
+        own[*index].starts_with("--gres=") || own[..*index].ends_with(&["--gres".to_owned()])
+    });
     let names_gpus = |argument: &String| {
-        ["--gpus", "-G"].iter().any(|flag| argument.starts_with(flag)) || argument.contains("gres/gpu")
+        ["--gpus", "-G"]
+            .iter()
+            .any(|flag| argument.starts_with(flag))
+            || argument.contains("gres/gpu")
     };
     match gres {
         _ if own.iter().any(names_gpus) => {}
@@ -279,12 +395,18 @@ mod tests {
     #[test]
     fn every_job_asks_for_gpus_once() {
         for (own, sent) in [
-            ("--gres-flags=enforce-binding", "--gres-flags=enforce-binding --gres=gpu:2"),
+            (
+                "--gres-flags=enforce-binding",
+                "--gres-flags=enforce-binding --gres=gpu:2",
+            ),
             ("--gres tmpfs:50G -p gpu", "--gres tmpfs:50G,gpu:2 -p gpu"),
             ("--gres=gpu:h100:{gpus}", "--gres=gpu:h100:2"),
             ("--gpus-per-node={gpus}", "--gpus-per-node=2"),
         ] {
-            assert_eq!(super::with_gpus(&shlex::split(own).unwrap(), 2).join(" "), sent);
+            assert_eq!(
+                super::with_gpus(&shlex::split(own).unwrap(), 2).join(" "),
+                sent
+            );
         }
     }
 }

@@ -14,14 +14,19 @@ pub struct Timetable {
 impl Timetable {
     pub fn new(began: f64, limit_s: f64) -> Timetable {
         // Stopping a server and writing the outputs come after the deadline.
-        Timetable { limit_s, deadline: began + limit_s - (0.1 * limit_s).clamp(1.0, 10.0).min(0.5 * limit_s) }
+        Timetable {
+            limit_s,
+            deadline: began + limit_s - (0.1 * limit_s).clamp(1.0, 10.0).min(0.5 * limit_s),
+        }
     }
 
     /// When searching must end, so that each workload's leader can be started again and confirmed.
     pub fn search_until(&self, sweep: &Sweep, states: &[CandidateState]) -> f64 {
         let share_s = 0.25 * self.limit_s / sweep.workloads.len() as f64;
         let reserve = |workload: usize| {
-            let leader = ranking(&sweep.candidates, states, workload).first().map(|index| &states[*index]);
+            let leader = ranking(&sweep.candidates, states, workload)
+                .first()
+                .map(|index| &states[*index]);
             let rate = leader.and_then(|state| Some(state.finding(workload)?.ranked()?.rate));
             // Half as much again allows for a rate below the capacity, and for a second attempt at times.
             let trial_s = rate.map_or(share_s, |rate| 1.5 * CONFIRM_REQUESTS as f64 / rate + 2.0);
@@ -33,7 +38,8 @@ impl Timetable {
     /// Whether a start now would leave time for some trials before `until`.
     pub fn is_worth_starting(&self, now: f64, until: f64, states: &[CandidateState]) -> bool {
         let searched = states.iter().filter(|state| !state.trials.is_empty());
-        let usual_search_s = mean(searched.map(|state| state.server_s - state.starting_s)).unwrap_or(0.0);
+        let usual_search_s =
+            mean(searched.map(|state| state.server_s - state.starting_s)).unwrap_or(0.0);
         now + startup_s(states) + (0.3 * usual_search_s).min(0.1 * self.limit_s) < until
     }
 }
@@ -44,8 +50,16 @@ fn startup_s(states: &[CandidateState]) -> f64 {
 
 /// A short and a long guess at the sweep's wall time with `slots` servers at once, before anything is measured.
 pub fn expected_duration_s(sweep: &Sweep, slots: usize) -> (f64, f64) {
-    let valid = sweep.candidates.iter().filter(|candidate| candidate.invalid.is_none()).count() as f64;
-    let started = if sweep.search.strategy == Strategy::Guided { valid.min(5.0 + 0.1 * valid) } else { valid };
+    let valid = sweep
+        .candidates
+        .iter()
+        .filter(|candidate| candidate.invalid.is_none())
+        .count() as f64;
+    let started = if sweep.search.strategy == Strategy::Guided {
+        valid.min(5.0 + 0.1 * valid)
+    } else {
+        valid
+    };
     let rounds = (started / slots.max(1) as f64).ceil();
     let trials = match &sweep.search.loads {
         Loads::Rates { rates, saturate } => (rates.len() + usize::from(*saturate)) as f64,

@@ -15,27 +15,50 @@ pub fn hints(sweep: &Sweep, earlier: &Path) -> Result<Vec<Hint>> {
     let mut hints = Vec::new();
     for (workload, named) in sweep.workloads.iter().enumerate() {
         let alone = sweep.workloads.len() == 1 && old.sweep().workloads.len() == 1;
-        let Some(old_workload) = old.sweep().workloads.iter().position(|other| alone || other.name == named.name)
+        let Some(old_workload) = old
+            .sweep()
+            .workloads
+            .iter()
+            .position(|other| alone || other.name == named.name)
         else {
             continue;
         };
-        let winner = ranking(&old.sweep().candidates, &old.states, old_workload).first().copied();
-        for (old_index, (was, state)) in old.sweep().candidates.iter().zip(&old.states).enumerate() {
+        let winner = ranking(&old.sweep().candidates, &old.states, old_workload)
+            .first()
+            .copied();
+        for (old_index, (was, state)) in old.sweep().candidates.iter().zip(&old.states).enumerate()
+        {
             // The winner is measured again even on another checkpoint, because a comparison is about it.
             let won = winner == Some(old_index);
-            let candidate = sweep.candidates.iter().position(|now| now.id == was.id && (won || now.model == was.model));
-            let Some((candidate, finding)) = candidate.zip(state.finding(old_workload)) else { continue };
-            if let Some(estimate) = finding.estimate.as_ref().filter(|estimate| estimate.basis != Basis::Predicted) {
+            let candidate = sweep
+                .candidates
+                .iter()
+                .position(|now| now.id == was.id && (won || now.model == was.model));
+            let Some((candidate, finding)) = candidate.zip(state.finding(old_workload)) else {
+                continue;
+            };
+            if let Some(estimate) = finding
+                .estimate
+                .as_ref()
+                .filter(|estimate| estimate.basis != Basis::Predicted)
+            {
                 hints.push(Hint {
                     candidate,
                     workload,
                     rate: estimate.rate,
-                    fit: finding.fit.clone().filter(|_| sweep.candidates[candidate].model == was.model),
+                    fit: finding
+                        .fit
+                        .clone()
+                        .filter(|_| sweep.candidates[candidate].model == was.model),
                     won,
                 });
             }
         }
     }
-    anyhow::ensure!(!hints.is_empty(), "{} has no result for any candidate of this sweep", earlier.display());
+    anyhow::ensure!(
+        !hints.is_empty(),
+        "{} has no result for any candidate of this sweep",
+        earlier.display()
+    );
     Ok(hints)
 }

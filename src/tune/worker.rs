@@ -4,14 +4,17 @@ use anyhow::Result;
 
 use super::shop::{Shop, Update};
 use crate::domain::{
-    Entry, Event, Fault, FaultKind, Job, Load, Purpose, Server, ServerInfo, Task, TrialPlan, TrialRun, mix, text,
+    Entry, Event, Fault, FaultKind, Job, Load, Purpose, Server, ServerInfo, Task, TrialPlan,
+    TrialRun, mix, text,
 };
 use crate::search::{CandidateSearch, Context, Step, Stopper};
 use crate::stats::summarize;
 use crate::store::CandidateJournal;
 
 /// The values that `gpu-memory-utilization: auto` tries.
-const MEMORY_STEPS: [f64; 11] = [0.98, 0.97, 0.96, 0.95, 0.94, 0.93, 0.92, 0.91, 0.90, 0.85, 0.80];
+const MEMORY_STEPS: [f64; 11] = [
+    0.98, 0.97, 0.96, 0.95, 0.94, 0.93, 0.92, 0.91, 0.90, 0.85, 0.80,
+];
 const MOST_PORT_CLASHES: usize = 3;
 const PROFILED_REQUESTS: usize = 20;
 
@@ -42,7 +45,12 @@ struct Worker<'a, S> {
 
 /// Fails only if the run folder cannot be written. The server is gone when this returns.
 pub async fn work<S: Server>(shop: &Shop, job: &Job, server: &mut S) -> Result<()> {
-    let mut worker = Worker { shop, job, server, journal: CandidateJournal::open(&shop.folder, &job.candidate.id)? };
+    let mut worker = Worker {
+        shop,
+        job,
+        server,
+        journal: CandidateJournal::open(&shop.folder, &job.candidate.id)?,
+    };
     // A job that a scheduler runs again may find that its candidate has failed in the meantime.
     let mut again = worker.journal.state.failure.is_none();
     while again && !shop.is_interrupted() {
@@ -67,44 +75,78 @@ pub async fn work<S: Server>(shop: &Shop, job: &Job, server: &mut S) -> Result<(
 
 impl<S: Server> Worker<'_, S> {
     fn record(&mut self, event: Event) -> Result<()> {
-        self.journal.append(Entry { at: self.shop.clock.now(), event: event.clone() })?;
-        self.shop.tell(Update::Event(&self.job.candidate.id, &event));
+        self.journal.append(Entry {
+            at: self.shop.clock.now(),
+            event: event.clone(),
+        })?;
+        self.shop
+            .tell(Update::Event(&self.job.candidate.id, &event));
         Ok(())
     }
 
     fn warn(&mut self, text: String) -> Result<()> {
-        let repeated = self.journal.state.warnings.iter().any(|earlier| text::gist(earlier) == text::gist(&text));
-        if repeated { Ok(()) } else { self.record(Event::Warning { text }) }
+        let repeated = self
+            .journal
+            .state
+            .warnings
+            .iter()
+            .any(|earlier| text::gist(earlier) == text::gist(&text));
+        if repeated {
+            Ok(())
+        } else {
+            self.record(Event::Warning { text })
+        }
     }
 
     fn pass_on_warnings(&mut self) -> Result<()> {
-        self.server.take_warnings().into_iter().try_for_each(|text| self.warn(text))
+        self.server
+            .take_warnings()
+            .into_iter()
+            .try_for_each(|text| self.warn(text))
     }
 
     fn memory_utilization(&self) -> Option<f64> {
         let first = self.job.memory_ceiling.unwrap_or(MEMORY_STEPS[0]);
-        self.job.candidate.finds_memory().then(|| self.journal.state.memory_utilization.unwrap_or(first))
+        self.job
+            .candidate
+            .finds_memory()
+            .then(|| self.journal.state.memory_utilization.unwrap_or(first))
     }
 
     /// Records a fault, and returns whether another start is worth its time.
     fn recover(&mut self, fault: Fault) -> Result<bool> {
         if self.job.profile_rate.is_some() {
             self.warn(format!("no profiler trace was saved: {fault}"))?;
-            return self.record(Event::Profiled { saved: false }).map(|()| false);
+            return self
+                .record(Event::Profiled { saved: false })
+                .map(|()| false);
         }
-        self.record(Event::Fault { fault: fault.clone() })?;
+        self.record(Event::Fault {
+            fault: fault.clone(),
+        })?;
         let state = &self.journal.state;
-        let lower = self.memory_utilization().and_then(|now| MEMORY_STEPS.into_iter().find(|step| *step < now - 1e-9));
+        let lower = self
+            .memory_utilization()
+            .and_then(|now| MEMORY_STEPS.into_iter().find(|step| *step < now - 1e-9));
         let again = match (fault.kind, lower) {
             (FaultKind::Changed, _) => return Ok(false),
             (FaultKind::OutOfMemory, Some(memory_utilization)) => {
-                return self.record(Event::MemoryLowered { memory_utilization }).map(|()| true);
+                return self
+                    .record(Event::MemoryLowered { memory_utilization })
+                    .map(|()| true);
             }
             // Running out under load may be chance, but a start needs the same memory every time.
-            (FaultKind::OutOfMemory, None) => state.ready.len() == state.starts && state.breakdowns < 2,
+            (FaultKind::OutOfMemory, None) => {
+                state.ready.len() == state.starts && state.breakdowns < 2
+            }
             (FaultKind::Crash | FaultKind::Hang, _) => state.breakdowns < 2,
             (FaultKind::PortTaken, _) => {
-                state.faults.iter().filter(|fault| fault.kind == FaultKind::PortTaken).count() < MOST_PORT_CLASHES
+                state
+                    .faults
+                    .iter()
+                    .filter(|fault| fault.kind == FaultKind::PortTaken)
+                    .count()
+                    < MOST_PORT_CLASHES
             }
             (FaultKind::Refused | FaultKind::SetUp, _) => false,
         };
@@ -120,13 +162,18 @@ impl<S: Server> Worker<'_, S> {
         self.record(Event::Starting { memory_utilization })?;
         let candidate = job.candidate.with_memory(memory_utilization);
         // A challenger that is still starting must not use up the time kept for the leader's confirmation.
-        let too_late = job.search_until.filter(|_| job.tasks.iter().any(|task| task.rate_to_beat.is_some()));
+        let too_late = job
+            .search_until
+            .filter(|_| job.tasks.iter().any(|task| task.rate_to_beat.is_some()));
         let info = tokio::select! {
             info = self.server.start(&candidate) => info?,
             () = clock.reach(too_late) => return Ok(()),
         };
-        if let Some((before, now)) =
-            job.version.as_ref().zip(info.version.as_ref()).filter(|(before, now)| before != now)
+        if let Some((before, now)) = job
+            .version
+            .as_ref()
+            .zip(info.version.as_ref())
+            .filter(|(before, now)| before != now)
         {
             let message = format!(
                 "the run began with vLLM {before}, and the server is now {now}; their rates cannot be ranked together, so begin a new run"
@@ -140,9 +187,13 @@ impl<S: Server> Worker<'_, S> {
             .and_then(|info| info.kv_tokens)
             .filter(|_| self.journal.state.superseded < self.journal.state.trials.len());
         let startup_s = clock.now() - began;
-        self.record(Event::Ready { info: info.clone(), startup_s })?;
-        if let Some((before, now)) =
-            earlier_kv.zip(info.kv_tokens).filter(|(before, now)| before.abs_diff(*now) * 100 > *before)
+        self.record(Event::Ready {
+            info: info.clone(),
+            startup_s,
+        })?;
+        if let Some((before, now)) = earlier_kv
+            .zip(info.kv_tokens)
+            .filter(|(before, now)| before.abs_diff(*now) * 100 > *before)
         {
             self.warn(format!(
                 "the KV cache had {before} tokens at one start of {} and {now} at the next",
@@ -163,18 +214,35 @@ impl<S: Server> Worker<'_, S> {
 
     /// A fresh server compiles a kernel for each new batch shape, so rounds of growing size come first. They go on until
     /// they stop getting quicker, within a time that is small next to the start.
-    async fn warm_up(&mut self, workload: usize, info: &ServerInfo, startup_s: f64) -> Result<(), Fault> {
+    async fn warm_up(
+        &mut self,
+        workload: usize,
+        info: &ServerInfo,
+        startup_s: f64,
+    ) -> Result<(), Fault> {
         let (began, largest) = (self.shop.clock.now(), info.max_seqs.unwrap_or(4).min(32));
         let (mut users, mut previous_s) = (largest.min(2), f64::INFINITY);
         for round in 0..12 {
-            let plan =
-                TrialPlan::counted(workload, Purpose::WarmUp, Load::Users(users), mix(round, 0), 2 * users as usize);
+            let plan = TrialPlan::counted(
+                workload,
+                Purpose::WarmUp,
+                Load::Users(users),
+                mix(round, 0),
+                2 * users as usize,
+            );
             let round_s = self.server.run(&plan, &mut |_| false).await?.elapsed_s;
-            let (spent_s, speeding_up) = (self.shop.clock.now() - began, round_s < 0.85 * previous_s);
-            if (users == largest && !speeding_up) || spent_s + 2.0 * round_s > (0.04 * startup_s).max(0.5) {
+            let (spent_s, speeding_up) =
+                (self.shop.clock.now() - began, round_s < 0.85 * previous_s);
+            if (users == largest && !speeding_up)
+                || spent_s + 2.0 * round_s > (0.04 * startup_s).max(0.5)
+            {
                 break;
             }
-            previous_s = if users == largest { round_s } else { f64::INFINITY };
+            previous_s = if users == largest {
+                round_s
+            } else {
+                f64::INFINITY
+            };
             users = (2 * users).min(largest);
         }
         Ok(())
@@ -184,7 +252,10 @@ impl<S: Server> Worker<'_, S> {
         let requests = PROFILED_REQUESTS.min((60.0 * rate).ceil() as usize);
         self.server.profile(true).await?;
         self.server
-            .run(&TrialPlan::counted(workload, Purpose::WarmUp, Load::Rate(rate), 0, requests), &mut |_| false)
+            .run(
+                &TrialPlan::counted(workload, Purpose::WarmUp, Load::Rate(rate), 0, requests),
+                &mut |_| false,
+            )
             .await?;
         self.server.profile(false).await?;
         Ok(self.record(Event::Profiled { saved: true })?)
@@ -193,29 +264,52 @@ impl<S: Server> Worker<'_, S> {
     async fn search(&mut self, task: &Task, info: &ServerInfo, startup_s: f64) -> Result<(), Halt> {
         let (shop, job, workload) = (self.shop, self.job, task.workload);
         if self.journal.state.confirmed(workload).is_some()
-            && self.journal.state.finding(workload).is_some_and(|finding| !finding.cut_short)
+            && self
+                .journal
+                .state
+                .finding(workload)
+                .is_some_and(|finding| !finding.cut_short)
         {
             return Ok(());
         }
         let (settings, bench) = (shop.sweep.search.clone(), shop.benches[workload].clone());
-        let context =
-            Context { settings, bench, task: task.clone(), limits: info.limits(), startup_s, time_left_s: f64::MAX };
-        let runs = shop.folder.load_runs(&job.candidate.id, &self.journal.state, workload)?;
-        let mut search = CandidateSearch::new(context, runs, self.journal.state.finding(workload).cloned());
-        if let Some(plan) = search.stress_plan().filter(|_| job.candidate.finds_memory()) {
+        let context = Context {
+            settings,
+            bench,
+            task: task.clone(),
+            limits: info.limits(),
+            startup_s,
+            time_left_s: f64::MAX,
+        };
+        let runs = shop
+            .folder
+            .load_runs(&job.candidate.id, &self.journal.state, workload)?;
+        let mut search =
+            CandidateSearch::new(context, runs, self.journal.state.finding(workload).cloned());
+        if let Some(plan) = search
+            .stress_plan()
+            .filter(|_| job.candidate.finds_memory())
+        {
             shop.tell(Update::TrialBegan(&job.candidate.id, &plan));
             self.server.run(&plan, &mut |_| false).await?;
         }
         loop {
-            let left = |until: Option<f64>| until.map_or(f64::MAX, |until| until - shop.clock.now());
-            let (search_left_s, confirm_left_s) = (left(job.search_until.or(job.deadline)), left(job.deadline));
+            let left =
+                |until: Option<f64>| until.map_or(f64::MAX, |until| until - shop.clock.now());
+            let (search_left_s, confirm_left_s) =
+                (left(job.search_until.or(job.deadline)), left(job.deadline));
             // Fitting the twin takes long enough to hold up the other slots.
-            let thinking = tokio::task::spawn_blocking(move || (search.next(search_left_s, confirm_left_s), search));
+            let thinking = tokio::task::spawn_blocking(move || {
+                (search.next(search_left_s, confirm_left_s), search)
+            });
             let step;
             (step, search) = thinking.await.map_err(anyhow::Error::from)?;
             match step {
                 Step::Trial(plan) => search.record(self.trial(plan).await?),
-                Step::Found(finding) => self.record(Event::Found { workload, finding: Box::new(finding) })?,
+                Step::Found(finding) => self.record(Event::Found {
+                    workload,
+                    finding: Box::new(finding),
+                })?,
                 Step::Confirmed(rate) => self.record(Event::Confirmed { workload, rate })?,
                 Step::Done => return Ok(()),
             }
@@ -234,8 +328,11 @@ impl<S: Server> Worker<'_, S> {
         };
         let measurement = self.server.run(&plan, &mut watch).await?;
         let trial = summarize(self.journal.state.trials.len() + 1, plan, &measurement, slo);
-        shop.folder.save_measurement(id, trial.number, &measurement)?;
-        self.record(Event::Trial { trial: Box::new(trial.clone()) })?;
+        shop.folder
+            .save_measurement(id, trial.number, &measurement)?;
+        self.record(Event::Trial {
+            trial: Box::new(trial.clone()),
+        })?;
         self.pass_on_warnings()?;
         Ok(TrialRun { trial, measurement })
     }

@@ -48,7 +48,9 @@ impl BlockPool {
     /// The unbroken leading run of cached blocks, and how many of those count as free now.
     pub fn lookup(&self, hashes: &[u64]) -> (usize, usize) {
         let found = hashes.iter().map_while(|hash| self.cached.get(hash));
-        found.fold((0, 0), |(hits, idle), block| (hits + 1, idle + usize::from(block.users == 0)))
+        found.fold((0, 0), |(hits, idle), block| {
+            (hits + 1, idle + usize::from(block.users == 0))
+        })
     }
 
     pub fn share(&mut self, hashes: &[u64]) {
@@ -70,7 +72,11 @@ impl BlockPool {
                 }
                 Some(Free::Anonymous(run)) => count -= run,
                 Some(Free::Cached { hash, release }) => {
-                    if self.cached.get(&hash).is_some_and(|block| block.users == 0 && block.release == release) {
+                    if self
+                        .cached
+                        .get(&hash)
+                        .is_some_and(|block| block.users == 0 && block.release == release)
+                    {
                         self.cached.remove(&hash);
                         count -= 1;
                     }
@@ -83,7 +89,10 @@ impl BlockPool {
     /// Makes an allocated block hittable. If an equal block exists, the two become one.
     pub fn publish(&mut self, hash: u64) {
         if let Entry::Vacant(place) = self.cached.entry(hash) {
-            place.insert(Cached { users: 1, release: 0 });
+            place.insert(Cached {
+                users: 1,
+                release: 0,
+            });
         } else {
             self.share(&[hash]);
             self.release(&[], 1);
@@ -95,13 +104,18 @@ impl BlockPool {
         self.free += anonymous;
         self.queue.push_back(Free::Anonymous(anonymous));
         for hash in hashes.iter().rev() {
-            let Some(block) = self.cached.get_mut(hash) else { continue };
+            let Some(block) = self.cached.get_mut(hash) else {
+                continue;
+            };
             block.users -= 1;
             if block.users == 0 {
                 self.releases += 1;
                 block.release = self.releases;
                 self.free += 1;
-                self.queue.push_back(Free::Cached { hash: *hash, release: self.releases });
+                self.queue.push_back(Free::Cached {
+                    hash: *hash,
+                    release: self.releases,
+                });
             }
         }
     }

@@ -73,9 +73,19 @@ struct Engine<'a> {
 }
 
 /// Runs `requests`, whose times are multiplied by `time_scale`, with the engine frozen during `stalls`.
-pub fn simulate(fit: &Fit, requests: &[Request], time_scale: f64, stalls: &[Silence], with_gaps: bool) -> Replay {
+pub fn simulate(
+    fit: &Fit,
+    requests: &[Request],
+    time_scale: f64,
+    stalls: &[Silence],
+    with_gaps: bool,
+) -> Replay {
     // A shared prefix takes its room once.
-    let shared_room = requests.iter().map(|request| request.cached).max().unwrap_or(0);
+    let shared_room = requests
+        .iter()
+        .map(|request| request.cached)
+        .max()
+        .unwrap_or(0);
     let mut engine = Engine {
         fit,
         requests,
@@ -92,8 +102,13 @@ pub fn simulate(fit: &Fit, requests: &[Request], time_scale: f64, stalls: &[Sile
         context: 0.0,
         cached: 0.0,
         growth: 0.0,
-        kv_tokens: fit.limits.kv_tokens.map_or(f64::INFINITY, |tokens| tokens as f64 - f64::from(shared_room)),
-        replay: Replay { timings: vec![Timing::default(); requests.len()], ..Replay::default() },
+        kv_tokens: fit.limits.kv_tokens.map_or(f64::INFINITY, |tokens| {
+            tokens as f64 - f64::from(shared_room)
+        }),
+        replay: Replay {
+            timings: vec![Timing::default(); requests.len()],
+            ..Replay::default()
+        },
     };
     engine.run(stalls, with_gaps);
     engine.replay
@@ -106,7 +121,9 @@ impl Engine<'_> {
         let mut prefilled = Vec::new();
         loop {
             if self.decoding == 0 && self.prefilling.is_none() && self.preempted.is_empty() {
-                let Some(arrival) = self.next_arrival() else { return };
+                let Some(arrival) = self.next_arrival() else {
+                    return;
+                };
                 if arrival >= self.now - previous_step_s {
                     (self.now, previous_step_s) = (self.now.max(arrival), 0.0);
                 }
@@ -114,32 +131,53 @@ impl Engine<'_> {
                 self.admitted.clear();
             }
             let mut stalled_s = 0.0;
-            while let Some((stall, rest)) = stalls.split_first().filter(|(stall, _)| stall.start_s <= self.now) {
+            while let Some((stall, rest)) = stalls
+                .split_first()
+                .filter(|(stall, _)| stall.start_s <= self.now)
+            {
                 let was_idle = previous_step_s == 0.0;
-                let left =
-                    if was_idle { stall.start_s + f64::from(stall.length_s) - self.now } else { stall.length_s.into() };
+                let left = if was_idle {
+                    stall.start_s + f64::from(stall.length_s) - self.now
+                } else {
+                    stall.length_s.into()
+                };
                 stalled_s += left.max(0.0);
                 stalls = rest;
             }
             self.now += stalled_s;
 
-            let planned_at = if self.fit.pipelined { self.now - previous_step_s } else { self.now };
+            let planned_at = if self.fit.pipelined {
+                self.now - previous_step_s
+            } else {
+                self.now
+            };
             let may_admit = !self.make_room();
             let (tokens, pairs) = self.schedule_prefills(planned_at, may_admit, &mut prefilled);
-            let decode_s = cost.per_decode * f64::from(self.decoding) + cost.per_context_token * self.context;
+            let decode_s =
+                cost.per_decode * f64::from(self.decoding) + cost.per_context_token * self.context;
             let (steps, elapsed) = if tokens > 0.0 {
-                let prefill_s = cost.prefill_step + cost.per_prefill_token * tokens + cost.per_attention_pair * pairs;
+                let prefill_s = cost.prefill_step
+                    + cost.per_prefill_token * tokens
+                    + cost.per_attention_pair * pairs;
                 (1, decode_s + prefill_s.max(cost.decode_step))
             } else {
                 let arrival = self.next_arrival().filter(|arrival| *arrival > planned_at);
-                let until = arrival.into_iter().chain(stalls.first().map(|stall| stall.start_s)).reduce(f64::min);
+                let until = arrival
+                    .into_iter()
+                    .chain(stalls.first().map(|stall| stall.start_s))
+                    .reduce(f64::min);
                 self.decode_run(cost.decode_step + decode_s, until)
             };
             previous_step_s = elapsed / steps as f64;
             self.replay.longest_step_s = self.replay.longest_step_s.max(previous_step_s);
             if with_gaps && self.decoding > 0 {
-                self.replay.gaps.add((previous_step_s + stalled_s) as f32, self.decoding.into());
-                self.replay.gaps.add(previous_step_s as f32, u64::from(self.decoding) * (steps - 1));
+                self.replay
+                    .gaps
+                    .add((previous_step_s + stalled_s) as f32, self.decoding.into());
+                self.replay.gaps.add(
+                    previous_step_s as f32,
+                    u64::from(self.decoding) * (steps - 1),
+                );
             }
             self.now += elapsed;
             self.step += steps;
@@ -152,12 +190,16 @@ impl Engine<'_> {
     }
 
     fn next_arrival(&self) -> Option<f64> {
-        self.requests.get(self.next_new).map(|request| request.at * self.time_scale)
+        self.requests
+            .get(self.next_new)
+            .map(|request| request.at * self.time_scale)
     }
 
     /// Tokens of KV cache left. On average half of a sequence's last block is empty.
     fn free_tokens(&self) -> f64 {
-        let partial = self.prefilling.map_or(0.0, |p| p.computed - f64::from(self.requests[p.id].cached));
+        let partial = self
+            .prefilling
+            .map_or(0.0, |p| p.computed - f64::from(self.requests[p.id].cached));
         let slack = f64::from(self.decoding) * f64::from(self.fit.limits.block_size) / 2.0;
         self.kv_tokens - (self.context - self.cached + slack + partial)
     }
@@ -170,8 +212,13 @@ impl Engine<'_> {
     /// Preempts the newest requests until the rest can grow. Returns whether it had to.
     fn make_room(&mut self) -> bool {
         let before = self.preempted.len();
-        while self.free_tokens() < self.growth && self.decoding + u32::from(self.prefilling.is_some()) > 1 {
-            let victim = self.prefilling.take().unwrap_or_else(|| self.evict_newest());
+        while self.free_tokens() < self.growth
+            && self.decoding + u32::from(self.prefilling.is_some()) > 1
+        {
+            let victim = self
+                .prefilling
+                .take()
+                .unwrap_or_else(|| self.evict_newest());
             // The blocks freed earlier are handed out first.
             if let Some(older) = self.preempted.last_mut() {
                 older.computed = self.requests[older.id].cached.into();
@@ -181,21 +228,33 @@ impl Engine<'_> {
         // A preempted request finds again those of its blocks that nobody has needed since.
         let free = self.free_tokens().max(0.0);
         if let Some(front) = self.preempted.last_mut() {
-            front.computed = front.computed.min(f64::from(self.requests[front.id].cached) + free);
+            front.computed = front
+                .computed
+                .min(f64::from(self.requests[front.id].cached) + free);
         }
         self.preempted.len() > before
     }
 
     fn evict_newest(&mut self) -> Prefill {
-        let id = std::iter::from_fn(|| self.admitted.pop()).find(|id| self.last_step[*id as usize] > 0);
+        let id =
+            std::iter::from_fn(|| self.admitted.pop()).find(|id| self.last_step[*id as usize] > 0);
         let id = id.expect("a decoding request was admitted") as usize;
         let emitted = self.requests[id].steps - (self.last_step[id] - self.step) as u32;
         self.stop_decoding(id, emitted);
-        Prefill { id, emitted, computed: self.known_tokens(id, emitted) - 1.0 }
+        Prefill {
+            id,
+            emitted,
+            computed: self.known_tokens(id, emitted) - 1.0,
+        }
     }
 
     /// Spends the step's token budget. Returns the tokens granted and their attention pairs.
-    fn schedule_prefills(&mut self, planned_at: f64, may_admit: bool, prefilled: &mut Vec<Prefill>) -> (f64, f64) {
+    fn schedule_prefills(
+        &mut self,
+        planned_at: f64,
+        may_admit: bool,
+        prefilled: &mut Vec<Prefill>,
+    ) -> (f64, f64) {
         let limits = self.fit.limits;
         let mut budget = f64::from(limits.max_tokens.saturating_sub(self.decoding));
         let mut free = self.free_tokens() - self.growth;
@@ -205,7 +264,14 @@ impl Engine<'_> {
             let mut prefill = match self.prefilling.take() {
                 Some(prefill) => prefill,
                 None if may_admit && running < limits.max_seqs => {
-                    let Some(next) = self.preempted.last().copied().or_else(|| self.arrived(planned_at)) else { break };
+                    let Some(next) = self
+                        .preempted
+                        .last()
+                        .copied()
+                        .or_else(|| self.arrived(planned_at))
+                    else {
+                        break;
+                    };
                     let cached = f64::from(self.requests[next.id].cached);
                     if self.known_tokens(next.id, next.emitted) - cached > free && running > 0 {
                         break;
@@ -231,24 +297,38 @@ impl Engine<'_> {
     }
 
     fn arrived(&self, by: f64) -> Option<Prefill> {
-        let id = self.next_arrival().filter(|arrival| *arrival <= by).map(|_| self.next_new)?;
-        Some(Prefill { id, emitted: 0, computed: self.requests[id].cached.into() })
+        let id = self
+            .next_arrival()
+            .filter(|arrival| *arrival <= by)
+            .map(|_| self.next_new)?;
+        Some(Prefill {
+            id,
+            emitted: 0,
+            computed: self.requests[id].cached.into(),
+        })
     }
 
     /// How many decode-only steps pass before anything else happens, and how long they take.
     fn decode_run(&self, first_step_s: f64, until: Option<f64>) -> (u64, f64) {
         let increase = self.fit.cost.per_context_token * self.growth;
-        let mut steps = self.endings.peek().map_or(1.0, |Reverse((step, _))| step.saturating_sub(self.step) as f64);
+        let mut steps = self.endings.peek().map_or(1.0, |Reverse((step, _))| {
+            step.saturating_sub(self.step) as f64
+        });
         if self.decoding > 1 {
             steps = steps.min((self.free_tokens() / self.growth).floor());
         }
         if let Some(until) = until {
             let span = (until - self.now).max(0.0);
             let linear = first_step_s - increase / 2.0;
-            steps = steps.min((2.0 * span / (linear + (linear * linear + 2.0 * increase * span).sqrt())).ceil());
+            steps = steps.min(
+                (2.0 * span / (linear + (linear * linear + 2.0 * increase * span).sqrt())).ceil(),
+            );
         }
         let steps = steps.max(1.0);
-        (steps as u64, steps * first_step_s + increase * steps * (steps - 1.0) / 2.0)
+        (
+            steps as u64,
+            steps * first_step_s + increase * steps * (steps - 1.0) / 2.0,
+        )
     }
 
     fn latency(&self, id: usize) -> f32 {
@@ -282,7 +362,11 @@ impl Engine<'_> {
     }
 
     fn finish_due(&mut self) {
-        while let Some(&Reverse((step, id))) = self.endings.peek().filter(|Reverse((step, _))| *step <= self.step) {
+        while let Some(&Reverse((step, id))) = self
+            .endings
+            .peek()
+            .filter(|Reverse((step, _))| *step <= self.step)
+        {
             self.endings.pop();
             let id = id as usize;
             if self.last_step[id] == step {

@@ -36,8 +36,14 @@ fn to_point(cost: &StepCost) -> Point {
 
 fn at_point(fit: &Fit, point: &Point) -> Fit {
     let mut cost = fit.cost;
-    coefficients(&mut cost).into_iter().zip(point).for_each(|(coefficient, logarithm)| *coefficient = logarithm.exp());
-    Fit { cost, ..fit.clone() }
+    coefficients(&mut cost)
+        .into_iter()
+        .zip(point)
+        .for_each(|(coefficient, logarithm)| *coefficient = logarithm.exp());
+    Fit {
+        cost,
+        ..fit.clone()
+    }
 }
 
 /// The same server with every time multiplied by e^`offset`.
@@ -47,13 +53,22 @@ pub(super) fn slowed(fit: &Fit, offset: f64) -> Fit {
 
 /// Reads the two main coefficients off the quickest requests, and gives the rest the proportions usual on a GPU.
 pub fn first_guess(trial: &Observed, limits: EngineLimits) -> Option<Fit> {
-    let answered =
-        || trial.requests.iter().zip(&trial.timings).filter_map(|(request, timing)| Some((request, (*timing)?)));
+    let answered = || {
+        trial
+            .requests
+            .iter()
+            .zip(&trial.timings)
+            .filter_map(|(request, timing)| Some((request, (*timing)?)))
+    };
     let quickest = |mut values: Vec<f32>| quantile(&mut values, 0.1);
     let ttft = quickest(answered().map(|(_, timing)| timing.ttft).collect())?;
-    let step = quickest(answered().filter_map(|(r, t)| Metric::Tpot.of(t.ttft, t.e2el, r.steps)).collect())
-        .unwrap_or(ttft / 2.0)
-        .max(1e-5);
+    let step = quickest(
+        answered()
+            .filter_map(|(r, t)| Metric::Tpot.of(t.ttft, t.e2el, r.steps))
+            .collect(),
+    )
+    .unwrap_or(ttft / 2.0)
+    .max(1e-5);
     let per_token = |(request, timing): (&super::engine::Request, super::engine::Timing)| {
         (timing.ttft - step as f32).max(0.2 * timing.ttft) / (request.input - request.cached) as f32
     };
@@ -67,19 +82,31 @@ pub fn first_guess(trial: &Observed, limits: EngineLimits) -> Option<Fit> {
         per_attention_pair: 2e-5 * per_prefill_token,
         front_end: (0.05 * ttft).min(0.002),
     };
-    Some(Fit { limits, cost, pipelined: false, stalls: Stalls::default() })
+    Some(Fit {
+        limits,
+        cost,
+        pipelined: false,
+        stalls: Stalls::default(),
+    })
 }
 
 /// Improves `start` on the trials, with or without pipelining as suits them better.
 pub fn fit(start: &Fit, trials: &[&Observed]) -> Fit {
     let prior = to_point(&start.cost);
     let (plain, plain_loss) = descend(&rescaled(start, trials), trials, &prior, 12);
-    let other = Fit { pipelined: !plain.pipelined, ..plain.clone() };
+    let other = Fit {
+        pipelined: !plain.pipelined,
+        ..plain.clone()
+    };
     if loss(&residuals(&other, trials, &prior)) > 3.0 * plain_loss {
         return plain;
     }
     let (other, other_loss) = descend(&other, trials, &prior, 4);
-    if other_loss < 0.9 * plain_loss { other } else { plain }
+    if other_loss < 0.9 * plain_loss {
+        other
+    } else {
+        plain
+    }
 }
 
 /// Matches the overall speed first. From an overloaded replay of a calm trial, gradients lead nowhere.
@@ -88,7 +115,10 @@ fn rescaled(start: &Fit, trials: &[&Observed]) -> Fit {
     for _ in 0..9 {
         let middle = (fast + slow) / 2.0;
         let fit = slowed(start, middle);
-        let too_slow = residuals(&fit, trials, &to_point(&fit.cost)).iter().sum::<f64>() > 0.0;
+        let too_slow = residuals(&fit, trials, &to_point(&fit.cost))
+            .iter()
+            .sum::<f64>()
+            > 0.0;
         *(if too_slow { &mut slow } else { &mut fast }) = middle;
     }
     slowed(start, (fast + slow) / 2.0)
@@ -105,19 +135,26 @@ fn descend(start: &Fit, trials: &[&Observed], prior: &Point, iterations: usize) 
         let slopes: Vec<Vec<f64>> = (0..COEFFICIENTS)
             .map(|axis| {
                 let moved = evaluate(&(point + Point::ith(axis, span)));
-                moved.iter().zip(&current).map(|(after, before)| (after - before) / span).collect()
+                moved
+                    .iter()
+                    .zip(&current)
+                    .map(|(after, before)| (after - before) / span)
+                    .collect()
             })
             .collect();
         let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(x, y)| x * y).sum::<f64>();
-        let curvature =
-            SMatrix::<f64, COEFFICIENTS, COEFFICIENTS>::from_fn(|row, column| dot(&slopes[row], &slopes[column]));
+        let curvature = SMatrix::<f64, COEFFICIENTS, COEFFICIENTS>::from_fn(|row, column| {
+            dot(&slopes[row], &slopes[column])
+        });
         let gradient = Point::from_fn(|row, _| dot(&slopes[row], &current));
 
         // Those jumps also inflate the curvature, which shortens the step, so longer ones are tried too.
         let before = loss(&current);
         for _ in 0..4 {
             let damped = curvature + SMatrix::from_diagonal(&curvature.diagonal()) * damping;
-            let Some(step) = damped.lu().solve(&-gradient) else { break };
+            let Some(step) = damped.lu().solve(&-gradient) else {
+                break;
+            };
             let origin = point;
             for stretch in [1.0, 2.5, 6.0] {
                 let tried = origin + (step * stretch).map(|change| change.clamp(-1.5, 1.5));
@@ -147,7 +184,13 @@ fn loss(residuals: &[f64]) -> f64 {
 fn residuals(fit: &Fit, trials: &[&Observed], prior: &Point) -> Vec<f64> {
     let robust = |ratio: f32| {
         let error = f64::from(ratio.max(1e-6).ln());
-        if error.abs() < OUTLIER { error } else { (OUTLIER * (2.0 * error.abs() - OUTLIER)).sqrt().copysign(error) }
+        if error.abs() < OUTLIER {
+            error
+        } else {
+            (OUTLIER * (2.0 * error.abs() - OUTLIER))
+                .sqrt()
+                .copysign(error)
+        }
     };
     let mut residuals = Vec::new();
     for trial in trials {
@@ -160,7 +203,9 @@ fn residuals(fit: &Fit, trials: &[&Observed], prior: &Point) -> Vec<f64> {
             .take(compared)
             .filter_map(|(r, t)| Some(r.at + f64::from((*t)?.e2el)));
         let horizon = ends.fold(0.0, f64::max);
-        let needed = trial.requests.partition_point(|request| request.at <= horizon);
+        let needed = trial
+            .requests
+            .partition_point(|request| request.at <= horizon);
         let replay = simulate(fit, &trial.requests[..needed], 1.0, &trial.stalls, false);
         for (twin, seen) in replay.timings.iter().zip(&trial.timings).take(compared) {
             let Some(seen) = seen else { continue };

@@ -4,7 +4,8 @@ use super::engine::{Replay, Request, Timing, simulate};
 use super::fitting::slowed;
 use super::observed::{Observed, cached_tokens};
 use crate::domain::{
-    Bottleneck, EngineLimits, Fit, Histogram, Limit, Metric, Silence, Slo, Stalls, Statistic, Traffic, mix,
+    Bottleneck, EngineLimits, Fit, Histogram, Limit, Metric, Silence, Slo, Stalls, Statistic,
+    Traffic, mix,
 };
 use crate::stats::sample::{mean, quantile, variance};
 
@@ -44,7 +45,8 @@ impl<'a> Forecast<'a> {
         longest: Precision,
     ) -> Forecast<'a> {
         let latest = seen.last();
-        let (input_ratio, hit_ratio) = latest.map_or((1.0, 1.0), |trial| (trial.input_ratio, trial.hit_ratio));
+        let (input_ratio, hit_ratio) =
+            latest.map_or((1.0, 1.0), |trial| (trial.input_ratio, trial.hit_ratio));
         let stops_early = latest.is_some_and(|trial| trial.output_ratio < 0.98);
         let speculative = latest.is_some_and(|trial| trial.speculative);
         let answered: Vec<&Request> = seen
@@ -53,21 +55,43 @@ impl<'a> Forecast<'a> {
             .filter_map(|(r, t)| t.and(Some(r)))
             .collect();
 
-        let scheduled = traffic.shapes.iter().zip(&traffic.unit_times).take(longest as usize).enumerate();
+        let scheduled = traffic
+            .shapes
+            .iter()
+            .zip(&traffic.unit_times)
+            .take(longest as usize)
+            .enumerate();
         let requests = scheduled.map(|(index, (shape, at))| {
             let like = answered.get((uniform(1, index) * answered.len() as f64) as usize);
             let input = ((f64::from(shape.input) * input_ratio).round() as u32).max(1);
-            let output = like.filter(|_| stops_early).map_or(shape.output, |like| like.output.min(shape.output));
-            let steps_per_token =
-                like.filter(|_| speculative).map_or(1.0, |like| f64::from(like.steps) / f64::from(like.output));
+            let output = like
+                .filter(|_| stops_early)
+                .map_or(shape.output, |like| like.output.min(shape.output));
+            let steps_per_token = like
+                .filter(|_| speculative)
+                .map_or(1.0, |like| f64::from(like.steps) / f64::from(like.output));
             let steps = ((f64::from(output) * steps_per_token).round() as u32).max(1);
-            Request { at: *at, input, output, steps, cached: cached_tokens(shape.shared, input, block_size, hit_ratio) }
+            Request {
+                at: *at,
+                input,
+                output,
+                steps,
+                cached: cached_tokens(shape.shared, input, block_size, hit_ratio),
+            }
         });
         let outputs = || answered.iter().map(|request| f64::from(request.output));
-        let length_error = variance(outputs()).zip(mean(outputs())).filter(|_| stops_early);
-        let length_error =
-            length_error.map_or(0.0, |(variance, mean)| (variance / answered.len() as f64).sqrt() / mean);
-        Forecast { slo, requests: requests.collect(), stalls, length_error }
+        let length_error = variance(outputs())
+            .zip(mean(outputs()))
+            .filter(|_| stops_early);
+        let length_error = length_error.map_or(0.0, |(variance, mean)| {
+            (variance / answered.len() as f64).sqrt() / mean
+        });
+        Forecast {
+            slo,
+            requests: requests.collect(),
+            stalls,
+            length_error,
+        }
     }
 
     /// `fit` with every time multiplied by e^`offset`.
@@ -84,25 +108,37 @@ impl<'a> Forecast<'a> {
         let span_s = requests.last().map_or(0.0, |request| request.at / rate);
         let lengths = &self.stalls.lengths_s;
         // At a very low rate, stalls would outnumber requests without changing the share of them that is hit.
-        let count =
-            ((span_s * lengths.len() as f64 / self.stalls.watched_s.max(1e-9)) as usize).min(20 * requests.len());
+        let count = ((span_s * lengths.len() as f64 / self.stalls.watched_s.max(1e-9)) as usize)
+            .min(20 * requests.len());
         let stall = |index: usize| Silence {
             start_s: span_s * (index as f64 + uniform(2, index)) / count as f64,
             length_s: lengths[(uniform(3, index) * lengths.len() as f64) as usize],
         };
         let stalls: Vec<Silence> = (0..count).map(stall).collect();
-        simulate(fit, requests, 1.0 / rate, &stalls, self.slo.bounds(Metric::Itl))
+        simulate(
+            fit,
+            requests,
+            1.0 / rate,
+            &stalls,
+            self.slo.bounds(Metric::Itl),
+        )
     }
 
     /// Each limit's statistic in the long run at `rate`, in seconds.
     pub fn latencies(&self, fit: &Fit, rate: f64, precision: Precision) -> Vec<Option<f64>> {
         let replay = self.run(fit, rate, precision);
-        self.slo.limits.iter().map(|limit| statistic(limit, &self.requests, &replay.timings, &replay.gaps)).collect()
+        self.slo
+            .limits
+            .iter()
+            .map(|limit| statistic(limit, &self.requests, &replay.timings, &replay.gaps))
+            .collect()
     }
 
     fn strain(&self, requests: &[Request], timings: &[Timing], gaps: &Histogram) -> f64 {
         let ratios =
-            self.slo.limits.iter().filter_map(|limit| Some(statistic(limit, requests, timings, gaps)? / limit.max_s()));
+            self.slo.limits.iter().filter_map(|limit| {
+                Some(statistic(limit, requests, timings, gaps)? / limit.max_s())
+            });
         ratios.fold(1e-9, f64::max)
     }
 
@@ -124,11 +160,23 @@ impl<'a> Forecast<'a> {
         let timings = simulate(fit, self.first(Precision::Coarse), 0.0, &[], false).timings;
         // Means over a range of requests, so that waves of equal requests do not matter.
         let fifth = timings.len() / 5;
-        let begun =
-            |part: usize| mean(timings[part * fifth..(part + 1) * fifth].iter().map(|timing| f64::from(timing.ttft)));
-        let stalled = self.stalls.lengths_s.iter().map(|length| f64::from(*length)).sum::<f64>()
+        let begun = |part: usize| {
+            mean(
+                timings[part * fifth..(part + 1) * fifth]
+                    .iter()
+                    .map(|timing| f64::from(timing.ttft)),
+            )
+        };
+        let stalled = self
+            .stalls
+            .lengths_s
+            .iter()
+            .map(|length| f64::from(*length))
+            .sum::<f64>()
             / self.stalls.watched_s.max(1e-9);
-        let span_s = begun(4).zip(begun(1)).map_or(1.0, |(late, early)| late - early);
+        let span_s = begun(4)
+            .zip(begun(1))
+            .map_or(1.0, |(late, early)| late - early);
         STEADY_SHARE * (1.0 - stalled.min(0.9)) * 3.0 * fifth as f64 / span_s.max(1e-9)
     }
 
@@ -138,7 +186,9 @@ impl<'a> Forecast<'a> {
         if self.slo.limits.is_empty() {
             return ceiling;
         }
-        let (start, first_step) = near.filter(|rate| *rate > 0.0).map_or((0.8 * ceiling, 0.2), |rate| (rate, 0.025));
+        let (start, first_step) = near
+            .filter(|rate| *rate > 0.0)
+            .map_or((0.8 * ceiling, 0.2), |rate| (rate, 0.025));
         crossing(start, first_step, ceiling, |rate| {
             let replay = self.run(fit, rate, precision);
             self.strain(&self.requests, &replay.timings, &replay.gaps)
@@ -147,12 +197,20 @@ impl<'a> Forecast<'a> {
 
     /// The highest rate up to `at_most` at which nine in ten stretches of `requests` requests meet the budget.
     pub fn dependable_rate(&self, fit: &Fit, at_most: f64, requests: usize) -> f64 {
-        let precision = if requests > 200 { Precision::Fine } else { Precision::Coarse };
+        let precision = if requests > 200 {
+            Precision::Fine
+        } else {
+            Precision::Coarse
+        };
         crossing(at_most, 0.04, at_most, |rate| {
             let replay = self.run(fit, rate, precision);
-            let stretches = self.requests.chunks(requests.max(1)).zip(replay.timings.chunks(requests.max(1)));
-            let mut strains: Vec<f32> =
-                stretches.map(|(requests, timings)| self.strain(requests, timings, &replay.gaps) as f32).collect();
+            let stretches = self
+                .requests
+                .chunks(requests.max(1))
+                .zip(replay.timings.chunks(requests.max(1)));
+            let mut strains: Vec<f32> = stretches
+                .map(|(requests, timings)| self.strain(requests, timings, &replay.gaps) as f32)
+                .collect();
             quantile(&mut strains, 0.9).unwrap_or(0.0)
         })
     }
@@ -164,23 +222,54 @@ impl<'a> Forecast<'a> {
         let doubled = [
             (
                 Bottleneck::MaxNumSeqs,
-                EngineLimits { max_seqs: seqs, max_tokens: limits.max_tokens.max(seqs), ..limits },
+                EngineLimits {
+                    max_seqs: seqs,
+                    max_tokens: limits.max_tokens.max(seqs),
+                    ..limits
+                },
             ),
             (
                 Bottleneck::MaxNumBatchedTokens,
-                EngineLimits { max_tokens: limits.max_tokens.saturating_mul(2), ..limits },
+                EngineLimits {
+                    max_tokens: limits.max_tokens.saturating_mul(2),
+                    ..limits
+                },
             ),
-            (Bottleneck::KvCache, EngineLimits { kv_tokens: limits.kv_tokens.map(|tokens| tokens * 2), ..limits }),
+            (
+                Bottleneck::KvCache,
+                EngineLimits {
+                    kv_tokens: limits.kv_tokens.map(|tokens| tokens * 2),
+                    ..limits
+                },
+            ),
         ];
-        let capacity = |limits| self.capacity(&Fit { limits, ..fit.clone() }, Some(near), Precision::Rough);
+        let capacity = |limits| {
+            self.capacity(
+                &Fit {
+                    limits,
+                    ..fit.clone()
+                },
+                Some(near),
+                Precision::Rough,
+            )
+        };
         let worthwhile = 1.04 * capacity(limits);
-        let gains =
-            doubled.into_iter().map(|(name, limits)| (name, capacity(limits))).filter(|(_, rate)| *rate > worthwhile);
-        gains.max_by(|a, b| a.1.total_cmp(&b.1)).map_or(Bottleneck::Compute, |(name, _)| name)
+        let gains = doubled
+            .into_iter()
+            .map(|(name, limits)| (name, capacity(limits)))
+            .filter(|(_, rate)| *rate > worthwhile);
+        gains
+            .max_by(|a, b| a.1.total_cmp(&b.1))
+            .map_or(Bottleneck::Compute, |(name, _)| name)
     }
 }
 
-fn statistic(limit: &Limit, requests: &[Request], timings: &[Timing], gaps: &Histogram) -> Option<f64> {
+fn statistic(
+    limit: &Limit,
+    requests: &[Request],
+    timings: &[Timing],
+    gaps: &Histogram,
+) -> Option<f64> {
     let values = timings
         .iter()
         .zip(requests)
@@ -189,7 +278,9 @@ fn statistic(limit: &Limit, requests: &[Request], timings: &[Timing], gaps: &His
         (Metric::Itl, Statistic::Mean) => gaps.mean(),
         (Metric::Itl, Statistic::Percentile(percent)) => gaps.quantile(percent / 100.0),
         (_, Statistic::Mean) => mean(values.map(f64::from)),
-        (_, Statistic::Percentile(percent)) => quantile(&mut values.collect::<Vec<_>>(), percent / 100.0),
+        (_, Statistic::Percentile(percent)) => {
+            quantile(&mut values.collect::<Vec<_>>(), percent / 100.0)
+        }
     }
 }
 
@@ -214,7 +305,11 @@ fn crossing(start: f64, first_step: f64, ceiling: f64, strain: impl Fn(f64) -> f
     };
     while over.0 > 1.03 * under.0 {
         let middle = at((under.0 * over.0).sqrt());
-        *(if middle.1 <= 0.0 { &mut under } else { &mut over }) = middle;
+        *(if middle.1 <= 0.0 {
+            &mut under
+        } else {
+            &mut over
+        }) = middle;
     }
     under.0 + (over.0 - under.0) * under.1 / (under.1 - over.1)
 }

@@ -64,7 +64,8 @@ pub struct Scheduler<T> {
 impl<T> Scheduler<T> {
     pub fn new(limits: EngineLimits, chunked_prefill: bool) -> Scheduler<T> {
         // vLLM keeps one block back.
-        let blocks = (limits.kv_tokens.unwrap_or(1 << 40) / u64::from(limits.block_size)).saturating_sub(1);
+        let blocks =
+            (limits.kv_tokens.unwrap_or(1 << 40) / u64::from(limits.block_size)).saturating_sub(1);
         let pool = BlockPool::new(blocks as usize);
         Scheduler {
             limits,
@@ -119,7 +120,10 @@ impl<T> Scheduler<T> {
 
     pub fn abort(&mut self, abandoned: impl Fn(&T) -> bool) {
         self.waiting.retain(|sequence| !abandoned(&sequence.tag));
-        for mut sequence in self.running.extract_if(.., |sequence| abandoned(&sequence.tag)) {
+        for mut sequence in self
+            .running
+            .extract_if(.., |sequence| abandoned(&sequence.tag))
+        {
             release(&mut self.pool, &mut sequence);
         }
     }
@@ -132,7 +136,11 @@ impl<T> Scheduler<T> {
         while index < self.running.len() && budget > 0 {
             let sequence = &self.running[index];
             let grant = (sequence.known() - sequence.computed).min(budget);
-            if self.blocks_for(sequence.computed + grant).saturating_sub(sequence.blocks) > self.pool.free() {
+            if self
+                .blocks_for(sequence.computed + grant)
+                .saturating_sub(sequence.blocks)
+                > self.pool.free()
+            {
                 self.preempt_newest();
                 continue;
             }
@@ -143,7 +151,9 @@ impl<T> Scheduler<T> {
             && budget > 0
             && self.running.len() < self.limits.max_seqs as usize
         {
-            let Some(left) = self.admit(budget) else { break };
+            let Some(left) = self.admit(budget) else {
+                break;
+            };
             budget -= self.grant(self.running.len() - 1, left.min(budget), &mut batch);
         }
         self.counters.steps += 1;
@@ -153,15 +163,27 @@ impl<T> Scheduler<T> {
 
     /// Executes the scheduled step. `accept` gives a decoding sequence's tokens for the step, which is 1 without
     /// speculation, and `emit` sees each sequence that has new tokens.
-    pub fn complete(&mut self, mut accept: impl FnMut() -> u32, mut emit: impl FnMut(&mut Sequence<T>, u32)) {
+    pub fn complete(
+        &mut self,
+        mut accept: impl FnMut() -> u32,
+        mut emit: impl FnMut(&mut Sequence<T>, u32),
+    ) {
         let (pool, counters) = (&mut self.pool, &mut self.counters);
         self.running.retain_mut(|sequence| {
             sequence.computed += std::mem::take(&mut sequence.granted);
             if sequence.computed < sequence.known() {
                 return true;
             }
-            let tokens = if sequence.emitted == 0 { 1 } else { accept().min(sequence.max_output - sequence.emitted) };
-            counters.prompt_tokens += if sequence.emitted == 0 { u64::from(sequence.prompt) } else { 0 };
+            let tokens = if sequence.emitted == 0 {
+                1
+            } else {
+                accept().min(sequence.max_output - sequence.emitted)
+            };
+            counters.prompt_tokens += if sequence.emitted == 0 {
+                u64::from(sequence.prompt)
+            } else {
+                0
+            };
             counters.generated_tokens += u64::from(tokens);
             sequence.emitted += tokens;
             sequence.computed += tokens - 1;
@@ -188,11 +210,16 @@ impl<T> Scheduler<T> {
     /// Moves the front of the queue to the running list if all its known tokens fit. Returns the tokens left to compute.
     fn admit(&mut self, budget: u32) -> Option<u32> {
         let front = self.waiting.front()?;
-        let hittable = front.hashes.len().min(((front.known() - 1) / self.limits.block_size) as usize);
+        let hittable = front
+            .hashes
+            .len()
+            .min(((front.known() - 1) / self.limits.block_size) as usize);
         let (hits, idle) = self.pool.lookup(&front.hashes[..hittable]);
         let hit_tokens = hits as u32 * self.limits.block_size;
         let left = front.known() - hit_tokens;
-        if self.blocks_for(front.known()) - hits + idle > self.pool.free() || (!self.chunked_prefill && left > budget) {
+        if self.blocks_for(front.known()) - hits + idle > self.pool.free()
+            || (!self.chunked_prefill && left > budget)
+        {
             return None;
         }
         let mut sequence = self.waiting.pop_front()?;
@@ -217,7 +244,9 @@ impl<T> Scheduler<T> {
             sequence.blocks = needed;
         }
         // Blocks become hittable when they are scheduled, before they are computed.
-        while sequence.published < sequence.hashes.len() && (sequence.published as u32 + 1) * block_size <= reached {
+        while sequence.published < sequence.hashes.len()
+            && (sequence.published as u32 + 1) * block_size <= reached
+        {
             self.pool.publish(sequence.hashes[sequence.published]);
             sequence.published += 1;
         }
@@ -233,6 +262,14 @@ impl<T> Scheduler<T> {
 }
 
 fn release<T>(pool: &mut BlockPool, sequence: &mut Sequence<T>) {
-    pool.release(&sequence.hashes[..sequence.published], sequence.blocks - sequence.published);
-    (sequence.computed, sequence.blocks, sequence.published, sequence.granted) = (0, 0, 0, 0);
+    pool.release(
+        &sequence.hashes[..sequence.published],
+        sequence.blocks - sequence.published,
+    );
+    (
+        sequence.computed,
+        sequence.blocks,
+        sequence.published,
+        sequence.granted,
+    ) = (0, 0, 0, 0);
 }

@@ -52,14 +52,26 @@ impl Bodies {
         fields.retain(|_, value| !value.is_null());
         let mut head = Value::Object(fields).to_string().into_bytes();
         head.pop();
-        head.extend(if api == Api::Chat { r#","max_completion_tokens":"# } else { r#","max_tokens":"# }.bytes());
+        head.extend(
+            if api == Api::Chat {
+                r#","max_completion_tokens":"#
+            } else {
+                r#","max_tokens":"#
+            }
+            .bytes(),
+        );
 
         let mut rng = ChaCha8Rng::seed_from_u64(0);
         let mut tokens = style.vocabulary.rendered();
         tokens.shuffle(&mut rng);
         let (mut pool, mut offsets) = (Vec::new(), vec![0]);
         for place in 0..POOL_TOKENS {
-            pool.extend(tokens.get(place).unwrap_or_else(|| &tokens[rng.random_range(0..tokens.len())]).bytes());
+            pool.extend(
+                tokens
+                    .get(place)
+                    .unwrap_or_else(|| &tokens[rng.random_range(0..tokens.len())])
+                    .bytes(),
+            );
             offsets.push(pool.len() as u32);
         }
         let distinct = tokens.len().clamp(2, POOL_TOKENS) as u64;
@@ -78,14 +90,21 @@ impl Bodies {
 
     /// `trial` keys the shared prefixes, and `serial` the request's own tokens. Both must be new each time.
     pub fn body(&self, drawn: &Drawn, trial: u64, serial: u64) -> Vec<u8> {
-        let row = drawn.row.and_then(|index| self.workload.dataset()?.rows.get(index));
-        let mut body =
-            Vec::with_capacity(self.head.len() + 96 + drawn.shape.input as usize * (self.pool.len() / POOL_TOKENS + 1));
+        let row = drawn
+            .row
+            .and_then(|index| self.workload.dataset()?.rows.get(index));
+        let mut body = Vec::with_capacity(
+            self.head.len() + 96 + drawn.shape.input as usize * (self.pool.len() / POOL_TOKENS + 1),
+        );
         body.extend(&self.head);
         // Writing to a vector cannot fail.
         let _ = write!(body, "{}", drawn.shape.output);
         let pass = mix(trial, drawn.pass.into());
-        match (row.and_then(|row| row.text.as_deref()), self.api, self.words) {
+        match (
+            row.and_then(|row| row.text.as_deref()),
+            self.api,
+            self.words,
+        ) {
             (Some(text), ..) => self.put_text(&mut body, text, pass),
             (None, Api::Completions, false) => {
                 body.extend(br#","prompt":"#);
@@ -104,7 +123,13 @@ impl Bodies {
         body
     }
 
-    fn put_tokens(&self, body: &mut Vec<u8>, drawn: &Drawn, row: Option<&Row>, (trial, pass, serial): (u64, u64, u64)) {
+    fn put_tokens(
+        &self,
+        body: &mut Vec<u8>,
+        drawn: &Drawn,
+        row: Option<&Row>,
+        (trial, pass, serial): (u64, u64, u64),
+    ) {
         let mut left = drawn.shape.input.saturating_sub(self.overhead).max(1);
         // Unless prompts are meant to be identical, each keeps room to differ from the others.
         let own = if drawn.prefix < drawn.shape.input {

@@ -21,7 +21,9 @@ impl TokenBudget {
         };
         let input = match (spec.input, context) {
             (Some(Length::Between(shortest, longest)), _) => (shortest, longest),
-            (Some(Length::Max), Some(context)) if context > longest => (context - longest, context - longest),
+            (Some(Length::Max), Some(context)) if context > longest => {
+                (context - longest, context - longest)
+            }
             (Some(Length::Max), Some(context)) => {
                 bail!(
                     "output-len {longest} leaves no room for a prompt in the context of {context} tokens; lower it or raise max-model-len"
@@ -34,7 +36,11 @@ impl TokenBudget {
             }
             (None, _) => bail!("the workload needs input-len or a dataset"),
         };
-        let budget = TokenBudget { input, output: (shortest, longest), prefix: spec.prefix };
+        let budget = TokenBudget {
+            input,
+            output: (shortest, longest),
+            prefix: spec.prefix,
+        };
         if let Some(misfit) = context.and_then(|context| budget.misfit(context)) {
             bail!(misfit);
         }
@@ -49,8 +55,18 @@ impl TokenBudget {
     pub fn misfit(&self, context: u32) -> Option<String> {
         let (input, output, total) = (self.input.1, self.output.1, self.longest());
         let mut cures = Vec::new();
-        cures.extend(context.checked_sub(output).filter(|room| *room > 0).map(|room| format!("input-len {room}")));
-        cures.extend(context.checked_sub(input).filter(|room| *room > 0).map(|room| format!("output-len {room}")));
+        cures.extend(
+            context
+                .checked_sub(output)
+                .filter(|room| *room > 0)
+                .map(|room| format!("input-len {room}")),
+        );
+        cures.extend(
+            context
+                .checked_sub(input)
+                .filter(|room| *room > 0)
+                .map(|room| format!("output-len {room}")),
+        );
         cures.push(format!("max-model-len {total}"));
         (total > context).then(|| {
             format!("input-len {input} + output-len {output} = {total} tokens, more than the context of {context}; {} would fit", cures.join(", or "))

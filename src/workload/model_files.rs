@@ -35,8 +35,14 @@ pub struct ModelConfig {
 
 impl ModelFiles {
     fn variable(&self, name: &str) -> Option<String> {
-        let given = self.env.iter().find(|(key, _)| key == name).map(|(_, value)| value.clone());
-        given.or_else(|| env::var(name).ok()).filter(|value| !value.is_empty())
+        let given = self
+            .env
+            .iter()
+            .find(|(key, _)| key == name)
+            .map(|(_, value)| value.clone());
+        given
+            .or_else(|| env::var(name).ok())
+            .filter(|value| !value.is_empty())
     }
 
     fn home(&self) -> Option<PathBuf> {
@@ -45,36 +51,58 @@ impl ModelFiles {
                 .map(PathBuf::from)
                 .or_else(|| Some(Path::new(&self.variable("HOME")?).join(".cache")))
         };
-        self.variable("HF_HOME").map(PathBuf::from).or_else(|| Some(cache()?.join("huggingface")))
+        self.variable("HF_HOME")
+            .map(PathBuf::from)
+            .or_else(|| Some(cache()?.join("huggingface")))
     }
 
     fn cached(&self, file: &str) -> Option<PathBuf> {
-        let named = self.variable("HF_HUB_CACHE").or_else(|| self.variable("HUGGINGFACE_HUB_CACHE"));
+        let named = self
+            .variable("HF_HUB_CACHE")
+            .or_else(|| self.variable("HUGGINGFACE_HUB_CACHE"));
         let repository = named
             .map(PathBuf::from)
             .or_else(|| Some(self.home()?.join("hub")))?
             .join(format!("models--{}", self.model.replace('/', "--")));
         let revision = self.revision.as_deref().unwrap_or("main");
-        let commit =
-            std::fs::read_to_string(repository.join("refs").join(revision)).unwrap_or_else(|_| revision.to_owned());
-        Some(repository.join("snapshots").join(commit.trim()).join(file)).filter(|path| path.is_file())
+        let commit = std::fs::read_to_string(repository.join("refs").join(revision))
+            .unwrap_or_else(|_| revision.to_owned());
+        Some(repository.join("snapshots").join(commit.trim()).join(file))
+            .filter(|path| path.is_file())
     }
 
     async fn read(&self, file: &str) -> Result<Vec<u8>> {
         let folder = Path::new(&self.model);
-        let local = if folder.is_dir() { Some(folder.join(file)) } else { self.cached(file) };
-        if let Some(path) = local.or_else(|| (folder.is_file() && folder.ends_with(file)).then(|| folder.to_owned())) {
+        let local = if folder.is_dir() {
+            Some(folder.join(file))
+        } else {
+            self.cached(file)
+        };
+        if let Some(path) = local
+            .or_else(|| (folder.is_file() && folder.ends_with(file)).then(|| folder.to_owned()))
+        {
             return std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()));
         }
         let is_on = |name: &str| {
-            self.variable(name).is_some_and(|value| ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str()))
+            self.variable(name).is_some_and(|value| {
+                ["1", "true", "yes", "on"].contains(&value.to_lowercase().as_str())
+            })
         };
         let hub_id = !self.model.starts_with(['/', '.']) && self.model.matches('/').count() <= 1;
-        let online = self.hub.as_ref().filter(|_| hub_id && !is_on("HF_HUB_OFFLINE") && !is_on("TRANSFORMERS_OFFLINE"));
-        let client = online
-            .ok_or_else(|| anyhow!("{} is not a folder, and {file} is not in the Hugging Face cache", self.model))?;
+        let online = self
+            .hub
+            .as_ref()
+            .filter(|_| hub_id && !is_on("HF_HUB_OFFLINE") && !is_on("TRANSFORMERS_OFFLINE"));
+        let client = online.ok_or_else(|| {
+            anyhow!(
+                "{} is not a folder, and {file} is not in the Hugging Face cache",
+                self.model
+            )
+        })?;
 
-        let endpoint = self.variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned());
+        let endpoint = self
+            .variable("HF_ENDPOINT")
+            .unwrap_or_else(|| "https://huggingface.co".to_owned());
         let url = format!(
             "{}/{}/resolve/{}/{file}",
             endpoint.trim_end_matches('/'),
@@ -82,25 +110,48 @@ impl ModelFiles {
             self.revision.as_deref().unwrap_or("main")
         );
         let mut request = client.get(&url).timeout(Duration::from_secs(120));
-        let token_file = self.variable("HF_TOKEN_PATH").map(PathBuf::from).or_else(|| Some(self.home()?.join("token")));
-        if let Some(token) = self.variable("HF_TOKEN").or_else(|| std::fs::read_to_string(token_file?).ok()) {
+        let token_file = self
+            .variable("HF_TOKEN_PATH")
+            .map(PathBuf::from)
+            .or_else(|| Some(self.home()?.join("token")));
+        if let Some(token) = self
+            .variable("HF_TOKEN")
+            .or_else(|| std::fs::read_to_string(token_file?).ok())
+        {
             request = request.bearer_auth(token.trim());
         }
-        let response = request.send().await.map_err(|error| anyhow!("cannot fetch {url}: {}", error.without_url()))?;
-        ensure!(response.status().is_success(), "{url} answered {}; a gated model needs HF_TOKEN", response.status());
+        let response = request
+            .send()
+            .await
+            .map_err(|error| anyhow!("cannot fetch {url}: {}", error.without_url()))?;
         ensure!(
-            response.content_length().is_none_or(|bytes| bytes <= MOST_BYTES),
+            response.status().is_success(),
+            "{url} answered {}; a gated model needs HF_TOKEN",
+            response.status()
+        );
+        ensure!(
+            response
+                .content_length()
+                .is_none_or(|bytes| bytes <= MOST_BYTES),
             "{url} is larger than {} MiB",
             MOST_BYTES >> 20
         );
-        Ok(response.bytes().await.map_err(|error| anyhow!("cannot fetch {url}: {}", error.without_url()))?.to_vec())
+        Ok(response
+            .bytes()
+            .await
+            .map_err(|error| anyhow!("cannot fetch {url}: {}", error.without_url()))?
+            .to_vec())
     }
 
     pub async fn tokenizer(&self) -> Result<Tokenizer> {
         let unreadable = |error| anyhow!("the tokenizer of {} cannot be read: {error}", self.model);
-        let mut tokenizer = Tokenizer::from_bytes(self.read("tokenizer.json").await?).map_err(unreadable)?;
+        let mut tokenizer =
+            Tokenizer::from_bytes(self.read("tokenizer.json").await?).map_err(unreadable)?;
         // A tokenizer file may ask for padding or truncation, which would falsify every count.
-        tokenizer.with_padding(None).with_truncation(None).map_err(unreadable)?;
+        tokenizer
+            .with_padding(None)
+            .with_truncation(None)
+            .map_err(unreadable)?;
         Ok(tokenizer)
     }
 
@@ -121,7 +172,8 @@ impl ModelFiles {
             .get("rope_scaling")
             .or(config.get("rope_parameters"))
             .filter(|scaling| scaling.get("factor").is_some());
-        let stretched = scaling.is_some_and(|scaling| scaling.get("rope_type").is_none_or(|kind| kind != "llama3"));
+        let stretched = scaling
+            .is_some_and(|scaling| scaling.get("rope_type").is_none_or(|kind| kind != "llama3"));
         Ok(ModelConfig {
             context: length_keys
                 .into_iter()
@@ -144,11 +196,21 @@ impl ModelFiles {
 fn weight_bytes(config: &Value, quantization: &Value) -> Option<f64> {
     let number = |keys: &[&str]| keys.iter().find_map(|key| config[key].as_f64());
     let width = number(&["hidden_size"])?;
-    let shared_heads =
-        number(&["num_key_value_heads"]).zip(number(&["num_attention_heads"])).map_or(1.0, |(kv, all)| kv / all);
-    let experts = number(&["num_local_experts", "num_experts", "n_routed_experts"]).unwrap_or(1.0).max(1.0);
+    let shared_heads = number(&["num_key_value_heads"])
+        .zip(number(&["num_attention_heads"]))
+        .map_or(1.0, |(kv, all)| kv / all);
+    let experts = number(&["num_local_experts", "num_experts", "n_routed_experts"])
+        .unwrap_or(1.0)
+        .max(1.0);
     let layer = width * width * (2.0 + 2.0 * shared_heads)
         + 3.0 * width * number(&["moe_intermediate_size", "intermediate_size"])? * experts;
-    let bytes_each = if quantization.is_null() { 2.0 } else { quantization["bits"].as_f64().unwrap_or(8.0) / 8.0 };
-    Some(bytes_each * (layer * number(&["num_hidden_layers"])? + 2.0 * width * number(&["vocab_size"])?))
+    let bytes_each = if quantization.is_null() {
+        2.0
+    } else {
+        quantization["bits"].as_f64().unwrap_or(8.0) / 8.0
+    };
+    Some(
+        bytes_each
+            * (layer * number(&["num_hidden_layers"])? + 2.0 * width * number(&["vocab_size"])?),
+    )
 }

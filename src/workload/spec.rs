@@ -107,17 +107,25 @@ pub struct WorkloadSpec {
 
 impl WorkloadSpec {
     pub fn asked_hit_pct(&self) -> f64 {
-        if let Prefix::Percent(percent) = self.prefix { percent } else { 0.0 }
+        if let Prefix::Percent(percent) = self.prefix {
+            percent
+        } else {
+            0.0
+        }
     }
 }
 
 impl fmt::Display for WorkloadSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let parts = [
-            self.dataset.as_ref().and_then(|path| path.file_name()).map(|name| name.to_string_lossy().into_owned()),
+            self.dataset
+                .as_ref()
+                .and_then(|path| path.file_name())
+                .map(|name| name.to_string_lossy().into_owned()),
             self.input.map(|length| format!("{length} in")),
             self.output.map(|length| format!("{length} out")),
-            (self.asked_hit_pct() > 0.0).then(|| format!("{}% shared prefix", self.asked_hit_pct())),
+            (self.asked_hit_pct() > 0.0)
+                .then(|| format!("{}% shared prefix", self.asked_hit_pct())),
             (self.api == Some(Api::Chat)).then(|| "chat".to_owned()),
             (self.arrivals != Arrivals::Gamma(1.0)).then(|| format!("arrivals: {}", self.arrivals)),
         ];

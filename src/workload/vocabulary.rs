@@ -30,27 +30,37 @@ impl Vocabulary {
         let known = tokenizer.map(|tokenizer| {
             let added: HashSet<u32> = tokenizer.get_added_tokens_decoder().into_keys().collect();
             let count = (tokenizer.get_vocab_size(false) as u32).min(size);
-            (0..count).filter(|id| !added.contains(id) && tokenizer.id_to_token(*id).is_some()).collect::<Vec<_>>()
+            (0..count)
+                .filter(|id| !added.contains(id) && tokenizer.id_to_token(*id).is_some())
+                .collect::<Vec<_>>()
         });
         // Special and byte tokens sit at the two ends of every common vocabulary.
         let top = size.clamp(8, 4000);
         Vocabulary::Ids(
-            known.filter(|ids| ids.len() > 1).unwrap_or_else(|| ((top / 4).max(1)..top - top / 8).collect()),
+            known
+                .filter(|ids| ids.len() > 1)
+                .unwrap_or_else(|| ((top / 4).max(1)..top - top / 8).collect()),
         )
     }
 
     /// Plain words of the tokenizer's vocabulary that survive being written out and read again.
     pub fn words(tokenizer: &Tokenizer) -> Option<Vocabulary> {
         const ENOUGH: usize = 1024;
-        let count = |text: &str| tokenizer.encode_fast(text, false).map_or(0, |encoding| encoding.len());
+        let count = |text: &str| {
+            tokenizer
+                .encode_fast(text, false)
+                .map_or(0, |encoding| encoding.len())
+        };
         let opener = count(OPENER);
-        let spelled = (0..tokenizer.get_vocab_size(false) as u32).filter_map(|id| tokenizer.decode(&[id], true).ok());
+        let spelled = (0..tokenizer.get_vocab_size(false) as u32)
+            .filter_map(|id| tokenizer.decode(&[id], true).ok());
         let plain = spelled
             .map(|word| word.trim().to_owned())
             .filter(|word| word.len() >= 2 && word.bytes().all(|b| b.is_ascii_alphanumeric()));
         let mut seen = HashSet::new();
-        let whole =
-            plain.filter(|word| seen.insert(word.clone()) && count(&format!("{OPENER} {word} {word}")) == opener + 2);
+        let whole = plain.filter(|word| {
+            seen.insert(word.clone()) && count(&format!("{OPENER} {word} {word}")) == opener + 2
+        });
         let words: Vec<String> = whole.take(ENOUGH).collect();
         // A tokenizer that merges across spaces fails here, though each word passed alone.
         let together = count(&format!("{OPENER} {}", words.join(" "))) == opener + words.len();

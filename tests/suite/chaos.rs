@@ -21,37 +21,70 @@ fn round(seed: u64) {
     let trials = || IDS.map(|id| scratch.events("out", id, "trial"));
     let (mut kept, mut announced) = (trials(), 0);
     for attempt in 0..4 {
-        let mut run =
-            scratch.start(if attempt == 0 { "run sweep.yaml --out out" } else { "resume out --retry-failed" });
+        let mut run = scratch.start(if attempt == 0 {
+            "run sweep.yaml --out out"
+        } else {
+            "resume out --retry-failed"
+        });
         run.wait_for("3 candidates");
         let dice = mix(seed, attempt);
         let ended = if attempt < 3 {
             std::thread::sleep(Duration::from_millis(dice % 3000));
             if (dice >> 20).is_multiple_of(2) {
-                scratch.process("sim serve").into_iter().for_each(|server| signal(server, Signal::SIGKILL));
+                scratch
+                    .process("sim serve")
+                    .into_iter()
+                    .for_each(|server| signal(server, Signal::SIGKILL));
                 std::thread::sleep(Duration::from_millis((dice >> 40) % 1500));
             }
-            run.end_with(if (dice >> 30).is_multiple_of(3) { Signal::SIGTERM } else { Signal::SIGKILL })
+            run.end_with(if (dice >> 30).is_multiple_of(3) {
+                Signal::SIGTERM
+            } else {
+                Signal::SIGKILL
+            })
         } else {
             run.wait().exits(0)
         };
         scratch.assert_clean_soon();
-        announced +=
-            ended.stderr.lines().filter(|line| line.contains(" request in ") || line.contains(" requests in ")).count();
+        announced += ended
+            .stderr
+            .lines()
+            .filter(|line| line.contains(" request in ") || line.contains(" requests in "))
+            .count();
         let now = trials();
-        assert!(now.iter().zip(&kept).all(|(now, kept)| now.starts_with(kept)), "seed {seed} lost a trial");
+        assert!(
+            now.iter()
+                .zip(&kept)
+                .all(|(now, kept)| now.starts_with(kept)),
+            "seed {seed} lost a trial"
+        );
         kept = now;
     }
     assert!(
-        kept.concat().len() >= announced && scratch.table("out/trials.csv").len() == kept.concat().len(),
+        kept.concat().len() >= announced
+            && scratch.table("out/trials.csv").len() == kept.concat().len(),
         "seed {seed} lost a trial"
     );
     for trials in kept {
-        let sound = trials.iter().map(|entry| &entry["trial"]).filter(|trial| trial["client_limited"] == false);
-        let seeds: Vec<String> = sound.map(|trial| trial["plan"]["seed"].to_string()).collect();
-        assert_eq!(seeds.len(), seeds.iter().collect::<HashSet<_>>().len(), "seed {seed} repeated a trial");
+        let sound = trials
+            .iter()
+            .map(|entry| &entry["trial"])
+            .filter(|trial| trial["client_limited"] == false);
+        let seeds: Vec<String> = sound
+            .map(|trial| trial["plan"]["seed"].to_string())
+            .collect();
+        assert_eq!(
+            seeds.len(),
+            seeds.iter().collect::<HashSet<_>>().len(),
+            "seed {seed} repeated a trial"
+        );
     }
-    assert_eq!(scratch.column("out", "candidate")[0], "seqs-8", "seed {seed}:\n{}", scratch.read("out/report.md"));
+    assert_eq!(
+        scratch.column("out", "candidate")[0],
+        "seqs-8",
+        "seed {seed}:\n{}",
+        scratch.read("out/report.md")
+    );
 }
 
 #[test]

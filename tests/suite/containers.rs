@@ -30,7 +30,10 @@ fn the_stop_command_ends_a_detached_server() {
     scratch.sweep("").exits(0);
     assert_eq!(scratch.column("out", "max_num_seqs"), ["4", "1"]);
     assert!(
-        daemon.read("placed").split_once(' ').is_some_and(|(port, gpus)| port.parse::<u16>().is_ok() && gpus == "0\n")
+        daemon
+            .read("placed")
+            .split_once(' ')
+            .is_some_and(|(port, gpus)| port.parse::<u16>().is_ok() && gpus == "0\n")
     );
     assert_eq!(daemon.process("sim serve"), None);
 }
@@ -43,5 +46,7 @@ fn the_stop_command_runs_even_after_servetune_is_killed() {
     assert!(daemon.process("sim serve").is_some());
     run.end_with(Signal::SIGKILL);
     scratch.assert_clean_soon();
-    wait_until("the detached server to end", || daemon.process("sim serve").is_none());
+    wait_until("the detached server to end", || {
+        daemon.process("sim serve").is_none()
+    });
 }

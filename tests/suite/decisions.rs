@@ -1,8 +1,8 @@
 //! The search that ships, on the virtual clock.
 
 use servetune::domain::{
-    Basis, Bottleneck, Ending, Load, Measurement, Outcome, Purpose, Record, Slo, Status, Task, TrialPlan, TrialRun,
-    Verdict,
+    Basis, Bottleneck, Ending, Load, Measurement, Outcome, Purpose, Record, Slo, Status, Task,
+    TrialPlan, TrialRun, Verdict,
 };
 use servetune::report::Summary;
 use servetune::search::{Bench, CandidateSearch, Context, Settings, Step, ranking};
@@ -22,7 +22,11 @@ const SMALL: Case = Case {
 };
 
 fn truth(case: &Case, run: &Run, index: usize) -> f64 {
-    case.true_capacity(&run.sweep().candidates[index], &run.sweep().workloads[0].slo, 20_000)
+    case.true_capacity(
+        &run.sweep().candidates[index],
+        &run.sweep().workloads[0].slo,
+        20_000,
+    )
 }
 
 fn started(run: &Run) -> usize {
@@ -31,38 +35,74 @@ fn started(run: &Run) -> usize {
 
 #[test]
 fn capacities_of_any_size_are_found_in_about_as_many_trials() {
-    let slow = Case { model: Model { slowdown: 200.0, ..LLAMA_8B }, slo: "p95-e2el: 60s", ..SMALL };
-    let fast = Case { model: Model { slowdown: 0.04, stall_every_s: 1e9, ..LLAMA_8B }, slo: "p95-e2el: 12ms", ..SMALL };
+    let slow = Case {
+        model: Model {
+            slowdown: 200.0,
+            ..LLAMA_8B
+        },
+        slo: "p95-e2el: 60s",
+        ..SMALL
+    };
+    let fast = Case {
+        model: Model {
+            slowdown: 0.04,
+            stall_every_s: 1e9,
+            ..LLAMA_8B
+        },
+        slo: "p95-e2el: 12ms",
+        ..SMALL
+    };
     for (case, size) in [(slow, 0.2..0.8), (fast, 1500.0..3000.0)] {
         let (run, _dir) = case.run(1, &[]);
         let (rate, actual) = (winner(&run).unwrap().1.rate, truth(&case, &run, 0));
-        assert!(size.contains(&rate) && (rate / actual - 1.0).abs() < 0.06, "{rate} against {actual}");
+        assert!(
+            size.contains(&rate) && (rate / actual - 1.0).abs() < 0.06,
+            "{rate} against {actual}"
+        );
         assert!(run.states[0].trials.len() <= 7 && run.states[0].confirmed(0).unwrap() <= actual);
     }
 }
 
 #[test]
 fn without_a_twin_measurement_gives_an_interval_that_holds() {
-    let hidden = Case { model: Model { transparent: false, ..LLAMA_8B }, ..SMALL };
+    let hidden = Case {
+        model: Model {
+            transparent: false,
+            ..LLAMA_8B
+        },
+        ..SMALL
+    };
     let runs: Vec<_> = (0..10).map(|seed| hidden.run(seed, &[])).collect();
     let actual = truth(&hidden, &runs[0].0, 0);
     let estimates = || runs.iter().map(|(run, _)| winner(run).unwrap().1);
     assert!(estimates().all(|estimate| estimate.basis == Basis::Measured));
     assert!(
-        estimates().filter(|estimate| (estimate.low.unwrap()..estimate.high.unwrap()).contains(&actual)).count() >= 8
+        estimates()
+            .filter(|estimate| (estimate.low.unwrap()..estimate.high.unwrap()).contains(&actual))
+            .count()
+            >= 8
     );
 }
 
 #[test]
 fn an_overload_is_stopped_early_and_listed_rates_have_no_interval() {
     let (run, _dir) = SMALL.run(0, &["search.rates=[20, 40, 180]"]);
-    let overload = run.states[0].trials.iter().find(|trial| trial.plan.load == Load::Rate(180.0)).unwrap();
+    let overload = run.states[0]
+        .trials
+        .iter()
+        .find(|trial| trial.plan.load == Load::Rate(180.0))
+        .unwrap();
     assert!(
-        overload.judgement.verdict == Verdict::Fail && overload.cancelled > 0 && overload.duration_s < 3.0,
+        overload.judgement.verdict == Verdict::Fail
+            && overload.cancelled > 0
+            && overload.duration_s < 3.0,
         "{overload:?}"
     );
     let estimate = winner(&run).unwrap().1;
-    assert_eq!((estimate.rate, estimate.low, estimate.high), (40.0, None, None));
+    assert_eq!(
+        (estimate.rate, estimate.low, estimate.high),
+        (40.0, None, None)
+    );
 }
 
 fn steady(plan: TrialPlan, requests: usize, e2el_s: f32, slo: &Slo) -> TrialRun {
@@ -82,17 +122,33 @@ fn steady(plan: TrialPlan, requests: usize, e2el_s: f32, slo: &Slo) -> TrialRun 
         elapsed_s: requests as f64 * gap_s + 1.0,
         ..Measurement::default()
     };
-    TrialRun { trial: summarize(1, plan, &measurement, slo), measurement }
+    TrialRun {
+        trial: summarize(1, plan, &measurement, slo),
+        measurement,
+    }
 }
 
 #[test]
 fn contradicting_trials_are_measured_again_and_widen_the_interval() {
     let slo = SMALL.sweep(&[]).workloads.remove(0).slo;
     let at = |rate: f64, seed: u64, e2el_s: f32| {
-        steady(TrialPlan::counted(0, Purpose::Decide, Load::Rate(rate), seed, 400), 400, e2el_s, &slo)
+        steady(
+            TrialPlan::counted(0, Purpose::Decide, Load::Rate(rate), seed, 400),
+            400,
+            e2el_s,
+            &slo,
+        )
     };
-    let alone = steady(TrialPlan::counted(0, Purpose::Alone, Load::Users(1), 0, 1), 1, 0.1, &slo);
-    let bench = Bench { slo: slo.clone(), traffic: SMALL.workload().long_run().into() };
+    let alone = steady(
+        TrialPlan::counted(0, Purpose::Alone, Load::Users(1), 0, 1),
+        1,
+        0.1,
+        &slo,
+    );
+    let bench = Bench {
+        slo: slo.clone(),
+        traffic: SMALL.workload().long_run().into(),
+    };
     let context = Context {
         settings: Settings::default(),
         bench,
@@ -101,27 +157,47 @@ fn contradicting_trials_are_measured_again_and_widen_the_interval() {
         startup_s: 60.0,
         time_left_s: f64::MAX,
     };
-    let mut search =
-        CandidateSearch::new(context, vec![alone, at(10.0, 1, 0.2), at(12.0, 2, 0.5), at(14.0, 3, 0.2)], None);
+    let mut search = CandidateSearch::new(
+        context,
+        vec![alone, at(10.0, 1, 0.2), at(12.0, 2, 0.5), at(14.0, 3, 0.2)],
+        None,
+    );
     let mut rates = Vec::new();
     let estimate = loop {
         match search.next(f64::MAX, f64::MAX) {
             Step::Trial(plan) => {
                 rates.extend(plan.load.rate());
-                search.record(steady(plan, 400, if plan.load.rate() < Some(15.0) { 0.2 } else { 0.5 }, &slo));
+                search.record(steady(
+                    plan,
+                    400,
+                    if plan.load.rate() < Some(15.0) {
+                        0.2
+                    } else {
+                        0.5
+                    },
+                    &slo,
+                ));
             }
             Step::Found(finding) => break finding.estimate.unwrap(),
             other => panic!("{other:?}"),
         }
     };
-    assert!(rates[0] == 12.0 && estimate.low < Some(12.0) && estimate.high > Some(14.0), "{rates:?} {estimate:?}");
+    assert!(
+        rates[0] == 12.0 && estimate.low < Some(12.0) && estimate.high > Some(14.0),
+        "{rates:?} {estimate:?}"
+    );
 }
 
 #[test]
 fn a_p99_of_71_requests_is_marked_as_under_sampled() {
-    let (slo, plan) =
-        (CASES[0].sweep(&[]).workloads.remove(0).slo, TrialPlan::counted(0, Purpose::Decide, Load::Rate(1.0), 0, 71));
-    assert_eq!(steady(plan, 71, 0.1, &slo).trial.note.as_deref(), Some("under-sampled: 71 requests"));
+    let (slo, plan) = (
+        CASES[0].sweep(&[]).workloads.remove(0).slo,
+        TrialPlan::counted(0, Purpose::Decide, Load::Rate(1.0), 0, 71),
+    );
+    assert_eq!(
+        steady(plan, 71, 0.1, &slo).trial.note.as_deref(),
+        Some("under-sampled: 71 requests")
+    );
     assert_eq!(steady(plan, 500, 0.1, &slo).trial.note, None);
 }
 
@@ -135,48 +211,104 @@ fn ranks_are_per_gpu() {
 
 #[test]
 fn the_binding_limit_is_named() {
-    let cramped = Case { model: Model { kv_tokens: 1800, ..LLAMA_8B }, seqs: "64", ..SMALL };
-    let chunked = Case { tokens: "32", seqs: "32", ..SMALL };
-    for (case, cause) in
-        [(SMALL, Bottleneck::MaxNumSeqs), (cramped, Bottleneck::KvCache), (chunked, Bottleneck::MaxNumBatchedTokens)]
-    {
-        assert_eq!(winner(&case.run(0, &[]).0).unwrap().1.limited_by, Some(cause));
+    let cramped = Case {
+        model: Model {
+            kv_tokens: 1800,
+            ..LLAMA_8B
+        },
+        seqs: "64",
+        ..SMALL
+    };
+    let chunked = Case {
+        tokens: "32",
+        seqs: "32",
+        ..SMALL
+    };
+    for (case, cause) in [
+        (SMALL, Bottleneck::MaxNumSeqs),
+        (cramped, Bottleneck::KvCache),
+        (chunked, Bottleneck::MaxNumBatchedTokens),
+    ] {
+        assert_eq!(
+            winner(&case.run(0, &[]).0).unwrap().1.limited_by,
+            Some(cause)
+        );
     }
 }
 
 #[test]
 fn guided_starts_few_tries_unknown_flags_and_a_warm_start_saves_more() {
-    let wide = Case { seqs: "1, 2, 4, 8, 16, 32", tokens: "64, 128, 256", ..SMALL };
+    let wide = Case {
+        seqs: "1, 2, 4, 8, 16, 32",
+        tokens: "64, 128, 256",
+        ..SMALL
+    };
     let sets = ["search.strategy=guided", "sweep.kv-cache-dtype=[null, fp8]"];
     let (cold, dir) = wide.run(0, &sets);
     let best = &cold.sweep().candidates[winner(&cold).unwrap().0];
     assert!(
-        started(&cold) <= 12 && best.flags["kv-cache-dtype"] == "fp8" && best.number("max-num-seqs") >= Some(16),
+        started(&cold) <= 12
+            && best.flags["kv-cache-dtype"] == "fp8"
+            && best.number("max-num-seqs") >= Some(16),
         "{}: {}",
         started(&cold),
         best.id
     );
     let summary = Summary::of(&cold);
-    assert!(summary.warnings.iter().any(|warning| warning.contains("accuracy was not measured")));
-    let skipped: Vec<_> = summary.rows().into_iter().filter(|row| row["status"] == "skipped").collect();
+    assert!(
+        summary
+            .warnings
+            .iter()
+            .any(|warning| warning.contains("accuracy was not measured"))
+    );
+    let skipped: Vec<_> = summary
+        .rows()
+        .into_iter()
+        .filter(|row| row["status"] == "skipped")
+        .collect();
     assert!(
         skipped.len() >= 24
-            && skipped
-                .iter()
-                .all(|row| row["basis"] == "predicted" && row["rank"].is_null() && row["max_rate"].is_number())
+            && skipped.iter().all(|row| row["basis"] == "predicted"
+                && row["rank"].is_null()
+                && row["max_rate"].is_number())
     );
-    let (warm, _dir) = wide.run(1, &[sets[0], sets[1], &format!("search.warm-start={}", dir.path().display())]);
-    assert!(server_s(&warm) < server_s(&cold) && !warm.states[winner(&cold).unwrap().0].trials.is_empty());
-    assert!(warm.states.iter().any(|state| state.finding(0).is_some_and(|finding| finding.status == Status::Pruned)));
+    let (warm, _dir) = wide.run(
+        1,
+        &[
+            sets[0],
+            sets[1],
+            &format!("search.warm-start={}", dir.path().display()),
+        ],
+    );
+    assert!(
+        server_s(&warm) < server_s(&cold)
+            && !warm.states[winner(&cold).unwrap().0].trials.is_empty()
+    );
+    assert!(warm.states.iter().any(|state| {
+        state
+            .finding(0)
+            .is_some_and(|finding| finding.status == Status::Pruned)
+    }));
 }
 
 #[test]
 fn the_time_limit_is_kept_and_leaves_a_confirmed_winner() {
-    let (run, _dir) =
-        Case { seqs: "1, 2, 4, 8, 16, 32", tokens: "64, 128, 256", ..SMALL }.run(0, &["search.time-limit=8m"]);
-    assert!(run.ending == Some(Ending::TimeLimit) && (300.0..=480.0).contains(&run.wall_s), "{}", run.wall_s);
+    let (run, _dir) = Case {
+        seqs: "1, 2, 4, 8, 16, 32",
+        tokens: "64, 128, 256",
+        ..SMALL
+    }
+    .run(0, &["search.time-limit=8m"]);
+    assert!(
+        run.ending == Some(Ending::TimeLimit) && (300.0..=480.0).contains(&run.wall_s),
+        "{}",
+        run.wall_s
+    );
     let best = winner(&run).unwrap().0;
-    assert!(run.states[best].confirmed(0).is_some() && run.sweep().candidates[best].number("max-num-seqs") >= Some(16));
+    assert!(
+        run.states[best].confirmed(0).is_some()
+            && run.sweep().candidates[best].number("max-num-seqs") >= Some(16)
+    );
 }
 
 #[test]

@@ -38,11 +38,18 @@ fn the_documented_vllm_commands_work_as_typed() {
         .says("Total generated tokens:                  20000");
     let result = scratch.json("r.json");
     assert_eq!(
-        (&result["total_input_tokens"], &result["model_id"], &result["tp"]),
+        (
+            &result["total_input_tokens"],
+            &result["model_id"],
+            &result["tp"]
+        ),
         (&204_800.into(), &"M".into(), &"1".into())
     );
     assert_eq!(
-        (result["ttfts"].as_array().unwrap().len(), result["itls"][0].as_array().unwrap().is_empty()),
+        (
+            result["ttfts"].as_array().unwrap().len(),
+            result["itls"][0].as_array().unwrap().is_empty()
+        ),
         (100, false)
     );
 
@@ -64,30 +71,52 @@ fn a_flag_that_we_lack_is_named() {
         .exits(2)
         .says("--random-mm-base-items-per-request")
         .says("multimodal");
-    Scratch::new().run("bench --backend openai-embeddings").exits(2).says("openai-embeddings");
+    Scratch::new()
+        .run("bench --backend openai-embeddings")
+        .exits(2)
+        .says("openai-embeddings");
 }
 
 #[test]
 fn among_several_models_an_error_lists_them() {
     let server = StandIn::new(|request| {
-        (request.path == "/v1/models")
-            .then(|| Reply::json(200, json!({"data": [{"id": "a"}, {"id": "b", "root": "/x"}]})))
+        (request.path == "/v1/models").then(|| {
+            Reply::json(
+                200,
+                json!({"data": [{"id": "a"}, {"id": "b", "root": "/x"}]}),
+            )
+        })
     });
-    Scratch::new().run(&server.bench("--model /y")).exits(2).says("name one of a, b");
+    Scratch::new()
+        .run(&server.bench("--model /y"))
+        .exits(2)
+        .says("name one of a, b");
     Scratch::new().run(&server.bench("--model /x")).exits(0);
-    assert!(server.generations().iter().all(|request| request.body["model"] == "b"));
+    assert!(
+        server
+            .generations()
+            .iter()
+            .all(|request| request.body["model"] == "b")
+    );
 }
 
 #[test]
 fn a_gateway_with_only_the_completion_route_is_measured_and_never_reset() {
-    let server = StandIn::new(|request| (!request.generates()).then(|| Reply::json(404, json!({}))));
+    let server =
+        StandIn::new(|request| (!request.generates()).then(|| Reply::json(404, json!({}))));
     let scratch = Scratch::with(&server.sweep("input-len: 20, output-len: 2"));
     scratch.sweep("").exits(0);
     assert_eq!(
-        ["max_rate", "kv_cache_tokens", "cache_hit_pct"].map(|column| scratch.column("out", column).concat()),
+        ["max_rate", "kv_cache_tokens", "cache_hit_pct"]
+            .map(|column| scratch.column("out", column).concat()),
         ["100", "", ""]
     );
-    assert!(server.requests().iter().all(|request| !request.path.contains("reset")));
+    assert!(
+        server
+            .requests()
+            .iter()
+            .all(|request| !request.path.contains("reset"))
+    );
 }
 
 #[test]
@@ -101,8 +130,15 @@ fn a_reset_that_fails_is_retried_or_checked_and_warned_of_once() {
         let server = StandIn::new(move |request| match request.path.as_str() {
             "/reset_prefix_cache" => Some(Reply::json(status, body.clone())),
             "/metrics" => {
-                let counter = format!("vllm:prefix_cache_hits_total {}\n", hits.fetch_add(16, Ordering::Relaxed));
-                Some(Reply { status: 200, pieces: vec![(0, counter)], hang_up: false })
+                let counter = format!(
+                    "vllm:prefix_cache_hits_total {}\n",
+                    hits.fetch_add(16, Ordering::Relaxed)
+                );
+                Some(Reply {
+                    status: 200,
+                    pieces: vec![(0, counter)],
+                    hang_up: false,
+                })
             }
             _ => None,
         });
@@ -118,12 +154,17 @@ fn a_reset_that_fails_is_retried_or_checked_and_warned_of_once() {
 fn a_refusal_ends_at_once_with_its_body() {
     for status in [400, 401, 404] {
         let server = StandIn::new(move |request| {
-            request.generates().then(|| Reply::json(status, json!({"error": {"message": "no way"}})))
+            request
+                .generates()
+                .then(|| Reply::json(status, json!({"error": {"message": "no way"}})))
         });
         Scratch::new()
             .run(&server.bench(""))
             .exits(1)
-            .says(&format!("{}/v1/completions: HTTP {status}: no way; check", server.url));
+            .says(&format!(
+                "{}/v1/completions: HTTP {status}: no way; check",
+                server.url
+            ));
         assert!(server.generations().len() <= 2);
     }
 }
@@ -131,13 +172,27 @@ fn a_refusal_ends_at_once_with_its_body() {
 #[test]
 fn no_load_is_sent_before_the_server_is_ready() {
     let (port, scratch, asked) = (free_port(), Scratch::new(), AtomicUsize::new(0));
-    let mut bench =
-        scratch.start(&format!("bench --port {port} --num-prompts 3 --random-output-len 2 --backend openai-chat"));
+    let mut bench = scratch.start(&format!(
+        "bench --port {port} --num-prompts 3 --random-output-len 2 --backend openai-chat"
+    ));
     bench.wait_for("waiting up to");
-    let loading = move |_: &Request| (asked.fetch_add(1, Ordering::Relaxed) < 3).then(|| Reply::json(503, json!({})));
-    let server = StandIn::on(TcpListener::bind(("127.0.0.1", port)).unwrap(), None, loading);
-    bench.wait().exits(0).says("Failed requests:                         0");
-    assert!(server.requests()[..4].iter().all(|request| request.path == "/v1/models"));
+    let loading = move |_: &Request| {
+        (asked.fetch_add(1, Ordering::Relaxed) < 3).then(|| Reply::json(503, json!({})))
+    };
+    let server = StandIn::on(
+        TcpListener::bind(("127.0.0.1", port)).unwrap(),
+        None,
+        loading,
+    );
+    bench
+        .wait()
+        .exits(0)
+        .says("Failed requests:                         0");
+    assert!(
+        server.requests()[..4]
+            .iter()
+            .all(|request| request.path == "/v1/models")
+    );
 }
 
 #[test]
@@ -152,9 +207,14 @@ fn the_probe_is_a_real_request() {
 fn refused_token_ids_fall_back_to_text() {
     for status in [400, 422, 500] {
         let server = StandIn::new(move |request| {
-            (!request.ids().is_empty()).then(|| Reply::json(status, json!({"detail": "prompt must be a string"})))
+            (!request.ids().is_empty())
+                .then(|| Reply::json(status, json!({"detail": "prompt must be a string"})))
         });
-        let result = Scratch::new().run(&server.bench("")).exits(0).says("so prompts are sent as text").json();
+        let result = Scratch::new()
+            .run(&server.bench(""))
+            .exits(0)
+            .says("so prompts are sent as text")
+            .json();
         assert_eq!(result["total_input_tokens"], 100);
     }
 }
@@ -167,57 +227,94 @@ fn loopback_works_by_any_name_and_never_through_a_proxy() {
         .set("http_proxy", &proxy.url)
         .set("NO_PROXY", "")
         .set("no_proxy", "");
-    scratch.run(&format!("bench --num-prompts 2 --host localhost --port {}", server.port)).exits(0);
+    scratch
+        .run(&format!(
+            "bench --num-prompts 2 --host localhost --port {}",
+            server.port
+        ))
+        .exits(0);
     // Some machines have no IPv6.
     if let Ok(listener) = TcpListener::bind("[::1]:0") {
         scratch
-            .run(&format!("bench --num-prompts 2 --host ::1 --port {}", StandIn::on(listener, None, |_| None).port))
+            .run(&format!(
+                "bench --num-prompts 2 --host ::1 --port {}",
+                StandIn::on(listener, None, |_| None).port
+            ))
             .exits(0);
     }
     assert!(proxy.requests().is_empty());
-    assert!(server.requests().iter().all(|request| !request.headers.contains("authorization")));
+    assert!(
+        server
+            .requests()
+            .iter()
+            .all(|request| !request.headers.contains("authorization"))
+    );
 }
 
 #[test]
 fn a_key_is_sent_over_tls_with_a_custom_ca_and_never_shown() {
     let issued = rcgen::generate_simple_self_signed(["localhost".to_owned()]).unwrap();
     let key = rustls::pki_types::PrivateKeyDer::Pkcs8(issued.signing_key.serialize_der().into());
-    let tls = rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-        .with_safe_default_protocol_versions()
-        .unwrap()
-        .with_no_client_auth()
-        .with_single_cert(vec![issued.cert.der().clone()], key)
-        .unwrap();
+    let tls = rustls::ServerConfig::builder_with_provider(
+        rustls::crypto::aws_lc_rs::default_provider().into(),
+    )
+    .with_safe_default_protocol_versions()
+    .unwrap()
+    .with_no_client_auth()
+    .with_single_cert(vec![issued.cert.der().clone()], key)
+    .unwrap();
     let guard = |request: &Request| {
-        (!request.headers.contains("x-team: blue")).then(|| Reply::json(401, json!({"error": request.headers})))
+        (!request.headers.contains("x-team: blue"))
+            .then(|| Reply::json(401, json!({"error": request.headers})))
     };
-    let mut server = StandIn::on(TcpListener::bind("127.0.0.1:0").unwrap(), Some(Arc::new(tls)), guard);
+    let mut server = StandIn::on(
+        TcpListener::bind("127.0.0.1:0").unwrap(),
+        Some(Arc::new(tls)),
+        guard,
+    );
     server.url = format!("https://localhost:{}", server.port);
-    let scratch = Scratch::with(&server.sweep("input-len: 20, output-len: 2")).set("OPENAI_API_KEY", "sk-very-secret");
+    let scratch = Scratch::with(&server.sweep("input-len: 20, output-len: 2"))
+        .set("OPENAI_API_KEY", "sk-very-secret");
     scratch.write("ca.pem", issued.cert.pem());
     scratch.run(&server.bench("")).exits(1).says("--ca-cert");
-    scratch.run(&server.bench("--ca-cert ca.pem")).exits(1).says("/v1/models answered 401").omits("very-secret");
-    scratch.run(&server.bench("--ca-cert ca.pem --model m")).exits(1).says("bearer [secret]").omits("very-secret");
+    scratch
+        .run(&server.bench("--ca-cert ca.pem"))
+        .exits(1)
+        .says("/v1/models answered 401")
+        .omits("very-secret");
+    scratch
+        .run(&server.bench("--ca-cert ca.pem --model m"))
+        .exits(1)
+        .says("bearer [secret]")
+        .omits("very-secret");
     scratch
         .sweep("--set server.ca-cert=ca.pem --set server.api-key-env=OPENAI_API_KEY --set server.headers.X-Team=blue")
         .exits(0)
         .omits("very-secret");
-    assert!(
-        server.generations().iter().all(|request| request.headers.contains("authorization: bearer sk-very-secret"))
-    );
+    assert!(server.generations().iter().all(|request| {
+        request
+            .headers
+            .contains("authorization: bearer sk-very-secret")
+    }));
     assert_eq!(scratch.files_holding("out", "very-secret"), "");
 }
 
 #[test]
 fn when_every_request_fails_nothing_is_reported_as_measured() {
-    let failing = || after_probe(|_| Reply::events([(0, json!({"error": {"message": "the engine is dead"}}))]));
+    let failing = || {
+        after_probe(|_| Reply::events([(0, json!({"error": {"message": "the engine is dead"}}))]))
+    };
     let result = Scratch::new()
         .run(&failing().bench(""))
         .exits(1)
         .says("every request failed")
         .says("the engine is dead")
         .json();
-    assert!(result["mean_ttft_ms"].is_null() && result["request_throughput"].is_null() && result["failed"] == 5);
+    assert!(
+        result["mean_ttft_ms"].is_null()
+            && result["request_throughput"].is_null()
+            && result["failed"] == 5
+    );
     let scratch = Scratch::with(&failing().sweep("input-len: 20, output-len: 2"));
     scratch.sweep("").exits(1).says("the engine is dead");
     assert_eq!(
@@ -231,9 +328,16 @@ fn without_usage_the_counts_are_marked_as_estimates() {
     let server = after_probe(|_| {
         Reply::events([
             (0, json!({"choices": [{"text": "a"}]})),
-            (0, json!({"choices": [{"text": "b", "finish_reason": "length"}]})),
+            (
+                0,
+                json!({"choices": [{"text": "b", "finish_reason": "length"}]}),
+            ),
         ])
     });
-    let result = Scratch::new().run(&server.bench("")).exits(0).says("token counts are estimates").json();
+    let result = Scratch::new()
+        .run(&server.bench(""))
+        .exits(0)
+        .says("token counts are estimates")
+        .json();
     assert!(result["token_counts_estimated"] == true && result["total_output_tokens"] == 10);
 }

@@ -6,7 +6,14 @@ use crate::support::Scratch;
 fn a_folder_of_format_1_reports_and_resumes() {
     let scratch = Scratch::new();
     scratch
-        .launch("cp", &["-r", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1"), "old"])
+        .launch(
+            "cp",
+            &[
+                "-r",
+                concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1"),
+                "old",
+            ],
+        )
         .wait()
         .exits(0);
     let released = ["results", "trials"].map(|name| scratch.table(&format!("old/{name}.csv")));
@@ -16,12 +23,16 @@ fn a_folder_of_format_1_reports_and_resumes() {
         assert_eq!(now.len(), released.len());
         for (now, released) in now.iter().zip(&released) {
             assert!(
-                released.iter().all(|(column, value)| column == "note" || now[column] == *value),
+                released
+                    .iter()
+                    .all(|(column, value)| column == "note" || now[column] == *value),
                 "{now:?} was {released:?}"
             );
         }
     }
-    scratch.run("report old --slo p90-e2el=600ms --out what-if").exits(0);
+    scratch
+        .run("report old --slo p90-e2el=600ms --out what-if")
+        .exits(0);
     scratch.run("resume old").exits(0);
     assert_eq!(scratch.column("old", "status"), ["ok", "ok", "failed"]);
 }

@@ -12,10 +12,25 @@ const SERVE: &str = "exec $SERVETUNE sim serve \"$@\"";
 fn machine(gpus: usize, server: &str) -> Scratch {
     let scratch = Scratch::with(&QUICK.replace("simulate: h100-8b", "command: ./serve"));
     scratch.write("nvml/nvml.c", include_str!("support/nvml.c"));
-    scratch.launch("cc", &["-shared", "-fPIC", "-o", "nvml/libnvidia-ml.so.1", "nvml/nvml.c"]).wait().exits(0);
+    scratch
+        .launch(
+            "cc",
+            &[
+                "-shared",
+                "-fPIC",
+                "-o",
+                "nvml/libnvidia-ml.so.1",
+                "nvml/nvml.c",
+            ],
+        )
+        .wait()
+        .exits(0);
     scratch.write("nvml/count", gpus.to_string());
     scratch.write("nvml/model", "100");
-    scratch.script("serve", &format!("echo $CUDA_VISIBLE_DEVICES >> given\n{server}"));
+    scratch.script(
+        "serve",
+        &format!("echo $CUDA_VISIBLE_DEVICES >> given\n{server}"),
+    );
     let dir = scratch.path("nvml").display().to_string();
     scratch.set("LD_LIBRARY_PATH", &dir).set("GPUS", &dir)
 }
@@ -27,7 +42,10 @@ fn gpus_that_others_use_are_passed_over() {
     scratch.write("nvml/1.mib", "20000");
     scratch.sweep(ONE_RATE).exits(0);
     let given = scratch.read("given");
-    assert!(given.lines().count() >= 2 && given.lines().all(|gpus| gpus == "2"), "{given}");
+    assert!(
+        given.lines().count() >= 2 && given.lines().all(|gpus| gpus == "2"),
+        "{given}"
+    );
 }
 
 #[test]
@@ -44,13 +62,20 @@ fn a_gpu_that_a_candidate_needs_is_waited_for() {
 
 #[test]
 fn memory_must_return_before_the_next_start() {
-    let scratch = machine(1, &format!("[ -s nvml/0.mib ] && touch too-early\necho 70000 > nvml/0.mib\n{SERVE}"));
+    let scratch = machine(
+        1,
+        &format!("[ -s nvml/0.mib ] && touch too-early\necho 70000 > nvml/0.mib\n{SERVE}"),
+    );
     let mut run = scratch.start(&format!("run sweep.yaml --out out {ONE_RATE}"));
     // The driver is slow: the memory is still held a while after each server has gone.
     while run.is_alive() {
         let held = std::fs::metadata(scratch.path("nvml/0.mib")).is_ok_and(|file| file.len() > 0);
         let released = held && scratch.process("serve m").is_none();
-        std::thread::sleep(std::time::Duration::from_millis(if released { 1500 } else { 50 }));
+        std::thread::sleep(std::time::Duration::from_millis(if released {
+            1500
+        } else {
+            50
+        }));
         if released {
             scratch.write("nvml/0.mib", "");
         }
@@ -64,24 +89,35 @@ fn memory_must_return_before_the_next_start() {
 fn the_model_driver_power_and_throttling_are_recorded() {
     let scratch = machine(2, SERVE);
     scratch.write("nvml/1.throttle", 0x40.to_string()); // the hardware's thermal slowdown
-    scratch.sweep(&format!("{ONE_RATE} {TWO_GPUS}")).exits(0).says("throttled");
+    scratch
+        .sweep(&format!("{ONE_RATE} {TWO_GPUS}"))
+        .exits(0)
+        .says("throttled");
     let row = &scratch.table("out/results.csv")[0];
     assert_eq!(row["gpu_model"], "NVIDIA H100");
-    assert_eq!(["mean_power_w", "peak_power_w", "throttled_pct"].map(|name| number(row, name)), [600.0, 600.0, 100.0]);
+    assert_eq!(
+        ["mean_power_w", "peak_power_w", "throttled_pct"].map(|name| number(row, name)),
+        [600.0, 600.0, 100.0]
+    );
     assert!(scratch.read("out/result.json").contains("580.1.2"));
 }
 
 #[test]
 fn resuming_on_other_or_fewer_gpus_is_refused_and_loses_nothing() {
     let scratch = machine(2, SERVE);
-    let mut run = scratch.start(&format!("run sweep.yaml --out out {TWO_GPUS} --set sweep.max-num-seqs=4"));
+    let mut run = scratch.start(&format!(
+        "run sweep.yaml --out out {TWO_GPUS} --set sweep.max-num-seqs=4"
+    ));
     run.wait_for("one request at a time");
     run.end_with(Signal::SIGTERM).exits(143);
     scratch.write("nvml/model", "200");
     scratch.run("resume out").exits(2).says("NVIDIA H200");
     scratch.write("nvml/model", "100");
     scratch.write("nvml/count", "1");
-    scratch.run("resume out").exits(2).says("the GPUs that the run began with");
+    scratch
+        .run("resume out")
+        .exits(2)
+        .says("the GPUs that the run began with");
     scratch.write("nvml/count", "2");
     scratch.run("resume out").exits(0);
 }

@@ -12,7 +12,9 @@ use crate::support::{BINARY, Scratch, signal, wait_until};
 fn the_last_request_leaves_on_schedule() {
     let server = StandIn::new(|_| None);
     let result = Scratch::new()
-        .run(&server.bench("--num-prompts 2000 --request-rate 200 --burstiness inf --save-detailed"))
+        .run(
+            &server.bench("--num-prompts 2000 --request-rate 200 --burstiness inf --save-detailed"),
+        )
         .exits(0)
         .json();
     // The median of the last few, so that one hiccup of the host does not decide.
@@ -28,7 +30,9 @@ fn gate(streams: usize) -> StandIn {
     let open = AtomicUsize::new(0);
     StandIn::new(move |request| {
         if request.generates() && open.fetch_add(1, Ordering::Relaxed) > 0 {
-            wait_until("all streams to open", || open.load(Ordering::Relaxed) > streams);
+            wait_until("all streams to open", || {
+                open.load(Ordering::Relaxed) > streams
+            });
         }
         None
     })
@@ -42,7 +46,13 @@ fn the_open_file_limit_is_raised_and_no_pool_limits_the_streams() {
         scratch
             .launch(
                 "bash",
-                &["-c", &format!("ulimit {limit} 256; exec '{BINARY}' {}", server.bench("--num-prompts 500"))],
+                &[
+                    "-c",
+                    &format!(
+                        "ulimit {limit} 256; exec '{BINARY}' {}",
+                        server.bench("--num-prompts 500")
+                    ),
+                ],
             )
             .wait()
     };
@@ -53,9 +63,17 @@ fn the_open_file_limit_is_raised_and_no_pool_limits_the_streams() {
 
 #[test]
 fn closed_idle_connections_fail_no_request() {
-    let server = StandIn::new(|request| Some(Reply { hang_up: true, ..Reply::usual(request) }));
+    let server = StandIn::new(|request| {
+        Some(Reply {
+            hang_up: true,
+            ..Reply::usual(request)
+        })
+    });
     assert_eq!(
-        Scratch::new().run(&server.bench("--num-prompts 200 --max-concurrency 4")).exits(0).json()["completed"],
+        Scratch::new()
+            .run(&server.bench("--num-prompts 200 --max-concurrency 4"))
+            .exits(0)
+            .json()["completed"],
         200
     );
 }
@@ -70,9 +88,14 @@ fn time_under_a_cap_counts_from_the_schedule() {
             ))
             .exits(0)
             .json();
-    let (from_schedule, from_send) =
-        (result["p100_e2el_from_schedule_ms"].as_f64().unwrap(), result["median_e2el_ms"].as_f64().unwrap());
-    assert!((3300.0..4500.0).contains(&from_schedule) && (500.0..1000.0).contains(&from_send), "{result}");
+    let (from_schedule, from_send) = (
+        result["p100_e2el_from_schedule_ms"].as_f64().unwrap(),
+        result["median_e2el_ms"].as_f64().unwrap(),
+    );
+    assert!(
+        (3300.0..4500.0).contains(&from_schedule) && (500.0..1000.0).contains(&from_send),
+        "{result}"
+    );
 }
 
 #[test]
@@ -90,7 +113,10 @@ fn a_trial_in_which_the_client_paused_is_flagged_and_repeated() {
     run.wait().exits(0);
     let trials = scratch.events("out", "default", "trial");
     assert_eq!(
-        (&trials[1]["trial"]["client_limited"], &trials[1]["trial"]["plan"]),
+        (
+            &trials[1]["trial"]["client_limited"],
+            &trials[1]["trial"]["plan"]
+        ),
         (&true.into(), &trials[2]["trial"]["plan"])
     );
 }

@@ -10,7 +10,14 @@ fn bench_is_exact(scratch: &Scratch, url: &str, flags: &str) {
         vllm::model()
     );
     let result = scratch.run(&line).exits(0).omits("warning").json();
-    assert_eq!((&result["total_input_tokens"], &result["total_output_tokens"]), (&2000.into(), &80.into()), "{flags}");
+    assert_eq!(
+        (
+            &result["total_input_tokens"],
+            &result["total_output_tokens"]
+        ),
+        (&2000.into(), &80.into()),
+        "{flags}"
+    );
 }
 
 #[test]
@@ -28,23 +35,33 @@ fn a_2x2_sweep_ranks_counts_and_deploys() {
     // Batching is worth several times the rate. The token budgets are closer than a shared host can always tell.
     assert_eq!(scratch.column("out", "max_num_seqs")[0], "16");
     assert!(rows.iter().all(|row| row["status"] == "ok"
-        && (row["max_num_seqs"] == "16" || 1.5 * number(row, "max_rate") < number(&rows[0], "max_rate"))));
+        && (row["max_num_seqs"] == "16"
+            || 1.5 * number(row, "max_rate") < number(&rows[0], "max_rate"))));
     for row in &rows {
         assert!(
-            number(row, "mean_input_tokens") == 256.0 && (number(row, "cache_hit_pct") - 50.0).abs() < 1.0,
+            number(row, "mean_input_tokens") == 256.0
+                && (number(row, "cache_hit_pct") - 50.0).abs() < 1.0,
             "{row:?}"
         );
     }
     for trial in scratch.table("out/trials.csv") {
-        let (counted, completed) = (number(&trial, "server_prompt_tokens") / 256.0, number(&trial, "completed"));
+        let (counted, completed) = (
+            number(&trial, "server_prompt_tokens") / 256.0,
+            number(&trial, "completed"),
+        );
         assert!(
-            counted.fract() == 0.0 && (completed..=completed + number(&trial, "cancelled") + 5.0).contains(&counted),
+            counted.fract() == 0.0
+                && (completed..=completed + number(&trial, "cancelled") + 5.0).contains(&counted),
             "{trial:?}"
         );
     }
     let (server, url) = vllm::serve(&scratch, "--config out/best.yaml --load-format dummy");
     bench_is_exact(&scratch, &url, "--backend openai-chat");
-    bench_is_exact(&scratch, &url, "--backend openai-chat --skip-tokenizer-init");
+    bench_is_exact(
+        &scratch,
+        &url,
+        "--backend openai-chat --skip-tokenizer-init",
+    );
     scratch.write("prompts.jsonl", "{\"prompt\": \"Why is the sky blue?\"}\n");
     scratch
         .run(&format!(
@@ -68,7 +85,10 @@ fn a_killed_engine_a_frozen_one_and_a_killed_servetune_leave_nothing() {
         std::thread::sleep(std::time::Duration::from_millis(700));
         signal(scratch.process("EngineCore").unwrap(), how);
     }
-    run.wait().exits(1).says("the server crashed").says("the server hung");
+    run.wait()
+        .exits(1)
+        .says("the server crashed")
+        .says("the server hung");
     assert_eq!(scratch.column("out", "status"), ["failed"]);
     assert!(
         scratch

@@ -10,17 +10,35 @@ pub const SWEEP: &str = "model: m\nserver: {simulate: h100-8b}\nsweep: {max-num-
 
 /// Leaves a run in `dir`, on a machine that takes `slowdown` times as long.
 pub fn night(scratch: &Scratch, dir: &str, yaml: &str, seed: u64, slowdown: f64) {
-    let sweep =
-        servetune::config::parse(yaml, "test", "nightly", &scratch.path(""), &[format!("search.seed={seed}")]).unwrap();
-    rehearse(sweep, &scratch.path(dir), |server| Gpu::new(Model { slowdown, ..LLAMA_8B }, mix(seed, server))).unwrap();
+    let sweep = servetune::config::parse(
+        yaml,
+        "test",
+        "nightly",
+        &scratch.path(""),
+        &[format!("search.seed={seed}")],
+    )
+    .unwrap();
+    rehearse(sweep, &scratch.path(dir), |server| {
+        Gpu::new(
+            Model {
+                slowdown,
+                ..LLAMA_8B
+            },
+            mix(seed, server),
+        )
+    })
+    .unwrap();
 }
 
 #[test]
 fn the_gate_passes_noise_and_catches_drops() {
     let scratch = Scratch::new();
-    for (dir, seed, slowdown) in
-        [("runs/a", 1, 1.0), ("runs/same", 2, 1.0), ("runs/slow", 3, 1.2), ("runs/hopeless", 4, 10.0)]
-    {
+    for (dir, seed, slowdown) in [
+        ("runs/a", 1, 1.0),
+        ("runs/same", 2, 1.0),
+        ("runs/slow", 3, 1.2),
+        ("runs/hopeless", 4, 10.0),
+    ] {
         night(
             &scratch,
             dir,
@@ -29,16 +47,31 @@ fn the_gate_passes_noise_and_catches_drops() {
             slowdown,
         );
     }
-    scratch.run("compare runs/a runs/same").exits(0).says("No regression").says("The set-up is the same");
+    scratch
+        .run("compare runs/a runs/same")
+        .exits(0)
+        .says("No regression")
+        .says("The set-up is the same");
     scratch
         .run("compare runs/a runs/slow")
         .exits(4)
         .says("REGRESSION: the old winner seqs-8 changed by -")
         .says("--seed: 0 -> 1");
-    scratch.run("compare runs/a runs/slow --threshold 40%").exits(0);
+    scratch
+        .run("compare runs/a runs/slow --threshold 40%")
+        .exits(0);
     scratch.run("compare runs/slow runs/a").exits(0);
-    scratch.run("compare runs/a runs/hopeless").exits(4).says("no longer meets the budget");
-    night(&scratch, "other", &SWEEP.replace("200", "300").replace("300ms", "1s"), 1, 1.0);
+    scratch
+        .run("compare runs/a runs/hopeless")
+        .exits(4)
+        .says("no longer meets the budget");
+    night(
+        &scratch,
+        "other",
+        &SWEEP.replace("200", "300").replace("300ms", "1s"),
+        1,
+        1.0,
+    );
     scratch
         .run("compare runs/a other")
         .exits(2)
@@ -50,7 +83,10 @@ fn the_gate_passes_noise_and_catches_drops() {
     scratch.run("history runs").exits(0).says("left out");
     let history = scratch.table("runs/history.csv");
     assert_eq!(
-        history.iter().map(|row| row["winner"].as_str()).collect::<Vec<_>>(),
+        history
+            .iter()
+            .map(|row| row["winner"].as_str())
+            .collect::<Vec<_>>(),
         ["seqs-8", "seqs-8", "seqs-8", ""]
     );
     assert!(scratch.read("runs/history.svg").contains("SIMULATED"));
@@ -58,20 +94,52 @@ fn the_gate_passes_noise_and_catches_drops() {
 
 #[test]
 fn the_nightly_recipe_works_on_the_first_night_and_catches_a_drop_later() {
-    let bin = std::path::Path::new(crate::support::BINARY).parent().unwrap().display().to_string();
+    let bin = std::path::Path::new(crate::support::BINARY)
+        .parent()
+        .unwrap()
+        .display()
+        .to_string();
     let scratch = Scratch::new().set("PATH", format!("{bin}:{}", std::env::var("PATH").unwrap()));
     let recipe = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/nightly/nightly.sh");
-    let sweep = QUICK.replace("[1, 4]", "4").replace("20%", "20%, warm-start: results/nightly/latest");
+    let sweep = QUICK
+        .replace("[1, 4]", "4")
+        .replace("20%", "20%, warm-start: results/nightly/latest");
     scratch.write("nightly.yaml", &sweep);
-    scratch.launch("bash", &[recipe]).wait().exits(0).says("starting cold");
-    let reference = scratch.path("results/nightly/reference").canonicalize().unwrap();
-    scratch.write("nightly.yaml", sweep.replace("h100-8b", "h100-8b, args: {sim-speed: 0.25}"));
-    scratch.launch("bash", &[recipe]).wait().exits(4).says("REGRESSION").omits("starting cold");
-    assert_eq!(scratch.path("results/nightly/reference").canonicalize().unwrap(), reference);
+    scratch
+        .launch("bash", &[recipe])
+        .wait()
+        .exits(0)
+        .says("starting cold");
+    let reference = scratch
+        .path("results/nightly/reference")
+        .canonicalize()
+        .unwrap();
+    scratch.write(
+        "nightly.yaml",
+        sweep.replace("h100-8b", "h100-8b, args: {sim-speed: 0.25}"),
+    );
+    scratch
+        .launch("bash", &[recipe])
+        .wait()
+        .exits(4)
+        .says("REGRESSION")
+        .omits("starting cold");
+    assert_eq!(
+        scratch
+            .path("results/nightly/reference")
+            .canonicalize()
+            .unwrap(),
+        reference
+    );
     assert_eq!(scratch.table("results/nightly/history.csv").len(), 2);
-    let _held =
-        std::fs::File::open(scratch.path("results/nightly/.lock")).inspect(|lock| lock.lock().unwrap()).unwrap();
-    scratch.launch("bash", &[recipe]).wait().exits(75).says("still running");
+    let _held = std::fs::File::open(scratch.path("results/nightly/.lock"))
+        .inspect(|lock| lock.lock().unwrap())
+        .unwrap();
+    scratch
+        .launch("bash", &[recipe])
+        .wait()
+        .exits(75)
+        .says("still running");
 }
 
 #[test]
@@ -81,18 +149,28 @@ fn a_what_if_agrees_with_a_fresh_run_and_leaves_the_original() {
     night(&scratch, "tight", &SWEEP.replace("300ms", "100ms"), 2, 1.0);
     scratch.run("report loose").exits(0);
     let original = scratch.read("loose/results.csv");
-    scratch.run("report loose --slo p95-e2el=100ms").exits(2).says("--out");
-    scratch.run("report loose --slo p95-e2el=100ms --out what-if").exits(0).says("extrapolation").says("not confirmed");
+    scratch
+        .run("report loose --slo p95-e2el=100ms")
+        .exits(2)
+        .says("--out");
+    scratch
+        .run("report loose --slo p95-e2el=100ms --out what-if")
+        .exits(0)
+        .says("extrapolation")
+        .says("not confirmed");
     scratch.run("report tight").exits(0);
     let rate = |run: &str| number(&scratch.table(&format!("{run}/results.csv"))[0], "max_rate");
     assert!(
-        (rate("what-if") / rate("tight") - 1.0).abs() < 0.1 && rate("what-if") < 0.8 * rate("loose"),
+        (rate("what-if") / rate("tight") - 1.0).abs() < 0.1
+            && rate("what-if") < 0.8 * rate("loose"),
         "{} {}",
         rate("what-if"),
         rate("tight")
     );
     assert_eq!(scratch.read("loose/results.csv"), original);
-    scratch.run("report loose --slo p95-e2el=10ms --out never").exits(3);
+    scratch
+        .run("report loose --slo p95-e2el=10ms --out never")
+        .exits(3);
     scratch.run("resume what-if").exits(2).says("what-if");
 }
 
@@ -105,32 +183,67 @@ fn workloads_share_starts_and_the_least_bad_is_named() {
     night(&scratch, "run", yaml, 0, 1.0);
     let result = scratch.run("report run --json").exits(0).json();
     assert_eq!(
-        (&result["workloads"][1]["winner"], &result["best"]["candidate"]),
+        (
+            &result["workloads"][1]["winner"],
+            &result["best"]["candidate"]
+        ),
         (&"seqs-2_tokens-8192".into(), &"seqs-64_tokens-256".into())
     );
-    let gain = |end: &str| result["workloads"][0]["gain_over_baseline"][end].as_f64().unwrap();
+    let gain = |end: &str| {
+        result["workloads"][0]["gain_over_baseline"][end]
+            .as_f64()
+            .unwrap()
+    };
     assert!(1.0 < gain("low") && gain("low") < gain("share") && gain("share") < gain("high"));
-    assert_eq!((scratch.table("run/results.csv").len(), scratch.events("run", "baseline", "starting").len()), (8, 1));
+    assert_eq!(
+        (
+            scratch.table("run/results.csv").len(),
+            scratch.events("run", "baseline", "starting").len()
+        ),
+        (8, 1)
+    );
     assert!(
         scratch.read("run/best.yaml").contains("tokens: 256")
-            && scratch.read("run/best-long-docs+2.yaml").contains("tokens: 8192")
+            && scratch
+                .read("run/best-long-docs+2.yaml")
+                .contains("tokens: 8192")
     );
-    scratch.run("report run").says("Least bad across all workloads: seqs-64_tokens-256");
+    scratch
+        .run("report run")
+        .says("Least bad across all workloads: seqs-64_tokens-256");
 }
 
 #[test]
 fn users_text_stays_text() {
     let scratch = Scratch::with(&QUICK.replace("simulate: h100-8b", "command: ./serve"));
     scratch.script("serve", "[ $3 = 4 ] && exec $SERVETUNE sim serve \"$@\"; printf '=ValueError: <script>alert(\"log\")</script>\\e[2J\\n'; exit 1");
-    let sets =
-        r#"--set 'name=<script>"name"</script>' --set 'sweep.label="=1+<script>"' --set 'model="it'"'"'s $(m)"'"#;
-    scratch.sweep(sets).exits(0).says(r"vllm serve 'it'\''s $(m)' --max-num-seqs 4").omits("\u{1b}");
+    let sets = r#"--set 'name=<script>"name"</script>' --set 'sweep.label="=1+<script>"' --set 'model="it'"'"'s $(m)"'"#;
+    scratch
+        .sweep(sets)
+        .exits(0)
+        .says(r"vllm serve 'it'\''s $(m)' --max-num-seqs 4")
+        .omits("\u{1b}");
     assert_eq!(scratch.column("out", "label"), ["'=1+<script>"; 2]);
     let page = scratch.read("out/report.html");
-    assert!(page.matches("<script>").count() == 1 && page.contains("&lt;script&gt;alert(&quot;log&quot;)"));
-    for name in ["charts/latency.svg", "charts/heatmap.svg", "charts/ranking.svg", "report.md"] {
+    assert!(
+        page.matches("<script>").count() == 1
+            && page.contains("&lt;script&gt;alert(&quot;log&quot;)")
+    );
+    for name in [
+        "charts/latency.svg",
+        "charts/heatmap.svg",
+        "charts/ranking.svg",
+        "report.md",
+    ] {
         let text = scratch.read(format!("out/{name}"));
-        assert!(!text.contains("<script") && text.contains("&lt;script"), "{name}");
+        assert!(
+            !text.contains("<script") && text.contains("&lt;script"),
+            "{name}"
+        );
     }
-    assert!(scratch.read("out/metrics.prom").contains(r#"sweep="<script>\"name\"</script>""#));
+    assert!(
+        scratch
+            .read("out/metrics.prom")
+            .contains(r#"sweep="<script>\"name\"</script>""#)
+    );
 }

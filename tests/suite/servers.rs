@@ -22,20 +22,31 @@ fn a_failed_start_is_recorded_with_its_cause_and_the_sweep_goes_on() {
         .says("1 candidate failed");
     assert_eq!(scratch.column("out", "status"), ["ok", "failed"]);
     assert!(scratch.column("out", "note")[1].contains("No available memory for the cache blocks"));
-    assert_eq!(scratch.events("out", "gpu-memory-utilization-0.1", "starting").len(), 1);
+    assert_eq!(
+        scratch
+            .events("out", "gpu-memory-utilization-0.1", "starting")
+            .len(),
+        1
+    );
 }
 
 #[test]
 fn the_sweep_stops_when_every_candidate_would_fail_alike() {
     let gated = wrapped("echo 'OSError: You are trying to access a gated repo.'; exit 1");
     let misspelled = wrapped("exec $SERVETUNE sim serve \"$@\"");
-    for (scratch, cause) in [(gated, "set HF_TOKEN"), (misspelled, "unrecognized arguments: --max-num-seq")] {
+    for (scratch, cause) in [
+        (gated, "set HF_TOKEN"),
+        (misspelled, "unrecognized arguments: --max-num-seq"),
+    ] {
         scratch
             .sweep("--set server.args.max-num-seq=1 --set 'sweep.max-num-seqs=[1, 2, 3]'")
             .exits(1)
             .says("every candidate would fail alike")
             .says(cause);
-        assert_eq!(scratch.column("out", "status"), ["skipped", "skipped", "failed"]);
+        assert_eq!(
+            scratch.column("out", "status"),
+            ["skipped", "skipped", "failed"]
+        );
     }
 }
 
@@ -60,7 +71,8 @@ fn another_server_on_the_port_gets_no_load() {
     );
     let run = scratch.start(&format!("run sweep.yaml --out out {ONE}"));
     wait_until("the port", || scratch.path("port").exists());
-    let listener = std::net::TcpListener::bind(format!("127.0.0.1:{}", scratch.read("port").trim())).unwrap();
+    let listener =
+        std::net::TcpListener::bind(format!("127.0.0.1:{}", scratch.read("port").trim())).unwrap();
     let other = crate::support::stand_in::StandIn::on(listener, None, |_| None);
     run.wait().exits(0).says("another server answers on port");
     assert!(other.generations().is_empty() && !other.requests().is_empty());
@@ -72,7 +84,10 @@ fn memory_steps_down_until_it_survives_full_load() {
     let ended = scratch.sweep(&format!(
         "{ONE} --set 'server.args={{gpu-memory-utilization: auto, sim-oom-above: 0.965, max-num-seqs: 16}}'"
     ));
-    ended.exits(0).says("CUDA out of memory").says("--gpu-memory-utilization 0.96 ");
+    ended
+        .exits(0)
+        .says("CUDA out of memory")
+        .says("--gpu-memory-utilization 0.96 ");
     let tried: Vec<f64> = scratch
         .events("out", "default", "starting")
         .iter()
@@ -83,14 +98,25 @@ fn memory_steps_down_until_it_survives_full_load() {
 
 #[test]
 fn a_crash_or_hang_costs_one_restart_and_a_second_fails_the_candidate() {
-    for (fault, cause) in [("sim-crash-after", "the server crashed"), ("sim-hang-after", "the server hung")] {
+    for (fault, cause) in [
+        ("sim-crash-after", "the server crashed"),
+        ("sim-hang-after", "the server hung"),
+    ] {
         let sets = format!("{ONE} --set search.stall-timeout=1s --set server.args.{fault}=80");
         let (once, always) = (Scratch::with(QUICK), Scratch::with(QUICK));
-        once.sweep(&format!("{sets} --set server.args.sim-fault-once=happened")).exits(0).says(cause);
-        always.sweep(&format!("{sets} --set server.args.{fault}=12")).exits(1).says(cause);
+        once.sweep(&format!("{sets} --set server.args.sim-fault-once=happened"))
+            .exits(0)
+            .says(cause);
+        always
+            .sweep(&format!("{sets} --set server.args.{fault}=12"))
+            .exits(1)
+            .says(cause);
         for (scratch, status) in [(once, "ok"), (always, "failed")] {
             assert_eq!(
-                (scratch.column("out", "status"), scratch.events("out", "default", "starting").len()),
+                (
+                    scratch.column("out", "status"),
+                    scratch.events("out", "default", "starting").len()
+                ),
                 (vec![status.to_owned()], 2)
             );
             scratch.assert_clean();
@@ -111,10 +137,25 @@ fn a_kv_cache_that_differs_between_starts_is_reported() {
 
 #[test]
 fn signals_stop_cleanly_and_sigkill_leaves_no_orphan() {
-    for how in [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGKILL] {
+    for how in [
+        Signal::SIGINT,
+        Signal::SIGTERM,
+        Signal::SIGHUP,
+        Signal::SIGKILL,
+    ] {
         let scratch = wrapped("setsid sleep 600 &\nexec $SERVETUNE sim serve \"$@\"");
         // The tests may themselves be running under nohup.
-        let mut run = scratch.launch("env", &["--default-signal=HUP", BINARY, "run", "sweep.yaml", "--out", "out"]);
+        let mut run = scratch.launch(
+            "env",
+            &[
+                "--default-signal=HUP",
+                BINARY,
+                "run",
+                "sweep.yaml",
+                "--out",
+                "out",
+            ],
+        );
         run.wait_for("one request at a time");
         assert!(scratch.process("sleep 600").is_some());
         let ended = run.end_with(how);
@@ -135,7 +176,10 @@ fn gpus_are_locked_against_a_second_servetune() {
     wait_until("the first server", || {
         std::fs::read_to_string(scratch.path("devices")).is_ok_and(|devices| devices == "0\n")
     });
-    scratch.sweep(&sets).exits(1).says("GPU 0 is in use by another servetune");
+    scratch
+        .sweep(&sets)
+        .exits(1)
+        .says("GPU 0 is in use by another servetune");
     first.end_with(Signal::SIGTERM).exits(143);
 }
 
@@ -159,7 +203,9 @@ fn a_stop_command_that_hangs_does_not_keep_the_server_alive() {
     let mut run = scratch.start("run sweep.yaml --out out --set server.stop-command=./stop");
     run.wait_for("one request at a time");
     run.end_with(Signal::SIGKILL);
-    wait_until("the worker to be killed", || scratch.process("sleep 601").is_none());
+    wait_until("the worker to be killed", || {
+        scratch.process("sleep 601").is_none()
+    });
     assert!(scratch.process("/stop").is_some());
     scratch.write("released", "");
     scratch.assert_clean_soon();

@@ -1,7 +1,8 @@
 //! The twin against vLLM's scheduler step by step, and against real GPUs.
 
 use servetune::domain::{
-    Candidate, EngineLimits, Fault, Fit, Load, Measurement, Outcome, Purpose, Record, Stalls, StepCost, TrialPlan,
+    Candidate, EngineLimits, Fault, Fit, Load, Measurement, Outcome, Purpose, Record, Stalls,
+    StepCost, TrialPlan,
 };
 use servetune::sim::{Hardware, VirtualEngine};
 use servetune::stats::sample::quantile;
@@ -13,9 +14,14 @@ use crate::support::{Scratch, number};
 
 /// The largest relative error of the predicted median and 99th percentile.
 fn error(mut predicted: Vec<f32>, mut seen: Vec<f32>) -> f64 {
-    let errors =
-        [0.5, 0.99].map(|share| quantile(&mut predicted, share).unwrap() / quantile(&mut seen, share).unwrap() - 1.0);
-    println!("p50 {:+.1}%, p99 {:+.1}%", 100.0 * errors[0], 100.0 * errors[1]);
+    let errors = [0.5, 0.99].map(|share| {
+        quantile(&mut predicted, share).unwrap() / quantile(&mut seen, share).unwrap() - 1.0
+    });
+    println!(
+        "p50 {:+.1}%, p99 {:+.1}%",
+        100.0 * errors[0],
+        100.0 * errors[1]
+    );
     errors[0].abs().max(errors[1].abs())
 }
 
@@ -44,12 +50,23 @@ fn the_quick_engine_agrees_with_the_scheduler_whichever_limit_binds() {
         per_attention_pair: 0.0,
         front_end: 0.0,
     };
-    let workload =
-        Case { workload: "input-len: 200-1500, output-len: 10-120, cache-hit-pct: 30", ..CASES[0] }.workload();
-    for (max_seqs, max_tokens, kv_tokens, rate) in
-        [(256, 8192, 400_000, 30.0), (8, 8192, 400_000, 12.0), (64, 128, 400_000, 16.0), (256, 2048, 12_000, 16.0)]
-    {
-        let limits = EngineLimits { max_seqs, max_tokens, kv_tokens: Some(kv_tokens), block_size: 16 };
+    let workload = Case {
+        workload: "input-len: 200-1500, output-len: 10-120, cache-hit-pct: 30",
+        ..CASES[0]
+    }
+    .workload();
+    for (max_seqs, max_tokens, kv_tokens, rate) in [
+        (256, 8192, 400_000, 30.0),
+        (8, 8192, 400_000, 12.0),
+        (64, 128, 400_000, 16.0),
+        (256, 2048, 12_000, 16.0),
+    ] {
+        let limits = EngineLimits {
+            max_seqs,
+            max_tokens,
+            kv_tokens: Some(kv_tokens),
+            block_size: 16,
+        };
         let plan = TrialPlan::counted(0, Purpose::Decide, Load::Rate(rate), 1, 2000);
         let measurement = VirtualEngine::run(&mut Linear, limits, &workload, &plan, &mut |_| false);
         let predicted = Observed::new(&measurement, 0..2000, 16).predicted_e2el(&Fit {
@@ -59,7 +76,14 @@ fn the_quick_engine_agrees_with_the_scheduler_whichever_limit_binds() {
             stalls: Stalls::default(),
         });
         assert!(
-            error(predicted, measurement.records.iter().map(|record| record.e2el_s).collect()) < 0.05,
+            error(
+                predicted,
+                measurement
+                    .records
+                    .iter()
+                    .map(|record| record.e2el_s)
+                    .collect()
+            ) < 0.05,
             "{limits:?}"
         );
     }
@@ -68,15 +92,22 @@ fn the_quick_engine_agrees_with_the_scheduler_whichever_limit_binds() {
 #[test]
 #[ignore = "needs LLMServingSim's per-request times in the folder that SERVETUNE_TEST_DATA names"]
 fn public_data_fitted_on_100_requests_it_predicts_the_rest() {
-    let rows = Scratch::new()
-        .table(&format!("{}/llmservingsim_per_request.csv", std::env::var("SERVETUNE_TEST_DATA").unwrap()));
+    let rows = Scratch::new().table(&format!(
+        "{}/llmservingsim_per_request.csv",
+        std::env::var("SERVETUNE_TEST_DATA").unwrap()
+    ));
     let mut worst = 0.0f64;
     for run in rows.chunk_by(|a, b| a["run"] == b["run"]) {
         let record = |row| {
             let since_arrival = |column| (number(row, column) - number(row, "queued_s")) as f32;
-            let (input_tokens, output_tokens) =
-                (number(row, "input_tokens") as u32, number(row, "output_tokens") as u32);
-            let (ttft_s, e2el_s) = (since_arrival("first_token_s"), since_arrival("last_token_s"));
+            let (input_tokens, output_tokens) = (
+                number(row, "input_tokens") as u32,
+                number(row, "output_tokens") as u32,
+            );
+            let (ttft_s, e2el_s) = (
+                since_arrival("first_token_s"),
+                since_arrival("last_token_s"),
+            );
             Record {
                 scheduled_s: number(row, "queued_s"),
                 ttft_s,
@@ -92,9 +123,9 @@ fn public_data_fitted_on_100_requests_it_predicts_the_rest() {
         records.sort_by(|a, b| a.scheduled_s.total_cmp(&b.scheduled_s));
         let seen = records[100..].iter().map(|record| record.e2el_s).collect();
         // The later requests load the server while the first ones run, but their latencies are hidden from the fit.
-        records[100..]
-            .iter_mut()
-            .for_each(|record| (record.outcome, record.ttft_s, record.e2el_s) = (Outcome::Open, 0.0, 0.0));
+        records[100..].iter_mut().for_each(|record| {
+            (record.outcome, record.ttft_s, record.e2el_s) = (Outcome::Open, 0.0, 0.0)
+        });
         let limit = |column| number(&run[0], column) as u32;
         let limits = EngineLimits {
             max_seqs: limit("max_num_seqs"),
@@ -102,7 +133,15 @@ fn public_data_fitted_on_100_requests_it_predicts_the_rest() {
             kv_tokens: run[0]["kv_tokens"].parse().ok(),
             block_size: 16,
         };
-        let observed = Observed::new(&Measurement { records, completed: 100, ..Measurement::default() }, 0..100, 16);
+        let observed = Observed::new(
+            &Measurement {
+                records,
+                completed: 100,
+                ..Measurement::default()
+            },
+            0..100,
+            16,
+        );
         let fit = twin::fit(&twin::first_guess(&observed, limits).unwrap(), &[&observed]);
         print!("{}: ", run[0]["run"]);
         worst = worst.max(error(observed.predicted_e2el(&fit).split_off(100), seen));

@@ -35,7 +35,10 @@ fn tokens() -> clap::builder::RangedI64ValueParser<u32> {
 }
 
 fn above_zero(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|number| *number >= 1e-4).ok_or("expected a number above zero, or inf")
+    text.parse()
+        .ok()
+        .filter(|number| *number >= 1e-4)
+        .ok_or("expected a number above zero, or inf")
 }
 
 fn within(low: f64, high: f64) -> impl Fn(&str) -> Result<f64, String> + Clone {
@@ -53,7 +56,9 @@ fn metric(text: &str) -> Result<Metric, &'static str> {
 }
 
 fn goodput(text: &str) -> Result<(Metric, f64), &'static str> {
-    let limit = text.split_once(':').and_then(|(name, ms)| metric(name).ok().zip(ms.parse().ok()));
+    let limit = text
+        .split_once(':')
+        .and_then(|(name, ms)| metric(name).ok().zip(ms.parse().ok()));
     limit
         .filter(|(metric, ms)| *metric != Metric::Itl && *ms >= 0.0)
         .ok_or("expected ttft, tpot or e2el with milliseconds, such as ttft:1000")
@@ -238,7 +243,11 @@ pub struct Arguments {
 }
 
 fn is_bench(mut words: impl Iterator<Item = OsString>) -> bool {
-    words.by_ref().skip(1).find(|word| word != "--json").is_some_and(|word| word == "bench")
+    words
+        .by_ref()
+        .skip(1)
+        .find(|word| word != "--json")
+        .is_some_and(|word| word == "bench")
 }
 
 /// The whole command line, with `_` in the names of bench's flags made `-`, and without a `serve` after `bench`.
@@ -254,14 +263,25 @@ pub fn respell(words: impl Iterator<Item = OsString>) -> Vec<OsString> {
         let (name, value) = flag.split_at(flag.find('=').unwrap_or(flag.len()));
         Some((name.replace('_', "-") + value).into())
     };
-    words.into_iter().map(|word| respelled(&word).unwrap_or(word)).collect()
+    words
+        .into_iter()
+        .map(|word| respelled(&word).unwrap_or(word))
+        .collect()
 }
 
 /// Says why a flag or value of `vllm bench serve` may be unknown here.
 pub fn explain(mut error: clap::Error) -> clap::Error {
-    if is_bench(std::env::args_os()) && matches!(error.kind(), ErrorKind::UnknownArgument | ErrorKind::InvalidValue) {
+    if is_bench(std::env::args_os())
+        && matches!(
+            error.kind(),
+            ErrorKind::UnknownArgument | ErrorKind::InvalidValue
+        )
+    {
         let tip = "bench measures text generation; multimodal, embeddings, rerank, LoRA, ramp-up and hub datasets are not supported";
-        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+        error.insert(
+            ContextKind::Suggested,
+            ContextValue::StyledStrs(vec![tip.into()]),
+        );
     }
     error
 }

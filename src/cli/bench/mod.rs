@@ -28,44 +28,98 @@ const LONG_LAG_S: f64 = 0.25;
 pub async fn bench(arguments: Arguments, json: bool) -> Outcome {
     let ((spec, dataset), control) = (arguments.spec()?, Control::new(arguments.connection()?)?);
     let metadata = setup::pairs("--metadata", &arguments.metadata)?;
-    let at_once = arguments.max_concurrency.or(arguments.request_rate.is_infinite().then_some(u32::MAX));
+    let at_once = arguments
+        .max_concurrency
+        .or(arguments.request_rate.is_infinite().then_some(u32::MAX));
     raise_file_limit(at_once.map_or(0, |streams| streams.min(arguments.num_prompts) as usize))?;
 
     let patience_s = arguments.ready_check_timeout_sec;
     let mut models = control.wait_for_models(patience_s.min(1.0)).await;
-    if patience_s > 1.0 && models.as_ref().is_err_and(|fault| fault.message.contains("was not ready")) {
-        console::note(format!("waiting up to {} for {}", text::duration(patience_s), control.connection.url("")));
+    if patience_s > 1.0
+        && models
+            .as_ref()
+            .is_err_and(|fault| fault.message.contains("was not ready"))
+    {
+        console::note(format!(
+            "waiting up to {} for {}",
+            text::duration(patience_s),
+            control.connection.url("")
+        ));
         models = control.wait_for_models(patience_s - 1.0).await;
     }
     let mut models = models.map_err(Failure::unable)?;
     // A name given for requests is sent as it is, listed or not.
-    models.retain(|model| arguments.served_model_name.as_ref().is_none_or(|name| model.id == *name));
-    let wanted =
-        arguments.served_model_name.as_ref().or(arguments.model.as_ref()).or(models.first().map(|model| &model.id));
+    models.retain(|model| {
+        arguments
+            .served_model_name
+            .as_ref()
+            .is_none_or(|name| model.id == *name)
+    });
+    let wanted = arguments
+        .served_model_name
+        .as_ref()
+        .or(arguments.model.as_ref())
+        .or(models.first().map(|model| &model.id));
     let Some(wanted) = wanted else {
-        return Err(Failure::unable(anyhow!("{}; or name the model with --model", control.why_no_models().await)));
+        return Err(Failure::unable(anyhow!(
+            "{}; or name the model with --model",
+            control.why_no_models().await
+        )));
     };
     let served = control.choose_model(wanted, &models).context("--model")?;
-    let model = arguments.model.clone().or(served.root).unwrap_or_else(|| served.id.clone());
+    let model = arguments
+        .model
+        .clone()
+        .or(served.root)
+        .unwrap_or_else(|| served.id.clone());
     let lexicon = arguments.lexicon(&model, &spec).await;
     let workload = match dataset {
         Some(dataset) => {
-            arguments.dataset_workload(spec, dataset, served.context, &lexicon, (&control, &served.id)).await?
+            arguments
+                .dataset_workload(
+                    spec,
+                    dataset,
+                    served.context,
+                    &lexicon,
+                    (&control, &served.id),
+                )
+                .await?
         }
         None => Workload::synthetic(spec, served.context)?,
     };
     let mut session = Session::new(control, served.id, arguments.stall_timeout_sec, false);
-    let bodies = session.probe(&workload, &lexicon, patience_s).await.map_err(Failure::unable)?;
+    let bodies = session
+        .probe(&workload, &lexicon, patience_s)
+        .await
+        .map_err(Failure::unable)?;
     let tokenizer = { lexicon }.name;
     session.warnings.drain(..).for_each(console::warn);
 
-    let rows = workload.dataset().filter(|_| arguments.no_oversample).map_or(usize::MAX, |dataset| dataset.rows.len());
-    let (count, cap) = (rows.min(arguments.num_prompts as usize), arguments.max_concurrency.map(|cap| cap as usize));
+    let rows = workload
+        .dataset()
+        .filter(|_| arguments.no_oversample)
+        .map_or(usize::MAX, |dataset| dataset.rows.len());
+    let (count, cap) = (
+        rows.min(arguments.num_prompts as usize),
+        arguments.max_concurrency.map(|cap| cap as usize),
+    );
     let (stop, warmups) = (signals::listen()?, arguments.num_warmups as usize);
     if warmups > 0 {
-        let draws = Box::new(workload.draws(mix(arguments.seed, 1), warmups).take(warmups));
+        let draws = Box::new(
+            workload
+                .draws(mix(arguments.seed, 1), warmups)
+                .take(warmups),
+        );
         let run = session
-            .primed_run(&workload, &bodies, draws, Pace::Open { rate: f64::INFINITY, cap })
+            .primed_run(
+                &workload,
+                &bodies,
+                draws,
+                Pace::Open {
+                    rate: f64::INFINITY,
+                    cap,
+                },
+            )
             .await
             .map_err(Failure::unable)?;
         run.run(&mut |_| stop.signal().is_some()).await;
@@ -73,24 +127,41 @@ pub async fn bench(arguments: Arguments, json: bool) -> Outcome {
     }
     let draws = Box::new(workload.draws(arguments.seed, count).take(count));
     let run = session
-        .primed_run(&workload, &bodies, draws, Pace::Open { rate: arguments.request_rate, cap })
+        .primed_run(
+            &workload,
+            &bodies,
+            draws,
+            Pace::Open {
+                rate: arguments.request_rate,
+                cap,
+            },
+        )
         .await
         .map_err(Failure::unable)?;
     let bar = if arguments.disable_tqdm {
         ProgressBar::hidden()
     } else {
-        ProgressBar::new(count as u64).with_style(bar_style("{bar:30} {pos}/{len} requests, {elapsed}"))
+        ProgressBar::new(count as u64)
+            .with_style(bar_style("{bar:30} {pos}/{len} requests, {elapsed}"))
     };
     if arguments.profile {
-        session.control.profile(true).await.map_err(Failure::unable)?;
+        session
+            .control
+            .profile(true)
+            .await
+            .map_err(Failure::unable)?;
     }
     let before = session.control.gauges().await;
     let mut watch = |so_far: &Measurement| {
         bar.set_position((so_far.completed + so_far.failed) as u64);
         stop.signal().is_some()
     };
-    let (mut measurement, extras, breakdown) =
-        LoadRun { keep_details: arguments.save_detailed, ..run }.run(&mut watch).await;
+    let (mut measurement, extras, breakdown) = LoadRun {
+        keep_details: arguments.save_detailed,
+        ..run
+    }
+    .run(&mut watch)
+    .await;
     bar.finish_and_clear();
     if let Some(before) = before
         && let Some(after) = session.control.gauges().await
@@ -98,20 +169,54 @@ pub async fn bench(arguments: Arguments, json: bool) -> Outcome {
         after.note_gains(&before, &mut measurement.counts);
     }
     if arguments.profile {
-        session.control.profile(false).await.unwrap_or_else(console::warn);
+        session
+            .control
+            .profile(false)
+            .await
+            .unwrap_or_else(console::warn);
     }
-    count_warnings(&measurement, &workload, &tokenizer).iter().for_each(console::warn);
+    count_warnings(&measurement, &workload, &tokenizer)
+        .iter()
+        .for_each(console::warn);
     let mut result = heading(&arguments, &model, &tokenizer, count);
-    result.extend(metadata.into_iter().map(|(key, value)| (key.to_owned(), value.into())));
+    result.extend(
+        metadata
+            .into_iter()
+            .map(|(key, value)| (key.to_owned(), value.into())),
+    );
     present(&arguments, result, &measurement, extras, json)?;
-    stop.signal().map_or_else(|| verdict(&measurement, breakdown), |number| Ok(Exit::signal(number)))
+    stop.signal().map_or_else(
+        || verdict(&measurement, breakdown),
+        |number| Ok(Exit::signal(number)),
+    )
 }
 
-fn heading(arguments: &Arguments, model: &str, tokenizer: &str, count: usize) -> Map<String, Value> {
-    let backend = arguments.backend.to_possible_value().map(|value| value.get_name().to_owned());
-    let or_inf = |number: f64| if number.is_finite() { json!(number) } else { json!("inf") };
+fn heading(
+    arguments: &Arguments,
+    model: &str,
+    tokenizer: &str,
+    count: usize,
+) -> Map<String, Value> {
+    let backend = arguments
+        .backend
+        .to_possible_value()
+        .map(|value| value.get_name().to_owned());
+    let or_inf = |number: f64| {
+        if number.is_finite() {
+            json!(number)
+        } else {
+            json!("inf")
+        }
+    };
     let fields = [
-        ("date", json!(jiff::ZonedDateTime::now().strftime("%Y%m%d-%H%M%S").to_string())),
+        (
+            "date",
+            json!(
+                jiff::ZonedDateTime::now()
+                    .strftime("%Y%m%d-%H%M%S")
+                    .to_string()
+            ),
+        ),
         ("endpoint_type", json!(backend)),
         ("backend", json!(backend)),
         ("label", json!(arguments.label)),
@@ -122,7 +227,10 @@ fn heading(arguments: &Arguments, model: &str, tokenizer: &str, count: usize) ->
         ("burstiness", or_inf(arguments.burstiness)),
         ("max_concurrency", json!(arguments.max_concurrency)),
     ];
-    fields.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+    fields
+        .into_iter()
+        .map(|(name, value)| (name.to_owned(), value))
+        .collect()
 }
 
 fn present(
@@ -153,13 +261,26 @@ fn present(
 
 fn save(arguments: &Arguments, result: &Value) -> anyhow::Result<()> {
     let word = |key: &str| crate::domain::flags::word(&result[key]);
-    let (label, model) =
-        (arguments.label.clone().unwrap_or_else(|| word("backend")).replace('/', "-"), word("model_id"));
-    let cap = arguments.max_concurrency.map(|cap| format!("-concurrency{cap}")).unwrap_or_default();
+    let (label, model) = (
+        arguments
+            .label
+            .clone()
+            .unwrap_or_else(|| word("backend"))
+            .replace('/', "-"),
+        word("model_id"),
+    );
+    let cap = arguments
+        .max_concurrency
+        .map(|cap| format!("-concurrency{cap}"))
+        .unwrap_or_default();
     let usual = format!(
         "{label}-{}qps{cap}-{}-{}.json",
         word("request_rate"),
-        model.trim_end_matches('/').rsplit('/').next().unwrap_or_default(),
+        model
+            .trim_end_matches('/')
+            .rsplit('/')
+            .next()
+            .unwrap_or_default(),
         word("date")
     );
     let path = arguments
@@ -186,9 +307,14 @@ fn verdict(measurement: &Measurement, breakdown: Option<Breakdown>) -> Outcome {
     if let Some(breakdown) = breakdown {
         return Err(Failure::unable(anyhow!("the run ended early: {breakdown}")));
     } else if measurement.completed == 0 {
-        return Err(Failure::unable(anyhow!("every request failed: {first_error}")));
+        return Err(Failure::unable(anyhow!(
+            "every request failed: {first_error}"
+        )));
     } else if measurement.failed > 0 {
-        console::warn(format!("{} failed; the first: {first_error}", text::count(measurement.failed, "request")));
+        console::warn(format!(
+            "{} failed; the first: {first_error}",
+            text::count(measurement.failed, "request")
+        ));
     }
     if measurement.client_pause_s > LONG_LAG_S {
         console::warn(format!(

@@ -16,8 +16,15 @@ use crate::workload::{Api, Arrivals, Length, Prefix, Workload, WorkloadSpec};
 
 /// `KEY=VALUE` options. A value is never quoted back, because it may be a secret.
 pub fn pairs<'a>(flag: &str, given: &'a [String]) -> Result<Vec<(&'a str, &'a str)>> {
-    let pair = |text: &'a String| text.find(['=', ':']).map(|at| (text[..at].trim(), text[at + 1..].trim()));
-    given.iter().map(pair).collect::<Option<_>>().with_context(|| format!("{flag} takes KEY=VALUE"))
+    let pair = |text: &'a String| {
+        text.find(['=', ':'])
+            .map(|at| (text[..at].trim(), text[at + 1..].trim()))
+    };
+    given
+        .iter()
+        .map(pair)
+        .collect::<Option<_>>()
+        .with_context(|| format!("{flag} takes KEY=VALUE"))
 }
 
 impl Arguments {
@@ -27,8 +34,15 @@ impl Arguments {
         } else {
             self.host.clone()
         };
-        let base = self.base_url.clone().unwrap_or_else(|| format!("{host}:{}", self.port));
-        let url = if base.contains("://") { base } else { format!("http://{base}") };
+        let base = self
+            .base_url
+            .clone()
+            .unwrap_or_else(|| format!("{host}:{}", self.port));
+        let url = if base.contains("://") {
+            base
+        } else {
+            format!("http://{base}")
+        };
         let (mut secrets, headers) = (Secrets::default(), pairs("--header", &self.header)?);
         secrets.need("OPENAI_API_KEY");
         headers
@@ -38,13 +52,20 @@ impl Arguments {
         let endpoint = Endpoint {
             url,
             api_key_env: Some("OPENAI_API_KEY".to_owned()),
-            headers: headers.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect(),
+            headers: headers
+                .into_iter()
+                .map(|(name, value)| (name.to_owned(), value.to_owned()))
+                .collect(),
             ca_cert: self.ca_cert.clone(),
             reset_cache: false,
         };
         let mut connection = Connection::new(&endpoint, &secrets)?;
         connection.insecure = self.insecure;
-        let Some(route) = self.endpoint.as_ref().map(|route| format!("/{}", route.trim_start_matches('/'))) else {
+        let Some(route) = self
+            .endpoint
+            .as_ref()
+            .map(|route| format!("/{}", route.trim_start_matches('/')))
+        else {
             return Ok(connection);
         };
         let mismatched = self.backend == Backend::OpenaiChat && route == Api::Completions.route();
@@ -63,8 +84,15 @@ impl Arguments {
     }
 
     fn api(&self) -> Api {
-        let chat_route = self.endpoint.as_ref().is_some_and(|route| route.ends_with("chat/completions"));
-        if self.backend == Backend::OpenaiChat || chat_route { Api::Chat } else { Api::Completions }
+        let chat_route = self
+            .endpoint
+            .as_ref()
+            .is_some_and(|route| route.ends_with("chat/completions"));
+        if self.backend == Backend::OpenaiChat || chat_route {
+            Api::Chat
+        } else {
+            Api::Completions
+        }
     }
 
     fn extra_body(&self) -> Map<String, Value> {
@@ -79,9 +107,13 @@ impl Arguments {
             ("logprobs", json!(self.logprobs)),
             ("chat_template_kwargs", json!(self.chat_template_kwargs)),
         ];
-        let given =
-            sampling.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name.to_owned(), value));
-        given.chain(self.extra_body.clone().unwrap_or_default()).collect()
+        let given = sampling
+            .into_iter()
+            .filter(|(_, value)| !value.is_null())
+            .map(|(name, value)| (name.to_owned(), value));
+        given
+            .chain(self.extra_body.clone().unwrap_or_default())
+            .collect()
     }
 
     /// With the dataset, if there is one. Its lengths have yet to be counted.
@@ -96,14 +128,24 @@ impl Arguments {
         };
         let common = WorkloadSpec {
             api: Some(self.api()),
-            arrivals: if self.burstiness.is_finite() { Arrivals::Gamma(self.burstiness) } else { Arrivals::Constant },
+            arrivals: if self.burstiness.is_finite() {
+                Arrivals::Gamma(self.burstiness)
+            } else {
+                Arrivals::Constant
+            },
             ignore_eos: self.ignore_eos || self.dataset_name == DatasetName::Random,
             extra_body: self.extra_body(),
             ..WorkloadSpec::default()
         };
-        let reserved = ["prompt", "messages", "stream", "max_tokens", "max_completion_tokens"]
-            .into_iter()
-            .find(|field| common.extra_body.contains_key(*field));
+        let reserved = [
+            "prompt",
+            "messages",
+            "stream",
+            "max_tokens",
+            "max_completion_tokens",
+        ]
+        .into_iter()
+        .find(|field| common.extra_body.contains_key(*field));
         ensure!(
             reserved.is_none(),
             "--extra-body: bench sets `{}` itself; use the length flags",
@@ -111,12 +153,22 @@ impl Arguments {
         );
         let (input, output, prefix, prefix_groups) = match self.dataset_name {
             DatasetName::Random => {
-                let input = around(self.random_prefix_len, self.input_len.unwrap_or(self.random_input_len));
-                (input, around(0, self.output_len.unwrap_or(self.random_output_len)), self.random_prefix_len, 1)
+                let input = around(
+                    self.random_prefix_len,
+                    self.input_len.unwrap_or(self.random_input_len),
+                );
+                (
+                    input,
+                    around(0, self.output_len.unwrap_or(self.random_output_len)),
+                    self.random_prefix_len,
+                    1,
+                )
             }
             DatasetName::PrefixRepetition => {
-                let (prefix, output) =
-                    (self.prefix_repetition_prefix_len, self.output_len.unwrap_or(self.prefix_repetition_output_len));
+                let (prefix, output) = (
+                    self.prefix_repetition_prefix_len,
+                    self.output_len.unwrap_or(self.prefix_repetition_output_len),
+                );
                 (
                     exactly(prefix + self.prefix_repetition_suffix_len),
                     exactly(output),
@@ -125,7 +177,10 @@ impl Arguments {
                 )
             }
             name => {
-                let path = self.dataset_path.as_ref().context("this --dataset-name needs --dataset-path FILE")?;
+                let path = self
+                    .dataset_path
+                    .as_ref()
+                    .context("this --dataset-name needs --dataset-path FILE")?;
                 let mut dataset = Dataset::read(path, &common)?;
                 // Pruning may leave only a part of the rows, so more are kept than will be sent.
                 dataset.thin_text((3 * self.num_prompts as usize).max(1000));
@@ -136,7 +191,8 @@ impl Arguments {
                 let own = if name == DatasetName::Custom {
                     custom
                 } else {
-                    self.sharegpt_output_len.filter(|_| name == DatasetName::Sharegpt)
+                    self.sharegpt_output_len
+                        .filter(|_| name == DatasetName::Sharegpt)
                 };
                 ensure!(
                     !dataset.is_chat_log() || self.api() == Api::Chat,
@@ -172,12 +228,21 @@ impl Arguments {
     pub async fn lexicon(&self, model: &str, spec: &WorkloadSpec) -> Lexicon {
         let needs_words = spec.dataset.is_some() || spec.api == Some(Api::Chat);
         let files = |name: &str| {
-            let hub = (needs_words && !self.skip_tokenizer_init && !std::path::Path::new(name).exists())
-                .then(hub_client)
-                .flatten();
-            ModelFiles { model: name.to_owned(), hub, ..ModelFiles::default() }
+            let hub =
+                (needs_words && !self.skip_tokenizer_init && !std::path::Path::new(name).exists())
+                    .then(hub_client)
+                    .flatten();
+            ModelFiles {
+                model: name.to_owned(),
+                hub,
+                ..ModelFiles::default()
+            }
         };
-        let tokenizer = if self.skip_tokenizer_init { "" } else { self.tokenizer.as_deref().unwrap_or(model) };
+        let tokenizer = if self.skip_tokenizer_init {
+            ""
+        } else {
+            self.tokenizer.as_deref().unwrap_or(model)
+        };
         Lexicon::load(&files(model), &files(tokenizer)).await
     }
 
@@ -190,7 +255,8 @@ impl Arguments {
         server: (&Control, &str),
     ) -> Result<Workload> {
         let is_text = !dataset.texts().is_empty();
-        let (mut dataset, warnings) = fit_dataset(dataset, &spec, context, Some(lexicon), Some(server)).await?;
+        let (mut dataset, warnings) =
+            fit_dataset(dataset, &spec, context, Some(lexicon), Some(server)).await?;
         warnings.iter().for_each(console::warn);
         if self.dataset_name == DatasetName::Sharegpt {
             let before = dataset.rows.len();

@@ -35,14 +35,29 @@ impl Chart for Heat<'_> {
         let (map, rgb) = (&self.map, |(red, green, blue)| RGBColor(red, green, blue));
         let (low, high) = map.scale;
         let step = |share: f64| {
-            (Key::Patch(rgb(colour(share))), format!("{} req/s per GPU", text::figure(low + share * (high - low))))
+            (
+                Key::Patch(rgb(colour(share))),
+                format!("{} req/s per GPU", text::figure(low + share * (high - low))),
+            )
         };
-        let mut keys: Vec<_> = [1.0, 0.5, 0.0].into_iter().filter(|_| high > 0.0).map(step).collect();
+        let mut keys: Vec<_> = [1.0, 0.5, 0.0]
+            .into_iter()
+            .filter(|_| high > 0.0)
+            .map(step)
+            .collect();
         keys.extend([
-            (Key::Patch(RGBColor(242, 242, 242)), "no rate, or ~predicted".to_owned()),
+            (
+                Key::Patch(RGBColor(242, 242, 242)),
+                "no rate, or ~predicted".to_owned(),
+            ),
             (Key::Line(WINNER), "rank 1".to_owned()),
         ]);
-        keys.extend(map.merged.then(|| (Key::Line(WHITE), "each cell: best over the other keys".to_owned())));
+        keys.extend(map.merged.then(|| {
+            (
+                Key::Line(WHITE),
+                "each cell: best over the other keys".to_owned(),
+            )
+        }));
         let area = legend(area, &keys)?;
         let span = (WIDTH - LEGEND_WIDTH) as i32 - LEFT - 20;
         let (width, height) = (span / map.xs.len() as i32, self.cell_height());
@@ -51,7 +66,11 @@ impl Chart for Heat<'_> {
         let bottom = TOP + height * map.ys.len() as i32;
         for ((cells, label), row) in map.cells.iter().zip(&map.ys).zip(1..) {
             let y = bottom - row * height;
-            area.draw_text(&shortened(label, 15), &style(15, &BLACK, HPos::Right), (LEFT - 10, y + height / 2))?;
+            area.draw_text(
+                &shortened(label, 15),
+                &style(15, &BLACK, HPos::Right),
+                (LEFT - 10, y + height / 2),
+            )?;
             for (cell, x) in cells.iter().zip((LEFT..).step_by(width as usize)) {
                 let Some(cell) = cell else { continue };
                 let corners = [(x + 2, y + 2), (x + width - 2, y + height - 2)];
@@ -74,7 +93,15 @@ impl Chart for Heat<'_> {
                 (x + width / 2, bottom + 16),
             )?;
         }
-        area.draw_text(&shortened(&map.x_key, 60), &style(15, &GREY, HPos::Center), (LEFT + span / 2, bottom + 46))?;
-        area.draw_text(&shortened(&map.y_key, 60), &style(15, &GREY, HPos::Left), (20, TOP - 14))
+        area.draw_text(
+            &shortened(&map.x_key, 60),
+            &style(15, &GREY, HPos::Center),
+            (LEFT + span / 2, bottom + 46),
+        )?;
+        area.draw_text(
+            &shortened(&map.y_key, 60),
+            &style(15, &GREY, HPos::Left),
+            (20, TOP - 14),
+        )
     }
 }

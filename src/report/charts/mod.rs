@@ -55,7 +55,10 @@ pub trait Chart {
 
 /// Text that is vertically centred on its point.
 fn style(size: u32, colour: &RGBColor, side: HPos) -> TextStyle<'static> {
-    (FONT, size).into_font().color(colour).pos(Pos::new(side, VPos::Center))
+    (FONT, size)
+        .into_font()
+        .color(colour)
+        .pos(Pos::new(side, VPos::Center))
 }
 
 /// Shortens in the middle, because ids differ at both ends.
@@ -64,7 +67,11 @@ fn shortened(label: &str, most: usize) -> String {
     if letters.len() <= most {
         return letters.into_iter().collect();
     }
-    letters[..most / 2].iter().chain(&['…']).chain(&letters[letters.len() + 1 + most / 2 - most..]).collect()
+    letters[..most / 2]
+        .iter()
+        .chain(&['…'])
+        .chain(&letters[letters.len() + 1 + most / 2 - most..])
+        .collect()
 }
 
 enum Key {
@@ -87,13 +94,24 @@ fn legend<B: DrawingBackend>(
             Key::Dot(colour) => side.draw(&Circle::new((14, y), 5, colour.filled()))?,
             Key::Ring(colour) => side.draw(&Circle::new((14, y), 5, colour.stroke_width(2)))?,
             Key::Arrow(colour) => side.draw(&TriangleMarker::new((14, y), 6, colour.filled()))?,
-            Key::Line(colour) => side.draw(&PathElement::new([(2, y), (26, y)], colour.stroke_width(2)))?,
-            Key::Dashes(colour) => [2, 17]
-                .iter()
-                .try_for_each(|x| side.draw(&PathElement::new([(*x, y), (x + 9, y)], colour.stroke_width(2))))?,
-            Key::Patch(colour) => side.draw(&Rectangle::new([(4, y - 8), (24, y + 8)], colour.filled()))?,
+            Key::Line(colour) => {
+                side.draw(&PathElement::new([(2, y), (26, y)], colour.stroke_width(2)))?
+            }
+            Key::Dashes(colour) => [2, 17].iter().try_for_each(|x| {
+                side.draw(&PathElement::new(
+                    [(*x, y), (x + 9, y)],
+                    colour.stroke_width(2),
+                ))
+            })?,
+            Key::Patch(colour) => {
+                side.draw(&Rectangle::new([(4, y - 8), (24, y + 8)], colour.filled()))?
+            }
         }
-        side.draw_text(&shortened(label, 38), &style(15, &BLACK, HPos::Left), (34, y))?;
+        side.draw_text(
+            &shortened(label, 38),
+            &style(15, &BLACK, HPos::Left),
+            (34, y),
+        )?;
     }
     Ok(rest)
 }
@@ -102,8 +120,16 @@ fn frame<B: DrawingBackend>(backend: B, chart: &impl Chart, subtitle: &str) -> R
     let root = backend.into_drawing_area();
     let draw = || -> Drawn<B> {
         root.fill(&WHITE)?;
-        root.draw_text(&shortened(&chart.title(), 84), &style(22, &BLACK, HPos::Left), (20, 24))?;
-        root.draw_text(&shortened(subtitle, 140), &style(14, &GREY, HPos::Left), (20, 52))?;
+        root.draw_text(
+            &shortened(&chart.title(), 84),
+            &style(22, &BLACK, HPos::Left),
+            (20, 24),
+        )?;
+        root.draw_text(
+            &shortened(subtitle, 140),
+            &style(14, &GREY, HPos::Left),
+            (20, 52),
+        )?;
         chart.draw(&root.split_vertically(TITLE_HEIGHT).1)?;
         root.present()
     };
@@ -116,8 +142,11 @@ pub fn save(chart: &impl Chart, subtitle: &str, dir: &Path, stem: &str) -> Resul
         .map_err(|_| anyhow!("the built-in font is damaged"))?;
     let size = (WIDTH, TITLE_HEIGHT + chart.height());
     let mut svg = String::new();
-    frame(SVGBackend::with_string(&mut svg, size), chart, subtitle).with_context(|| format!("cannot draw {stem}"))?;
-    write_atomically(&dir.join(format!("{stem}.svg")), false, |file| Ok(file.write_all(svg.as_bytes())?))?;
+    frame(SVGBackend::with_string(&mut svg, size), chart, subtitle)
+        .with_context(|| format!("cannot draw {stem}"))?;
+    write_atomically(&dir.join(format!("{stem}.svg")), false, |file| {
+        Ok(file.write_all(svg.as_bytes())?)
+    })?;
     write_atomically(&dir.join(format!("{stem}.png")), false, |file| {
         // plotters encodes a PNG only into a named file.
         let mut scratch = tempfile::Builder::new().suffix(".png").tempfile_in(dir)?;
@@ -130,16 +159,45 @@ pub fn write_all(summary: &Summary, curves: &[Curves]) -> Result<()> {
     let (dir, sweep) = (summary.out.join("charts"), summary.run.sweep());
     for (ranking, curves) in summary.rankings.iter().zip(curves) {
         let several = summary.rankings.len() > 1;
-        let suffix = if several { format!("-{}", file_stem(summary, ranking.index)) } else { String::new() };
-        let name = if several { format!("{}, {}", sweep.name, ranking.workload.name) } else { sweep.name.clone() };
+        let suffix = if several {
+            format!("-{}", file_stem(summary, ranking.index))
+        } else {
+            String::new()
+        };
+        let name = if several {
+            format!("{}, {}", sweep.name, ranking.workload.name)
+        } else {
+            sweep.name.clone()
+        };
         let subtitle = format!("{}. {}", summary.source(), ranking.conditions());
         if !curves.curves.is_empty() {
-            save(&latency::Latency { name: &name, curves }, &subtitle, &dir, &format!("latency{suffix}"))?;
+            save(
+                &latency::Latency {
+                    name: &name,
+                    curves,
+                },
+                &subtitle,
+                &dir,
+                &format!("latency{suffix}"),
+            )?;
         }
         if let Some(map) = HeatMap::of(sweep, ranking) {
-            save(&heat_map::Heat { name: &name, map }, &subtitle, &dir, &format!("heatmap{suffix}"))?;
+            save(
+                &heat_map::Heat { name: &name, map },
+                &subtitle,
+                &dir,
+                &format!("heatmap{suffix}"),
+            )?;
         }
-        save(&ranking::Bars { name: &name, ranking }, &subtitle, &dir, &format!("ranking{suffix}"))?;
+        save(
+            &ranking::Bars {
+                name: &name,
+                ranking,
+            },
+            &subtitle,
+            &dir,
+            &format!("ranking{suffix}"),
+        )?;
     }
     Ok(())
 }

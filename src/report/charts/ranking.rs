@@ -28,7 +28,11 @@ impl Chart for Bars<'_> {
         let all = self.ranking.rows.len();
         format!(
             "Ranking{}: {}",
-            if all > MOST_BARS { format!(", first {MOST_BARS} of {all}") } else { String::new() },
+            if all > MOST_BARS {
+                format!(", first {MOST_BARS} of {all}")
+            } else {
+                String::new()
+            },
             self.name
         )
     }
@@ -45,18 +49,33 @@ impl Chart for Bars<'_> {
             (Key::Line(BLACK), "90% interval"),
         ];
         let mut keys = Vec::from(keys.map(|(key, label)| (key, label.to_owned())));
-        if let Some(row) = self.rows().iter().find(|row| row.label() != row.candidate.id) {
+        if let Some(row) = self
+            .rows()
+            .iter()
+            .find(|row| row.label() != row.candidate.id)
+        {
             let names = row.candidate.swept.keys().map(|key| format!("  {key}"));
             keys.extend(
-                ["labels are the values of".to_owned()].into_iter().chain(names).map(|text| (Key::Line(WHITE), text)),
+                ["labels are the values of".to_owned()]
+                    .into_iter()
+                    .chain(names)
+                    .map(|text| (Key::Line(WHITE), text)),
             );
         }
         let rest = legend(area, &keys)?;
         let rows = self.rows();
         let rate = |row: &Row| row.rate_per_gpu().filter(|_| row.rank.is_some());
-        let reach =
-            |row: &Row| rate(row).map_or(0.0, |rate| row.interval().map_or(rate, |(_, high)| high / row.gpus()));
-        let right = rows.iter().map(reach).reduce(f64::max).filter(|most| *most > 0.0).map_or(1.0, |most| 1.18 * most);
+        let reach = |row: &Row| {
+            rate(row).map_or(0.0, |rate| {
+                row.interval().map_or(rate, |(_, high)| high / row.gpus())
+            })
+        };
+        let right = rows
+            .iter()
+            .map(reach)
+            .reduce(f64::max)
+            .filter(|most| *most > 0.0)
+            .map_or(1.0, |most| 1.18 * most);
         let mut chart = ChartBuilder::on(&rest)
             .margin(14)
             .margin_left(LABEL_WIDTH)
@@ -79,16 +98,25 @@ impl Chart for Bars<'_> {
                 (_, Some(true)) => series_colour(4),
                 _ => OTHER,
             };
-            chart.draw_series(
-                rate(row).map(|rate| Rectangle::new([(0.0, y - 0.35), (rate, y + 0.35)], colour.filled())),
-            )?;
+            chart.draw_series(rate(row).map(|rate| {
+                Rectangle::new([(0.0, y - 0.35), (rate, y + 0.35)], colour.filled())
+            }))?;
             let interval = rate(row).and(row.interval());
             chart.draw_series(interval.map(|(low, high)| {
-                PathElement::new([(low / row.gpus(), y), (high / row.gpus(), y)], BLACK.stroke_width(2))
+                PathElement::new(
+                    [(low / row.gpus(), y), (high / row.gpus(), y)],
+                    BLACK.stroke_width(2),
+                )
             }))?;
-            let ((x, y), (left, top)) = (chart.backend_coord(&(reach(row), y)), rest.get_base_pixel());
-            let figure = rate(row).map_or_else(|| row.status.name().replace('_', " "), text::figure);
-            rest.draw_text(&figure, &style(14, &GREY, HPos::Left), (x - left + 8, y - top))?;
+            let ((x, y), (left, top)) =
+                (chart.backend_coord(&(reach(row), y)), rest.get_base_pixel());
+            let figure =
+                rate(row).map_or_else(|| row.status.name().replace('_', " "), text::figure);
+            rest.draw_text(
+                &figure,
+                &style(14, &GREY, HPos::Left),
+                (x - left + 8, y - top),
+            )?;
             rest.draw_text(
                 &shortened(&row.label(), 34),
                 &style(14, &BLACK, HPos::Right),

@@ -30,7 +30,10 @@ impl Read for RowLimit<'_> {
         let count = self.source.read(buffer)?;
         self.used.set(self.used.get() + count);
         if self.used.get() > MOST_ROW_BYTES {
-            return Err(io::Error::other(format!("a row is larger than {} MiB", MOST_ROW_BYTES >> 20)));
+            return Err(io::Error::other(format!(
+                "a row is larger than {} MiB",
+                MOST_ROW_BYTES >> 20
+            )));
         }
         Ok(count)
     }
@@ -47,10 +50,23 @@ struct Rows<'a> {
 }
 
 /// One object after another, usually one on each line.
-pub fn read_objects(source: &mut dyn BufRead, columns: &Columns, dataset: &mut Dataset) -> Result<()> {
+pub fn read_objects(
+    source: &mut dyn BufRead,
+    columns: &Columns,
+    dataset: &mut Dataset,
+) -> Result<()> {
     let used = &Cell::new(0);
-    let mut rows = Rows { columns, dataset, times: Times::default(), timed: false, used, count: 0 };
-    for value in serde_json::Deserializer::from_reader(BufReader::new(RowLimit { source, used })).into_iter() {
+    let mut rows = Rows {
+        columns,
+        dataset,
+        times: Times::default(),
+        timed: false,
+        used,
+        count: 0,
+    };
+    for value in
+        serde_json::Deserializer::from_reader(BufReader::new(RowLimit { source, used })).into_iter()
+    {
         if !rows.add(value?)? {
             break;
         }
@@ -58,11 +74,26 @@ pub fn read_objects(source: &mut dyn BufRead, columns: &Columns, dataset: &mut D
     rows.finish()
 }
 
-pub fn read_array(source: &mut dyn BufRead, columns: &Columns, dataset: &mut Dataset) -> Result<()> {
+pub fn read_array(
+    source: &mut dyn BufRead,
+    columns: &Columns,
+    dataset: &mut Dataset,
+) -> Result<()> {
     let used = &Cell::new(0);
-    let mut rows = Rows { columns, dataset, times: Times::default(), timed: false, used, count: 0 };
-    let mut parser = serde_json::Deserializer::from_reader(BufReader::new(RowLimit { source, used }));
-    match parser.deserialize_seq(&mut rows).and_then(|()| parser.end()) {
+    let mut rows = Rows {
+        columns,
+        dataset,
+        times: Times::default(),
+        timed: false,
+        used,
+        count: 0,
+    };
+    let mut parser =
+        serde_json::Deserializer::from_reader(BufReader::new(RowLimit { source, used }));
+    match parser
+        .deserialize_seq(&mut rows)
+        .and_then(|()| parser.end())
+    {
         // The parser objects to an array that is left unread.
         Err(error) if !rows.dataset.truncated => Err(error.into()),
         _ => rows.finish(),
@@ -78,7 +109,10 @@ impl<'de> Visitor<'de> for &mut Rows<'_> {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
         while let Some(value) = items.next_element()? {
-            if !self.add(value).map_err(|error| A::Error::custom(format!("{error:#}")))? {
+            if !self
+                .add(value)
+                .map_err(|error| A::Error::custom(format!("{error:#}")))?
+            {
                 break;
             }
         }
@@ -90,14 +124,21 @@ fn field<'a>(object: &'a Map<String, Value>, name: &str) -> Option<&'a Value> {
     object
         .iter()
         .find(|(key, _)| {
-            key.trim().replace(['-', ' '], "_").eq_ignore_ascii_case(name)
+            key.trim()
+                .replace(['-', ' '], "_")
+                .eq_ignore_ascii_case(name)
                 || key.eq_ignore_ascii_case(&name.replace('_', ""))
         })
         .map(|(_, value)| value)
 }
 
 fn keys(object: &Map<String, Value>) -> String {
-    object.keys().take(8).cloned().collect::<Vec<_>>().join(", ")
+    object
+        .keys()
+        .take(8)
+        .cloned()
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 fn count_in(value: Option<&Value>) -> Result<u32> {
@@ -124,7 +165,10 @@ impl Rows<'_> {
     fn add(&mut self, value: Value) -> Result<bool> {
         self.used.set(0);
         self.count += 1;
-        match self.parse(&value).with_context(|| format!("row {}", self.count))? {
+        match self
+            .parse(&value)
+            .with_context(|| format!("row {}", self.count))?
+        {
             Some((format, row, uncounted)) => {
                 let first = std::mem::replace(&mut self.dataset.format, format);
                 ensure!(
@@ -142,50 +186,83 @@ impl Rows<'_> {
     }
 
     fn parse(&mut self, value: &Value) -> Result<Option<(&'static str, Row, Option<Uncounted>)>> {
-        let object = value.as_object().ok_or_else(|| anyhow!("it is not a JSON object"))?;
+        let object = value
+            .as_object()
+            .ok_or_else(|| anyhow!("it is not a JSON object"))?;
         // A field called just "input" or "output" often holds text, which is no length.
         let is_count = |value: &Value| value.as_str().is_none_or(|text| token_count(text).is_ok());
         let playing = |role: Role| {
             let mut fields = object.iter().filter(|(key, value)| {
-                role.is_played_by(key, self.columns) && (role == Role::Time || key.len() > 6 || is_count(value))
+                role.is_played_by(key, self.columns)
+                    && (role == Role::Time || key.len() > 6 || is_count(value))
             });
             fields.next().map(|(_, value)| value)
         };
-        for (role, named) in
-            [(Role::Input, &self.columns.input), (Role::Output, &self.columns.output), (Role::Time, &self.columns.time)]
-        {
-            if let Some(named) = named.as_ref().filter(|_| self.count == 1 && playing(role).is_none()) {
+        for (role, named) in [
+            (Role::Input, &self.columns.input),
+            (Role::Output, &self.columns.output),
+            (Role::Time, &self.columns.time),
+        ] {
+            if let Some(named) = named
+                .as_ref()
+                .filter(|_| self.count == 1 && playing(role).is_none())
+            {
                 bail!("it has no field `{named}`; its fields are {}", keys(object));
             }
         }
         // A request's cap is only a bound on its answer, so it counts where nothing else gives the length.
         let cap = || field(object, "max_tokens").or(field(object, "max_completion_tokens"));
         let stated_output = playing(Role::Output).filter(|count| !count.is_null());
-        let mut row = Row { output: count_in(stated_output.or_else(cap))?, ..Row::default() };
+        let mut row = Row {
+            output: count_in(stated_output.or_else(cap))?,
+            ..Row::default()
+        };
         // Logs often keep the lengths and redact the text.
         let text_field = |name: &str| {
-            field(object, name)
-                .filter(|text| self.columns.input.is_none() && !(text.is_null() && playing(Role::Input).is_some()))
+            field(object, name).filter(|text| {
+                self.columns.input.is_none() && !(text.is_null() && playing(Role::Input).is_some())
+            })
         };
 
         let (format, text) = if let Some(turns) = text_field("conversations") {
-            let turn = |index: usize| field(turns.get(index)?.as_object()?, "value")?.as_str().map(str::to_owned);
-            ("ShareGPT", turn(0).zip(turn(1)).map(|(prompt, reply)| plain_prompt(prompt, Some(reply))))
+            let turn = |index: usize| {
+                field(turns.get(index)?.as_object()?, "value")?
+                    .as_str()
+                    .map(str::to_owned)
+            };
+            (
+                "ShareGPT",
+                turn(0)
+                    .zip(turn(1))
+                    .map(|(prompt, reply)| plain_prompt(prompt, Some(reply))),
+            )
         } else if let Some(messages) = text_field("messages") {
             ("a chat log", chat(messages, stated_output.is_some())?)
-        } else if let Some(prompt) = text_field("prompt").filter(|prompt| prompt.is_string() || prompt.is_null()) {
-            ("prompts", prompt.as_str().map(|prompt| plain_prompt(prompt.to_owned(), None)))
+        } else if let Some(prompt) =
+            text_field("prompt").filter(|prompt| prompt.is_string() || prompt.is_null())
+        {
+            (
+                "prompts",
+                prompt
+                    .as_str()
+                    .map(|prompt| plain_prompt(prompt.to_owned(), None)),
+            )
         } else if let Some(input) = playing(Role::Input) {
             row.input = count_in(Some(input))?;
             if let Some(ids) = field(object, "hash_ids").filter(|ids| !ids.is_null()) {
-                let ids = ids.as_array().ok_or_else(|| anyhow!("hash_ids must be a list"))?;
+                let ids = ids
+                    .as_array()
+                    .ok_or_else(|| anyhow!("hash_ids must be a list"))?;
                 let id = |id: &Value| {
                     id.as_f64()
                         .or_else(|| id.as_str()?.parse().ok())
                         .map(f64::to_bits)
                         .ok_or_else(|| anyhow!("hash_ids must be numbers"))
                 };
-                (row.blocks, row.block_tokens) = (ids.iter().map(id).collect::<Result<_>>()?, MOONCAKE_BLOCK_TOKENS);
+                (row.blocks, row.block_tokens) = (
+                    ids.iter().map(id).collect::<Result<_>>()?,
+                    MOONCAKE_BLOCK_TOKENS,
+                );
             }
             ("JSON of lengths", None)
         } else if object.is_empty() {
@@ -204,13 +281,23 @@ impl Rows<'_> {
         let time = playing(Role::Time).map(crate::domain::flags::word);
         self.timed |= time.is_some();
         if self.dataset.wants_times() {
-            row.at_s = self.times.read(time.as_deref(), || format!("row {}", self.count));
+            row.at_s = self
+                .times
+                .read(time.as_deref(), || format!("row {}", self.count));
         }
-        let Some((text, uncounted)) = text else { return Ok(Some((format, row, None))) };
-        let chain = uncounted.prompt.as_bytes().chunks_exact(TEXT_BLOCK_BYTES).scan(0, |hash, block| {
-            *hash = block.iter().fold(*hash, |hash, byte| mix(hash, (*byte).into()));
-            Some(*hash)
-        });
+        let Some((text, uncounted)) = text else {
+            return Ok(Some((format, row, None)));
+        };
+        let chain = uncounted
+            .prompt
+            .as_bytes()
+            .chunks_exact(TEXT_BLOCK_BYTES)
+            .scan(0, |hash, block| {
+                *hash = block
+                    .iter()
+                    .fold(*hash, |hash, byte| mix(hash, (*byte).into()));
+                Some(*hash)
+            });
         (row.blocks, row.text) = (chain.collect(), Some(Box::new(text)));
         Ok(Some((format, row, Some(uncounted))))
     }
@@ -218,24 +305,46 @@ impl Rows<'_> {
 
 fn plain_prompt(prompt: String, reply: Option<String>) -> (Text, Uncounted) {
     let quoted = Value::from(prompt.as_str()).to_string();
-    (Text::Prompt(quoted[1..quoted.len() - 1].to_owned()), Uncounted { prompt, reply, messages: 1 })
+    (
+        Text::Prompt(quoted[1..quoted.len() - 1].to_owned()),
+        Uncounted {
+            prompt,
+            reply,
+            messages: 1,
+        },
+    )
 }
 
 /// A closing message by the assistant is the logged answer: it is not sent, and gives the output length.
 fn chat(messages: &Value, has_output_length: bool) -> Result<Option<(Text, Uncounted)>> {
-    let mut messages = messages.as_array().cloned().ok_or_else(|| anyhow!("`messages` must be a list"))?;
+    let mut messages = messages
+        .as_array()
+        .cloned()
+        .ok_or_else(|| anyhow!("`messages` must be a list"))?;
     let content = |message: &Value| match &message["content"] {
-        Value::Array(parts) => parts.iter().filter_map(|part| part["text"].as_str()).collect(),
+        Value::Array(parts) => parts
+            .iter()
+            .filter_map(|part| part["text"].as_str())
+            .collect(),
         other => other.as_str().unwrap_or_default().to_owned(),
     };
-    ensure!(messages.iter().all(|message| message["role"].is_string()), "each message needs a `role`");
+    ensure!(
+        messages.iter().all(|message| message["role"].is_string()),
+        "each message needs a `role`"
+    );
     let reply = messages
         .pop_if(|last| last["role"] == "assistant")
         .map(|last| content(&last))
         .filter(|reply| !has_output_length && !reply.is_empty());
-    let prompt = messages.iter().map(content).collect::<Vec<String>>().join("\n");
+    let prompt = messages
+        .iter()
+        .map(content)
+        .collect::<Vec<String>>()
+        .join("\n");
     let count = messages.len();
-    let Some(first) = messages.first_mut() else { return Ok(None) };
+    let Some(first) = messages.first_mut() else {
+        return Ok(None);
+    };
     const MARK: &str = "\u{f8ff}start\u{f8ff}";
     match &mut first["content"] {
         Value::Array(parts) => parts.insert(0, serde_json::json!({"type": "text", "text": MARK})),
@@ -244,7 +353,14 @@ fn chat(messages: &Value, has_output_length: bool) -> Result<Option<(Text, Uncou
     let rendered = Value::Array(messages).to_string();
     let (before, after) = rendered.split_once(MARK).unwrap_or_default();
     Ok(Some((
-        Text::Messages { before: before.to_owned(), after: after.to_owned() },
-        Uncounted { prompt, reply, messages: count },
+        Text::Messages {
+            before: before.to_owned(),
+            after: after.to_owned(),
+        },
+        Uncounted {
+            prompt,
+            reply,
+            messages: count,
+        },
     )))
 }

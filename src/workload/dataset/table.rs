@@ -27,7 +27,10 @@ struct Header {
 
 fn builder(delimiter: u8) -> ReaderBuilder {
     let mut builder = ReaderBuilder::new();
-    builder.delimiter(delimiter).has_headers(false).flexible(true);
+    builder
+        .delimiter(delimiter)
+        .has_headers(false)
+        .flexible(true);
     builder
 }
 
@@ -41,13 +44,24 @@ fn find_header(opening: &[u8], columns: &Columns) -> Result<Header> {
             .take(MOST_TITLE_ROWS)
             .enumerate()
         {
-            let names: Vec<String> = record.iter().map(|name| String::from_utf8_lossy(name).into_owned()).collect();
+            let names: Vec<String> = record
+                .iter()
+                .map(|name| String::from_utf8_lossy(name).into_owned())
+                .collect();
             let playing = |role: Role| {
-                (0..names.len()).filter(|index| role.is_played_by(&names[*index], columns)).collect::<Vec<_>>()
+                (0..names.len())
+                    .filter(|index| role.is_played_by(&names[*index], columns))
+                    .collect::<Vec<_>>()
             };
-            let (inputs, outputs, times) = (playing(Role::Input), playing(Role::Output), playing(Role::Time));
+            let (inputs, outputs, times) = (
+                playing(Role::Input),
+                playing(Role::Output),
+                playing(Role::Time),
+            );
             // Under the wrong separator a whole header is one cell, which must not pass for a column.
-            let Some(&input) = inputs.first().filter(|_| names.len() > 1 || !names[0].contains([',', ';', '\t', '|']))
+            let Some(&input) = inputs
+                .first()
+                .filter(|_| names.len() > 1 || !names[0].contains([',', ';', '\t', '|']))
             else {
                 continue;
             };
@@ -63,7 +77,10 @@ fn find_header(opening: &[u8], columns: &Columns) -> Result<Header> {
                         names[second]
                     );
                 } else if let Some(named) = named.as_ref().filter(|_| found.is_empty()) {
-                    bail!("it has no column `{named}`; its columns are {}", names.join(", "));
+                    bail!(
+                        "it has no column `{named}`; its columns are {}",
+                        names.join(", ")
+                    );
                 }
             }
             return Ok(Header {
@@ -81,13 +98,21 @@ fn find_header(opening: &[u8], columns: &Columns) -> Result<Header> {
         .next()
         .map(|line| text::excerpt(line, 120))
         .unwrap_or_default();
-    let wanted = columns.input.as_ref().map_or("of input lengths".to_owned(), |name| format!("`{name}`"));
+    let wanted = columns
+        .input
+        .as_ref()
+        .map_or("of input lengths".to_owned(), |name| format!("`{name}`"));
     Err(anyhow!(
         "no column {wanted} was found; it begins `{first_line}`. Name the columns with `columns: {{input: NAME, output: NAME}}`"
     ))
 }
 
-pub fn read(source: &mut dyn BufRead, opening: &[u8], columns: &Columns, dataset: &mut Dataset) -> Result<()> {
+pub fn read(
+    source: &mut dyn BufRead,
+    opening: &[u8],
+    columns: &Columns,
+    dataset: &mut Dataset,
+) -> Result<()> {
     let header = find_header(opening, columns)?;
     dataset.format = "CSV of lengths";
     let mut reader = builder(header.delimiter).from_reader(source.take(MOST_ROW_BYTES));
@@ -105,16 +130,23 @@ pub fn read(source: &mut dyn BufRead, opening: &[u8], columns: &Columns, dataset
         reader.get_mut().set_limit(MOST_ROW_BYTES);
         seen += 1;
         let cell = |index: usize| String::from_utf8_lossy(record.get(index).unwrap_or_default());
-        let filled = record.iter().filter(|cell| !cell.trim_ascii().is_empty()).count();
+        let filled = record
+            .iter()
+            .filter(|cell| !cell.trim_ascii().is_empty())
+            .count();
         // Joined files repeat their header.
         if seen <= header.rows
             || filled == 0
-            || (cell(header.input).parse::<u32>().is_err() && Role::Input.is_played_by(&cell(header.input), columns))
+            || (cell(header.input).parse::<u32>().is_err()
+                && Role::Input.is_played_by(&cell(header.input), columns))
         {
             continue;
         }
         let mut parse = || -> Result<Option<Row>> {
-            let overflows = record.iter().skip(header.width).any(|cell| !cell.trim_ascii().is_empty());
+            let overflows = record
+                .iter()
+                .skip(header.width)
+                .any(|cell| !cell.trim_ascii().is_empty());
             ensure!(
                 !overflows,
                 "it has {} cells under {} columns; is a separator inside a value unquoted?",
@@ -126,16 +158,27 @@ pub fn read(source: &mut dyn BufRead, opening: &[u8], columns: &Columns, dataset
                 !["total", "totals", "sum", "grand total"].contains(&first.as_str()),
                 "it is a row of totals, not a request; delete it"
             );
-            let (input, output) =
-                (token_count(&cell(header.input))?, header.output.map_or(Ok(0), |index| token_count(&cell(index)))?);
+            let (input, output) = (
+                token_count(&cell(header.input))?,
+                header
+                    .output
+                    .map_or(Ok(0), |index| token_count(&cell(index)))?,
+            );
             if input == 0 {
                 return Ok(None);
             }
             let at_s = header
                 .time
                 .filter(|_| dataset.wants_times())
-                .map_or(0.0, |index| times.read(Some(&cell(index)), || format!("line {line}")));
-            Ok(Some(Row { input, output, at_s, ..Row::default() }))
+                .map_or(0.0, |index| {
+                    times.read(Some(&cell(index)), || format!("line {line}"))
+                });
+            Ok(Some(Row {
+                input,
+                output,
+                at_s,
+                ..Row::default()
+            }))
         };
         match parse().with_context(|| format!("line {line}"))? {
             None => dataset.empty += 1,

@@ -8,8 +8,16 @@ use jiff::tz::TimeZone;
 use super::{Dataset, Row};
 use crate::domain::text;
 
-const NAMED_MONTHS: [&str; 8] =
-    ["%d %b %Y", "%d-%b-%Y", "%d-%b-%y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%Y%m%d"];
+const NAMED_MONTHS: [&str; 8] = [
+    "%d %b %Y",
+    "%d-%b-%Y",
+    "%d-%b-%y",
+    "%d %B %Y",
+    "%b %d, %Y",
+    "%B %d, %Y",
+    "%b %d %Y",
+    "%Y%m%d",
+];
 const CLOCKS: [&str; 4] = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p"];
 
 /// Reads one column. A date such as 01/02/2024 is kept in both readings until the column shows which is meant.
@@ -28,7 +36,8 @@ impl Times {
     pub fn read(&mut self, cell: Option<&str>, place: impl Fn() -> String) -> f64 {
         let seconds = cell.map_or_else(|| Err(anyhow!("it has no time")), |cell| self.parse(cell));
         seconds.unwrap_or_else(|error| {
-            self.fault.get_or_insert_with(|| format!("{}: {error}", place()));
+            self.fault
+                .get_or_insert_with(|| format!("{}: {error}", place()));
             0.0
         })
     }
@@ -36,8 +45,10 @@ impl Times {
     /// Only a replay needs the times, so a fault in them costs the dataset its times and no more.
     pub fn settle(mut self, dataset: &mut Dataset) {
         if dataset.wants_times() {
-            dataset.time_fault =
-                self.fault.take().or_else(|| Some(self.choose_order(&mut dataset.rows).err()?.to_string()));
+            dataset.time_fault = self
+                .fault
+                .take()
+                .or_else(|| Some(self.choose_order(&mut dataset.rows).err()?.to_string()));
         }
         if dataset.time_fault.is_some() || !dataset.wants_times() {
             dataset.rows.iter_mut().for_each(|row| row.at_s = 0.0);
@@ -62,18 +73,25 @@ impl Times {
     }
 
     fn choose_order(self, rows: &mut [Row]) -> Result<()> {
-        let Some(example) = self.example else { return Ok(()) };
+        let Some(example) = self.example else {
+            return Ok(());
+        };
         match self.month_first.into_iter().collect::<Option<Vec<f64>>>() {
             None if self.day_first_impossible => {
                 bail!("its dates mix day/month and month/day; write them as 2024-03-01")
             }
             None => {}
-            Some(times) if self.day_first_impossible => {
-                rows.iter_mut().zip(times).for_each(|(row, time)| row.at_s = time)
-            }
+            Some(times) if self.day_first_impossible => rows
+                .iter_mut()
+                .zip(times)
+                .for_each(|(row, time)| row.at_s = time),
             Some(times) => {
                 let shift = times[0] - rows[0].at_s;
-                if rows.iter().zip(times).any(|(row, time)| (time - row.at_s - shift).abs() > 1.0) {
+                if rows
+                    .iter()
+                    .zip(times)
+                    .any(|(row, time)| (time - row.at_s - shift).abs() > 1.0)
+                {
                     bail!(
                         "`{example}` could be day/month or month/day, and the gaps differ; write dates as 2024-03-01"
                     );
@@ -90,7 +108,9 @@ fn readings(cell: &str) -> Option<(Option<f64>, Option<f64>)> {
         .ok()
         .or_else(|| cell.replacen(',', ".", 1).parse().ok())
         .filter(|number| number.is_finite());
-    if let Some(seconds) = plain.or_else(|| Some(cell.parse::<Timestamp>().ok()?.as_duration().as_secs_f64())) {
+    if let Some(seconds) =
+        plain.or_else(|| Some(cell.parse::<Timestamp>().ok()?.as_duration().as_secs_f64()))
+    {
         return Some((Some(seconds), Some(seconds)));
     }
     let cell = cell.trim_end_matches(" UTC");
@@ -98,30 +118,51 @@ fn readings(cell: &str) -> Option<(Option<f64>, Option<f64>)> {
     let clock_start = if hours_end == cell.len() {
         hours_end
     } else {
-        cell[..hours_end].trim_end_matches(|c: char| c.is_ascii_digit()).len()
+        cell[..hours_end]
+            .trim_end_matches(|c: char| c.is_ascii_digit())
+            .len()
     };
-    let (date, clock) =
-        (cell[..clock_start].trim_end_matches([' ', 'T', 't', ',']), cell[clock_start..].replace(',', "."));
+    let (date, clock) = (
+        cell[..clock_start].trim_end_matches([' ', 'T', 't', ',']),
+        cell[clock_start..].replace(',', "."),
+    );
     let time = if clock.is_empty() {
         Time::midnight()
     } else {
-        CLOCKS.iter().find_map(|format| Time::strptime(format, &clock).ok())?
+        CLOCKS
+            .iter()
+            .find_map(|format| Time::strptime(format, &clock).ok())?
     };
     let seconds = |date: Option<Date>| {
-        Some(TimeZone::UTC.to_timestamp(date?.to_datetime(time)).ok()?.as_duration().as_secs_f64())
+        Some(
+            TimeZone::UTC
+                .to_timestamp(date?.to_datetime(time))
+                .ok()?
+                .as_duration()
+                .as_secs_f64(),
+        )
     };
 
     let parts: Vec<&str> = date.split(['-', '/', '.']).map(str::trim).collect();
     let numbers: Option<Vec<i16>> = parts.iter().map(|part| part.parse().ok()).collect();
     let on = |year: i16, month: i16, day: i16| {
-        Date::new(if year < 100 { year + 2000 } else { year }, month.try_into().ok()?, day.try_into().ok()?).ok()
+        Date::new(
+            if year < 100 { year + 2000 } else { year },
+            month.try_into().ok()?,
+            day.try_into().ok()?,
+        )
+        .ok()
     };
     let (day_first, month_first) = match numbers.as_deref() {
-        Some(&[year, month, day]) if parts[0].len() == 4 => (on(year, month, day), on(year, month, day)),
+        Some(&[year, month, day]) if parts[0].len() == 4 => {
+            (on(year, month, day), on(year, month, day))
+        }
         Some(&[first, second, year]) => (on(year, second, first), on(year, first, second)),
         _ if date.is_empty() && !clock.is_empty() => (on(0, 1, 1), on(0, 1, 1)),
         _ => {
-            let named = NAMED_MONTHS.iter().find_map(|format| Date::strptime(format, date).ok());
+            let named = NAMED_MONTHS
+                .iter()
+                .find_map(|format| Date::strptime(format, date).ok());
             (named, named)
         }
     };

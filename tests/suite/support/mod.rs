@@ -32,7 +32,9 @@ search: {max-trial-time: 1s, tolerance: 20%}
 pub type Row = HashMap<String, String>;
 
 pub fn number(row: &Row, column: &str) -> f64 {
-    row[column].parse().unwrap_or_else(|_| panic!("{column} is not a number in {row:?}"))
+    row[column]
+        .parse()
+        .unwrap_or_else(|_| panic!("{column} is not a number in {row:?}"))
 }
 
 /// Generous, because it only bounds a test that is failing.
@@ -60,7 +62,11 @@ pub fn signal(pid: i32, signal: Signal) {
 }
 
 pub fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    std::net::TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .port()
 }
 
 #[derive(Debug)]
@@ -127,12 +133,22 @@ impl Running {
     #[track_caller]
     pub fn wait_for(&mut self, text: &str) {
         wait_until(text, || !self.is_alive() || self.stderr().contains(text));
-        assert!(self.stderr().contains(text), "it ended without `{text}`:\n{}", self.stderr());
+        assert!(
+            self.stderr().contains(text),
+            "it ended without `{text}`:\n{}",
+            self.stderr()
+        );
     }
 
     pub fn wait(mut self) -> Ended {
-        let status = wait_within(PATIENCE, "the process to end", || self.child.try_wait().unwrap());
-        Ended { code: status.code(), stdout: std::fs::read_to_string(&self.streams[0]).unwrap(), stderr: self.stderr() }
+        let status = wait_within(PATIENCE, "the process to end", || {
+            self.child.try_wait().unwrap()
+        });
+        Ended {
+            code: status.code(),
+            stdout: std::fs::read_to_string(&self.streams[0]).unwrap(),
+            stderr: self.stderr(),
+        }
     }
 
     pub fn end_with(mut self, how: Signal) -> Ended {
@@ -162,8 +178,15 @@ pub struct Scratch {
 impl Scratch {
     pub fn new() -> Scratch {
         let dir = TempDir::new().unwrap();
-        let env = vec![("HF_HUB_OFFLINE", "1".to_owned()), ("SERVETUNE_LOCK_DIR", dir.path().display().to_string())];
-        Scratch { dir, env, launches: AtomicUsize::new(0) }
+        let env = vec![
+            ("HF_HUB_OFFLINE", "1".to_owned()),
+            ("SERVETUNE_LOCK_DIR", dir.path().display().to_string()),
+        ];
+        Scratch {
+            dir,
+            env,
+            launches: AtomicUsize::new(0),
+        }
     }
 
     /// With `yaml` as sweep.yaml.
@@ -190,14 +213,20 @@ impl Scratch {
     /// A shell script in which `$SERVETUNE` is the binary.
     pub fn script(&self, name: &str, body: &str) {
         // A file that this process had open for writing cannot be run while another thread's fork still holds it.
-        self.write("script.txt", format!("#!/bin/bash\nSERVETUNE='{BINARY}'\n{body}\n"));
-        self.launch("install", &["-D", "script.txt", name]).wait().exits(0);
+        self.write(
+            "script.txt",
+            format!("#!/bin/bash\nSERVETUNE='{BINARY}'\n{body}\n"),
+        );
+        self.launch("install", &["-D", "script.txt", name])
+            .wait()
+            .exits(0);
         assert!(self.path(name).metadata().unwrap().permissions().mode() & 0o100 != 0);
     }
 
     #[track_caller]
     pub fn read(&self, name: impl AsRef<Path>) -> String {
-        std::fs::read_to_string(self.path(&name)).unwrap_or_else(|error| panic!("{}: {error}", name.as_ref().display()))
+        std::fs::read_to_string(self.path(&name))
+            .unwrap_or_else(|error| panic!("{}: {error}", name.as_ref().display()))
     }
 
     pub fn json(&self, name: &str) -> Value {
@@ -205,18 +234,26 @@ impl Scratch {
     }
 
     pub fn table(&self, name: &str) -> Vec<Row> {
-        csv::Reader::from_path(self.path(name)).unwrap().deserialize().map(Result::unwrap).collect()
+        csv::Reader::from_path(self.path(name))
+            .unwrap()
+            .deserialize()
+            .map(Result::unwrap)
+            .collect()
     }
 
     /// One column of a run's `results.csv`.
     pub fn column(&self, run: &str, name: &str) -> Vec<String> {
-        self.table(&format!("{run}/results.csv")).iter().map(|row| row[name].clone()).collect()
+        self.table(&format!("{run}/results.csv"))
+            .iter()
+            .map(|row| row[name].clone())
+            .collect()
     }
 
     /// The whole lines of a candidate's journal that hold this event.
     pub fn events(&self, run: &str, id: &str, event: &str) -> Vec<Value> {
         let journal =
-            std::fs::read_to_string(self.path(format!("{run}/candidates/{id}/journal.jsonl"))).unwrap_or_default();
+            std::fs::read_to_string(self.path(format!("{run}/candidates/{id}/journal.jsonl")))
+                .unwrap_or_default();
         let entries = journal
             .split_inclusive('\n')
             .filter(|line| line.ends_with('\n'))
@@ -238,7 +275,12 @@ impl Scratch {
             .stdin(Stdio::null())
             .stdout(File::create(&streams[0]).unwrap())
             .stderr(File::create(&streams[1]).unwrap());
-        Running { child: command.spawn().unwrap_or_else(|error| panic!("cannot run {program}: {error}")), streams }
+        Running {
+            child: command
+                .spawn()
+                .unwrap_or_else(|error| panic!("cannot run {program}: {error}")),
+            streams,
+        }
     }
 
     /// `line` is split as a shell would split it.
@@ -260,7 +302,15 @@ impl Scratch {
         let mut server = self.start(&format!("sim serve m --port 0 {flags}"));
         let url = wait_within(PATIENCE, "the simulator", || {
             assert!(server.is_alive(), "{}", server.stderr());
-            Some(server.stderr().split_once("server on ")?.1.split_once('\n')?.0.to_owned())
+            Some(
+                server
+                    .stderr()
+                    .split_once("server on ")?
+                    .1
+                    .split_once('\n')?
+                    .0
+                    .to_owned(),
+            )
         });
         (server, url)
     }
@@ -272,11 +322,15 @@ impl Scratch {
             .unwrap()
             .flatten()
             .filter(|process| process.cwd().is_ok_and(|cwd| cwd.starts_with(&dir)));
-        ours.filter_map(|process| Some((process.pid, process.cmdline().ok()?.join(" ")))).collect()
+        ours.filter_map(|process| Some((process.pid, process.cmdline().ok()?.join(" "))))
+            .collect()
     }
 
     pub fn process(&self, part: &str) -> Option<i32> {
-        self.processes().into_iter().find(|(_, line)| line.contains(part)).map(|(pid, _)| pid)
+        self.processes()
+            .into_iter()
+            .find(|(_, line)| line.contains(part))
+            .map(|(pid, _)| pid)
     }
 
     #[track_caller]
@@ -286,7 +340,9 @@ impl Scratch {
 
     #[track_caller]
     pub fn assert_clean_soon(&self) {
-        wait_within(Duration::from_secs(10), "every process to end", || self.processes().is_empty().then_some(()));
+        wait_within(Duration::from_secs(10), "every process to end", || {
+            self.processes().is_empty().then_some(())
+        });
     }
 
     /// Every file below a folder that holds the text.

@@ -7,7 +7,8 @@ use super::{Running, Scratch, free_port, wait_until};
 pub const FLAGS: &str = "--load-format dummy --dtype float32 --enforce-eager --max-model-len 1024 --kv-cache-memory-bytes 268435456 --distributed-executor-backend uni";
 
 fn installation() -> String {
-    std::env::var("SERVETUNE_TEST_VLLM").expect("SERVETUNE_TEST_VLLM names the folder that install-vllm.sh filled")
+    std::env::var("SERVETUNE_TEST_VLLM")
+        .expect("SERVETUNE_TEST_VLLM names the folder that install-vllm.sh filled")
 }
 
 pub fn model() -> String {
@@ -20,17 +21,26 @@ pub fn program() -> String {
 
 /// With `vllm` on PATH, and the example for the tiny model as sweep.yaml.
 pub fn scratch() -> Scratch {
-    let example = include_str!("../../../examples/cpu/tiny.yaml").replace("../../target/vllm-cpu", &installation());
-    Scratch::with(&example).set("PATH", format!("{}/bin:{}", installation(), std::env::var("PATH").unwrap()))
+    let example = include_str!("../../../examples/cpu/tiny.yaml")
+        .replace("../../target/vllm-cpu", &installation());
+    Scratch::with(&example).set(
+        "PATH",
+        format!("{}/bin:{}", installation(), std::env::var("PATH").unwrap()),
+    )
 }
 
 /// `arguments` follow `vllm serve`. Returns once the server is healthy, with its URL.
 pub fn serve(scratch: &Scratch, arguments: &str) -> (Running, String) {
     let port = free_port();
-    let mut server = scratch
-        .launch(&program(), &shlex::split(&format!("serve {arguments} --host 127.0.0.1 --port {port}")).unwrap());
+    let mut server = scratch.launch(
+        &program(),
+        &shlex::split(&format!("serve {arguments} --host 127.0.0.1 --port {port}")).unwrap(),
+    );
     let health = || {
-        let (mut stream, mut answer) = (std::net::TcpStream::connect(("127.0.0.1", port))?, String::new());
+        let (mut stream, mut answer) = (
+            std::net::TcpStream::connect(("127.0.0.1", port))?,
+            String::new(),
+        );
         stream
             .write_all(b"GET /health HTTP/1.0\r\n\r\n")
             .and_then(|()| stream.read_to_string(&mut answer))
