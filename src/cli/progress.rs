@@ -38,11 +38,12 @@ fn trial_line(trial: &Trial) -> String {
         }
         _ => String::new(),
     };
-    let note = trial
-        .note
-        .as_ref()
-        .filter(|_| trial.plan.purpose != Purpose::Alone || trial.failed > 0)
-        .map(|note| format!("; {note}"));
+    let note = match &trial.note {
+        Some(note) if trial.plan.purpose != Purpose::Alone || trial.failed > 0 => {
+            format!("; {note}")
+        }
+        _ => String::new(),
+    };
     let (verdict, requests) = (
         judgement.verdict.name(),
         text::count(trial.completed, "request"),
@@ -50,7 +51,7 @@ fn trial_line(trial: &Trial) -> String {
     format!(
         "{load}: {verdict}{figure} ({requests} in {}{})",
         text::duration(trial.duration_s),
-        note.unwrap_or_default()
+        note
     )
 }
 

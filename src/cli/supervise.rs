@@ -165,13 +165,10 @@ fn conclude(run: &Run, ending: &Ending, progress: &Progress, json: bool) -> Outc
             *threshold,
         )
     };
-    let comparison = run
-        .header
-        .reference
-        .as_ref()
-        .filter(|_| !matches!(ending, Ending::Signal(_)))
-        .map(against)
-        .transpose();
+    let comparison = match ending {
+        Ending::Signal(_) => Ok(None),
+        _ => run.header.reference.as_ref().map(against).transpose(),
+    };
     let shown = comparison.as_ref().ok().and_then(Option::as_ref);
     if json {
         let mut result = summary.json();

@@ -75,9 +75,9 @@ impl Variables {
                 strsim::damerau_levenshtein(known, &name) <= known.len() / 4
                     || known.strip_suffix("_LIST") == Some(&name)
             };
-            if let Some(meant) = text::nearest(&name, VARIABLES.map(|(known, _)| known))
-                .filter(close)
-                .filter(|_| !is_variable(&name))
+            if let Some(meant) =
+                text::nearest(&name, VARIABLES.map(|(known, _)| known)).filter(close)
+                && !is_variable(&name)
             {
                 bail!(
                     "unknown key `{key}`; did you mean `{}`?",

@@ -293,8 +293,8 @@ pub fn refusal(candidate: &Candidate) -> Option<String> {
         Some(format!(
             "max-num-batched-tokens {tokens} is less than max-num-seqs {seqs}"
         ))
-    } else if let Some((tokens, context)) =
-        less(tokens, context).filter(|_| candidate.switch("enable-chunked-prefill") == Some(false))
+    } else if let Some((tokens, context)) = less(tokens, context)
+        && !candidate.chunks_prefill()
     {
         Some(format!(
             "without chunked prefill, max-num-batched-tokens {tokens} must be at least max-model-len {context}"

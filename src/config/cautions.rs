@@ -115,16 +115,14 @@ fn refusal(
     let split = candidate
         .number("tensor-parallel-size")
         .zip(config.and_then(|config| config.attention_heads));
-    let unchunked = candidate
-        .number(flags::MAX_TOKENS)
-        .zip(context)
-        .filter(|_| candidate.switch("enable-chunked-prefill") == Some(false));
+    let unchunked = candidate.number(flags::MAX_TOKENS).zip(context);
     if let Some((parts, heads)) = split.filter(|(parts, heads)| heads % parts != 0) {
         Some(format!(
             "the model's {heads} attention heads cannot be divided by tensor-parallel-size {parts}"
         ))
-    } else if let Some((tokens, context)) =
-        unchunked.filter(|(tokens, context)| *tokens < u64::from(*context))
+    } else if let Some((tokens, context)) = unchunked
+        && !candidate.chunks_prefill()
+        && tokens < u64::from(context)
     {
         Some(format!(
             "without chunked prefill, max-num-batched-tokens {tokens} must be at least the context of {context}"
@@ -146,8 +144,10 @@ impl Candidate {
         let given = self
             .number(flags::MAX_LEN)
             .map(|length| length.min(u32::MAX.into()) as u32);
-        given.or(config
-            .and_then(|config| config.context)
-            .filter(|_| !overridden))
+        if overridden {
+            given
+        } else {
+            given.or(config.and_then(|config| config.context))
+        }
     }
 }

@@ -94,8 +94,8 @@ fn value(name: &str, node: &Node) -> Result<Value> {
                 .parse::<serde_json::Number>()
                 .ok()
                 .filter(|number| number.to_string() == text);
-            Ok(units::switch(text)
-                .filter(|_| is_switch)
+            let switch = if is_switch { units::switch(text) } else { None };
+            Ok(switch
                 .map(Value::Bool)
                 .or(number.map(Value::Number))
                 .unwrap_or_else(|| text.into()))

@@ -142,7 +142,11 @@ fn check_combinations(
         let starts_servers = ["sweep", "baseline", "slurm"]
             .iter()
             .find_map(|key| top.get(key))
-            .or(top.get("profile").filter(|_| sweep.profile));
+            .or(if sweep.profile {
+                top.get("profile")
+            } else {
+                None
+            });
         refuse(
             starts_servers,
             "this needs servers that servetune starts; remove it, or remove `server.url`",
@@ -150,10 +154,12 @@ fn check_combinations(
     }
     if sweep.slurm.is_some() {
         refuse(server.get("gpus"), "Slurm chooses the GPUs; remove this")?;
-        refuse(
-            search.get("confirm").filter(|_| sweep.confirm_full_node),
-            "`full-node` is not available with `slurm`; add --exclusive to sbatch-args for a quiet node",
-        )?;
+        if sweep.confirm_full_node {
+            refuse(
+                search.get("confirm"),
+                "`full-node` is not available with `slurm`; add --exclusive to sbatch-args for a quiet node",
+            )?;
+        }
     }
     if sweep.search.loads == Loads::AnyUsers
         && sweep

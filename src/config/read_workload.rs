@@ -60,12 +60,10 @@ pub fn workloads(top: &Section, root: &Node, dir: &Path) -> Result<Vec<NamedWork
             .limits
             .iter()
             .find(|limit| matches!(limit.metric, Metric::Tpot | Metric::Itl));
-        match between_tokens.filter(|_| workload.spec.output == Some(Length::Between(1, 1))) {
-            Some(limit) => Err(node.error(format!(
+        match between_tokens { Some(limit) if workload.spec.output == Some(Length::Between(1, 1)) => Err(node.error(format!(
                 "with one output token there is no {} to judge; raise output-len or drop that limit",
                 limit.key()
-            ))),
-            None => Ok(workload),
+            ))), _ => Ok(workload),
         }
     };
     named.iter().map(read).collect()

@@ -54,15 +54,15 @@ fn commands(text: &str) -> Vec<(usize, String)> {
     for (line, number) in text.lines().zip(1..) {
         let joins = in_array || continued;
         in_array = (in_array && !line.contains(')')) || ARRAY.is_match(line);
-        let line = line
-            .split_once('#')
-            .filter(|_| in_array)
-            .map_or(line, |(code, _)| code);
+        let line = match line.split_once('#') {
+            Some((code, _)) if in_array => code,
+            _ => line,
+        };
         continued = line.ends_with('\\') && !line.trim_start().starts_with('#');
         let piece = line.trim_end_matches('\\').to_owned() + if in_array { " " } else { "" };
-        match commands.last_mut().filter(|_| joins) {
-            Some((_, command)) => *command += &piece,
-            None => commands.push((number, piece)),
+        match commands.last_mut() {
+            Some((_, command)) if joins => *command += &piece,
+            _ => commands.push((number, piece)),
         }
     }
     commands

@@ -35,10 +35,12 @@ pub fn seconds(text: &str, bare_unit_s: f64) -> Option<f64> {
             .split_once(',')
             .is_some_and(|(_, rest)| rest.bytes().take_while(u8::is_ascii_digit).count() == 3);
     let friendly = || {
+        if ambiguous {
+            return None;
+        }
         format!("{}{text}", if text.starts_with('.') { "0" } else { "" })
             .parse::<SignedDuration>()
             .ok()
-            .filter(|_| !ambiguous)
     };
     let seconds = number(&text)
         .map(|number| number * bare_unit_s)

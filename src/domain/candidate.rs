@@ -31,6 +31,10 @@ impl Candidate {
         self.flags.get(flag).and_then(Value::as_bool)
     }
 
+    pub fn chunks_prefill(&self) -> bool {
+        self.switch("enable-chunked-prefill") != Some(false)
+    }
+
     pub fn gpus(&self) -> u32 {
         let sizes = flags::PARALLELISM
             .iter()

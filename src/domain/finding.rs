@@ -124,6 +124,9 @@ impl Finding {
 
     /// The estimate, if it may be ranked.
     pub fn ranked(&self) -> Option<&Estimate> {
-        self.estimate.as_ref().filter(|_| self.status == Status::Ok)
+        match self.status {
+            Status::Ok => self.estimate.as_ref(),
+            _ => None,
+        }
     }
 }

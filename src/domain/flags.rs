@@ -53,9 +53,9 @@ pub fn size(text: &str) -> Option<u64> {
     let text = text.trim();
     let (number, suffix) =
         text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
-    let power = "kmg"
-        .find(&suffix.to_lowercase())
-        .filter(|_| suffix.len() == 1)
+    let power = ["k", "m", "g"]
+        .iter()
+        .position(|unit| unit.eq_ignore_ascii_case(suffix))
         .map(|index| index as u32 + 1);
     match power {
         None if suffix.is_empty() => number.parse().ok(),

@@ -56,8 +56,9 @@ impl Record {
 
     /// The metric's value, for a request that succeeded.
     pub fn value(&self, metric: Metric) -> Option<f32> {
-        metric
-            .of(self.ttft_s, self.e2el_s, self.output_tokens)
-            .filter(|_| self.is_ok())
+        if !self.is_ok() {
+            return None;
+        }
+        metric.of(self.ttft_s, self.e2el_s, self.output_tokens)
     }
 }

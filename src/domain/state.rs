@@ -38,9 +38,8 @@ pub struct CandidateState {
 impl CandidateState {
     pub fn apply(&mut self, entry: Entry<Event>) {
         // A start that follows no stop follows a kill, and the time in between was not spent on a server.
-        if let Some((since, starting)) = self
-            .holding
-            .filter(|_| !matches!(entry.event, Event::Starting { .. } | Event::Retry))
+        if let Some((since, starting)) = self.holding
+            && !matches!(entry.event, Event::Starting { .. } | Event::Retry)
         {
             self.server_s += entry.at - since;
             self.starting_s += if starting { entry.at - since } else { 0.0 };

@@ -81,12 +81,8 @@ pub(super) async fn send(
     let mut response = response.map_err(|error| classify(&error))?;
     if !response.status().is_success() {
         let mut body = Vec::new();
-        while let Some(bytes) = response
-            .chunk()
-            .await
-            .ok()
-            .flatten()
-            .filter(|_| body.len() < MOST_ERROR_BYTES)
+        while body.len() < MOST_ERROR_BYTES
+            && let Ok(Some(bytes)) = response.chunk().await
         {
             body.extend(bytes);
         }
@@ -100,9 +96,11 @@ pub(super) async fn send(
     loop {
         let chunk = response.chunk().await.map_err(|error| classify(&error))?;
         let now_s = origin.elapsed().as_secs_f64();
-        match chunk.filter(|_| !reader.has_failed()) {
-            Some(bytes) => reader.feed(&bytes, now_s, &mut |gap| on_token(now_s, gap)),
-            None => {
+        match chunk {
+            Some(bytes) if !reader.has_failed() => {
+                reader.feed(&bytes, now_s, &mut |gap| on_token(now_s, gap))
+            }
+            _ => {
                 return reader
                     .finish(now_s, &mut |gap| on_token(now_s, gap))
                     .map_err(Failure::Stream);

@@ -202,9 +202,9 @@ impl Sender {
             self.tally
                 .borrow_mut()
                 .token(now_s, gap_s, now_s >= self.ramp_s);
-            detail
-                .gaps_s
-                .extend(gap_s.filter(|_| self.keep_details).map(|gap| gap as f32));
+            if self.keep_details {
+                detail.gaps_s.extend(gap_s.map(|gap| gap as f32));
+            }
         };
         let outcome = send(
             &self.client,

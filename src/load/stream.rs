@@ -226,7 +226,9 @@ impl StreamReader {
             .map_or(!self.saw_text, |tokens| {
                 tokens == self.chunks + 1 || (!self.saw_text && tokens > self.chunks)
             });
-        if let Some(at_s) = self.bare_finish_s.take().filter(|_| was_token) {
+        if let Some(at_s) = self.bare_finish_s.take()
+            && was_token
+        {
             self.token(at_s, on_token);
         }
         match self.error.take() {

@@ -57,8 +57,7 @@ pub fn result_text(summary: &Summary) -> String {
             limit(row, flags::MAX_SEQS),
             limit(row, flags::MAX_TOKENS)
         );
-        lines.push(match stated(row).filter(|_| row.status == Status::Ok) {
-            Some((rate, trial)) => {
+        lines.push(match stated(row) { Some((rate, trial)) if row.status == Status::Ok => {
                 let metric = |name: &str| trial.metrics.get(name).copied();
                 let (e2el, throughput) = (metric("p99_e2el_ms").unwrap_or(0.0), row.rate().unwrap_or(0.0));
                 let good_share =
@@ -68,8 +67,8 @@ pub fn result_text(summary: &Summary) -> String {
                     good_share * throughput
                 )
             }
-            None if row.status == Status::OverBudget => format!("{pair} does not meet latency requirement {budget}"),
-            None => format!("{pair} was not measured ({}): {}", row.status.name(), text::excerpt(&row.note, 300)),
+            _ if row.status == Status::OverBudget => format!("{pair} does not meet latency requirement {budget}"),
+            _ => format!("{pair} was not measured ({}): {}", row.status.name(), text::excerpt(&row.note, 300)),
         });
     }
     let (seqs, tokens, throughput) = ranking.winner().map_or((0, 0, "0".to_owned()), |row| {

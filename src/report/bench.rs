@@ -90,8 +90,7 @@ pub fn figures(measurement: &Measurement, extras: &Extras, wanted: &Wanted) -> M
                 .chunks_by_second
                 .iter()
                 .max()
-                .filter(|_| any)
-                .map(|chunks| (f64::from(*chunks) * tokens_per_chunk).round())
+                .and_then(|chunks| any.then(|| (f64::from(*chunks) * tokens_per_chunk).round()))
                 .into(),
         ),
         ("max_concurrent_requests", peak_concurrency(&sent).into()),

@@ -90,7 +90,10 @@ pub fn files(summary: &Summary) -> Result<Vec<(String, Option<String>)>> {
     }
     let mut files = Vec::new();
     for (stem, winner) in winners {
-        let winner = winner.filter(|_| !matches!(summary.run.sweep().target, Target::Url(_)));
+        let winner = match summary.run.sweep().target {
+            Target::Url(_) => None,
+            _ => winner,
+        };
         let variables = winner
             .map(|row| assignments(summary.run.sweep(), row))
             .filter(|lines| !lines.is_empty());

@@ -42,14 +42,14 @@ fn traits(workload: &NamedWorkload) -> [(&'static str, String); 9] {
     let (spec, length) = (&workload.spec, |length: Option<Length>| {
         length.map_or("unset".to_owned(), |length| length.to_string())
     });
-    let room = workload
-        .context
-        .filter(|_| spec.input == Some(Length::Max))
-        .map(|context| format!(" of {context}"));
+    let room = match (spec.input, workload.context) {
+        (Some(Length::Max), Some(context)) => format!(" of {context}"),
+        _ => String::new(),
+    };
     let mut body = serde_json::Value::Object(spec.extra_body.clone());
     body.sort_all_objects();
     [
-        ("input-len", length(spec.input) + &room.unwrap_or_default()),
+        ("input-len", length(spec.input) + &room),
         ("output-len", length(spec.output)),
         (
             "cache-hit-pct",
@@ -161,10 +161,10 @@ fn verdict(old: &Ranking, new: &Ranking, threshold: f64) -> (bool, String) {
         );
     };
     // A winner that was dropped without a rate of its own is known to be below the new one.
-    let bound = new
-        .winner()
-        .filter(|_| now.status == Status::Pruned)
-        .and_then(|best| change(was, best));
+    let bound = match new.winner() {
+        Some(best) if now.status == Status::Pruned => change(was, best),
+        _ => None,
+    };
     let dropped = |change: &Change| change.high < 0.0 && -change.share > threshold;
     let limit = text::figure(100.0 * threshold);
     match (now.status, change(was, now)) {
@@ -270,7 +270,13 @@ pub fn compare(old: &Summary, new: &Summary, threshold: f64) -> Result<Compariso
                     .into_iter()
                     .flat_map(|(a, b)| flag_differences(&a.resolved(), &b.resolved())),
             );
-            let measured = |row: &Row| row.rate().filter(|_| row.status != Status::Skipped);
+            let measured = |row: &Row| {
+                if row.status == Status::Skipped {
+                    None
+                } else {
+                    row.rate()
+                }
+            };
             candidates.push(Matched {
                 workload: was.workload.name.clone(),
                 candidate: id.clone(),

@@ -57,10 +57,11 @@ impl Curves {
         let curve = |(place, row): (usize, &Row)| {
             let point = |trial: &Trial| {
                 let judgement = &trial.judgement;
-                let tokens = trial
-                    .metrics
-                    .get("output_throughput")
-                    .filter(|_| !judgement.growing && !judgement.erring);
+                let tokens = if judgement.growing || judgement.erring {
+                    None
+                } else {
+                    trial.metrics.get("output_throughput")
+                };
                 Some(Point {
                     rate: judgement.arrival_rate,
                     ms: *trial.metrics.get(&shown.column())?,
@@ -78,10 +79,10 @@ impl Curves {
                 .filter_map(point)
                 .collect();
             measured.sort_by(|a, b| a.rate.total_cmp(&b.rate));
-            let modelled = traffic
-                .as_ref()
-                .filter(|_| place < MODELLED)
-                .and_then(|traffic| modelled(row, ranking.index, traffic, shown));
+            let modelled = match &traffic {
+                Some(traffic) if place < MODELLED => modelled(row, ranking.index, traffic, shown),
+                _ => None,
+            };
             Curve {
                 id: row.candidate.id.clone(),
                 label: row.label(),

@@ -103,10 +103,8 @@ impl HeatMap {
                 .estimate
                 .as_ref()
                 .is_some_and(|estimate| estimate.basis == Basis::Predicted);
-            let share = row
-                .rate_per_gpu()
-                .filter(|_| !predicted)
-                .map(|rate| (rate - scale.0) / (scale.1 - scale.0));
+            let measured = if predicted { None } else { row.rate_per_gpu() };
+            let share = measured.map(|rate| (rate - scale.0) / (scale.1 - scale.0));
             let figure = row
                 .rate_per_gpu()
                 .map(|rate| format!("{}{}", if predicted { "~" } else { "" }, text::figure(rate)));

@@ -165,9 +165,11 @@ impl<'a> Ranking<'a> {
             &winner.candidate.id,
             winner.estimate.as_ref().and_then(|estimate| estimate.users),
         );
-        let tokens = winner
-            .tokens_per_gpu()
-            .filter(|_| self.workload.slo.limits.is_empty());
+        let tokens = if self.workload.slo.limits.is_empty() {
+            winner.tokens_per_gpu()
+        } else {
+            None
+        };
         let lead = tokens.map(|tokens| {
             format!(
                 "{} output tokens/s per GPU at full load. ",

@@ -85,7 +85,7 @@ impl<'a> Row<'a> {
                     )
                 }
             };
-        let trial = best_trial(state, workload).filter(|_| estimate.is_some());
+        let trial = estimate.as_ref().and(best_trial(state, workload));
         if let Some(trial) = trial.filter(|trial| trial.judgement.under_sampled) {
             notes.push(format!(
                 "its percentiles are under-sampled: {} requests",
@@ -97,10 +97,9 @@ impl<'a> Row<'a> {
                 .memory_utilization
                 .map(|share| format!("gpu-memory-utilization {share}")),
         );
-        if let Some(fault) = state
-            .faults
-            .last()
-            .filter(|_| state.breakdowns > 0 && state.failure.is_none())
+        if let Some(fault) = state.faults.last()
+            && state.breakdowns > 0
+            && state.failure.is_none()
         {
             notes.push(format!("restarted after: {fault}"));
         }

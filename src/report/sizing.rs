@@ -27,9 +27,10 @@ impl Sizing {
             .metric("mean_power_w")
             .zip(winner.metric("output_throughput"))
             .map(|(watts, tokens)| watts / tokens);
-        let rate = winner
-            .recommended
-            .filter(|_| capacity.is_some() || joules_per_output_token.is_some())?;
+        if capacity.is_none() && joules_per_output_token.is_none() {
+            return None;
+        }
+        let rate = winner.recommended?;
         let Capacity {
             target_rate,
             headroom,

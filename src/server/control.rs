@@ -80,10 +80,8 @@ impl Control {
             .send()
             .await?;
         let mut body = Vec::new();
-        while let Some(bytes) = response
-            .chunk()
-            .await?
-            .filter(|_| body.len() < MOST_BODY_BYTES)
+        while body.len() < MOST_BODY_BYTES
+            && let Some(bytes) = response.chunk().await?
         {
             body.extend(bytes);
         }

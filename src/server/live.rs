@@ -336,10 +336,9 @@ impl Server for LiveServer {
         {
             self.warnings.push(format!("no cache hit is possible: the shared prefix of {prefix} tokens is shorter than the server's block of {block}"));
         }
-        if let Some(problem) = lexicon
-            .problem
-            .as_ref()
-            .filter(|_| !site.sweep.is_simulated() && !workload.has_text())
+        if let Some(problem) = &lexicon.problem
+            && !site.sweep.is_simulated()
+            && !workload.has_text()
         {
             self.warnings.push(format!(
                 "prompts are made without the model's tokenizer ({problem}); set workload.tokenizer to use one"

@@ -160,10 +160,10 @@ pub fn explain(log: &str, what: &str, otherwise: FaultKind) -> Fault {
             .rposition(|line| EXCEPTION.is_match(line) && !is_wrapper(line))
     };
     let last_words = || {
-        lines
-            .iter()
-            .rposition(|line| !line.trim().is_empty())
-            .filter(|_| otherwise == FaultKind::SetUp)
+        if otherwise != FaultKind::SetUp {
+            return None;
+        }
+        lines.iter().rposition(|line| !line.trim().is_empty())
     };
     let Some((place, kind, cure)) = known.or_else(|| {
         exception()

@@ -169,12 +169,13 @@ impl Pool {
             .extract_if(.., |gpu| gpu.model != commonest)
             .map(|gpu| gpu.id)
             .collect();
-        let warning = commonest.filter(|_| !others.is_empty()).map(|model| {
-            format!(
+        let warning = match commonest {
+            Some(model) if !others.is_empty() => Some(format!(
                 "only the {model} GPUs are used, and not GPU {}; set server.gpus to choose others",
                 others.join(", ")
-            )
-        });
+            )),
+            _ => None,
+        };
         Ok(Pool {
             most_servers: parallel.unwrap_or(usize::MAX).min(gpus.len().max(1)),
             gpus,

@@ -168,7 +168,7 @@ impl Session {
             // Without usage, only the opener is known to be added.
             extra.push(counted.map_or(Some(1), |counted| counted.checked_sub(words)));
         }
-        Ok(extra[0].filter(|_| extra[0] == extra[1]))
+        Ok(if extra[0] == extra[1] { extra[0] } else { None })
     }
 
     /// Everyday words, less those that the server's tokenizer splits.

@@ -115,7 +115,9 @@ impl Session {
     pub async fn reset(&mut self, sample: Option<(&Workload, &Bodies)>) -> Result<(), Fault> {
         self.drain().await;
         // Without gauges, the answer to a request sent now shows that the queue before it is gone.
-        if let Some((workload, bodies)) = sample.filter(|_| std::mem::take(&mut self.cancelled)) {
+        if let Some((workload, bodies)) = sample
+            && std::mem::take(&mut self.cancelled)
+        {
             let mut brief = workload.draws(0, 0).next().ok_or_else(|| self.stalled())?;
             brief.shape.output = workload.short_output(1);
             let _ = self.ask(workload, bodies, &brief, None).await;

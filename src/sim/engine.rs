@@ -49,9 +49,12 @@ impl Engine {
     }
 
     pub fn submit(&self, prompt: &[u32], salt: u64, max_output: u32) -> UnboundedReceiver<u32> {
-        let blocks = prompt
-            .chunks_exact(self.options.limits.block_size as usize)
-            .filter(|_| self.options.prefix_caching);
+        let cacheable = if self.options.prefix_caching {
+            prompt
+        } else {
+            &[]
+        };
+        let blocks = cacheable.chunks_exact(self.options.limits.block_size as usize);
         let hashes = blocks.scan(salt, |hash, block| {
             *hash = block
                 .iter()

@@ -92,12 +92,10 @@ impl Given {
                 ),
             )
         };
-        values
-            .first()
-            .filter(|_| values.len() == 1)
-            .and_then(|value| read(value))
-            .map(Some)
-            .ok_or_else(invalid)
+        match &values[..] {
+            [value] => read(value).map(Some).ok_or_else(invalid),
+            _ => Err(invalid()),
+        }
     }
 
     fn value<T: FromStr>(&self, name: &str) -> Result<Option<T>, Refusal> {

@@ -202,7 +202,7 @@ impl<H: Hardware, L> Server for VirtualServer<H, L> {
         let (seconds, limits) = self.hardware.start(candidate)?;
         self.limits = Some(limits);
         spend(seconds).await;
-        let told = self.limits.filter(|_| self.hardware.is_transparent());
+        let told = self.hardware.is_transparent().then_some(limits);
         Ok(ServerInfo {
             max_seqs: told.map(|limits| limits.max_seqs),
             max_tokens: told.map(|limits| limits.max_tokens),

@@ -134,9 +134,11 @@ fn flow_metrics(window: &[Record], judgement: &Judgement, slo: &Slo) -> Metrics 
         })
     };
     let throughput = judgement.throughput;
-    let goodput = average(&|record| good(record).into())
-        .filter(|_| !slo.limits.is_empty())
-        .map(|share| share * throughput);
+    let goodput = if slo.limits.is_empty() {
+        None
+    } else {
+        average(&|record| good(record).into()).map(|share| share * throughput)
+    };
     let figures = [
         ("request_throughput", Some(throughput)),
         ("request_goodput", goodput),

@@ -59,7 +59,7 @@ pub fn judge(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> Judgemen
 
     // A closed loop cannot build a backlog.
     let open_loop = plan.load.rate().is_some();
-    let growth = Growth::of(window).filter(|_| open_loop);
+    let growth = if open_loop { Growth::of(window) } else { None };
     judgement.growing =
         growth.is_some_and(|growth| growth.is_growing()) && is_past_ramp(measurement, window);
     let steady = !open_loop || growth.is_some_and(|growth| growth.is_steady());

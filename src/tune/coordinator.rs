@@ -260,8 +260,13 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             .candidates
             .iter()
             .zip(states)
-            .filter_map(|(other, state)| state.memory_utilization.filter(|_| smaller(other)));
-        let searching = self.timetable.as_ref().filter(|_| goal == Goal::Search);
+            .filter(|(other, _)| smaller(other))
+            .filter_map(|(_, state)| state.memory_utilization);
+        let searching = if goal == Goal::Search {
+            self.timetable.as_ref()
+        } else {
+            None
+        };
         let search_until = searching
             .map(|timetable| timetable.search_until(&self.shop.sweep, states))
             .filter(|until| *until > self.shop.clock.now());
@@ -272,10 +277,11 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                 .map(|workload| self.planner.task(states, index, workload, goal))
                 .collect(),
             memory_ceiling: needed.reduce(f64::min),
-            version: self
-                .run
-                .first_info(|info| info.version.clone())
-                .filter(|_| !self.sweeps_release()),
+            version: if self.sweeps_release() {
+                None
+            } else {
+                self.run.first_info(|info| info.version.clone())
+            },
             search_until,
             deadline: self.timetable.as_ref().map(|timetable| timetable.deadline),
             profile_rate: None,
@@ -364,12 +370,14 @@ impl<'a, E: Executor> Coordinator<'a, E> {
 
     /// The winner once more, with whichever way of switching the profiler on its release has.
     fn profiling(&mut self, done: &mut bool) -> Option<(usize, Job)> {
-        let index = *ranking(&self.shop.sweep.candidates, &self.run.states, 0)
-            .first()
-            .filter(|_| !std::mem::replace(done, true))?;
-        let rate = self.run.states[index].confirmed(0).filter(|_| {
-            self.run.states[index].profiled != Some(true) && self.has_time_to_start(index)
-        })?;
+        let index = *ranking(&self.shop.sweep.candidates, &self.run.states, 0).first()?;
+        if std::mem::replace(done, true)
+            || self.run.states[index].profiled == Some(true)
+            || !self.has_time_to_start(index)
+        {
+            return None;
+        }
+        let rate = self.run.states[index].confirmed(0)?;
         let mut job = Job {
             profile_rate: Some(rate),
             search_until: None,
@@ -412,10 +420,10 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                 text::duration(patience_s)
             )));
         }
-        let since = self
-            .occupied_since
-            .filter(|_| self.running.is_empty())
-            .unwrap_or(now);
+        let since = match self.occupied_since {
+            Some(since) if self.running.is_empty() => since,
+            _ => now,
+        };
         self.occupied_since = Some(since);
         if self.running.is_empty() && now - since >= patience_s {
             let message = format!(
@@ -469,10 +477,8 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         });
         for candidate in unstarted.collect::<Vec<_>>() {
             for workload in 0..self.shop.benches.len() {
-                if let Some(rate) = self
-                    .planner
-                    .predict(&self.run.states, candidate, workload)
-                    .filter(|_| self.shop.stop.signal().is_none())
+                if self.shop.stop.signal().is_none()
+                    && let Some(rate) = self.planner.predict(&self.run.states, candidate, workload)
                 {
                     self.record(RunEvent::Predicted {
                         candidate,

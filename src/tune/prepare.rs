@@ -99,7 +99,8 @@ fn connect(sweep: &Sweep, online: bool) -> Result<Option<Control>> {
     let Target::Url(endpoint) = &sweep.target else {
         return Ok(None);
     };
-    Ok(Some(Control::new(Connection::new(endpoint, &sweep.secrets)?)?).filter(|_| online))
+    let control = Control::new(Connection::new(endpoint, &sweep.secrets)?)?;
+    Ok(online.then_some(control))
 }
 
 async fn model_configs(sweep: &Sweep, online: bool) -> Result<HashMap<String, ModelConfig>> {
@@ -178,7 +179,9 @@ async fn build(
         Some(lexicons.get(sweep, candidate, &named.spec, online).await)
     };
     let mut server = None;
-    if let Some(control) = connect(sweep, online)?.filter(|_| lexicon.is_some()) {
+    if let Some(control) = connect(sweep, online)?
+        && lexicon.is_some()
+    {
         let models = control.wait_for_models(0.0).await.unwrap_or_default();
         server = Some((control.choose_model(&candidate.model, &models)?.id, control));
     }
@@ -215,7 +218,9 @@ pub async fn fit_dataset(
     } else {
         lexicon.and_then(|lexicon| lexicon.count(&texts))
     };
-    if let Some((control, model)) = server.filter(|_| counts.is_none()) {
+    if let Some((control, model)) = server
+        && counts.is_none()
+    {
         counts = control.count_tokens(model, &texts).await;
     }
     let counts = counts.unwrap_or_else(|| {

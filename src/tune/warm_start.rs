@@ -46,10 +46,11 @@ pub fn hints(sweep: &Sweep, earlier: &Path) -> Result<Vec<Hint>> {
                     candidate,
                     workload,
                     rate: estimate.rate,
-                    fit: finding
-                        .fit
-                        .clone()
-                        .filter(|_| sweep.candidates[candidate].model == was.model),
+                    fit: if sweep.candidates[candidate].model == was.model {
+                        finding.fit.clone()
+                    } else {
+                        None
+                    },
                     won,
                 });
             }

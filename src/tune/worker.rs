@@ -162,9 +162,12 @@ impl<S: Server> Worker<'_, S> {
         self.record(Event::Starting { memory_utilization })?;
         let candidate = job.candidate.with_memory(memory_utilization);
         // A challenger that is still starting must not use up the time kept for the leader's confirmation.
-        let too_late = job
-            .search_until
-            .filter(|_| job.tasks.iter().any(|task| task.rate_to_beat.is_some()));
+        let is_challenger = job.tasks.iter().any(|task| task.rate_to_beat.is_some());
+        let too_late = if is_challenger {
+            job.search_until
+        } else {
+            None
+        };
         let info = tokio::select! {
             info = self.server.start(&candidate) => info?,
             () = clock.reach(too_late) => return Ok(()),
@@ -180,20 +183,16 @@ impl<S: Server> Worker<'_, S> {
             );
             return Err(Fault::new(FaultKind::Changed, message).into());
         }
-        let earlier_kv = self
-            .journal
-            .state
-            .info()
-            .and_then(|info| info.kv_tokens)
-            .filter(|_| self.journal.state.superseded < self.journal.state.trials.len());
+        let earlier_kv = self.journal.state.info().and_then(|info| info.kv_tokens);
+        let has_trials = self.journal.state.superseded < self.journal.state.trials.len();
         let startup_s = clock.now() - began;
         self.record(Event::Ready {
             info: info.clone(),
             startup_s,
         })?;
-        if let Some((before, now)) = earlier_kv
-            .zip(info.kv_tokens)
-            .filter(|(before, now)| before.abs_diff(*now) * 100 > *before)
+        if let Some((before, now)) = earlier_kv.zip(info.kv_tokens)
+            && has_trials
+            && before.abs_diff(now) * 100 > before
         {
             self.warn(format!(
                 "the KV cache had {before} tokens at one start of {} and {now} at the next",
@@ -286,9 +285,8 @@ impl<S: Server> Worker<'_, S> {
             .load_runs(&job.candidate.id, &self.journal.state, workload)?;
         let mut search =
             CandidateSearch::new(context, runs, self.journal.state.finding(workload).cloned());
-        if let Some(plan) = search
-            .stress_plan()
-            .filter(|_| job.candidate.finds_memory())
+        if let Some(plan) = search.stress_plan()
+            && job.candidate.finds_memory()
         {
             shop.tell(Update::TrialBegan(&job.candidate.id, &plan));
             self.server.run(&plan, &mut |_| false).await?;

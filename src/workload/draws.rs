@@ -51,10 +51,8 @@ impl Workload {
 
     /// The dataset must have been fitted to the context.
     pub fn from_dataset(spec: WorkloadSpec, dataset: Dataset) -> Result<Workload> {
-        if let Some(fault) = dataset
-            .time_fault
-            .as_ref()
-            .filter(|_| spec.arrivals == Arrivals::Trace)
+        if let Some(fault) = &dataset.time_fault
+            && spec.arrivals == Arrivals::Trace
         {
             anyhow::bail!("`arrivals: trace` cannot replay this dataset: {fault}");
         }

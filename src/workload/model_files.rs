@@ -89,10 +89,11 @@ impl ModelFiles {
             })
         };
         let hub_id = !self.model.starts_with(['/', '.']) && self.model.matches('/').count() <= 1;
-        let online = self
-            .hub
-            .as_ref()
-            .filter(|_| hub_id && !is_on("HF_HUB_OFFLINE") && !is_on("TRANSFORMERS_OFFLINE"));
+        let online = if hub_id && !is_on("HF_HUB_OFFLINE") && !is_on("TRANSFORMERS_OFFLINE") {
+            self.hub.as_ref()
+        } else {
+            None
+        };
         let client = online.ok_or_else(|| {
             anyhow!(
                 "{} is not a folder, and {file} is not in the Hugging Face cache",
@@ -175,12 +176,15 @@ impl ModelFiles {
         let stretched = scaling
             .is_some_and(|scaling| scaling.get("rope_type").is_none_or(|kind| kind != "llama3"));
         Ok(ModelConfig {
-            context: length_keys
-                .into_iter()
-                .filter_map(number)
-                .min()
-                .filter(|_| !stretched)
-                .and_then(|length| length.try_into().ok()),
+            context: if stretched {
+                None
+            } else {
+                length_keys
+                    .into_iter()
+                    .filter_map(number)
+                    .min()
+                    .and_then(|length| length.try_into().ok())
+            },
             vocab_size: number("vocab_size").and_then(|size| size.try_into().ok()),
             attention_heads: number("num_attention_heads"),
             weight_bytes: weight_bytes(config, &whole["quantization_config"]),

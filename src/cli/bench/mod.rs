@@ -95,10 +95,10 @@ pub async fn bench(arguments: Arguments, json: bool) -> Outcome {
     let tokenizer = { lexicon }.name;
     session.warnings.drain(..).for_each(console::warn);
 
-    let rows = workload
-        .dataset()
-        .filter(|_| arguments.no_oversample)
-        .map_or(usize::MAX, |dataset| dataset.rows.len());
+    let rows = match workload.dataset() {
+        Some(dataset) if arguments.no_oversample => dataset.rows.len(),
+        _ => usize::MAX,
+    };
     let (count, cap) = (
         rows.min(arguments.num_prompts as usize),
         arguments.max_concurrency.map(|cap| cap as usize),

@@ -188,11 +188,10 @@ impl Arguments {
                     .custom_output_len
                     .or((!dataset.texts().is_empty()).then_some(256))
                     .and_then(|tokens| u32::try_from(tokens).ok());
-                let own = if name == DatasetName::Custom {
-                    custom
-                } else {
-                    self.sharegpt_output_len
-                        .filter(|_| name == DatasetName::Sharegpt)
+                let own = match name {
+                    DatasetName::Custom => custom,
+                    DatasetName::Sharegpt => self.sharegpt_output_len,
+                    _ => None,
                 };
                 ensure!(
                     !dataset.is_chat_log() || self.api() == Api::Chat,

@@ -40,11 +40,11 @@ impl Chart for Heat<'_> {
                 format!("{} req/s per GPU", text::figure(low + share * (high - low))),
             )
         };
-        let mut keys: Vec<_> = [1.0, 0.5, 0.0]
-            .into_iter()
-            .filter(|_| high > 0.0)
-            .map(step)
-            .collect();
+        let mut keys: Vec<_> = if high > 0.0 {
+            [1.0, 0.5, 0.0].map(step).into()
+        } else {
+            Vec::new()
+        };
         keys.extend([
             (
                 Key::Patch(RGBColor(242, 242, 242)),

@@ -64,7 +64,7 @@ impl Chart for Bars<'_> {
         }
         let rest = legend(area, &keys)?;
         let rows = self.rows();
-        let rate = |row: &Row| row.rate_per_gpu().filter(|_| row.rank.is_some());
+        let rate = |row: &Row| row.rank.and(row.rate_per_gpu());
         let reach = |row: &Row| {
             rate(row).map_or(0.0, |rate| {
                 row.interval().map_or(rate, |(_, high)| high / row.gpus())

@@ -204,8 +204,8 @@ impl Rows<'_> {
             (Role::Time, &self.columns.time),
         ] {
             if let Some(named) = named
-                .as_ref()
-                .filter(|_| self.count == 1 && playing(role).is_none())
+                && self.count == 1
+                && playing(role).is_none()
             {
                 bail!("it has no field `{named}`; its fields are {}", keys(object));
             }

@@ -385,13 +385,12 @@ fn token_count(cell: &str) -> Result<u32> {
             .filter(|n| cell.contains(['e', 'E']) && n.fract() == 0.0 && *n >= 0.0)
             .map(|n| n as u32)
     };
-    match groups
-        .concat()
-        .parse::<u32>()
-        .ok()
-        .filter(|_| grouped)
-        .or_else(scientific)
-    {
+    let whole = if grouped {
+        groups.concat().parse::<u32>().ok()
+    } else {
+        None
+    };
+    match whole.or_else(scientific) {
         _ if ["", "-", "na", "n/a", "null", "nan"].contains(&cell.to_lowercase().as_str()) => Ok(0),
         Some(count @ ..=MOST_TOKENS) => Ok(count),
         _ => bail!("`{}` is not a count of tokens", text::excerpt(cell, 40)),

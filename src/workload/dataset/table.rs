@@ -59,12 +59,12 @@ fn find_header(opening: &[u8], columns: &Columns) -> Result<Header> {
                 playing(Role::Time),
             );
             // Under the wrong separator a whole header is one cell, which must not pass for a column.
-            let Some(&input) = inputs
-                .first()
-                .filter(|_| names.len() > 1 || !names[0].contains([',', ';', '\t', '|']))
-            else {
+            let Some(&input) = inputs.first() else {
                 continue;
             };
+            if names.len() == 1 && names[0].contains([',', ';', '\t', '|']) {
+                continue;
+            }
             for (role, found, named) in [
                 ("input", &inputs, &columns.input),
                 ("output", &outputs, &columns.output),
@@ -76,7 +76,9 @@ fn find_header(opening: &[u8], columns: &Columns) -> Result<Header> {
                         names[first],
                         names[second]
                     );
-                } else if let Some(named) = named.as_ref().filter(|_| found.is_empty()) {
+                } else if let Some(named) = named
+                    && found.is_empty()
+                {
                     bail!(
                         "it has no column `{named}`; its columns are {}",
                         names.join(", ")
@@ -167,12 +169,12 @@ pub fn read(
             if input == 0 {
                 return Ok(None);
             }
-            let at_s = header
-                .time
-                .filter(|_| dataset.wants_times())
-                .map_or(0.0, |index| {
+            let at_s = match header.time {
+                Some(index) if dataset.wants_times() => {
                     times.read(Some(&cell(index)), || format!("line {line}"))
-                });
+                }
+                _ => 0.0,
+            };
             Ok(Some(Row {
                 input,
                 output,
