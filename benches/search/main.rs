@@ -91,7 +91,7 @@ fn score(case: &Case, truth: &[f64], seed: u64, sets: &[&str]) -> Score {
                     "{:.3}:{}:{:.2}",
                     t.judgement.arrival_rate,
                     t.judgement.judged,
-                    t.judgement.strain.unwrap_or(0.0)
+                    t.judgement.budget_share.unwrap_or(0.0)
                 )
             });
             let finding = state.finding(0).unwrap();

@@ -29,9 +29,9 @@ fn trial_line(trial: &Trial) -> String {
         Purpose::Confirm => format!("confirming {}", trial.plan.load),
         _ => trial.plan.load.to_string(),
     };
-    let figure = match judgement.binding.as_ref().zip(judgement.strain) {
-        Some((key, strain)) if !judgement.erring && strain < 1e3 => {
-            format!(", {key} at {:.0}% of its limit", 100.0 * strain)
+    let figure = match judgement.binding.as_ref().zip(judgement.budget_share) {
+        Some((key, budget_share)) if !judgement.erring && budget_share < 1e3 => {
+            format!(", {key} at {:.0}% of its limit", 100.0 * budget_share)
         }
         _ if trial.completed > 0 => {
             format!(", {} req/s answered", text::figure(judgement.throughput))

@@ -12,7 +12,7 @@ use crate::domain::{Ending, Stop, text};
 use crate::report::{self, Summary};
 use crate::server::{self, Lexicons, Pool, check_program};
 use crate::store::{Folder, Journal, Run, RunEvent};
-use crate::tune::{Cluster, LiveFleet, Local, Shop, Update, coordinate};
+use crate::tune::{Cluster, LiveFleet, Local, Update, Workspace, coordinate};
 use crate::workload::Workload;
 
 /// Where the jobs will run.
@@ -71,7 +71,7 @@ impl Invocation {
                 ..run.sweep().clone()
             },
         );
-        let shop = Shop::new(
+        let workspace = Workspace::new(
             sweep.clone(),
             &workloads,
             run.folder.clone(),
@@ -83,7 +83,7 @@ impl Invocation {
         } else {
             ""
         };
-        shop.tell(Update::Note(&format!(
+        workspace.tell(Update::Note(&format!(
             "{}{simulated}, in {}",
             text::count(sweep.candidates.len(), "candidate"),
             run.folder.path.display()
@@ -92,7 +92,7 @@ impl Invocation {
             .iter()
             .for_each(|warning| progress.warn(warning));
         let measuring = async {
-            match (site, &shop.sweep.slurm) {
+            match (site, &workspace.sweep.slurm) {
                 (Site::Here(pool), _) => {
                     let site = Rc::new(server::Site {
                         sweep,
@@ -101,19 +101,19 @@ impl Invocation {
                         stop: stop.clone(),
                     });
                     let local = Local {
-                        shop: &shop,
+                        workspace: &workspace,
                         pool,
                         fleet: LiveFleet {
                             site,
                             folder: run.folder.clone(),
                         },
                     };
-                    coordinate(&shop, &local, &mut run, &mut journal, began).await
+                    coordinate(&workspace, &local, &mut run, &mut journal, began).await
                 }
                 (Site::Slurm, Some(slurm)) => {
                     coordinate(
-                        &shop,
-                        &Cluster::new(&shop, slurm, &run).await?,
+                        &workspace,
+                        &Cluster::new(&workspace, slurm, &run).await?,
                         &mut run,
                         &mut journal,
                         began,

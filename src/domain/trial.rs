@@ -125,7 +125,8 @@ pub struct Judgement {
     /// Requests in the steady window.
     pub judged: usize,
     /// The largest ratio of an observed latency to its limit: 1 is exactly on budget.
-    pub strain: Option<f64>,
+    #[serde(rename = "strain")]
+    pub budget_share: Option<f64>,
     /// The key of the limit with that ratio, or `error-rate`.
     pub binding: Option<String>,
     /// Whether the backlog grew by more than chance explains.
@@ -149,7 +150,9 @@ impl Judgement {
             && self.verdict != Verdict::Error
             && !self.growing
             && !self.erring
-            && self.strain.is_none_or(|strain| strain <= 1.0)
+            && self
+                .budget_share
+                .is_none_or(|budget_share| budget_share <= 1.0)
     }
 }
 

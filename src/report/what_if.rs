@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::domain::{Entry, Event, Slo, Stalls, Task, TrialRun};
-use crate::search::{Bench, Context, reconsider};
+use crate::search::{Context, Demand, reconsider};
 use crate::stats::summarize;
 use crate::store::{CandidateJournal, Folder, Header, Run, RunEvent};
 
@@ -32,16 +32,16 @@ pub fn what_if(run: &Run, budgets: Vec<Slo>, out: Folder) -> Result<Run> {
         .iter_mut()
         .zip(&budgets)
         .for_each(|(workload, slo)| workload.slo = slo.clone());
-    let mut benches = Vec::new();
+    let mut demands = Vec::new();
     for (index, slo) in budgets.into_iter().enumerate() {
-        benches.push(Bench {
+        demands.push(Demand {
             slo,
             traffic: run.traffic(index)?.into(),
         });
     }
     let (derived, mut journal) = Run::create(out.clone(), header, run.created_at)?;
-    for (index, bench) in benches.iter().enumerate() {
-        derived.keep_traffic(index, &bench.traffic)?;
+    for (index, demand) in demands.iter().enumerate() {
+        derived.keep_traffic(index, &demand.traffic)?;
     }
     for (index, candidate) in run
         .sweep()
@@ -71,7 +71,7 @@ pub fn what_if(run: &Run, budgets: Vec<Slo>, out: Folder) -> Result<Run> {
                         trial.number,
                         trial.plan,
                         &measurement,
-                        &benches[trial.plan.workload].slo,
+                        &demands[trial.plan.workload].slo,
                     );
                     out.copy_measurement(&run.folder, id, trial.number)?;
                     runs.push(TrialRun {
@@ -83,7 +83,7 @@ pub fn what_if(run: &Run, budgets: Vec<Slo>, out: Folder) -> Result<Run> {
             }
             copy.append(entry)?;
         }
-        for (workload, bench) in benches.iter().enumerate() {
+        for (workload, demand) in demands.iter().enumerate() {
             let Some(earlier) = run.states[index].finding(workload) else {
                 continue;
             };
@@ -98,7 +98,7 @@ pub fn what_if(run: &Run, budgets: Vec<Slo>, out: Folder) -> Result<Run> {
                 .for_each(|fit| stalls.merge(&fit.stalls));
             let context = Context {
                 settings: run.sweep().search.clone(),
-                bench: bench.clone(),
+                demand: demand.clone(),
                 task: Task {
                     workload,
                     stalls,

@@ -26,7 +26,7 @@ pub fn opening(context: &Context, runs: &[&TrialRun]) -> Option<Step> {
         .copied()
         .filter(|run| run.trial.plan.purpose == Purpose::Alone)
         .collect();
-    let shapes = &context.bench.traffic.shapes;
+    let shapes = &context.demand.traffic.shapes;
     let equal_lengths = shapes
         .windows(2)
         .take(1000)

@@ -30,7 +30,7 @@ fn failed(trial: &Trial) -> bool {
 
 /// The factor of overload that a trial can hide. Its queue wanders by the square root of its requests, and can grow by
 /// a good part of those in flight before latency shows it.
-fn luck(trial: &Trial) -> f64 {
+fn hidden_overload(trial: &Trial) -> f64 {
     let (judged, in_flight) = (
         trial.judgement.judged.max(1) as f64,
         trial.judgement.arrival_rate * trial.judgement.mean_e2el_s,
@@ -40,9 +40,9 @@ fn luck(trial: &Trial) -> f64 {
 
 /// The further factor by which a pass may flatter the server, when few of its requests lie beyond the percentile.
 /// Latency rises at least in step with the rate there, so what the trial left of the budget offsets it.
-fn tail_luck(trial: &Trial, tail_share: f64) -> f64 {
+fn tail_flattery(trial: &Trial, tail_share: f64) -> f64 {
     let beyond = (trial.judgement.judged as f64 * tail_share).max(0.5);
-    (trial.judgement.strain.unwrap_or(0.0) * (0.35 / beyond.sqrt()).exp()).max(1.0)
+    (trial.judgement.budget_share.unwrap_or(0.0) * (0.35 / beyond.sqrt()).exp()).max(1.0)
 }
 
 impl<'a> Bracket<'a> {
@@ -115,11 +115,11 @@ impl<'a> Bracket<'a> {
         } else if let Some(rate) = self.contradiction.filter(|rate| tries_at(*rate) < 2) {
             return Some(rate);
         }
-        let strain = |trial: &Trial| trial.judgement.strain.unwrap_or(0.0);
+        let budget_share = |trial: &Trial| trial.judgement.budget_share.unwrap_or(0.0);
         let Some((fail, fail_trial)) = self.fail else {
             // Latency that has hardly risen above that of an idle server means that there is far to go.
             let step = match (
-                strain(highest_trial),
+                budget_share(highest_trial),
                 highest_trial.judgement.mean_e2el_s / latency_s,
             ) {
                 (1.0.., _) => 1.15,
@@ -152,7 +152,7 @@ impl<'a> Bracket<'a> {
             // Where time caps the trials, none may ever pass clearly, and lower rates only bring fewer requests.
             let calm = calm().count();
             let step = if failed(lowest_trial) {
-                0.8 / strain(lowest_trial).clamp(1.0, 2.0)
+                0.8 / budget_share(lowest_trial).clamp(1.0, 2.0)
                     / (1.0 + 0.3 * (self.trials.len() - 1) as f64)
             } else {
                 0.8
@@ -221,7 +221,7 @@ impl<'a> Bracket<'a> {
             (
                 rate,
                 trial.judgement.arrival_rate.clamp(0.8 * rate, 1.25 * rate),
-                luck(trial),
+                hidden_overload(trial),
             )
         };
         // Without a pass, the interval rests on the undecided trial that vouches for the most.
@@ -235,21 +235,22 @@ impl<'a> Bracket<'a> {
         let undecided = below_failure
             .max_by(|a, b| vouched(*a).total_cmp(&vouched(*b)))
             .unwrap_or(lowest_within);
-        let tail_luck = tail_luck(self.pass.unwrap_or(undecided).1, context.tail_share());
+        let tail_flattery = tail_flattery(self.pass.unwrap_or(undecided).1, context.tail_share());
         let low = self
             .pass
             .map(offered)
-            .map_or(vouched(undecided), |(nominal, real, luck)| {
-                nominal.min(real) / luck
+            .map_or(vouched(undecided), |(nominal, real, hidden)| {
+                nominal.min(real) / hidden
             })
-            / tail_luck;
+            / tail_flattery;
         let high = self
             .fail
             .map(offered)
-            .map(|(nominal, real, luck)| nominal.max(real) * luck.sqrt().min(1.05));
+            .map(|(nominal, real, hidden)| nominal.max(real) * hidden.sqrt().min(1.05));
         let rate = match high {
             Some(high) => {
-                let flattery = self.pass.map_or(1.0, |(_, trial)| luck(trial)) * tail_luck;
+                let flattery =
+                    self.pass.map_or(1.0, |(_, trial)| hidden_overload(trial)) * tail_flattery;
                 (self.crossing(low, high) / flattery.sqrt()).max(low.min(high))
             }
             None => within.last().map_or(low, |(rate, _)| *rate),
@@ -301,7 +302,10 @@ impl<'a> Bracket<'a> {
             return (low * high).sqrt();
         };
         // Latency in a queue goes roughly as 1 / (capacity - rate), so its inverse is what to interpolate.
-        let share = match (under_trial.judgement.strain, over_trial.judgement.strain) {
+        let share = match (
+            under_trial.judgement.budget_share,
+            over_trial.judgement.budget_share,
+        ) {
             (Some(a @ ..=1.0), Some(b @ 1.0..)) if b > a => {
                 ((1.0 / a - 1.0) / (1.0 / a - 1.0 / b)).min(0.7)
             }
@@ -329,7 +333,7 @@ impl<'a> Bracket<'a> {
             );
         };
         let (rate, judgement) = (text::figure(rate), &trial.judgement);
-        match (judgement.erring, &judgement.binding, judgement.strain) {
+        match (judgement.erring, &judgement.binding, judgement.budget_share) {
             (true, ..) => Finding::without_rate(
                 Status::Failed,
                 format!(
@@ -337,11 +341,11 @@ impl<'a> Bracket<'a> {
                     trial.note.as_deref().unwrap_or_default()
                 ),
             ),
-            (_, Some(key), Some(strain @ 1.0..)) => Finding::without_rate(
+            (_, Some(key), Some(budget_share @ 1.0..)) => Finding::without_rate(
                 Status::OverBudget,
                 format!(
                     "even at {rate} req/s, {key} was {} times its limit",
-                    text::figure(strain)
+                    text::figure(budget_share)
                 ),
             ),
             _ => Finding::without_rate(

@@ -335,7 +335,7 @@ fn forecaster<'a>(
     stalls.merge(&fit.stalls);
     Forecast::new(
         context.slo(),
-        &context.bench.traffic,
+        &context.demand.traffic,
         fit.limits.block_size,
         stalls,
         seen,

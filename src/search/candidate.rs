@@ -3,7 +3,7 @@
 use super::bracket::{self, Bracket};
 use super::calibration::{self, Calibration, MISS};
 use super::context::{Context, latency_s};
-use super::{alone, confirm, guided_rate, listed, saturation, users};
+use super::{alone, confirm, listed, saturation, users, with_twin};
 use crate::domain::{
     Basis, Finding, Goal, Load, Loads, Purpose, Status, Trial, TrialPlan, TrialRun, Verdict, text,
 };
@@ -139,7 +139,7 @@ impl CandidateSearch {
             self.twin
                 .abandon("three confirmations missed the budget".to_owned());
         }
-        let step = guided_rate::step(context, &mut self.twin, &trials)
+        let step = with_twin::step(context, &mut self.twin, &trials)
             .unwrap_or_else(|| bracket::step(context, &trials));
         let nearly_idle = |plan: &TrialPlan| {
             plan.load

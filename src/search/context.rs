@@ -41,7 +41,7 @@ impl Default for Settings {
 
 /// A workload with its budget.
 #[derive(Clone, Debug)]
-pub struct Bench {
+pub struct Demand {
     pub slo: Slo,
     pub traffic: Arc<Traffic>,
 }
@@ -49,7 +49,7 @@ pub struct Bench {
 #[derive(Clone, Debug)]
 pub struct Context {
     pub settings: Settings,
-    pub bench: Bench,
+    pub demand: Demand,
     pub task: Task,
     /// Absent if the server does not tell, as behind a gateway. There is no twin then.
     pub limits: Option<EngineLimits>,
@@ -63,7 +63,7 @@ pub(super) const MOST_REQUESTS: usize = 100_000;
 
 impl Context {
     pub(super) fn slo(&self) -> &Slo {
-        &self.bench.slo
+        &self.demand.slo
     }
 
     /// The share of requests that lie beyond the budget's highest percentile.

@@ -31,7 +31,11 @@ pub fn binding_note(trial: &Trial) -> Option<String> {
     let judgement = &trial.judgement;
     if trial.client_limited {
         Some("the client could not keep up, so the server may carry more".to_owned())
-    } else if judgement.growing && judgement.strain.is_none_or(|strain| strain <= 1.0) {
+    } else if judgement.growing
+        && judgement
+            .budget_share
+            .is_none_or(|budget_share| budget_share <= 1.0)
+    {
         Some(SATURATES.to_owned())
     } else {
         judgement.binding.as_deref().map(binds)

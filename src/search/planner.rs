@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
 
-use super::context::{Bench, Strategy};
+use super::context::{Demand, Strategy};
 use super::neighbours::{self, distance, is_unknown};
 use super::rank::ranking;
 use crate::domain::{
@@ -29,7 +29,7 @@ pub struct Hint {
 
 pub struct Planner<'a> {
     candidates: &'a [Candidate],
-    benches: &'a [Bench],
+    demands: &'a [Demand],
     strategy: Strategy,
     hints: &'a [Hint],
     /// The twin's capacity by workload, by the candidate whose fit it is, and by the two limits.
@@ -39,13 +39,13 @@ pub struct Planner<'a> {
 impl<'a> Planner<'a> {
     pub fn new(
         candidates: &'a [Candidate],
-        benches: &'a [Bench],
+        demands: &'a [Demand],
         strategy: Strategy,
         hints: &'a [Hint],
     ) -> Planner<'a> {
         Planner {
             candidates,
-            benches,
+            demands,
             strategy,
             hints,
             capacities: HashMap::new(),
@@ -55,7 +55,7 @@ impl<'a> Planner<'a> {
     /// The workloads for which a candidate still lacks a final finding.
     pub fn open_workloads(&self, index: usize, state: &CandidateState) -> Vec<usize> {
         let possible = self.candidates[index].invalid.is_none() && state.failure.is_none();
-        (0..self.benches.len())
+        (0..self.demands.len())
             .filter(|workload| {
                 possible
                     && state
@@ -115,7 +115,7 @@ impl<'a> Planner<'a> {
         open.sort_by_cached_key(order);
         if self.strategy == Strategy::Guided {
             let mut wanted = required;
-            for workload in 0..self.benches.len() {
+            for workload in 0..self.demands.len() {
                 wanted.extend(self.challengers(states, workload, &open, taken));
             }
             open.retain(|index| wanted.contains(index));
@@ -273,14 +273,14 @@ impl<'a> Planner<'a> {
     /// The predicted rate per GPU, multiplied over the workloads.
     fn promise(&mut self, states: &[CandidateState], index: usize) -> Option<f64> {
         let gpus = f64::from(self.candidates[index].gpus());
-        let rates: Option<Vec<f64>> = (0..self.benches.len())
+        let rates: Option<Vec<f64>> = (0..self.demands.len())
             .map(|workload| Some(self.predict(states, index, workload)? / gpus))
             .collect();
         Some(
             rates?
                 .iter()
                 .product::<f64>()
-                .powf(1.0 / self.benches.len() as f64),
+                .powf(1.0 / self.demands.len() as f64),
         )
     }
 
@@ -335,7 +335,7 @@ impl<'a> Planner<'a> {
             finding.fit.is_some() && finding.estimate.is_some()
         })?;
         let (fit, measured) = (finding.fit.as_ref()?, finding.estimate.as_ref()?.rate);
-        let (candidate, bench) = (&self.candidates[index], &self.benches[workload]);
+        let (candidate, demand) = (&self.candidates[index], &self.demands[workload]);
         // Each data-parallel rank has the limits to itself, and the twin takes them as one engine.
         let ranks = candidate.number("data-parallel-size").unwrap_or(1);
         let limit = |flag, otherwise| {
@@ -354,8 +354,8 @@ impl<'a> Planner<'a> {
                 .entry((workload, source, limits.max_seqs, limits.max_tokens))
                 .or_insert_with(|| {
                     let forecast = Forecast::new(
-                        &bench.slo,
-                        &bench.traffic,
+                        &demand.slo,
+                        &demand.traffic,
                         limits.block_size,
                         Stalls::default(),
                         &[],
@@ -437,7 +437,7 @@ impl<'a> Planner<'a> {
                 .filter(|_| !exempt || goal == Goal::Confirm)
                 .map(|rate| rate * f64::from(candidate.gpus())),
             may_prune: self.strategy == Strategy::Guided
-                && self.benches.len() == 1
+                && self.demands.len() == 1
                 && goal == Goal::Search
                 && !exempt,
             prior,

@@ -23,7 +23,7 @@ fn saturating<'a>(trials: &[&'a Trial]) -> Vec<&'a Trial> {
 /// Enough requests in flight to fill the server and leave a queue, where its limits are known.
 pub fn filling(context: &Context) -> Option<u32> {
     let limits = context.limits?;
-    let shapes = context.bench.traffic.shapes.iter().take(1000);
+    let shapes = context.demand.traffic.shapes.iter().take(1000);
     let held = mean(shapes.map(|shape| {
         f64::from(shape.input - shape.shared.min(shape.input)) + f64::from(shape.output) / 2.0
     }))?;

@@ -49,9 +49,13 @@ impl<'a> Stopper<'a> {
         // The twin learns from a trial that is somewhat over budget as much as from any other.
         let far_over = judgement.growing
             || judgement.erring
-            || judgement.strain.is_some_and(|strain| strain > 1.5);
-        let only_growing =
-            !judgement.erring && judgement.strain.is_some_and(|strain| strain <= 1.0);
+            || judgement
+                .budget_share
+                .is_some_and(|budget_share| budget_share > 1.5);
+        let only_growing = !judgement.erring
+            && judgement
+                .budget_share
+                .is_some_and(|budget_share| budget_share <= 1.0);
         match judgement.verdict {
             _ if judged >= plan.max_requests => true,
             Verdict::Error => measurement.failed >= FEWEST_TO_FAIL,

@@ -181,13 +181,13 @@ pub async fn generate(engine: Arc<Engine>, api: Api, body: Bytes) -> Result<Resp
     }
 
     // A model left to itself stops somewhere in the second half of its allowance.
-    let luck = prompt
+    let prompt_hash = prompt
         .iter()
         .fold(0, |hash, token| mix(hash, (*token).into()));
     let output = if request.ignore_eos {
         allowed
     } else {
-        (allowed - (luck % u64::from(allowed / 2 + 1)) as u32)
+        (allowed - (prompt_hash % u64::from(allowed / 2 + 1)) as u32)
             .max(request.min_tokens)
             .max(1)
     };
@@ -196,7 +196,7 @@ pub async fn generate(engine: Arc<Engine>, api: Api, body: Bytes) -> Result<Resp
     let writer = Writer {
         api,
         head: format!(
-            r#"{{"id":"cmpl-{luck:016x}","object":"{}","created":1798218496,"model":{},"choices":["#,
+            r#"{{"id":"cmpl-{prompt_hash:016x}","object":"{}","created":1798218496,"model":{},"choices":["#,
             if api == Api::Chat {
                 "chat.completion.chunk"
             } else {

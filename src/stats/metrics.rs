@@ -76,7 +76,7 @@ pub fn summarize(number: usize, plan: TrialPlan, measurement: &Measurement, slo:
         .map(|limit| limit.max_s())
         .reduce(f64::min)
         .unwrap_or(judgement.mean_e2el_s);
-    let scale_s = tightest_s * judgement.strain.unwrap_or(1.0).clamp(1.0, 10.0);
+    let scale_s = tightest_s * judgement.budget_share.unwrap_or(1.0).clamp(1.0, 10.0);
     let client_limited = lag_s.is_some_and(|lag| lag > (0.05 * scale_s).max(0.025))
         || measurement.client_pause_s > (0.02 * scale_s).max(LONG_PAUSE_S);
     if client_limited && judgement.verdict == Verdict::Fail {

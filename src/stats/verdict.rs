@@ -12,7 +12,7 @@ use crate::domain::{
 /// Fewer requests than this say nothing about a tail.
 const FEWEST_TO_PASS: usize = 20;
 /// Stands for an infinite ratio, which JSON cannot hold.
-const HOPELESS_STRAIN: f64 = 1e6;
+const HOPELESS_SHARE: f64 = 1e6;
 
 pub fn judge(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> Judgement {
     let window = &measurement.records[steady_window(measurement, plan)];
@@ -36,13 +36,14 @@ pub fn judge(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> Judgemen
         .iter()
         .filter_map(|limit| Some((limit, read(limit, window, measurement)?)))
         .collect();
-    let strain =
-        |(limit, reading): &(&Limit, Reading)| (reading.value / limit.max_s()).min(HOPELESS_STRAIN);
+    let budget_share =
+        |(limit, reading): &(&Limit, Reading)| (reading.value / limit.max_s()).min(HOPELESS_SHARE);
     if let Some(tightest) = readings
         .iter()
-        .max_by(|a, b| strain(a).total_cmp(&strain(b)))
+        .max_by(|a, b| budget_share(a).total_cmp(&budget_share(b)))
     {
-        (judgement.strain, judgement.binding) = (Some(strain(tightest)), Some(tightest.0.key()));
+        (judgement.budget_share, judgement.binding) =
+            (Some(budget_share(tightest)), Some(tightest.0.key()));
     }
     judgement.under_sampled = slo.limits.iter().any(|limit| match limit.statistic {
         Statistic::Percentile(percent) => {

@@ -9,8 +9,8 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 
 use super::alike::common_failure;
 use super::executor::{Executor, Launch};
-use super::shop::{Shop, Update};
 use super::timetable::Timetable;
+use super::workspace::{Update, Workspace};
 use crate::domain::{Candidate, Ending, Entry, Event, Fault, FaultKind, Goal, Job, flags, text};
 use crate::search::{Planner, Strategy, ranking, wrongly_pruned};
 use crate::store::{CandidateJournal, Journal, Run, RunEvent};
@@ -19,7 +19,7 @@ use crate::store::{CandidateJournal, Journal, Run, RunEvent};
 const OCCUPIED_POLL: Duration = Duration::from_millis(500);
 
 struct Coordinator<'a, E> {
-    shop: &'a Shop,
+    workspace: &'a Workspace,
     executor: &'a E,
     run: &'a mut Run,
     journal: &'a mut Journal<RunEvent>,
@@ -40,29 +40,30 @@ struct Coordinator<'a, E> {
 /// `deadline_from` is when this invocation began. Fails only if the run folder cannot be written or a job cannot be
 /// submitted, and no job is left running even then.
 pub async fn coordinate<E: Executor>(
-    shop: &Shop,
+    workspace: &Workspace,
     executor: &E,
     run: &mut Run,
     journal: &mut Journal<RunEvent>,
     deadline_from: f64,
 ) -> Result<Ending> {
-    shop.benches
+    workspace
+        .demands
         .iter()
         .enumerate()
-        .try_for_each(|(index, bench)| run.keep_traffic(index, &bench.traffic))?;
+        .try_for_each(|(index, demand)| run.keep_traffic(index, &demand.traffic))?;
     let hints = run.header.hints.clone();
     let mut coordinator = Coordinator {
-        shop,
+        workspace,
         executor,
         run,
         journal,
         planner: Planner::new(
-            &shop.sweep.candidates,
-            &shop.benches,
-            shop.sweep.search.strategy,
+            &workspace.sweep.candidates,
+            &workspace.demands,
+            workspace.sweep.search.strategy,
             &hints,
         ),
-        timetable: shop
+        timetable: workspace
             .sweep
             .time_limit_s
             .map(|limit_s| Timetable::new(deadline_from, limit_s)),
@@ -75,7 +76,7 @@ pub async fn coordinate<E: Executor>(
         abandoned: None,
     };
     let outcome = coordinator.dispatch().await;
-    shop.halt.request(0);
+    workspace.halt.request(0);
     while let Some((index, _)) = coordinator.running.next().await {
         coordinator.reload(index)?;
     }
@@ -86,7 +87,7 @@ pub async fn coordinate<E: Executor>(
 impl<'a, E: Executor> Coordinator<'a, E> {
     fn record(&mut self, event: RunEvent) -> Result<()> {
         let entry = Entry {
-            at: self.shop.clock.now(),
+            at: self.workspace.clock.now(),
             event,
         };
         self.journal.append(&entry)?;
@@ -95,11 +96,11 @@ impl<'a, E: Executor> Coordinator<'a, E> {
     }
 
     fn candidate(&self, index: usize) -> &'a Candidate {
-        &self.shop.sweep.candidates[index]
+        &self.workspace.sweep.candidates[index]
     }
 
     fn reload(&mut self, index: usize) -> Result<()> {
-        self.run.states[index] = self.shop.folder.state(&self.candidate(index).id)?;
+        self.run.states[index] = self.workspace.folder.state(&self.candidate(index).id)?;
         Ok(())
     }
 
@@ -114,12 +115,12 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             } else {
                 Goal::Search
             };
-            let job = self.job(index, (0..self.shop.benches.len()).collect(), goal);
+            let job = self.job(index, (0..self.workspace.demands.len()).collect(), goal);
             self.launch(index, job);
             self.taken.insert(index);
         }
-        let mut profiled = !self.shop.sweep.profile;
-        while !self.shop.is_interrupted() && self.abandoned.is_none() {
+        let mut profiled = !self.workspace.sweep.profile;
+        while !self.workspace.is_interrupted() && self.abandoned.is_none() {
             let mut obstacle = self.launch_searches();
             if self.running.is_empty() && obstacle.is_none() && self.abandoned.is_none() {
                 let next = self.revival().or_else(|| self.confirmation());
@@ -146,12 +147,12 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                     self.finished(index)?;
                 }
                 () = tokio::time::sleep(OCCUPIED_POLL), if waiting => {}
-                () = self.shop.clock.reach(deadline), if waiting && idle => {
+                () = self.workspace.clock.reach(deadline), if waiting && idle => {
                     self.out_of_time = true;
                     break;
                 }
                 () = std::future::ready(()), if idle && !waiting => {}
-                () = self.shop.interrupted() => {}
+                () = self.workspace.interrupted() => {}
             }
         }
         Ok(())
@@ -164,12 +165,12 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         // The order depends on what is under way, so it is made anew after each launch.
         while self.executor.has_room(1) && self.abandoned.is_none() {
             let queue = self.planner.queue(&self.run.states, &self.taken);
-            self.shop.tell(Update::Overall(
+            self.workspace.tell(Update::Overall(
                 self.taken.len().saturating_sub(self.running.len()),
                 self.taken.len() + queue.len(),
             ));
             if let Some(cause) =
-                common_failure(&self.shop.sweep.candidates, &self.run.states, &queue)
+                common_failure(&self.workspace.sweep.candidates, &self.run.states, &queue)
             {
                 self.abandoned = Some(Ending::Abandoned(format!(
                     "every candidate would fail alike: {cause}"
@@ -215,24 +216,24 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         let (Some(timetable), states) = (&self.timetable, &self.run.states) else {
             return true;
         };
-        let has_leader = !ranking(&self.shop.sweep.candidates, states, 0).is_empty();
+        let has_leader = !ranking(&self.workspace.sweep.candidates, states, 0).is_empty();
         let until = if has_leader || !self.running.is_empty() {
-            timetable.search_until(&self.shop.sweep, states)
+            timetable.search_until(&self.workspace.sweep, states)
         } else {
             timetable.deadline
         };
-        timetable.is_worth_starting(self.shop.clock.now(), until, states)
+        timetable.is_worth_starting(self.workspace.clock.now(), until, states)
     }
 
     /// A confirmation on the server that is already up saves a start, but is wasted if a later candidate wins.
     fn confirm_within_s(&self, index: usize, queued: usize) -> f64 {
         let states = &self.run.states;
         let is_last = queued == 1
-            && (self.shop.sweep.search.strategy == Strategy::Grid
+            && (self.workspace.sweep.search.strategy == Strategy::Grid
                 || self.planner.is_surrounded(states, index));
         let quiet = self.running.is_empty() && (is_last || self.executor.is_serial());
         match states.iter().find_map(|state| state.startup_s()) {
-            _ if !quiet || self.shop.sweep.confirm_full_node => 0.0,
+            _ if !quiet || self.workspace.sweep.confirm_full_node => 0.0,
             _ if is_last => f64::MAX,
             startup_s => (0.6 * startup_s.unwrap_or(0.0)).max(1e-3),
         }
@@ -255,7 +256,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                 && no_larger(flags::MAX_TOKENS)
         };
         let needed = self
-            .shop
+            .workspace
             .sweep
             .candidates
             .iter()
@@ -268,8 +269,8 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             None
         };
         let search_until = searching
-            .map(|timetable| timetable.search_until(&self.shop.sweep, states))
-            .filter(|until| *until > self.shop.clock.now());
+            .map(|timetable| timetable.search_until(&self.workspace.sweep, states))
+            .filter(|until| *until > self.workspace.clock.now());
         Job {
             candidate: candidate.clone(),
             tasks: workloads
@@ -290,7 +291,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
 
     /// A swept variable such as PATH may well choose between releases.
     fn sweeps_release(&self) -> bool {
-        self.shop
+        self.workspace
             .sweep
             .swept_keys()
             .iter()
@@ -318,7 +319,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
 
     /// Only a sweep of one workload prunes.
     fn revival(&mut self) -> Option<(usize, Job)> {
-        let hopeful = wrongly_pruned(&self.shop.sweep.candidates, &self.run.states, 0);
+        let hopeful = wrongly_pruned(&self.workspace.sweep.candidates, &self.run.states, 0);
         let index = hopeful
             .into_iter()
             .find(|index| !self.revived.contains(index))?;
@@ -333,8 +334,8 @@ impl<'a, E: Executor> Coordinator<'a, E> {
     /// The next leader that has yet to pass its confirmation.
     fn confirmation(&mut self) -> Option<(usize, Job)> {
         let mut unconfirmed: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
-        for workload in 0..self.shop.benches.len() {
-            let leader = ranking(&self.shop.sweep.candidates, &self.run.states, workload)
+        for workload in 0..self.workspace.demands.len() {
+            let leader = ranking(&self.workspace.sweep.candidates, &self.run.states, workload)
                 .first()
                 .copied();
             if let Some(leader) =
@@ -362,7 +363,8 @@ impl<'a, E: Executor> Coordinator<'a, E> {
     }
 
     fn has_time_to_start(&self, index: usize) -> bool {
-        let ready_at = self.shop.clock.now() + self.run.states[index].startup_s().unwrap_or(0.0);
+        let ready_at =
+            self.workspace.clock.now() + self.run.states[index].startup_s().unwrap_or(0.0);
         self.timetable
             .as_ref()
             .is_none_or(|timetable| ready_at + 1.0 < timetable.deadline)
@@ -370,7 +372,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
 
     /// The winner once more, with whichever way of switching the profiler on its release has.
     fn profiling(&mut self, done: &mut bool) -> Option<(usize, Job)> {
-        let index = *ranking(&self.shop.sweep.candidates, &self.run.states, 0).first()?;
+        let index = *ranking(&self.workspace.sweep.candidates, &self.run.states, 0).first()?;
         if std::mem::replace(done, true)
             || self.run.states[index].profiled == Some(true)
             || !self.has_time_to_start(index)
@@ -383,7 +385,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             search_until: None,
             ..self.job(index, vec![0], Goal::Search)
         };
-        let dir = std::path::absolute(self.shop.folder.path.join("profile"))
+        let dir = std::path::absolute(self.workspace.folder.path.join("profile"))
             .ok()?
             .display()
             .to_string();
@@ -413,9 +415,12 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             self.occupied_since = None;
             return Ok(());
         };
-        let (now, patience_s) = (self.shop.clock.now(), self.shop.sweep.wait_for_gpus_s);
+        let (now, patience_s) = (
+            self.workspace.clock.now(),
+            self.workspace.sweep.wait_for_gpus_s,
+        );
         if self.occupied_since.is_none() && self.running.is_empty() {
-            self.shop.tell(Update::Note(&format!(
+            self.workspace.tell(Update::Note(&format!(
                 "waiting up to {}: {reason}",
                 text::duration(patience_s)
             )));
@@ -446,8 +451,9 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                         fault: Fault::new(FaultKind::Refused, &message),
                     },
                 );
-                self.shop.tell(Update::Event(id, &event));
-                CandidateJournal::open(&self.shop.folder, id)?.append(Entry { at: now, event })?;
+                self.workspace.tell(Update::Event(id, &event));
+                CandidateJournal::open(&self.workspace.folder, id)?
+                    .append(Entry { at: now, event })?;
                 self.reload(index)?;
             }
         }
@@ -476,8 +482,8 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             self.run.states[*index].starts == 0 && self.candidate(*index).invalid.is_none()
         });
         for candidate in unstarted.collect::<Vec<_>>() {
-            for workload in 0..self.shop.benches.len() {
-                if self.shop.stop.signal().is_none()
+            for workload in 0..self.workspace.demands.len() {
+                if self.workspace.stop.signal().is_none()
                     && let Some(rate) = self.planner.predict(&self.run.states, candidate, workload)
                 {
                     self.record(RunEvent::Predicted {
@@ -494,7 +500,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             Ending::Complete
         };
         let ending = self
-            .shop
+            .workspace
             .stop
             .signal()
             .map(Ending::Signal)

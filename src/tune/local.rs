@@ -4,8 +4,8 @@ use std::rc::Rc;
 
 use super::executor::{Executor, Launch};
 use super::replicas::Replicas;
-use super::shop::Shop;
 use super::worker::work;
+use super::workspace::Workspace;
 use crate::domain::{Candidate, Job, Server};
 use crate::server::{Claim, LiveServer, Pool, Site};
 use crate::store::Folder;
@@ -51,7 +51,7 @@ impl Fleet for LiveFleet {
 }
 
 pub struct Local<'a, F> {
-    pub shop: &'a Shop,
+    pub workspace: &'a Workspace,
     pub pool: Pool,
     pub fleet: F,
 }
@@ -65,14 +65,14 @@ impl<F: Fleet> Executor for Local<'_, F> {
             Claim::Occupied(reason) => return Launch::Occupied(reason),
             Claim::Impossible(reason) => return Launch::Impossible(reason),
         };
-        while self.shop.sweep.confirm_full_node
+        while self.workspace.sweep.confirm_full_node
             && job.confirms()
             && let Claim::Granted(lease) = self.pool.claim(gpus)
         {
             servers.push(self.fleet.server(&job.candidate, lease, servers.len()));
         }
         Launch::Started(Box::pin(async move {
-            work(self.shop, &job, &mut Replicas(servers)).await
+            work(self.workspace, &job, &mut Replicas(servers)).await
         }))
     }
 

@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use super::coordinator::coordinate;
 use super::local::{Fleet, Local};
 use super::prepare::prepare;
-use super::shop::Shop;
 use super::warm_start::hints;
+use super::workspace::Workspace;
 use crate::config::Sweep;
 use crate::domain::{Candidate, Stop};
 use crate::server::{Lease, Pool};
@@ -54,7 +54,7 @@ pub fn rehearse<H: Hardware>(sweep: Sweep, dir: &Path, hardware: impl Fn(u64) ->
             path: dir.to_owned(),
             durable: false,
         };
-        let shop = Shop::new(
+        let workspace = Workspace::new(
             prepared.sweep.clone(),
             &workloads,
             folder.clone(),
@@ -62,15 +62,15 @@ pub fn rehearse<H: Hardware>(sweep: Sweep, dir: &Path, hardware: impl Fn(u64) ->
             Box::new(|_| ()),
         );
         let mut header = Header::new(prepared.sweep, String::new());
-        header.hints = shop
+        header.hints = workspace
             .sweep
             .warm_start
             .as_ref()
-            .map_or(Ok(Vec::new()), |earlier| hints(&shop.sweep, earlier))?;
-        let began = shop.clock.now();
+            .map_or(Ok(Vec::new()), |earlier| hints(&workspace.sweep, earlier))?;
+        let began = workspace.clock.now();
         let (mut run, mut journal) = Run::create(folder, header, began)?;
         let executor = Local {
-            shop: &shop,
+            workspace: &workspace,
             pool,
             fleet: VirtualFleet {
                 hardware,
@@ -78,7 +78,7 @@ pub fn rehearse<H: Hardware>(sweep: Sweep, dir: &Path, hardware: impl Fn(u64) ->
                 made: Cell::new(0),
             },
         };
-        coordinate(&shop, &executor, &mut run, &mut journal, began).await?;
+        coordinate(&workspace, &executor, &mut run, &mut journal, began).await?;
         Ok(run)
     })
 }

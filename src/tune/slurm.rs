@@ -12,8 +12,8 @@ use tokio::time::Instant;
 
 use super::executor::{Executor, Launch};
 use super::prepare::restore;
-use super::shop::{Shop, Update};
 use super::worker::work;
+use super::workspace::{Update, Workspace};
 use crate::config::Slurm;
 use crate::domain::{Entry, Event, Fault, FaultKind, Job, Stop, mix, text};
 use crate::server::{Lease, Lexicons, LiveServer, Site};
@@ -30,7 +30,7 @@ const JOURNAL_POLL: Duration = Duration::from_millis(250);
 type Queue = HashMap<String, String>;
 
 pub struct Cluster<'a> {
-    shop: &'a Shop,
+    workspace: &'a Workspace,
     settings: &'a Slurm,
     dir: PathBuf,
     /// Begins the name of each of this run's jobs, and of no other's.
@@ -85,8 +85,12 @@ impl<'a> Cluster<'a> {
         read_queue("").await.map(drop)
     }
 
-    pub async fn new(shop: &'a Shop, settings: &'a Slurm, run: &Run) -> Result<Cluster<'a>> {
-        let dir = shop.folder.path.canonicalize()?;
+    pub async fn new(
+        workspace: &'a Workspace,
+        settings: &'a Slurm,
+        run: &Run,
+    ) -> Result<Cluster<'a>> {
+        let dir = workspace.folder.path.canonicalize()?;
         let identity = dir
             .as_os_str()
             .as_encoded_bytes()
@@ -96,13 +100,16 @@ impl<'a> Cluster<'a> {
             });
         let prefix = format!("servetune-{:08x}-", identity as u32);
         let queued: HashSet<String> = read_queue(&prefix).await?.into_keys().collect();
-        let orphans = (0..shop.sweep.candidates.len())
+        let orphans = (0..workspace.sweep.candidates.len())
             .filter(|index| {
-                queued.contains(&format!("{prefix}{}", shop.sweep.candidates[*index].id))
+                queued.contains(&format!(
+                    "{prefix}{}",
+                    workspace.sweep.candidates[*index].id
+                ))
             })
             .collect();
         Ok(Cluster {
-            shop,
+            workspace,
             settings,
             dir,
             prefix,
@@ -160,7 +167,12 @@ impl<'a> Cluster<'a> {
             .map(str::to_owned),
         );
         arguments.push(dir.join("job.sh").display().to_string());
-        let answer = slurm("sbatch", arguments, self.shop.sweep.secrets.variables()).await?;
+        let answer = slurm(
+            "sbatch",
+            arguments,
+            self.workspace.sweep.secrets.variables(),
+        )
+        .await?;
         Ok(answer
             .trim()
             .split(';')
@@ -171,7 +183,10 @@ impl<'a> Cluster<'a> {
 
     /// Shows the job's progress until it has left the queue. Cancels it if the run ends first.
     async fn follow(&self, job: &Job, name: &str, id: &str) -> Result<()> {
-        let (shop, mut journal) = (self.shop, self.shop.folder.tail(&job.candidate.id));
+        let (workspace, mut journal) = (
+            self.workspace,
+            self.workspace.folder.tail(&job.candidate.id),
+        );
         journal.read()?;
         let (mut last_look, mut cancelled_at, mut stopped, mut started) =
             (Instant::now(), None, false, false);
@@ -179,7 +194,7 @@ impl<'a> Cluster<'a> {
             tokio::time::sleep(JOURNAL_POLL).await;
             for entry in journal.read()? {
                 (stopped, started) = (matches!(entry.event, Event::Stopped { .. }), true);
-                shop.tell(Update::Event(&job.candidate.id, &entry.event));
+                workspace.tell(Update::Event(&job.candidate.id, &entry.event));
             }
             // A search that is still in the queue when its time is over would only hold up the confirmation.
             let end = if started {
@@ -188,7 +203,8 @@ impl<'a> Cluster<'a> {
                 job.search_until.or(job.deadline)
             };
             if cancelled_at.is_none()
-                && (shop.is_interrupted() || end.is_some_and(|end| shop.clock.now() > end))
+                && (workspace.is_interrupted()
+                    || end.is_some_and(|end| workspace.clock.now() > end))
             {
                 slurm("scancel", vec![id.to_owned()], Vec::new())
                     .await
@@ -211,19 +227,19 @@ impl<'a> Cluster<'a> {
             last_look = Instant::now();
             if gone || cancelled_at.is_some_and(|at| at.elapsed() > Duration::from_secs(45)) {
                 return journal.read().map(|entries| {
-                    entries
-                        .iter()
-                        .for_each(|entry| shop.tell(Update::Event(&job.candidate.id, &entry.event)))
+                    entries.iter().for_each(|entry| {
+                        workspace.tell(Update::Event(&job.candidate.id, &entry.event))
+                    })
                 });
             }
         }
     }
 
     async fn see_through(&self, job: Job) -> Result<()> {
-        let (shop, id) = (self.shop, &job.candidate.id);
+        let (workspace, id) = (self.workspace, &job.candidate.id);
         let (name, dir) = (
             format!("{}{id}", self.prefix),
-            shop.folder.create_candidate_dir(id)?.canonicalize()?,
+            workspace.folder.create_candidate_dir(id)?.canonicalize()?,
         );
         let mut adopted = self.queued(&name, Instant::now()).await?;
         for submission in 1..=MOST_SUBMISSIONS {
@@ -249,20 +265,20 @@ impl<'a> Cluster<'a> {
                     }
                 }
             };
-            shop.tell(Update::Note(&format!("{id}: {how} Slurm job {slurm_id}")));
+            workspace.tell(Update::Note(&format!("{id}: {how} Slurm job {slurm_id}")));
             self.follow(&job, &name, &slurm_id).await?;
             let late = job
                 .search_until
                 .or(job.deadline)
-                .is_some_and(|end| shop.clock.now() > end);
-            if dir.join(DONE_FILE).exists() || shop.is_interrupted() || late {
+                .is_some_and(|end| workspace.clock.now() > end);
+            if dir.join(DONE_FILE).exists() || workspace.is_interrupted() || late {
                 return Ok(());
             }
         }
         let log = std::fs::read_to_string(dir.join("slurm.log")).unwrap_or_default();
         let last_words = text::redact(
             &text::excerpt(log.lines().last().unwrap_or_default(), 300),
-            &shop.sweep.secrets.values(),
+            &workspace.sweep.secrets.values(),
         );
         self.give_up(
             &job,
@@ -282,9 +298,10 @@ impl<'a> Cluster<'a> {
         } else {
             Event::Failed { fault }
         };
-        self.shop.tell(Update::Event(&job.candidate.id, &event));
-        CandidateJournal::open(&self.shop.folder, &job.candidate.id)?.append(Entry {
-            at: self.shop.clock.now(),
+        self.workspace
+            .tell(Update::Event(&job.candidate.id, &event));
+        CandidateJournal::open(&self.workspace.folder, &job.candidate.id)?.append(Entry {
+            at: self.workspace.clock.now(),
             event,
         })
     }
@@ -345,7 +362,7 @@ pub async fn run_submitted_job(
     )?;
     let lexicons = Lexicons::default();
     let workloads = restore(&sweep, &lexicons).await?;
-    let shop = Shop::new(sweep.clone(), &workloads, folder, stop.clone(), observer);
+    let workspace = Workspace::new(sweep.clone(), &workloads, folder, stop.clone(), observer);
     let site = Rc::new(Site {
         sweep,
         workloads,
@@ -353,12 +370,12 @@ pub async fn run_submitted_job(
         stop,
     });
     work(
-        &shop,
+        &workspace,
         &job,
         &mut LiveServer::new(site, Lease::inherited(), dir.join("server.log")),
     )
     .await?;
-    if shop.is_interrupted() {
+    if workspace.is_interrupted() {
         Ok(())
     } else {
         write_atomically(&dir.join(DONE_FILE), true, |_| Ok(()))

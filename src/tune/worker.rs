@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::shop::{Shop, Update};
+use super::workspace::{Update, Workspace};
 use crate::domain::{
     Entry, Event, Fault, FaultKind, Job, Load, Purpose, Server, ServerInfo, Task, TrialPlan,
     TrialRun, mix, text,
@@ -37,34 +37,34 @@ impl From<anyhow::Error> for Halt {
 }
 
 struct Worker<'a, S> {
-    shop: &'a Shop,
+    workspace: &'a Workspace,
     job: &'a Job,
     server: &'a mut S,
     journal: CandidateJournal,
 }
 
 /// Fails only if the run folder cannot be written. The server is gone when this returns.
-pub async fn work<S: Server>(shop: &Shop, job: &Job, server: &mut S) -> Result<()> {
+pub async fn work<S: Server>(workspace: &Workspace, job: &Job, server: &mut S) -> Result<()> {
     let mut worker = Worker {
-        shop,
+        workspace,
         job,
         server,
-        journal: CandidateJournal::open(&shop.folder, &job.candidate.id)?,
+        journal: CandidateJournal::open(&workspace.folder, &job.candidate.id)?,
     };
     // A job that a scheduler runs again may find that its candidate has failed in the meantime.
     let mut again = worker.journal.state.failure.is_none();
-    while again && !shop.is_interrupted() {
+    while again && !workspace.is_interrupted() {
         let outcome = tokio::select! {
             biased;
-            () = shop.interrupted() => Ok(()),
-            () = shop.clock.reach(job.deadline) => Ok(()),
+            () = workspace.interrupted() => Ok(()),
+            () = workspace.clock.reach(job.deadline) => Ok(()),
             outcome = worker.serve() => outcome,
         };
         let gpu_use = worker.server.stop().await;
         again = match outcome {
             Err(Halt::Store(error)) => return Err(error),
             // Whoever signalled us may have signalled the server too, and then its end is no fault.
-            Err(Halt::Fault(fault)) if !shop.is_interrupted() => worker.recover(fault)?,
+            Err(Halt::Fault(fault)) if !workspace.is_interrupted() => worker.recover(fault)?,
             _ => false,
         };
         worker.pass_on_warnings()?;
@@ -76,10 +76,10 @@ pub async fn work<S: Server>(shop: &Shop, job: &Job, server: &mut S) -> Result<(
 impl<S: Server> Worker<'_, S> {
     fn record(&mut self, event: Event) -> Result<()> {
         self.journal.append(Entry {
-            at: self.shop.clock.now(),
+            at: self.workspace.clock.now(),
             event: event.clone(),
         })?;
-        self.shop
+        self.workspace
             .tell(Update::Event(&self.job.candidate.id, &event));
         Ok(())
     }
@@ -157,7 +157,7 @@ impl<S: Server> Worker<'_, S> {
     }
 
     async fn serve(&mut self) -> Result<(), Halt> {
-        let (job, clock) = (self.job, self.shop.clock);
+        let (job, clock) = (self.job, self.workspace.clock);
         let (memory_utilization, began) = (self.memory_utilization(), clock.now());
         self.record(Event::Starting { memory_utilization })?;
         let candidate = job.candidate.with_memory(memory_utilization);
@@ -219,7 +219,10 @@ impl<S: Server> Worker<'_, S> {
         info: &ServerInfo,
         startup_s: f64,
     ) -> Result<(), Fault> {
-        let (began, largest) = (self.shop.clock.now(), info.max_seqs.unwrap_or(4).min(32));
+        let (began, largest) = (
+            self.workspace.clock.now(),
+            info.max_seqs.unwrap_or(4).min(32),
+        );
         let (mut users, mut previous_s) = (largest.min(2), f64::INFINITY);
         for round in 0..12 {
             let plan = TrialPlan::counted(
@@ -230,8 +233,10 @@ impl<S: Server> Worker<'_, S> {
                 2 * users as usize,
             );
             let round_s = self.server.run(&plan, &mut |_| false).await?.elapsed_s;
-            let (spent_s, speeding_up) =
-                (self.shop.clock.now() - began, round_s < 0.85 * previous_s);
+            let (spent_s, speeding_up) = (
+                self.workspace.clock.now() - began,
+                round_s < 0.85 * previous_s,
+            );
             if (users == largest && !speeding_up)
                 || spent_s + 2.0 * round_s > (0.04 * startup_s).max(0.5)
             {
@@ -261,7 +266,7 @@ impl<S: Server> Worker<'_, S> {
     }
 
     async fn search(&mut self, task: &Task, info: &ServerInfo, startup_s: f64) -> Result<(), Halt> {
-        let (shop, job, workload) = (self.shop, self.job, task.workload);
+        let (workspace, job, workload) = (self.workspace, self.job, task.workload);
         if self.journal.state.confirmed(workload).is_some()
             && self
                 .journal
@@ -271,16 +276,19 @@ impl<S: Server> Worker<'_, S> {
         {
             return Ok(());
         }
-        let (settings, bench) = (shop.sweep.search.clone(), shop.benches[workload].clone());
+        let (settings, demand) = (
+            workspace.sweep.search.clone(),
+            workspace.demands[workload].clone(),
+        );
         let context = Context {
             settings,
-            bench,
+            demand,
             task: task.clone(),
             limits: info.limits(),
             startup_s,
             time_left_s: f64::MAX,
         };
-        let runs = shop
+        let runs = workspace
             .folder
             .load_runs(&job.candidate.id, &self.journal.state, workload)?;
         let mut search =
@@ -288,12 +296,12 @@ impl<S: Server> Worker<'_, S> {
         if let Some(plan) = search.stress_plan()
             && job.candidate.finds_memory()
         {
-            shop.tell(Update::TrialBegan(&job.candidate.id, &plan));
+            workspace.tell(Update::TrialBegan(&job.candidate.id, &plan));
             self.server.run(&plan, &mut |_| false).await?;
         }
         loop {
             let left =
-                |until: Option<f64>| until.map_or(f64::MAX, |until| until - shop.clock.now());
+                |until: Option<f64>| until.map_or(f64::MAX, |until| until - workspace.clock.now());
             let (search_left_s, confirm_left_s) =
                 (left(job.search_until.or(job.deadline)), left(job.deadline));
             // Fitting the twin takes long enough to hold up the other slots.
@@ -315,18 +323,19 @@ impl<S: Server> Worker<'_, S> {
     }
 
     async fn trial(&mut self, plan: TrialPlan) -> Result<TrialRun, Halt> {
-        let (shop, id) = (self.shop, &self.job.candidate.id);
-        let slo = &shop.benches[plan.workload].slo;
+        let (workspace, id) = (self.workspace, &self.job.candidate.id);
+        let slo = &workspace.demands[plan.workload].slo;
         self.server.reset().await?;
-        shop.tell(Update::TrialBegan(id, &plan));
+        workspace.tell(Update::TrialBegan(id, &plan));
         let mut stopper = Stopper::new(plan, slo);
         let mut watch = |measurement: &crate::domain::Measurement| {
-            shop.tell(Update::Completed(id, measurement.completed));
+            workspace.tell(Update::Completed(id, measurement.completed));
             stopper.should_stop(measurement)
         };
         let measurement = self.server.run(&plan, &mut watch).await?;
         let trial = summarize(self.journal.state.trials.len() + 1, plan, &measurement, slo);
-        shop.folder
+        workspace
+            .folder
             .save_measurement(id, trial.number, &measurement)?;
         self.record(Event::Trial {
             trial: Box::new(trial.clone()),

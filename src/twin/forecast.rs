@@ -134,7 +134,7 @@ impl<'a> Forecast<'a> {
             .collect()
     }
 
-    fn strain(&self, requests: &[Request], timings: &[Timing], gaps: &Histogram) -> f64 {
+    fn budget_share(&self, requests: &[Request], timings: &[Timing], gaps: &Histogram) -> f64 {
         let ratios =
             self.slo.limits.iter().filter_map(|limit| {
                 Some(statistic(limit, requests, timings, gaps)? / limit.max_s())
@@ -191,7 +191,7 @@ impl<'a> Forecast<'a> {
             .map_or((0.8 * ceiling, 0.2), |rate| (rate, 0.025));
         crossing(start, first_step, ceiling, |rate| {
             let replay = self.run(fit, rate, precision);
-            self.strain(&self.requests, &replay.timings, &replay.gaps)
+            self.budget_share(&self.requests, &replay.timings, &replay.gaps)
         })
     }
 
@@ -208,10 +208,12 @@ impl<'a> Forecast<'a> {
                 .requests
                 .chunks(requests.max(1))
                 .zip(replay.timings.chunks(requests.max(1)));
-            let mut strains: Vec<f32> = stretches
-                .map(|(requests, timings)| self.strain(requests, timings, &replay.gaps) as f32)
+            let mut budget_shares: Vec<f32> = stretches
+                .map(|(requests, timings)| {
+                    self.budget_share(requests, timings, &replay.gaps) as f32
+                })
                 .collect();
-            quantile(&mut strains, 0.9).unwrap_or(0.0)
+            quantile(&mut budget_shares, 0.9).unwrap_or(0.0)
         })
     }
 
@@ -284,9 +286,9 @@ fn statistic(
     }
 }
 
-/// The rate up to `ceiling` at which a rising `strain` crosses 1, or 0 if it is above 1 at a thousandth of that.
-fn crossing(start: f64, first_step: f64, ceiling: f64, strain: impl Fn(f64) -> f64) -> f64 {
-    let at = |rate: f64| (rate, strain(rate).ln());
+/// The rate up to `ceiling` at which a rising `budget_share` crosses 1, or 0 if it is above 1 at a thousandth of that.
+fn crossing(start: f64, first_step: f64, ceiling: f64, budget_share: impl Fn(f64) -> f64) -> f64 {
+    let at = |rate: f64| (rate, budget_share(rate).ln());
     let mut point = at(start.min(ceiling));
     let mut step = first_step;
     let (mut under, mut over) = loop {

@@ -5,7 +5,7 @@ use servetune::domain::{
     TrialPlan, TrialRun, Verdict,
 };
 use servetune::report::Summary;
-use servetune::search::{Bench, CandidateSearch, Context, Settings, Step, ranking};
+use servetune::search::{CandidateSearch, Context, Demand, Settings, Step, ranking};
 use servetune::stats::summarize;
 use servetune::store::Run;
 
@@ -145,13 +145,13 @@ fn contradicting_trials_are_measured_again_and_widen_the_interval() {
         0.1,
         &slo,
     );
-    let bench = Bench {
+    let demand = Demand {
         slo: slo.clone(),
         traffic: SMALL.workload().long_run().into(),
     };
     let context = Context {
         settings: Settings::default(),
-        bench,
+        demand,
         task: Task::default(),
         limits: None,
         startup_s: 60.0,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::config::Sweep;
 use crate::domain::{Clock, Event, Stop, TrialPlan};
-use crate::search::Bench;
+use crate::search::Demand;
 use crate::store::Folder;
 use crate::workload::Workload;
 
@@ -19,9 +19,9 @@ pub enum Update<'a> {
     Note(&'a str),
 }
 
-pub struct Shop {
+pub struct Workspace {
     pub sweep: Sweep,
-    pub benches: Vec<Bench>,
+    pub demands: Vec<Demand>,
     pub folder: Folder,
     pub clock: Clock,
     /// The user's signals.
@@ -31,24 +31,24 @@ pub struct Shop {
     pub observer: Box<dyn Fn(Update)>,
 }
 
-impl Shop {
+impl Workspace {
     pub fn new(
         sweep: Sweep,
         workloads: &[Workload],
         folder: Folder,
         stop: Stop,
         observer: Box<dyn Fn(Update)>,
-    ) -> Shop {
-        let benches = sweep
+    ) -> Workspace {
+        let demands = sweep
             .workloads
             .iter()
             .zip(workloads)
-            .map(|(named, workload)| Bench {
+            .map(|(named, workload)| Demand {
                 slo: named.slo.clone(),
                 traffic: Arc::new(workload.long_run()),
             });
-        Shop {
-            benches: benches.collect(),
+        Workspace {
+            demands: demands.collect(),
             sweep,
             folder,
             clock: Clock::default(),
