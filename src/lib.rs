@@ -28,4 +28,6 @@ pub mod tune;
 #[doc(hidden)]
 pub mod twin;
 #[doc(hidden)]
+pub mod vllm;
+#[doc(hidden)]
 pub mod workload;

@@ -4,9 +4,10 @@
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
-use servetune::domain::{Candidate, EngineLimits, Fault, flags};
+use servetune::domain::{Candidate, EngineLimits, Fault};
 use servetune::sim::Hardware;
 use servetune::twin::scheduler::Batch;
+use servetune::vllm::flags;
 
 /// Times are milliseconds.
 #[derive(Clone, Copy, Debug)]

@@ -9,7 +9,8 @@ use serde_json::{Map, Value};
 use super::node::{Node, read_text};
 use super::units;
 use super::yaml_text::{self as yaml, section};
-use crate::domain::{flags, text};
+use crate::domain::text;
+use crate::vllm::flags;
 
 /// The script's value for "no budget".
 const NO_BUDGET_MS: f64 = 1e11;

@@ -10,9 +10,11 @@ use serde_json::Value;
 
 use super::flag_values::{overlay, read_flags, setting};
 use super::node::{Kind, Node, canonical_key};
-use super::read_server::{RESERVED_FLAGS, SECRET_FLAGS, locate_model, variable};
+use super::read_server::{locate_model, variable};
 use super::secrets::is_secret_name;
-use crate::domain::{Candidate, Flags, flags, mix};
+use crate::domain::{Candidate, Flags, mix};
+use crate::vllm::flags;
+use crate::vllm::refusal;
 
 const MOST_CANDIDATES: usize = 10_000;
 const LONGEST_ID: usize = 90;
@@ -139,13 +141,13 @@ fn swept_setting(typed: &str, node: &Node) -> Result<(String, Value)> {
         }
         None => setting(typed, node)?,
     };
-    if SECRET_FLAGS.iter().any(|(flag, _)| *flag == key)
+    if flags::SECRET.iter().any(|(flag, _)| *flag == key)
         || key.strip_prefix("env.").is_some_and(is_secret_name)
     {
         return Err(node.error(
             "a secret cannot be swept, because swept values are written to the results; move it under `server`",
         ));
-    } else if RESERVED_FLAGS.contains(&key.as_str()) || key == "config" {
+    } else if flags::RESERVED.contains(&key.as_str()) || key == "config" {
         return Err(node.error("servetune sets this itself, so it cannot be swept"));
     }
     Ok((key, value))
@@ -191,8 +193,8 @@ fn read_baseline(
         Err(_) => read_flags(node)?
             .into_iter()
             .filter(|(name, _)| {
-                !RESERVED_FLAGS.contains(&name.as_str())
-                    && SECRET_FLAGS.iter().all(|(flag, _)| flag != name)
+                !flags::RESERVED.contains(&name.as_str())
+                    && flags::SECRET.iter().all(|(flag, _)| flag != name)
             })
             .collect(),
     };
@@ -249,7 +251,7 @@ fn id(point: &Point) -> String {
         "label" | "model" => String::new(),
         flags::MAX_SEQS => "seqs-".to_owned(),
         flags::MAX_TOKENS => "tokens-".to_owned(),
-        "tensor-parallel-size" => "tp-".to_owned(),
+        flags::TENSOR_PARALLEL => "tp-".to_owned(),
         other => format!("{}-", other.trim_start_matches("env.")),
     };
     let mut keys: Vec<&String> = point.keys().collect();
@@ -278,36 +280,5 @@ fn id(point: &Point) -> String {
         )
         .trim_start_matches('-')
         .to_owned(),
-    }
-}
-
-/// Why vLLM would refuse to start with these flags.
-pub fn refusal(candidate: &Candidate) -> Option<String> {
-    let (seqs, tokens, context) = (
-        candidate.number(flags::MAX_SEQS),
-        candidate.number(flags::MAX_TOKENS),
-        candidate.number(flags::MAX_LEN),
-    );
-    let less = |a: Option<u64>, b: Option<u64>| a.zip(b).filter(|(a, b)| a < b);
-    if let Some((tokens, seqs)) = less(tokens, seqs) {
-        Some(format!(
-            "max-num-batched-tokens {tokens} is less than max-num-seqs {seqs}"
-        ))
-    } else if let Some((tokens, context)) = less(tokens, context)
-        && !candidate.chunks_prefill()
-    {
-        Some(format!(
-            "without chunked prefill, max-num-batched-tokens {tokens} must be at least max-model-len {context}"
-        ))
-    } else if let Some((context, threshold)) =
-        less(context, candidate.number("long-prefill-token-threshold"))
-    {
-        Some(format!(
-            "long-prefill-token-threshold {threshold} exceeds max-model-len {context}"
-        ))
-    } else {
-        less(seqs, candidate.number("max-num-active-seqs")).map(|(seqs, active)| {
-            format!("max-num-active-seqs {active} exceeds max-num-seqs {seqs}")
-        })
     }
 }

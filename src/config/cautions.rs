@@ -5,7 +5,9 @@ use std::collections::HashMap;
 use anyhow::{Result, bail};
 
 use super::sweep::Sweep;
-use crate::domain::{Candidate, Metric, flags};
+use crate::domain::{Candidate, Metric};
+use crate::vllm::flags;
+use crate::vllm::refusal_for_model;
 use crate::workload::Workload;
 use crate::workload::model_files::ModelConfig;
 
@@ -34,7 +36,7 @@ pub fn check_against_models(
         );
     }
     let any = |test: &dyn Fn(&Candidate) -> bool| valid.iter().any(|candidate| test(candidate));
-    let uncached = |candidate: &Candidate| candidate.switch("enable-prefix-caching") == Some(false);
+    let uncached = |candidate: &Candidate| !candidate.caches_prefixes();
     let asks_hits = workloads
         .iter()
         .any(|workload| !workload.primers().is_empty());
@@ -44,23 +46,13 @@ pub fn check_against_models(
         );
     }
 
-    let speculates = any(&|candidate| {
-        candidate
-            .flags
-            .keys()
-            .any(|flag| flag.starts_with("speculative-config"))
-    });
+    let speculates = any(&Candidate::speculates);
     let routes = any(&|candidate| {
         configs
             .get(&candidate.model)
             .is_some_and(|config| config.mixture_of_experts)
     });
-    let dummy = any(&|candidate| {
-        candidate
-            .flags
-            .get("load-format")
-            .is_some_and(|format| format == "dummy")
-    });
+    let dummy = any(&Candidate::has_dummy_weights);
     let random = workloads.iter().any(|workload| !workload.has_text());
     let artificial = if dummy {
         "dummy weights"
@@ -84,7 +76,7 @@ pub fn check_against_models(
         ),
         (routes && (dummy || random), format!("a mixture of experts routes unrealistically with {artificial}; {cure}")),
         (
-            any(&|candidate| candidate.number("stream-interval") > Some(1))
+            any(&Candidate::groups_tokens)
                 && sweep.workloads.iter().any(|workload| workload.slo.bounds(Metric::Itl)),
             "with stream-interval, ITL is the gap between groups of tokens; budget TPOT instead".to_owned(),
         ),
@@ -111,43 +103,11 @@ fn refusal(
     workloads: &[&Workload],
     config: Option<&ModelConfig>,
 ) -> Option<String> {
-    let context = candidate.context(config);
-    let split = candidate
-        .number("tensor-parallel-size")
-        .zip(config.and_then(|config| config.attention_heads));
-    let unchunked = candidate.number(flags::MAX_TOKENS).zip(context);
-    if let Some((parts, heads)) = split.filter(|(parts, heads)| heads % parts != 0) {
-        Some(format!(
-            "the model's {heads} attention heads cannot be divided by tensor-parallel-size {parts}"
-        ))
-    } else if let Some((tokens, context)) = unchunked
-        && !candidate.chunks_prefill()
-        && tokens < u64::from(context)
-    {
-        Some(format!(
-            "without chunked prefill, max-num-batched-tokens {tokens} must be at least the context of {context}"
-        ))
-    } else {
+    let context = candidate.context(config.and_then(|config| config.context));
+    let heads = config.and_then(|config| config.attention_heads);
+    refusal_for_model(candidate, heads, context).or_else(|| {
         workloads
             .iter()
             .find_map(|workload| workload.misfit(context?))
-    }
-}
-
-impl Candidate {
-    /// Its context length, if that can be known before it starts.
-    pub fn context(&self, config: Option<&ModelConfig>) -> Option<u32> {
-        let overridden = self
-            .flags
-            .keys()
-            .any(|flag| flag.starts_with("hf-overrides") || flag == "rope-scaling");
-        let given = self
-            .number(flags::MAX_LEN)
-            .map(|length| length.min(u32::MAX.into()) as u32);
-        if overridden {
-            given
-        } else {
-            given.or(config.and_then(|config| config.context))
-        }
-    }
+    })
 }

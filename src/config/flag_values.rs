@@ -5,25 +5,9 @@ use serde_json::Value;
 
 use super::node::{Kind, Node};
 use super::units;
-use crate::domain::{Flags, flags};
-
-/// Flags for which vLLM reads `8k` and `8K`.
-const SIZES: [&str; 4] = [
-    flags::MAX_TOKENS,
-    flags::MAX_LEN,
-    "kv-cache-memory-bytes",
-    "max-num-scheduled-tokens",
-];
-/// In other flags, `off` or `no` may be an ordinary value.
-const SWITCH_PREFIXES: [&str; 8] = [
-    "enable-", "disable-", "enforce-", "trust-", "skip-", "async-", "use-", "no-",
-];
-
-/// The setting that a flag controls: `no-X` and `X` are one.
-pub fn setting_name(typed: &str) -> String {
-    let name = flags::canonical_name(typed);
-    name.strip_prefix("no-").map_or(name.clone(), str::to_owned)
-}
+use crate::domain::Flags;
+use crate::vllm::flags;
+use crate::vllm::flags::setting_name;
 
 /// One flag as its setting's name and value.
 pub fn setting(typed: &str, node: &Node) -> Result<(String, Value)> {
@@ -56,7 +40,7 @@ fn value(name: &str, node: &Node) -> Result<Value> {
     match &node.kind {
         _ if node.is_null() => Ok(Value::Null),
         _ if name == flags::MAX_LEN && ["-1", "auto"].contains(&text) => Ok("auto".into()),
-        _ if SIZES.contains(&name) => whole(
+        _ if flags::SIZES.contains(&name) => whole(
             "a whole number above zero, such as 8192, 8K or 8k",
             units::count,
         ),
@@ -85,7 +69,7 @@ fn value(name: &str, node: &Node) -> Result<Value> {
                 ))
             }),
         Kind::Scalar(Value::String(_)) => {
-            let is_switch = SWITCH_PREFIXES
+            let is_switch = flags::SWITCH_PREFIXES
                 .iter()
                 .any(|prefix| name.starts_with(prefix))
                 || ["true", "false"].contains(&text.to_lowercase().as_str());

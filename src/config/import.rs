@@ -7,11 +7,11 @@ use serde_json::{Map, Value};
 
 use super::auto_tune::{RESULT_KEYS, Variables, batch_entries, is_variable, variable_name};
 use super::node::{Node, read_text};
-use super::read_server::SECRET_FLAGS;
+
 use super::secrets::is_secret_name;
 use super::shell_variables;
 use super::yaml_text::{self as yaml, item, section};
-use crate::domain::flags;
+use crate::vllm::flags;
 
 /// Names that are both a variable of the script and a flag of vLLM.
 const AMBIGUOUS: [&str; 4] = [
@@ -151,8 +151,11 @@ fn from_serve_params<'a>(
         let named = fields
             .iter()
             .map(|(key, value)| (flags::canonical_name(key), value));
-        let public =
-            named.filter(|(name, _)| SECRET_FLAGS.iter().all(|(secret, _)| secret != name));
+        let public = named.filter(|(name, _)| {
+            crate::vllm::flags::SECRET
+                .iter()
+                .all(|(secret, _)| secret != name)
+        });
         item(
             &label
                 .into_iter()

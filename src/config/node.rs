@@ -220,7 +220,7 @@ impl Node {
 
     pub fn text(&self) -> Result<String> {
         match &self.kind {
-            Kind::Scalar(value) if !value.is_null() => Ok(crate::domain::flags::word(value)),
+            Kind::Scalar(value) if !value.is_null() => Ok(crate::vllm::flags::word(value)),
             _ => Err(self.expected("a single value")),
         }
     }
@@ -252,7 +252,7 @@ impl Node {
                     .collect();
                 let numeric = |word: &&str| {
                     word.trim_end_matches('%').parse::<f64>().is_ok()
-                        || crate::domain::flags::size(word).is_some()
+                        || crate::vllm::flags::size(word).is_some()
                 };
                 if words.len() < 2 || !words.iter().all(numeric) {
                     return Ok(vec![self.clone()]);
@@ -365,7 +365,7 @@ impl Node {
         let same = |a: &str, b: &str| match parent {
             "env" | "extra-body" => a == b,
             "args" | "sweep" | "baseline" => {
-                super::flag_values::setting_name(a) == super::flag_values::setting_name(b)
+                crate::vllm::flags::setting_name(a) == crate::vllm::flags::setting_name(b)
             }
             _ => canonical_key(a) == canonical_key(b),
         };

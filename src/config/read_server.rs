@@ -12,19 +12,9 @@ use super::secrets::{
     Secrets, assigned_secret, credential_in, holds_password, is_secret_name, references,
 };
 use super::sweep::{Endpoint, Slurm, Target};
-use crate::domain::{Flags, flags};
-
-/// Each server gets a free port on loopback, whatever a production file says.
-pub const RESERVED_FLAGS: [&str; 6] = [
-    "host",
-    "port",
-    "uds",
-    "ssl-keyfile",
-    "ssl-certfile",
-    "ssl-ca-certs",
-];
-/// These go to the server as variables, because a command line is public.
-pub const SECRET_FLAGS: [(&str, &str); 2] = [("api-key", "VLLM_API_KEY"), ("hf-token", "HF_TOKEN")];
+use crate::domain::Flags;
+use crate::vllm::flags;
+use crate::vllm::variables;
 
 /// A path as the sweep file means it.
 pub fn locate(path: &str, dir: &Path) -> PathBuf {
@@ -52,7 +42,7 @@ pub fn variable(name: &str, node: &Node) -> Result<String> {
     }
     match &node.kind {
         // vLLM reads its switches with int().
-        Kind::Scalar(serde_json::Value::Bool(on)) if name.starts_with("VLLM_") => {
+        Kind::Scalar(serde_json::Value::Bool(on)) if variables::is_own(name) => {
             Ok(u8::from(*on).to_string())
         }
         _ => node.text().and_then(|text| {
@@ -99,7 +89,7 @@ pub fn target(server: &Section, dir: &Path, secrets: &mut Secrets) -> Result<Tar
     }
     let command = |node: &Node| {
         let mut words = node.words()?;
-        if let Some((flag, _)) = SECRET_FLAGS.iter().find(|(flag, _)| {
+        if let Some((flag, _)) = flags::SECRET.iter().find(|(flag, _)| {
             words
                 .iter()
                 .any(|word| word.replace('_', "-").starts_with(&format!("--{flag}")))
@@ -218,7 +208,7 @@ pub fn base_flags(
         overlay(&mut merged, &read_flags(&file)?);
     }
     overlay(&mut merged, &args);
-    for flag in RESERVED_FLAGS
+    for flag in flags::RESERVED
         .into_iter()
         .filter(|flag| merged.shift_remove(*flag).is_some())
     {
@@ -226,7 +216,7 @@ pub fn base_flags(
             "`{flag}` is ignored: each server gets a free port on 127.0.0.1, without TLS"
         ));
     }
-    for (flag, variable) in SECRET_FLAGS {
+    for (flag, variable) in flags::SECRET {
         match merged.shift_remove(flag) {
             None | Some(serde_json::Value::Bool(_)) => {}
             Some(value) => keep_secret(

@@ -6,7 +6,7 @@ use anyhow::Result;
 use jiff::SignedDuration;
 
 use super::node::Node;
-use crate::domain::flags;
+use crate::vllm::flags;
 
 /// Ten years: beyond any real use, and far from any overflow.
 const LONGEST_S: f64 = 3.2e8;

@@ -4,7 +4,7 @@ mod candidate;
 mod event;
 mod finding;
 mod fit;
-pub mod flags;
+
 mod histogram;
 mod job;
 mod record;
@@ -16,16 +16,16 @@ pub mod text;
 mod traffic;
 mod trial;
 
-pub use candidate::Candidate;
+pub use candidate::{Candidate, Flags};
 pub use event::{Ending, Entry, Event, GpuUse};
 pub use finding::{Basis, Bottleneck, Estimate, Finding, Status};
 pub use fit::{EngineLimits, Fit, Stalls, StepCost};
-pub use flags::Flags;
+
 pub use histogram::Histogram;
 pub use job::{Goal, Job, Loads, Task};
 pub use record::{Outcome, Record};
 pub use seam::{
-    Clock, Fault, FaultKind, Measurement, Server, ServerCounts, ServerInfo, Silence, Watch,
+    Cause, Clock, Fault, FaultKind, Measurement, Server, ServerCounts, ServerInfo, Silence, Watch,
 };
 pub use slo::{Limit, Metric, Slo, Statistic};
 pub use state::{CandidateState, WorkloadState};

@@ -191,10 +191,29 @@ pub enum FaultKind {
     Changed,
 }
 
+/// What is to blame for a fault, where that is known.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    #[default]
+    Unknown,
+    /// The server's program cannot be run.
+    Program,
+    /// The model is missing or gated, or does not allow the context.
+    Model,
+    /// These flags do not exist.
+    UnknownFlags(Vec<String>),
+    /// These flags do not take their values.
+    FlagValues(Vec<String>),
+    NotReady,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[error("{message}")]
 pub struct Fault {
     pub kind: FaultKind,
+    #[serde(default)]
+    pub cause: Cause,
     pub message: String,
     /// The lines of the server's log around the cause.
     pub log_excerpt: Option<String>,
@@ -204,8 +223,13 @@ impl Fault {
     pub fn new(kind: FaultKind, message: impl Into<String>) -> Fault {
         Fault {
             kind,
+            cause: Cause::Unknown,
             message: message.into(),
             log_excerpt: None,
         }
+    }
+
+    pub fn because(self, cause: Cause) -> Fault {
+        Fault { cause, ..self }
     }
 }

@@ -2,7 +2,8 @@
 
 use super::row::Row;
 use super::summary::Summary;
-use crate::domain::{Load, Purpose, Status, Trial, flags, text};
+use crate::domain::{Load, Purpose, Status, Trial, text};
+use crate::vllm::flags;
 
 /// The trial that a line's figures come from, and the rate that stands for it. The winner's is its confirmation.
 fn stated<'a>(row: &Row<'a>) -> Option<(String, &'a Trial)> {

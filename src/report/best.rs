@@ -6,16 +6,13 @@ use serde_json::Value;
 use super::row::Row;
 use super::summary::Summary;
 use crate::config::{Sweep, Target, slug};
-use crate::domain::{Flags, flags, text};
+use crate::domain::{Flags, text};
+use crate::vllm::flags;
 
 /// Without what served only the measurement.
 fn deployed_flags(row: &Row) -> Flags {
-    let mut flags = row.resolved().flags;
-    flags.retain(|name, value| {
-        !(name.starts_with("sim-")
-            || name.starts_with("profiler-config")
-            || (name == "load-format" && value == "dummy"))
-    });
+    let mut flags = row.resolved().for_deployment().flags;
+    flags.retain(|name, _| !name.starts_with("sim-"));
     flags
 }
 

@@ -5,15 +5,7 @@ use indexmap::IndexMap;
 use super::ranking::Ranking;
 use super::summary::Summary;
 use crate::domain::{Ending, Status, text};
-
-/// Swept keys that change what the model answers.
-const CHANGES_ANSWERS: [&str; 5] = [
-    "model",
-    "quantization",
-    "kv-cache-dtype",
-    "dtype",
-    "revision",
-];
+use crate::vllm::flags;
 
 pub fn warnings(summary: &Summary) -> Vec<String> {
     let run = summary.run;
@@ -79,7 +71,7 @@ fn about_ranking(ranking: &Ranking) -> Vec<String> {
                 .iter()
                 .any(|row| row.candidate.swept_value(key) != own)
     };
-    let changed: Vec<&str> = CHANGES_ANSWERS.into_iter().filter(differs).collect();
+    let changed: Vec<&str> = flags::CHANGES_ANSWERS.into_iter().filter(differs).collect();
     if !changed.is_empty() {
         warnings.push(format!(
             "the winner's {} may change the model's answers, and accuracy was not measured",

@@ -9,8 +9,9 @@ use super::ranking::{Change, Ranking};
 use super::row::Row;
 use super::summary::Summary;
 use crate::config::{NamedWorkload, Sweep};
-use crate::domain::{Basis, Candidate, Status, flags, text};
+use crate::domain::{Basis, Candidate, Status, text};
 use crate::stats::Z90;
+use crate::vllm::flags;
 use crate::workload::Length;
 
 #[derive(Serialize)]

@@ -6,7 +6,8 @@ use serde_json::Value;
 use super::ranking::Ranking;
 use super::row::Row;
 use crate::config::Sweep;
-use crate::domain::{Basis, Status, flags, text};
+use crate::domain::{Basis, Status, text};
+use crate::vllm::flags;
 
 /// More values than this along one side could not be labelled.
 const MOST_VALUES: usize = 24;

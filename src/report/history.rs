@@ -12,8 +12,9 @@ use super::prose::plain_table;
 use super::row::{Cells, Row, number};
 use super::summary::{Summary, date};
 use super::tables::csv;
-use crate::domain::{Ending, flags, text};
+use crate::domain::{Ending, text};
 use crate::store::{Folder, Run, write_atomically};
+use crate::vllm::flags;
 
 pub struct History {
     /// One for each run and workload, oldest first.

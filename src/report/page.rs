@@ -11,8 +11,9 @@ use super::prose::{figure, interval, rank};
 use super::ranking::Ranking;
 use super::row::{Row, swept_cells};
 use super::summary::{Summary, date};
-use crate::domain::{Purpose, Status, flags, text};
+use crate::domain::{Purpose, Status, text};
 use crate::store::Run;
+use crate::vllm::flags;
 
 fn table_row(row: &Row, keys: &[&str], place: usize) -> Value {
     let number = |value: Option<f64>| json!({"text": figure(value), "order": value});

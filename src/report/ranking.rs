@@ -5,10 +5,11 @@ use serde::Serialize;
 use super::row::Row;
 use super::sizing::Sizing;
 use crate::config::NamedWorkload;
-use crate::domain::{Basis, Bottleneck, Status, flags, text};
+use crate::domain::{Basis, Bottleneck, Status, text};
 use crate::search::{edges, ranking, tied};
 use crate::stats::Z90;
 use crate::store::Run;
+use crate::vllm::flags;
 
 pub struct Ranking<'a> {
     pub index: usize,

@@ -123,7 +123,7 @@ impl<'a> Row<'a> {
             self.candidate
                 .swept
                 .values()
-                .map(crate::domain::flags::word)
+                .map(crate::vllm::flags::word)
                 .collect::<Vec<_>>()
                 .join(" · ")
         };

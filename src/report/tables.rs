@@ -6,8 +6,9 @@ use serde_json::Value;
 use super::row::{Cells, number, swept_cells};
 use super::summary::Summary;
 use crate::config::Sweep;
-use crate::domain::{Limit, Load, Metric, Trial, flags};
+use crate::domain::{Limit, Load, Metric, Trial};
 use crate::store::Run;
+use crate::vllm::flags;
 
 /// The same for every run with the same budget, whatever was measured.
 pub fn metric_names(sweep: &Sweep) -> Vec<String> {

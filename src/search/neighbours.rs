@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use crate::domain::{Candidate, flags};
+use crate::domain::Candidate;
+use crate::vllm::flags;
 
 /// The swept keys that change the server, in the order of the sweep.
 pub fn keys(candidates: &[Candidate]) -> Vec<&str> {
@@ -85,8 +86,7 @@ pub fn is_all_graphed(candidate: &Candidate) -> bool {
     let limits = candidate
         .number(flags::MAX_SEQS)
         .zip(candidate.number(flags::MAX_TOKENS));
-    candidate.switch("enforce-eager") != Some(true)
-        && limits.is_some_and(|(seqs, tokens)| tokens <= (2 * seqs).min(512))
+    !candidate.is_eager() && limits.is_some_and(|(seqs, tokens)| tokens <= (2 * seqs).min(512))
 }
 
 /// How unlike two candidates are. Any difference that the twin cannot model outweighs all that it can.

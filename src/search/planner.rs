@@ -8,9 +8,10 @@ use super::context::{Demand, Strategy};
 use super::neighbours::{self, distance, is_unknown};
 use super::rank::ranking;
 use crate::domain::{
-    Basis, Candidate, CandidateState, EngineLimits, Finding, Fit, Goal, Stalls, Task, flags,
+    Basis, Candidate, CandidateState, EngineLimits, Finding, Fit, Goal, Stalls, Task,
 };
 use crate::twin::{Forecast, Precision};
+use crate::vllm::flags;
 
 /// A candidate far from the leader is started only if the twin expects it to be this much better.
 const PROMISING: f64 = 1.02;
@@ -337,7 +338,7 @@ impl<'a> Planner<'a> {
         let (fit, measured) = (finding.fit.as_ref()?, finding.estimate.as_ref()?.rate);
         let (candidate, demand) = (&self.candidates[index], &self.demands[workload]);
         // Each data-parallel rank has the limits to itself, and the twin takes them as one engine.
-        let ranks = candidate.number("data-parallel-size").unwrap_or(1);
+        let ranks = candidate.ranks();
         let limit = |flag, otherwise| {
             candidate.number(flag).map_or(otherwise, |value| {
                 value.saturating_mul(ranks).min(u32::MAX.into()) as u32

@@ -1,7 +1,8 @@
 //! The order of the candidates, and which are tied with the best.
 
-use crate::domain::{Candidate, CandidateState, Estimate, Purpose, Status, Trial, Verdict, flags};
+use crate::domain::{Candidate, CandidateState, Estimate, Purpose, Status, Trial, Verdict};
 use crate::stats::Z90;
+use crate::vllm::flags;
 
 /// Rates this close count as equal, and latency decides.
 const EQUAL_RATE: f64 = 0.01;

@@ -7,7 +7,8 @@ use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use crate::config::{Sweep, Target};
-use crate::domain::{Candidate, flags, text};
+use crate::domain::{Candidate, text};
+use crate::vllm::flags;
 
 /// What differs from one start to the next.
 pub struct Placement<'a> {
@@ -35,12 +36,12 @@ pub fn words(
         }
         Target::Url(_) => return Vec::new(),
     };
-    let mut names = match flags.shift_remove("served-model-name") {
+    let mut names = match flags.shift_remove(flags::SERVED_NAME) {
         Some(Value::Array(names)) => names,
         other => other.into_iter().collect(),
     };
     names.push(placement.id.into());
-    flags.insert("served-model-name".to_owned(), names.into());
+    flags.insert(flags::SERVED_NAME.to_owned(), names.into());
     words.push(candidate.model.clone());
     words.extend(flags::command_words(&flags));
     words.extend(["--host", "127.0.0.1", "--port", placement.port].map(str::to_owned));

@@ -6,9 +6,9 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use reqwest::{Client, Method};
 use serde_json::{Value, json};
 
-use super::gauges::Gauges;
-use crate::domain::{Fault, FaultKind, ServerInfo, text};
+use crate::domain::{Cause, Fault, FaultKind, ServerInfo, text};
 use crate::load::{Connection, describe};
+use crate::vllm::{Gauges, routes};
 
 const QUICK: Duration = Duration::from_secs(10);
 const MOST_BODY_BYTES: usize = 16 << 20;
@@ -108,11 +108,11 @@ impl Control {
     /// Waits until the server answers, and returns the models that it lists. A server without that route lists none.
     pub async fn wait_for_models(&self, patience_s: f64) -> Result<Vec<Listed>, Fault> {
         let (url, began) = (
-            self.connection.url("/v1/models"),
+            self.connection.url(routes::MODELS),
             tokio::time::Instant::now(),
         );
         loop {
-            let last_seen = match self.call(Method::GET, "/v1/models", None, QUICK).await {
+            let last_seen = match self.call(Method::GET, routes::MODELS, None, QUICK).await {
                 Ok(reply) if reply.status == 200 => return Ok(listed(&reply.json())),
                 Ok(reply) if reply.status >= 500 && reply.status != 501 => {
                     format!("it answered {}", reply.status)
@@ -129,10 +129,11 @@ impl Control {
             };
             let waited = began.elapsed();
             if waited.as_secs_f64() >= patience_s {
-                return Err(self.refusal(format!(
+                let message = format!(
                     "{url} was not ready within {}: {last_seen}",
                     text::duration(patience_s)
-                )));
+                );
+                return Err(self.refusal(message).because(Cause::NotReady));
             }
             tokio::time::sleep(
                 (waited / 10).clamp(Duration::from_millis(10), Duration::from_millis(250)),
@@ -142,7 +143,7 @@ impl Control {
     }
 
     pub async fn why_no_models(&self) -> Fault {
-        let answer = match self.call(Method::GET, "/v1/models", None, QUICK).await {
+        let answer = match self.call(Method::GET, routes::MODELS, None, QUICK).await {
             Ok(reply) => format!(
                 "answered {}: {}; {}",
                 reply.status,
@@ -153,7 +154,7 @@ impl Control {
         };
         self.refusal(format!(
             "no model is listed: {} {answer}",
-            self.connection.url("/v1/models")
+            self.connection.url(routes::MODELS)
         ))
     }
 
@@ -191,9 +192,9 @@ impl Control {
         /// Writing a trace can take minutes.
         const PATIENCE: Duration = Duration::from_secs(600);
         let route = if on {
-            "/start_profile"
+            routes::START_PROFILE
         } else {
-            "/stop_profile"
+            routes::STOP_PROFILE
         };
         match self.call(Method::POST, route, None, PATIENCE).await {
             Ok(reply) if reply.status == 200 => Ok(()),
@@ -207,12 +208,12 @@ impl Control {
     }
 
     pub async fn gauges(&self) -> Option<Gauges> {
-        Some(Gauges::parse(&self.get("/metrics").await?.text()))
+        Some(Gauges::parse(&self.get(routes::METRICS).await?.text()))
     }
 
     /// False if the server refuses connections or says that its engine is dead. A hung one still counts as alive.
     pub async fn is_alive(&self) -> bool {
-        self.call(Method::GET, "/health", None, QUICK)
+        self.call(Method::GET, routes::HEALTH, None, QUICK)
             .await
             .map_or_else(
                 |error| error.is_timeout(),
@@ -222,37 +223,20 @@ impl Control {
 
     pub async fn info(&self) -> ServerInfo {
         let (version, gauges, config) = tokio::join!(
-            self.get("/version"),
+            self.get(routes::VERSION),
             self.gauges(),
-            self.get("/server_info?config_format=json")
+            self.get(routes::SERVER_INFO)
         );
         let config = config.map(|reply| reply.json()).unwrap_or_default();
-        let config = &config["vllm_config"];
-        let ranks = config["parallel_config"]["data_parallel_size"]
-            .as_u64()
-            .unwrap_or(1);
-        let limit = |names: [&str; 2]| {
-            let value = names
-                .iter()
-                .find_map(|name| config["scheduler_config"][name].as_u64())?;
-            u32::try_from(value.checked_mul(ranks)?)
-                .ok()
-                .filter(|limit| *limit > 0)
-        };
         ServerInfo {
             version: version.and_then(|reply| {
                 reply.json()["version"]
                     .as_str()
                     .map(|version| text::excerpt(version, 60))
             }),
-            device: config["device_config"]["device"]
-                .as_str()
-                .map(|device| text::excerpt(device, 20)),
-            max_seqs: limit(["max_num_active_seqs", "max_num_seqs"]),
-            max_tokens: limit(["max_num_scheduled_tokens", "max_num_batched_tokens"]),
             kv_tokens: gauges.as_ref().and_then(|gauges| gauges.kv_tokens),
             block_size: gauges.and_then(|gauges| gauges.block_size),
-            ..ServerInfo::default()
+            ..routes::read_server_info(&config)
         }
     }
 
@@ -261,7 +245,7 @@ impl Control {
         let count = async |text: &&str| {
             let body = json!({"model": model, "prompt": text, "add_special_tokens": false});
             let reply = self
-                .call(Method::POST, "/tokenize", Some(body), QUICK)
+                .call(Method::POST, routes::TOKENIZE, Some(body), QUICK)
                 .await
                 .map_err(drop)?
                 .json();

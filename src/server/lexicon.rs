@@ -7,8 +7,9 @@ use std::rc::Rc;
 use tokenizers::Tokenizer;
 
 use crate::config::{Sweep, Target};
-use crate::domain::{Candidate, flags};
+use crate::domain::Candidate;
 use crate::load::hub_client;
+use crate::vllm::flags;
 use crate::workload::model_files::ModelFiles;
 use crate::workload::{Vocabulary, WorkloadSpec};
 
@@ -72,7 +73,7 @@ pub fn model_files(sweep: &Sweep, candidate: &Candidate, online: bool) -> ModelF
         .into_iter()
         .chain(sweep.secrets.variables())
         .collect();
-    env.extend(candidate.flags.get("download-dir").map(|dir| {
+    env.extend(candidate.flags.get(flags::DOWNLOAD_DIR).map(|dir| {
         (
             "HF_HUB_CACHE".to_owned(),
             sweep.dir.join(flags::word(dir)).display().to_string(),
@@ -84,7 +85,7 @@ pub fn model_files(sweep: &Sweep, candidate: &Candidate, online: bool) -> ModelF
         .flatten();
     ModelFiles {
         model: candidate.model.clone(),
-        revision: candidate.flags.get("revision").map(flags::word),
+        revision: candidate.flags.get(flags::REVISION).map(flags::word),
         env,
         hub,
     }
@@ -107,7 +108,7 @@ impl Lexicons {
         let name = spec
             .tokenizer
             .clone()
-            .or_else(|| candidate.flags.get("tokenizer").map(flags::word))
+            .or_else(|| candidate.flags.get(flags::TOKENIZER).map(flags::word))
             .unwrap_or_else(|| candidate.model.clone());
         let key = (candidate.model.clone(), name.clone());
         if let Some(known) = self.0.borrow().get(&key) {

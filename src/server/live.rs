@@ -12,15 +12,18 @@ use super::gpus::{self, Monitor};
 use super::guardian::Orders;
 use super::lexicon::{Lexicon, Lexicons};
 use super::pool::Lease;
+use super::ports;
 use super::process::Process;
 use super::session::Session;
-use super::{log, ports};
 use crate::config::{Endpoint, Sweep, Target};
+use crate::domain::Cause;
 use crate::domain::{
     Candidate, Fault, FaultKind, GpuUse, Measurement, Purpose, Server, ServerInfo, Stop, TrialPlan,
-    Watch, flags, text,
+    Watch, text,
 };
 use crate::load::{Connection, count_warnings};
+use crate::vllm::flags;
+use crate::vllm::{log, variables};
 use crate::workload::{Bodies, Workload};
 
 /// What all the servers of one run share.
@@ -122,10 +125,9 @@ impl LiveServer {
             log: std::path::absolute(&self.log)?,
             secrets: sweep.secrets.values(),
         };
-        let mut env = vec![
-            ("VLLM_SERVER_DEV_MODE".to_owned(), "1".to_owned()),
-            ("PYTHONUNBUFFERED".to_owned(), "1".to_owned()),
-        ];
+        let mut env = Vec::from(
+            variables::FOR_MEASURING.map(|(name, value)| (name.to_owned(), value.to_owned())),
+        );
         env.extend(
             candidate
                 .env
@@ -139,13 +141,13 @@ impl LiveServer {
                 ("CUDA_DEVICE_ORDER".to_owned(), "PCI_BUS_ID".to_owned()),
             ]);
         }
-        // VLLM_PORT seeds a racy scan for internal ports, and a variable swept to null must not be inherited either.
+        // A variable swept to null must not be inherited.
         let swept_away = candidate
             .swept
             .iter()
             .filter(|(_, value)| value.is_null())
             .filter_map(|(key, _)| key.strip_prefix("env."));
-        let unset: Vec<&str> = swept_away.chain(["VLLM_PORT"]).collect();
+        let unset: Vec<&str> = swept_away.chain([variables::PORT]).collect();
         self.log_start = self.log.metadata().map_or(0, |file| file.len());
         let dir = if sweep.dir.is_dir() {
             &sweep.dir
@@ -164,7 +166,7 @@ impl LiveServer {
         let sweep = &self.site.sweep;
         let endpoint = Endpoint {
             url: format!("http://127.0.0.1:{port}"),
-            api_key_env: Some("VLLM_API_KEY".to_owned()),
+            api_key_env: Some(variables::API_KEY.to_owned()),
             ..Endpoint::default()
         };
         let control = Connection::new(&endpoint, &sweep.secrets)
@@ -180,7 +182,12 @@ impl LiveServer {
             ending = process.ended() => Err((format!("the server did not start ({})", ending.description), if ending.killed { FaultKind::Crash } else { FaultKind::SetUp })),
         };
         let models = models.map_err(|(what, kind)| {
-            log::explain(&log::read_from(&self.log, self.log_start), &what, kind)
+            let fault = log::explain(&log::read_from(&self.log, self.log_start), &what, kind);
+            if process.never_ran {
+                fault.because(Cause::Program)
+            } else {
+                fault
+            }
         })?;
 
         // A server in a container is not below our guardian, and is known by its name alone.
@@ -188,9 +195,7 @@ impl LiveServer {
         let named = models.iter().find(|model| model.id == id);
         match (named, ours, others) {
             (Some(model), 0, 0..=1) | (Some(model), 1.., 0) => Ok((control, model.clone())),
-            (Some(model), 0, _) if candidate.number("data-parallel-size") > Some(1) => {
-                Ok((control, model.clone()))
-            }
+            (Some(model), 0, _) if candidate.ranks() > 1 => Ok((control, model.clone())),
             (None, 1.., 0) => control
                 .choose_model(&candidate.model, &models)
                 .map(|model| (control, model)),
@@ -208,7 +213,7 @@ impl LiveServer {
         context: Option<u32>,
     ) -> ServerInfo {
         let said = control.info().await;
-        let ranks = candidate.number("data-parallel-size").unwrap_or(1);
+        let ranks = candidate.ranks();
         let flagged = |flag| u32::try_from(candidate.number(flag)?.checked_mul(ranks)?).ok();
         let first_gpu = self.lease.gpus.first();
         ServerInfo {

@@ -1,13 +1,13 @@
-//! Real servers: processes, GPUs, ports, and vLLM's control routes and log messages.
+//! Real servers: processes, GPUs, ports, and calls to vLLM's control routes.
 
 mod command;
 mod control;
-mod gauges;
+
 mod gpus;
 pub mod guardian;
 mod lexicon;
 mod live;
-mod log;
+
 mod pool;
 mod ports;
 mod probe;

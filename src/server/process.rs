@@ -18,6 +18,8 @@ pub struct Process {
     notices: Lines<BufReader<ChildStdout>>,
     leader: Option<Pid>,
     may_detach: bool,
+    /// Whether the command could not even be run.
+    pub never_ran: bool,
     ending: Option<Ending>,
     survivors: Vec<i32>,
 }
@@ -67,6 +69,7 @@ impl Process {
             notices,
             leader: None,
             may_detach,
+            never_ran: false,
             ending: None,
             survivors: Vec::new(),
         })
@@ -89,7 +92,10 @@ impl Process {
                     self.survivors = pids;
                     continue;
                 }
-                Ok(Notice::NotStarted(reason)) => (reason, false),
+                Ok(Notice::NotStarted(reason)) => {
+                    self.never_ran = true;
+                    (reason, false)
+                }
                 // vLLM exits with 0 when it is told to, and when its engine dies.
                 Ok(Notice::Ended {
                     status: Some(status),

@@ -13,6 +13,7 @@ use crate::domain::{
     Fault, FaultKind, Load, Measurement, ServerCounts, TrialPlan, Watch, mix, text,
 };
 use crate::load::{self, Breakdown, LoadRun, Pace};
+use crate::vllm::routes;
 use crate::workload::{Bodies, Drawn, Workload};
 
 /// Each reading of `/metrics` costs vLLM's API server a few milliseconds.
@@ -152,7 +153,7 @@ impl Session {
                 .control
                 .call(
                     Method::POST,
-                    "/reset_prefix_cache",
+                    routes::RESET_CACHE,
                     None,
                     Duration::from_secs_f64(self.stall_timeout_s),
                 )

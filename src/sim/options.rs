@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use super::profiles::Profile;
-use crate::domain::{EngineLimits, flags};
+use crate::domain::EngineLimits;
+use crate::vllm::flags;
 
-/// The flags of `vllm serve`. Those that the simulator does not model are accepted and have no effect.
-const VLLM_FLAGS: &str = include_str!("vllm-flags.txt");
+/// vLLM's flags that the simulator does not model are accepted too, and have no effect.
 const OWN_FLAGS: &str = "sim-profile sim-speed sim-start-time sim-version sim-crash-after sim-hang-after sim-oom-above sim-fault-once";
 
 /// Why the server does not start, and the status with which vLLM would exit.
@@ -57,7 +57,7 @@ impl Given {
                 .map_or((name.clone(), values), |name| {
                     (name.to_owned(), vec!["false".to_owned()])
                 });
-            let known = VLLM_FLAGS
+            let known = flags::ALL
                 .split_whitespace()
                 .chain(OWN_FLAGS.split(' '))
                 .any(|known| Some(known) == name.split('.').next());

@@ -1,6 +1,7 @@
 //! Recognises a failure that every remaining candidate would repeat.
 
-use crate::domain::{Candidate, CandidateState, Fault, FaultKind, flags, text};
+use crate::domain::{Candidate, CandidateState, Cause, Fault, FaultKind, text};
+use crate::vllm::flags;
 
 /// The cause, if the candidates in `waiting` are bound to fail as others have, and nothing has worked so far.
 pub fn common_failure(
@@ -25,38 +26,22 @@ pub fn common_failure(
     let &(failed, fault) = failures.last()?;
     let waiting = || waiting.iter().map(|index| &candidates[*index]);
 
-    // The message may name what is to blame.
-    let named = |flag: &&String| {
-        fault
-            .message
-            .split([' ', ':', '/', '=', ';', ','])
-            .any(|word| {
-                word.strip_prefix("--")
-                    .is_some_and(|word| word.trim_start_matches("no-") == *flag)
-            })
-    };
-    let blamed: Vec<&String> = failed.flags.keys().filter(named).collect();
-    let about_model = [
-        "gated",
-        "model's name",
-        "cannot run",
-        "derived max_model_len",
-    ]
-    .iter()
-    .any(|sign| fault.message.contains(sign));
-    let shares_culprit = |other: &Candidate| match blamed[..] {
-        [] => {
-            about_model
-                && other.model == failed.model
+    let is_set = |flag: &&String| failed.flags.contains_key(*flag);
+    let shares_culprit = |other: &Candidate| match &fault.cause {
+        Cause::Program | Cause::Model => {
+            other.model == failed.model
                 && other.env == failed.env
                 && other.flags.get(flags::MAX_LEN) == failed.flags.get(flags::MAX_LEN)
         }
-        _ if fault.message.contains("unrecognized") => {
-            blamed.iter().any(|flag| other.flags.contains_key(*flag))
+        Cause::UnknownFlags(named) => named.iter().any(|flag| other.flags.contains_key(flag)),
+        Cause::FlagValues(named) => {
+            named.iter().any(|flag| is_set(&flag))
+                && named
+                    .iter()
+                    .filter(is_set)
+                    .all(|flag| other.flags.get(flag) == failed.flags.get(flag))
         }
-        _ => blamed
-            .iter()
-            .all(|flag| other.flags.get(*flag) == failed.flags.get(*flag)),
+        Cause::Unknown | Cause::NotReady => false,
     };
 
     // Otherwise it takes equal failures of candidates that share no swept value which a waiting one lacks.

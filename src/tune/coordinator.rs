@@ -11,9 +11,11 @@ use super::alike::common_failure;
 use super::executor::{Executor, Launch};
 use super::timetable::Timetable;
 use super::workspace::{Update, Workspace};
-use crate::domain::{Candidate, Ending, Entry, Event, Fault, FaultKind, Goal, Job, flags, text};
+use crate::domain::{Candidate, Ending, Entry, Event, Fault, FaultKind, Goal, Job, text};
 use crate::search::{Planner, Strategy, ranking, wrongly_pruned};
 use crate::store::{CandidateJournal, Journal, Run, RunEvent};
+use crate::vllm::flags;
+use crate::vllm::{enable_profiler, variables};
 
 /// How often GPUs that someone else holds are looked at.
 const OCCUPIED_POLL: Duration = Duration::from_millis(500);
@@ -291,11 +293,10 @@ impl<'a, E: Executor> Coordinator<'a, E> {
 
     /// A swept variable such as PATH may well choose between releases.
     fn sweeps_release(&self) -> bool {
-        self.workspace
-            .sweep
-            .swept_keys()
-            .iter()
-            .any(|key| key.starts_with("env.") && !key.starts_with("env.VLLM_"))
+        self.workspace.sweep.swept_keys().iter().any(|key| {
+            key.strip_prefix("env.")
+                .is_some_and(|name| !variables::is_own(name))
+        })
     }
 
     /// Returns why the job could not start now, if someone else is in the way.
@@ -389,23 +390,8 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             .ok()?
             .display()
             .to_string();
-        let release: Vec<u32> = self
-            .run
-            .first_info(|info| info.version.clone())
-            .iter()
-            .flat_map(|version| version.split('.'))
-            .map_while(|part| part.parse().ok())
-            .collect();
-        if matches!(release[..], [0, 2..13, ..]) {
-            job.candidate
-                .env
-                .insert("VLLM_TORCH_PROFILER_DIR".to_owned(), dir);
-        } else {
-            job.candidate.flags.insert(
-                "profiler-config".to_owned(),
-                serde_json::json!({"profiler": "torch", "torch_profiler_dir": dir}),
-            );
-        }
+        let version = self.run.first_info(|info| info.version.clone());
+        enable_profiler(&mut job.candidate, version.as_deref(), dir);
         Some((index, job))
     }
 

@@ -34,7 +34,13 @@ pub async fn prepare(mut sweep: Sweep, online: bool) -> Result<Prepared> {
             .filter(|candidate| candidate.invalid.is_none())
     };
     let contexts: Vec<Option<u32>> = valid()
-        .map(|candidate| candidate.context(configs.get(&candidate.model)))
+        .map(|candidate| {
+            candidate.context(
+                configs
+                    .get(&candidate.model)
+                    .and_then(|config| config.context),
+            )
+        })
         .collect();
     let mut workloads = Vec::new();
     for index in 0..sweep.workloads.len() {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use crate::vllm::routes;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -53,8 +54,8 @@ pub enum Api {
 impl Api {
     pub fn route(self) -> &'static str {
         match self {
-            Api::Completions => "/v1/completions",
-            Api::Chat => "/v1/chat/completions",
+            Api::Completions => routes::COMPLETIONS,
+            Api::Chat => routes::CHAT,
         }
     }
 }

@@ -15,6 +15,7 @@ pub use arguments::{Arguments, explain, respell};
 use super::exit::{Exit, Failure, Outcome};
 use super::progress::bar_style;
 use super::{console, signals};
+use crate::domain::Cause;
 use crate::domain::{Measurement, mix, text};
 use crate::load::{Breakdown, Extras, LoadRun, Pace, count_warnings, raise_file_limit};
 use crate::report::bench::{Wanted, details, figures, summary};
@@ -38,7 +39,7 @@ pub async fn bench(arguments: Arguments, json: bool) -> Outcome {
     if patience_s > 1.0
         && models
             .as_ref()
-            .is_err_and(|fault| fault.message.contains("was not ready"))
+            .is_err_and(|fault| fault.cause == Cause::NotReady)
     {
         console::note(format!(
             "waiting up to {} for {}",
@@ -260,7 +261,7 @@ fn present(
 }
 
 fn save(arguments: &Arguments, result: &Value) -> anyhow::Result<()> {
-    let word = |key: &str| crate::domain::flags::word(&result[key]);
+    let word = |key: &str| crate::vllm::flags::word(&result[key]);
     let (label, model) = (
         arguments
             .label

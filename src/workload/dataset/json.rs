@@ -278,7 +278,7 @@ impl Rows<'_> {
         if text.is_none() && row.input == 0 {
             return Ok(None);
         }
-        let time = playing(Role::Time).map(crate::domain::flags::word);
+        let time = playing(Role::Time).map(crate::vllm::flags::word);
         self.timed |= time.is_some();
         if self.dataset.wants_times() {
             row.at_s = self

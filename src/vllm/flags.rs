@@ -1,10 +1,8 @@
 //! vLLM's flags: their names, their values and their place on a command line.
 
-use indexmap::IndexMap;
 use serde_json::Value;
 
-/// Flags by canonical name, without dashes in front.
-pub type Flags = IndexMap<String, Value>;
+use crate::domain::Flags;
 
 pub const MAX_SEQS: &str = "max-num-seqs";
 pub const MAX_TOKENS: &str = "max-num-batched-tokens";
@@ -15,6 +13,52 @@ pub const PARALLELISM: [&str; 4] = [
     "pipeline-parallel-size",
     "data-parallel-size",
     "prefill-context-parallel-size",
+];
+
+pub const TENSOR_PARALLEL: &str = "tensor-parallel-size";
+pub const SERVED_NAME: &str = "served-model-name";
+pub const DOWNLOAD_DIR: &str = "download-dir";
+pub const REVISION: &str = "revision";
+pub const TOKENIZER: &str = "tokenizer";
+/// Every flag of `vllm serve`, separated by white space.
+pub const ALL: &str = include_str!("flags.txt");
+
+/// Flags for which vLLM reads `8k` and `8K`.
+pub const SIZES: [&str; 4] = [
+    MAX_TOKENS,
+    MAX_LEN,
+    "kv-cache-memory-bytes",
+    "max-num-scheduled-tokens",
+];
+
+/// In other flags, `off` or `no` may be an ordinary value.
+pub const SWITCH_PREFIXES: [&str; 8] = [
+    "enable-", "disable-", "enforce-", "trust-", "skip-", "async-", "use-", "no-",
+];
+
+/// Each server gets a free port on loopback, whatever a production file says.
+pub const RESERVED: [&str; 6] = [
+    "host",
+    "port",
+    "uds",
+    "ssl-keyfile",
+    "ssl-certfile",
+    "ssl-ca-certs",
+];
+
+/// These go to the server as variables, because a command line is public.
+pub const SECRET: [(&str, &str); 2] = [
+    ("api-key", super::variables::API_KEY),
+    ("hf-token", "HF_TOKEN"),
+];
+
+/// Swept keys that change what the model answers.
+pub const CHANGES_ANSWERS: [&str; 5] = [
+    "model",
+    "quantization",
+    "kv-cache-dtype",
+    "dtype",
+    "revision",
 ];
 
 const SHORT_NAMES: [(&str, &str); 9] = [
@@ -46,6 +90,12 @@ pub fn canonical_name(typed: &str) -> String {
         .find(|(short, _)| *short == head)
         .map(|(_, long)| (*long).to_owned());
     long.unwrap_or_else(|| head.replace('_', "-").to_lowercase()) + tail
+}
+
+/// The setting that a flag controls: `no-X` and `X` are one.
+pub fn setting_name(typed: &str) -> String {
+    let name = canonical_name(typed);
+    name.strip_prefix("no-").map_or(name.clone(), str::to_owned)
 }
 
 /// A whole number as vLLM reads it: `8k` is 8,000 and `8K` is 8,192.

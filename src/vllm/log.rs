@@ -7,10 +7,18 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use crate::domain::{Fault, FaultKind, text};
+use crate::domain::{Cause, Fault, FaultKind, text};
 
 /// How much of the log's end is searched.
 const TAIL_BYTES: u64 = 2 << 20;
+
+const GATED: [&str; 2] = ["gated repo", "GatedRepoError"];
+const NO_MODEL: [&str; 2] = [
+    "Invalid repository ID or local directory",
+    "is not a local folder",
+];
+const CONTEXT_TOO_LONG: &str = "is greater than the derived max_model_len";
+const UNKNOWN_FLAG: &str = "unrecognized arguments";
 
 /// Words in the log, what they mean, and what to try. The first that occurs wins.
 const CAUSES: [(&[&str], FaultKind, &str); 14] = [
@@ -64,29 +72,18 @@ const CAUSES: [(&[&str], FaultKind, &str); 14] = [
         FaultKind::Refused,
         "raise max-num-batched-tokens",
     ),
+    (&[CONTEXT_TOO_LONG], FaultKind::SetUp, "lower max-model-len"),
     (
-        &["is greater than the derived max_model_len"],
-        FaultKind::SetUp,
-        "lower max-model-len",
-    ),
-    (
-        &["unrecognized arguments", "error: argument"],
+        &[UNKNOWN_FLAG, "error: argument"],
         FaultKind::SetUp,
         "check the flag against `vllm serve --help=all`",
     ),
     (
-        &["gated repo", "GatedRepoError"],
+        &GATED,
         FaultKind::SetUp,
         "the model is gated: accept its licence and set HF_TOKEN",
     ),
-    (
-        &[
-            "Invalid repository ID or local directory",
-            "is not a local folder",
-        ],
-        FaultKind::SetUp,
-        "check the model's name",
-    ),
+    (&NO_MODEL, FaultKind::SetUp, "check the model's name"),
     (
         &["Address already in use"],
         FaultKind::PortTaken,
@@ -177,11 +174,30 @@ pub fn explain(log: &str, what: &str, otherwise: FaultKind) -> Fault {
     };
     Fault {
         kind,
+        cause: cause(&lines[place]),
         message: format!(
             "{what}: {}{cure}",
             text::excerpt(&lines[place], 300).trim_end_matches('.')
         ),
         log_excerpt: excerpt(&lines, place + 3),
+    }
+}
+
+fn cause(line: &str) -> Cause {
+    let words = line.split([' ', ':', '/', '=', ';', ',']);
+    let named: Vec<String> = words
+        .filter(|word| word.starts_with("--"))
+        .map(super::flags::setting_name)
+        .collect();
+    let mut about_model = GATED.iter().chain(&NO_MODEL).chain(&[CONTEXT_TOO_LONG]);
+    if line.contains(UNKNOWN_FLAG) {
+        Cause::UnknownFlags(named)
+    } else if about_model.any(|sign| line.contains(sign)) {
+        Cause::Model
+    } else if named.is_empty() {
+        Cause::Unknown
+    } else {
+        Cause::FlagValues(named)
     }
 }
 
