@@ -47,22 +47,12 @@ pub fn gist(message: &str) -> String {
         .collect()
 }
 
-/// Words joined so that a POSIX shell reads them back unchanged.
+/// Words joined so that a POSIX shell reads them back unchanged. No word of a command can hold a NUL.
 pub fn shell_line<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
-    let plain = |word: &str| {
-        !word.is_empty()
-            && word
-                .chars()
-                .all(|c| c.is_alphanumeric() || "-_./:=,+@%".contains(c))
-    };
-    let quote = |word: &str| {
-        if plain(word) {
-            word.to_owned()
-        } else {
-            format!("'{}'", word.replace('\'', r"'\''"))
-        }
-    };
-    words.into_iter().map(quote).collect::<Vec<_>>().join(" ")
+    shlex::Quoter::new()
+        .allow_nul(true)
+        .join(words)
+        .unwrap_or_default()
 }
 
 /// The known word that a mistyped one most resembles, if any is close.
