@@ -84,7 +84,9 @@ fn gap(rate: f64, reference: f64) -> f64 {
 
 fn tighter_budget() {
     println!(
-        "| Workload | Fresh run, req/s | What-if against it: median, worst | What-if against the truth | Fresh run against the truth | What-if's interval holds | Fresh run's interval holds |"
+        "| Workload | Fresh run, req/s | What-if against it: median, worst | What-if \
+         against the truth | Fresh run against the truth | What-if's interval holds | \
+         Fresh run's interval holds |"
     );
     println!("|---|---|---|---|---|---|---|");
     for (_, case) in chosen_cases() {

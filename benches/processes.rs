@@ -60,7 +60,8 @@ fn requests(scratch: &Scratch, run: &str) -> f64 {
 }
 
 fn slots() {
-    let sets = "--set 'sweep={max-num-seqs: [1, 2, 3, 4], max-num-batched-tokens: [64, 128, 256, 512]}' --set server.args.sim-start-time=2";
+    let sets = "--set 'sweep={max-num-seqs: [1, 2, 3, 4], max-num-batched-tokens: [64, 128, 256, \
+         512]}' --set server.args.sim-start-time=2";
     let [one, four] = ["0", "0, 1, 2, 3"].map(|gpus| {
         cost(
             &Scratch::with(QUICK),
@@ -78,7 +79,9 @@ fn slots() {
 fn memory() {
     for candidates in [2, 8] {
         let scratch = Scratch::with(&format!(
-            "model: m\nserver: {{simulate: h100-8b, args: {{sim-speed: 20}}}}\nsweep: {{seed: {:?}}}\nworkload: {{input-len: 16, output-len: 1}}\nsearch: {{concurrency: {:?}}}",
+            "model: m\nserver: {{simulate: h100-8b, args: {{sim-speed: 20}}}}\nsweep: \
+             {{seed: {:?}}}\nworkload: {{input-len: 16, output-len: 1}}\nsearch: \
+             {{concurrency: {:?}}}",
             (0..candidates).collect::<Vec<_>>(),
             (1000..1030).collect::<Vec<_>>()
         ));
@@ -168,10 +171,12 @@ fn client() {
     );
     let (_server, url) = scratch.simulator("--max-num-seqs 1024 --sim-speed 1.5");
     let common = format!(
-        "--backend openai --model {tokenizer} --served-model-name m --dataset-name random --disable-tqdm --random-input-len 64"
+        "--backend openai --model {tokenizer} --served-model-name m --dataset-name \
+         random --disable-tqdm --random-input-len 64"
     );
     let load = format!(
-        "{common} --base-url {url} --random-output-len 256 --num-prompts 2048 --max-concurrency 1024"
+        "{common} --base-url {url} --random-output-len 256 --num-prompts 2048 \
+         --max-concurrency 1024"
     );
     let turn = |program: &str, command: &str| {
         let Cost {
@@ -193,7 +198,8 @@ fn client() {
         )
     });
     println!(
-        "1,024 streams: {:.2} s of CPU and {:.0} MB, against vllm-rs's {:.2} s and {:.0} MB: {:.2} and {:.2}",
+        "1,024 streams: {:.2} s of CPU and {:.0} MB, against vllm-rs's {:.2} s and \
+         {:.0} MB: {:.2} and {:.2}",
         ours.0,
         ours.1,
         theirs.0,
@@ -206,7 +212,8 @@ fn client() {
         &scratch,
         BINARY,
         &format!(
-            "bench --json --base-url {url} --random-input-len 16 --random-output-len 4 --num-prompts 10000 --request-rate 1000"
+            "bench --json --base-url {url} --random-input-len 16 --random-output-len \
+             4 --num-prompts 10000 --request-rate 1000"
         ),
     );
     println!(

@@ -12,7 +12,8 @@ use servetune::workload::COMMON_WORDS;
 const BUDGET_MS: f64 = 600.0;
 
 const RANDOM: &str = "--dataset-name random --random-input-len 128 --random-output-len 16";
-const TEXT: &str = "--dataset-name custom --dataset-path text.jsonl --custom-output-len 16 --skip-chat-template --ignore-eos";
+const TEXT: &str = "--dataset-name custom --dataset-path text.jsonl --custom-output-len 16 \
+     --skip-chat-template --ignore-eos";
 
 /// One load run by either client. `command` includes the dataset's flags.
 fn load(
@@ -113,9 +114,17 @@ fn validation() {
     );
     let (_server, url) = warm_server(&scratch);
     let workload = "input-len: 128, output-len: 16, temperature: 0";
-    scratch.write("sweep.yaml", format!("model: {}\nserver: {{url: '{url}', reset-cache: true}}\nworkload: {{{workload}}}\nslo: {{p90-e2el: {BUDGET_MS}}}", vllm::model()));
+    scratch.write(
+        "sweep.yaml",
+        format!(
+            "model: {}\nserver: {{url: '{url}', reset-cache: true}}\nworkload: \
+         {{{workload}}}\nslo: {{p90-e2el: {BUDGET_MS}}}",
+            vllm::model()
+        ),
+    );
     println!(
-        "| Sweep | Basis | `max_rate` | `recommended_rate` | p90 there, ms | p90 at 1.25 × `max_rate`, ms |\n|---|---|---|---|---|---|"
+        "| Sweep | Basis | `max_rate` | `recommended_rate` | p90 there, ms | p90 at \
+         1.25 × `max_rate`, ms |\n|---|---|---|---|---|---|"
     );
     for seed in 1..=support::setting("SWEEPS", 5) {
         eprint!(

@@ -137,7 +137,8 @@ fn row(name: &str, scores: &[Score], time: &str) {
         |value: fn(&Score) -> f64| median(scores.iter().map(value)),
     );
     println!(
-        "| {name} | {:.1}% | {:.0}% | {:.0}% | ±{:.1}% | {:.0}% | {:.0}% | {:.2} | {:.0}% | {time} |",
+        "| {name} | {:.1}% | {:.0}% | {:.0}% | ±{:.1}% | {:.0}% | {:.0}% | {:.2} | \
+         {:.0}% | {time} |",
         middle(|s| 100.0 * s.error.abs()),
         share(|s| s.error.abs() <= 0.05),
         share(|s| s.covered),
@@ -151,7 +152,8 @@ fn row(name: &str, scores: &[Score], time: &str) {
 
 fn header(title: &str) {
     println!(
-        "\n{title}\n\n| Workload | Median error | Within 5% | Interval holds | Width | 97% of best | Safe | Recommended / truth | Twin kept | Server time |"
+        "\n{title}\n\n| Workload | Median error | Within 5% | Interval holds | Width \
+         | 97% of best | Safe | Recommended / truth | Twin kept | Server time |"
     );
     println!("|---|---|---|---|---|---|---|---|---|---|");
 }
@@ -165,7 +167,8 @@ fn main() {
     let truths: Vec<Vec<f64>> = cases.iter().map(|(_, case)| truth(case, &[])).collect();
 
     println!(
-        "| Workload | True best | Script: median error | Script: no answer | Script: 97% of best | Script: server time |\n|---|---|---|---|---|---|"
+        "| Workload | True best | Script: median error | Script: no answer | Script: \
+         97% of best | Script: server time |\n|---|---|---|---|---|---|"
     );
     let mut script_s = Vec::new();
     for ((index, case), truth) in cases.iter().zip(&truths) {

@@ -10,7 +10,8 @@ use crate::store::{Folder, Run};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Example:\n  servetune compare results/nightly/reference results/nightly/latest --threshold 10%"
+    after_help = "Example:\n  servetune compare results/nightly/reference results/nightly/latest \
+         --threshold 10%"
 )]
 pub struct Arguments {
     /// The reference run's folder

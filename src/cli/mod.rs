@@ -73,9 +73,8 @@ enum Command {
     /// Print the sweep file's JSON Schema, for editors
     Schema,
     /// Print completions for a shell
-    #[command(
-        after_help = "Example:\n  servetune completions bash > ~/.local/share/bash-completion/completions/servetune"
-    )]
+    #[command(after_help = "Example:\n  servetune completions bash > \
+             ~/.local/share/bash-completion/completions/servetune")]
     Completions { shell: clap_complete::Shell },
     #[command(hide = true)]
     Guard,

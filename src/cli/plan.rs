@@ -234,6 +234,9 @@ pub async fn plan(file: SweepFile, json: bool) -> Outcome {
         text::duration(long_s),
         text::count(slots.max(1), "server"),
     );
-    lines.push(format!("\nEstimated duration: {short} to {long}, with {servers} at a time. It depends on how long starts and requests take."));
+    lines.push(format!(
+        "\nEstimated duration: {short} to {long}, with {servers} at a time. It depends on \
+         how long starts and requests take."
+    ));
     console::result(lines.join("\n"))
 }

@@ -12,7 +12,8 @@ use crate::store::{Folder, Run};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  servetune report results/sweep/latest\n  servetune report results/sweep/latest --slo p99-e2el=300ms --out results/what-if"
+    after_help = "Examples:\n  servetune report results/sweep/latest\n  servetune report \
+         results/sweep/latest --slo p99-e2el=300ms --out results/what-if"
 )]
 pub struct Arguments {
     /// The run folder

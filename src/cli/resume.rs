@@ -43,7 +43,8 @@ async fn check(run: &Run) -> Result<Site> {
     let dir = run.folder.path.display();
     ensure!(
         run.header.derived_from.is_none(),
-        "{dir} is a what-if report, which cannot be continued; run the sweep with that budget instead"
+        "{dir} is a what-if report, which cannot be continued; run the sweep with \
+         that budget instead"
     );
     let site = Site::check(run.sweep()).await?;
     if let (Site::Here(pool), Some(before)) = (&site, run.first_info(|info| info.gpu_model.clone()))
@@ -51,7 +52,8 @@ async fn check(run: &Run) -> Result<Site> {
         let now = pool.gpu_model().unwrap_or("no NVIDIA GPU".to_owned());
         ensure!(
             now == before,
-            "the run began on {before}, and this machine has {now}; their rates cannot be ranked together, so begin a new run"
+            "the run began on {before}, and this machine has {now}; their rates \
+             cannot be ranked together, so begin a new run"
         );
     }
     Ok(site)

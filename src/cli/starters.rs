@@ -18,7 +18,8 @@ pub struct InitArguments {
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  servetune import auto_tune.sh > sweep.yaml\n  servetune import serve_params.json --model Qwen/Qwen3-8B > sweep.yaml"
+    after_help = "Examples:\n  servetune import auto_tune.sh > sweep.yaml\n  servetune import \
+         serve_params.json --model Qwen/Qwen3-8B > sweep.yaml"
 )]
 pub struct ImportArguments {
     /// It is read, and never run

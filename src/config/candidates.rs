@@ -145,7 +145,8 @@ fn swept_setting(typed: &str, node: &Node) -> Result<(String, Value)> {
         || key.strip_prefix("env.").is_some_and(is_secret_name)
     {
         return Err(node.error(
-            "a secret cannot be swept, because swept values are written to the results; move it under `server`",
+            "a secret cannot be swept, because swept values are written to the \
+             results; move it under `server`",
         ));
     } else if flags::RESERVED.contains(&key.as_str()) || key == "config" {
         return Err(node.error("servetune sets this itself, so it cannot be swept"));

@@ -42,7 +42,8 @@ pub fn check_against_models(
         .any(|workload| !workload.primers().is_empty());
     if asks_hits && valid.iter().all(|candidate| uncached(candidate)) {
         bail!(
-            "cache-hit-pct asks for prefix hits, but prefix caching is off; remove `no-enable-prefix-caching` or set cache-hit-pct to 0"
+            "cache-hit-pct asks for prefix hits, but prefix caching is off; remove \
+             `no-enable-prefix-caching` or set cache-hit-pct to 0"
         );
     }
 
@@ -67,25 +68,44 @@ pub fn check_against_models(
     let warnings = [
         (
             asks_hits && any(&uncached),
-            "some candidates have prefix caching off, so they get none of the hits that cache-hit-pct asks for"
+            "some candidates have prefix caching off, so they get none of the hits \
+             that cache-hit-pct asks for"
                 .to_owned(),
         ),
         (
             speculates && (dummy || random),
-            format!("speculative decoding accepts drafts at an unrealistic rate with {artificial}; {cure}"),
+            format!(
+                "speculative decoding accepts drafts at an unrealistic rate with \
+                 {artificial}; {cure}"
+            ),
         ),
-        (routes && (dummy || random), format!("a mixture of experts routes unrealistically with {artificial}; {cure}")),
+        (
+            routes && (dummy || random),
+            format!("a mixture of experts routes unrealistically with {artificial}; {cure}"),
+        ),
         (
             any(&Candidate::groups_tokens)
-                && sweep.workloads.iter().any(|workload| workload.slo.bounds(Metric::Itl)),
-            "with stream-interval, ITL is the gap between groups of tokens; budget TPOT instead".to_owned(),
+                && sweep
+                    .workloads
+                    .iter()
+                    .any(|workload| workload.slo.bounds(Metric::Itl)),
+            "with stream-interval, ITL is the gap between groups of tokens; budget \
+             TPOT instead"
+                .to_owned(),
         ),
         (
             dummy && workloads.iter().any(|workload| !workload.spec.ignore_eos),
-            "dummy weights stop at random, so `ignore-eos: false` gives meaningless lengths".to_owned(),
+            "dummy weights stop at random, so `ignore-eos: false` gives meaningless \
+             lengths"
+                .to_owned(),
         ),
         (
-            any(&|candidate| candidate.flags.get(flags::MAX_LEN).is_some_and(|value| value == "auto")),
+            any(&|candidate| {
+                candidate
+                    .flags
+                    .get(flags::MAX_LEN)
+                    .is_some_and(|value| value == "auto")
+            }),
             "`max-model-len: auto` lets the context vary between candidates".to_owned(),
         ),
     ];

@@ -95,7 +95,10 @@ pub fn as_map(node: &Node) -> Result<Node> {
         return Ok(node.clone());
     }
     let stray = |_| {
-        node.error("expected flags as typed after `vllm serve MODEL`, such as --max-model-len 4096, or a map of them")
+        node.error(
+            "expected flags as typed after `vllm serve MODEL`, such as --max-model-len \
+             4096, or a map of them",
+        )
     };
     let words: Vec<String> = match &node.kind {
         // A list may hold "--flag value" in one item.

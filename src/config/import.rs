@@ -109,7 +109,8 @@ fn from_batch(runs: &[Variables]) -> Result<String> {
             .map(Variables::sweep_file)
             .collect::<Result<Vec<_>>>()?;
         let advice = if runs.len() > 1 {
-            "# One sweep for each entry. Save each as a file of its own, or pick one with --entry N.\n"
+            "# One sweep for each entry. Save each as a file of its own, or pick one \
+             with --entry N.\n"
         } else {
             ""
         };
@@ -166,7 +167,8 @@ fn from_serve_params<'a>(
         )
     };
     format!(
-        "model: {}\n{}workload: # vllm bench serve's defaults: put your own traffic here\n  input-len: 1024\n  output-len: 128\n",
+        "model: {}\n{}workload: # vllm bench serve's defaults: put your own traffic \
+         here\n  input-len: 1024\n  output-len: 128\n",
         model.map_or(
             "MODEL # --serve-params names no model: put yours here".to_owned(),
             yaml::text

@@ -264,7 +264,10 @@ impl Node {
                         .iter()
                         .any(|word| word.len() > 1 && word.starts_with('0') && !word.contains('.'))
                 {
-                    return Err(self.error(format!("`{text}` could be one number or several; write a list such as [128, 256], or a number without separators")));
+                    return Err(self.error(format!(
+                        "`{text}` could be one number or several; write a list such as \
+                         [128, 256], or a number without separators"
+                    )));
                 }
                 words
                     .into_iter()

@@ -95,7 +95,8 @@ pub fn target(server: &Section, dir: &Path, secrets: &mut Secrets) -> Result<Tar
                 .any(|word| word.replace('_', "-").starts_with(&format!("--{flag}")))
         }) {
             return Err(node.error(format!(
-                "the command is stored with the results; move --{flag} to `server.args`, where it is kept secret"
+                "the command is stored with the results; move --{flag} to \
+                 `server.args`, where it is kept secret"
             )));
         }
         // As in `docker run -e HF_TOKEN=...`, which passes the variable on just as well without its value.
@@ -141,7 +142,8 @@ fn endpoint(server: &Section, url: &Node, dir: &Path, secrets: &mut Secrets) -> 
     let parsed = parsed.ok_or_else(|| url.error("expected a URL such as http://127.0.0.1:8000"))?;
     if !parsed.username().is_empty() || parsed.password().is_some() || parsed.query().is_some() {
         return Err(url.error(
-            "the URL is stored with the results, so it may hold no password or query; use `api-key-env` or `headers`",
+            "the URL is stored with the results, so it may hold no password or query; \
+             use `api-key-env` or `headers`",
         ));
     }
     let mut headers = IndexMap::new();
@@ -150,9 +152,10 @@ fn endpoint(server: &Section, url: &Node, dir: &Path, secrets: &mut Secrets) -> 
         if reqwest::header::HeaderName::try_from(name).is_err()
             || reqwest::header::HeaderValue::try_from(&value).is_err()
         {
-            return Err(
-                node.error("a header's name may hold only letters, digits and dashes, and its value no line break")
-            );
+            return Err(node.error(
+                "a header's name may hold only letters, digits and dashes, and its \
+                     value no line break",
+            ));
         } else if references(&value).is_empty() && is_secret_name(name) {
             let variable = format!("SERVETUNE_HEADER_{}", name.to_uppercase().replace('-', "_"));
             secrets.keep(
@@ -231,7 +234,8 @@ pub fn base_flags(
         .find_map(|(flag, value)| Some((flag, credential_in(&value.to_string())?)))
     {
         anyhow::bail!(
-            "`{key}` in `{flag}` would be stored with the results; export it, and write \"${{NAME}}\" there"
+            "`{key}` in `{flag}` would be stored with the results; export it, and \
+             write \"${{NAME}}\" there"
         );
     }
     let model = merged
@@ -324,7 +328,8 @@ pub fn slurm(node: &Node) -> Result<Slurm> {
             .find_map(|text| assigned_secret(&flags::word(text)))
         {
             return Err(node.error(format!(
-                "this is stored with the results; move {name} to `server.env`, where it is kept secret"
+                "this is stored with the results; move {name} to `server.env`, where \
+                 it is kept secret"
             )));
         }
     }

@@ -157,7 +157,8 @@ fn check_combinations(
         if sweep.confirm_full_node {
             refuse(
                 search.get("confirm"),
-                "`full-node` is not available with `slurm`; add --exclusive to sbatch-args for a quiet node",
+                "`full-node` is not available with `slurm`; add --exclusive to \
+                 sbatch-args for a quiet node",
             )?;
         }
     }
@@ -169,7 +170,8 @@ fn check_combinations(
     {
         refuse(
             search.get("concurrency"),
-            "without a latency budget any number of users passes; add `slo`, or list the numbers to measure",
+            "without a latency budget any number of users passes; add `slo`, or list \
+             the numbers to measure",
         )?;
     }
     Ok(())

@@ -32,9 +32,10 @@ pub fn workloads(top: &Section, root: &Node, dir: &Path) -> Result<Vec<NamedWork
             return Err(many.error("this cannot be combined with `workload`; keep one"));
         }
         (None, None) => {
-            return Err(
-                root.error("`workload` is missing; add, for example, `workload: {input-len: 1024, output-len: 128}`")
-            );
+            return Err(root.error(
+                "`workload` is missing; add, for example, `workload: {input-len: \
+                     1024, output-len: 128}`",
+            ));
         }
     };
     let read = |(name, node): &(String, Node)| {
@@ -60,10 +61,15 @@ pub fn workloads(top: &Section, root: &Node, dir: &Path) -> Result<Vec<NamedWork
             .limits
             .iter()
             .find(|limit| matches!(limit.metric, Metric::Tpot | Metric::Itl));
-        match between_tokens { Some(limit) if workload.spec.output == Some(Length::Between(1, 1)) => Err(node.error(format!(
-                "with one output token there is no {} to judge; raise output-len or drop that limit",
-                limit.key()
-            ))), _ => Ok(workload),
+        match between_tokens {
+            Some(limit) if workload.spec.output == Some(Length::Between(1, 1)) => {
+                Err(node.error(format!(
+                    "with one output token there is no {} to judge; raise output-len or \
+                 drop that limit",
+                    limit.key()
+                )))
+            }
+            _ => Ok(workload),
         }
     };
     named.iter().map(read).collect()

@@ -125,7 +125,8 @@ impl Secrets {
         let missing = self.needed.iter().find(|name| self.get(name).is_none());
         missing.map_or(Ok(()), |name| {
             Err(anyhow!(
-                "the environment variable {name} is not set; secrets are never stored, so export it and try again"
+                "the environment variable {name} is not set; secrets are never \
+                 stored, so export it and try again"
             ))
         })
     }

@@ -96,7 +96,8 @@ pub fn read(text: &str, origin: &str) -> Result<(Variables, Vec<String>)> {
                 Some(value) => drop(known.insert(name, value)),
                 None if is_variable(&name) && name != "BASE" => {
                     bail!(
-                        "{origin}, line {number}: {name} is computed by the shell, and import runs nothing; write its value out"
+                        "{origin}, line {number}: {name} is computed by the shell, \
+                         and import runs nothing; write its value out"
                     )
                 }
                 None => drop(known.shift_remove(&name)),
@@ -112,7 +113,8 @@ pub fn read(text: &str, origin: &str) -> Result<(Variables, Vec<String>)> {
         .collect();
     ensure!(
         variables.keys().any(|name| is_variable(name)),
-        "{origin}: found none of auto_tune.sh's variables; import takes that script, an env file, a batch JSON or a --serve-params JSON"
+        "{origin}: found none of auto_tune.sh's variables; import takes that script, \
+         an env file, a batch JSON or a --serve-params JSON"
     );
     Ok((Variables(variables), cautions))
 }

@@ -36,13 +36,15 @@ pub fn count_warnings(
     let mut warnings = Vec::new();
     if measurement.estimated > 0 {
         warnings.push(
-            "the server sends no usage, so token counts are estimates, from the prompts sent and the chunks received"
+            "the server sends no usage, so token counts are estimates, from the \
+             prompts sent and the chunks received"
                 .to_owned(),
         );
     }
     if (counted - sent).abs() > slack {
         warnings.push(format!(
-            "the server counts {} prompt tokens where {} were meant, and its count is reported; is `{tokenizer}` the tokenizer that it uses?",
+            "the server counts {} prompt tokens where {} were meant, and its count is \
+             reported; is `{tokenizer}` the tokenizer that it uses?",
             text::figure(counted),
             text::figure(sent)
         ));
@@ -54,7 +56,8 @@ pub fn count_warnings(
             "the model stops by itself, as ignore-eos is off"
         };
         warnings.push(format!(
-            "the server generated {} tokens where {} were asked for, and its count is reported; {cause}",
+            "the server generated {} tokens where {} were asked for, and its count is \
+             reported; {cause}",
             text::figure(generated),
             text::figure(asked)
         ));

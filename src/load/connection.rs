@@ -163,7 +163,8 @@ pub fn raise_file_limit(streams: usize) -> Result<()> {
     let needed = streams as u64 + OTHER_FILES;
     ensure!(
         allowed >= needed,
-        "{streams} streams need {needed} open files, but the hard limit is {hard}; raise it with `ulimit -Hn`, or lower the concurrency"
+        "{streams} streams need {needed} open files, but the hard limit is {hard}; \
+         raise it with `ulimit -Hn`, or lower the concurrency"
     );
     Ok(())
 }

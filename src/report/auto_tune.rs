@@ -58,18 +58,30 @@ pub fn result_text(summary: &Summary) -> String {
             limit(row, flags::MAX_SEQS),
             limit(row, flags::MAX_TOKENS)
         );
-        lines.push(match stated(row) { Some((rate, trial)) if row.status == Status::Ok => {
+        lines.push(match stated(row) {
+            Some((rate, trial)) if row.status == Status::Ok => {
                 let metric = |name: &str| trial.metrics.get(name).copied();
-                let (e2el, throughput) = (metric("p99_e2el_ms").unwrap_or(0.0), row.rate().unwrap_or(0.0));
-                let good_share =
-                    metric("request_goodput").zip(metric("request_throughput")).map_or(1.0, |(good, all)| good / all);
+                let (e2el, throughput) = (
+                    metric("p99_e2el_ms").unwrap_or(0.0),
+                    row.rate().unwrap_or(0.0),
+                );
+                let good_share = metric("request_goodput")
+                    .zip(metric("request_throughput"))
+                    .map_or(1.0, |(good, all)| good / all);
                 format!(
-                    "{pair}, request_rate: {rate}, e2el: {e2el:.2}, throughput: {throughput:.2}, goodput: {:.2}",
+                    "{pair}, request_rate: {rate}, e2el: {e2el:.2}, throughput: \
+                     {throughput:.2}, goodput: {:.2}",
                     good_share * throughput
                 )
             }
-            _ if row.status == Status::OverBudget => format!("{pair} does not meet latency requirement {budget}"),
-            _ => format!("{pair} was not measured ({}): {}", row.status.name(), text::excerpt(&row.note, 300)),
+            _ if row.status == Status::OverBudget => {
+                format!("{pair} does not meet latency requirement {budget}")
+            }
+            _ => format!(
+                "{pair} was not measured ({}): {}",
+                row.status.name(),
+                text::excerpt(&row.note, 300)
+            ),
         });
     }
     let (seqs, tokens, throughput) = ranking.winner().map_or((0, 0, "0".to_owned()), |row| {
@@ -80,6 +92,10 @@ pub fn result_text(summary: &Summary) -> String {
         )
     });
     let profile = run.folder.path.join("profile");
-    lines.push(format!("best_max_num_seqs: {seqs}, best_num_batched_tokens: {tokens}, best_throughput: {throughput}, profile saved in: {}", profile.display()));
+    lines.push(format!(
+        "best_max_num_seqs: {seqs}, best_num_batched_tokens: {tokens}, best_throughput: \
+         {throughput}, profile saved in: {}",
+        profile.display()
+    ));
     lines.join("\n") + "\n"
 }

@@ -29,7 +29,10 @@ pub fn warnings(summary: &Summary) -> Vec<String> {
         .seen(|info| &info.gpu_model)
         .filter(|models| models.contains(", "))
     {
-        warnings.push(format!("candidates ran on different GPU models ({models}), so their ranks cannot be compared; see the column gpu_model, and constrain the nodes"));
+        warnings.push(format!(
+            "candidates ran on different GPU models ({models}), so their ranks cannot be \
+             compared; see the column gpu_model, and constrain the nodes"
+        ));
     }
     for ranking in &summary.rankings {
         let place = if summary.rankings.len() > 1 {

@@ -126,7 +126,8 @@ pub fn check_comparable(old: &Sweep, new: &Sweep) -> Result<()> {
     }));
     ensure!(
         differences.is_empty(),
-        "the runs cannot be compared: {}. For another budget, first make a what-if with `servetune report --slo`",
+        "the runs cannot be compared: {}. For another budget, first make a what-if \
+         with `servetune report --slo`",
         differences.join("; ")
     );
     Ok(())
@@ -186,7 +187,8 @@ fn verdict(old: &Ranking, new: &Ranking, threshold: f64) -> (bool, String) {
         (_, Some(change)) if dropped(&change) => (
             true,
             format!(
-                "REGRESSION: the old winner {id} changed by {change}, beyond noise and the threshold of {limit}%"
+                "REGRESSION: the old winner {id} changed by {change}, beyond noise \
+                 and the threshold of {limit}%"
             ),
         ),
         (_, Some(change)) => (
@@ -199,13 +201,15 @@ fn verdict(old: &Ranking, new: &Ranking, threshold: f64) -> (bool, String) {
             Some(bound) => (
                 true,
                 format!(
-                    "REGRESSION: the old winner {id} is now below a winner that is itself at {bound}"
+                    "REGRESSION: the old winner {id} is now below a winner that is \
+                     itself at {bound}"
                 ),
             ),
             None => (
                 false,
                 format!(
-                    "No verdict: the old winner {id} is {} in the new run; `run --compare-to` always measures it",
+                    "No verdict: the old winner {id} is {} in the new run; `run \
+                     --compare-to` always measures it",
                     now.status.name()
                 ),
             ),

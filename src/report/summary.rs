@@ -137,14 +137,17 @@ impl<'a> Summary<'a> {
 
     /// The sentence about all workloads together, where there are several.
     pub fn overall_line(&self) -> Option<String> {
-        let line =
-            self.overall().map_or("No candidate meets the budget of every workload".to_owned(), |(row, share)| {
+        let line = self.overall().map_or(
+            "No candidate meets the budget of every workload".to_owned(),
+            |(row, share)| {
                 let percent = text::figure(100.0 * share);
                 format!(
-                    "Least bad across all workloads: {}, with at least {percent}% of each one's best rate per GPU",
+                    "Least bad across all workloads: {}, with at least {percent}% of \
+                     each one's best rate per GPU",
                     row.candidate.id
                 )
-            });
+            },
+        );
         (self.rankings.len() > 1).then_some(line)
     }
 

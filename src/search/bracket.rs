@@ -260,13 +260,20 @@ impl<'a> Bracket<'a> {
             .or(self.trials.last().copied())
             .map(|(_, trial)| trial);
         let notes = [
-            nearest.filter(|_| high.is_some()).and_then(gauges::binding_note),
-            high.is_none().then(|| "no rate failed, so the capacity may be higher".to_owned()),
-            (self.pass.is_none() && self.contradiction.is_none())
-                .then(|| "no trial passed clearly; a longer max-trial-time would narrow the interval".to_owned()),
+            nearest
+                .filter(|_| high.is_some())
+                .and_then(gauges::binding_note),
+            high.is_none()
+                .then(|| "no rate failed, so the capacity may be higher".to_owned()),
+            (self.pass.is_none() && self.contradiction.is_none()).then(|| {
+                "no trial passed clearly; a longer max-trial-time would narrow the \
+                     interval"
+                    .to_owned()
+            }),
             self.contradiction.map(|rate| {
                 format!(
-                    "its trials disagree: one failed at {} req/s, and another passed at or above that",
+                    "its trials disagree: one failed at {} req/s, and another passed \
+                     at or above that",
                     text::figure(rate)
                 )
             }),

@@ -63,7 +63,8 @@ fn any_rate(
         fit.map(|fit| calibration::under_another_budget(context, fit, runs, own_error))
     else {
         let measured = Bracket::new(trials).conclude(context);
-        let note = "no trial was at a rate low enough for this budget, and there is no twin to extrapolate with";
+        let note = "no trial was at a rate low enough for this budget, and there is no twin to \
+             extrapolate with";
         return if measured.status == Status::Ok {
             measured
         } else {

@@ -108,7 +108,8 @@ pub fn check_program(sweep: &Sweep) -> Result<()> {
         folders
             .iter()
             .any(|folder| runnable(&sweep.dir.join(folder).join(&program))),
-        "`{program}` is not on PATH; install vLLM or activate its environment, set server.command, or try the simulator with `server.simulate: h100-8b`"
+        "`{program}` is not on PATH; install vLLM or activate its environment, set \
+         server.command, or try the simulator with `server.simulate: h100-8b`"
     );
     Ok(())
 }

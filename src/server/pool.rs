@@ -155,7 +155,8 @@ impl Pool {
         });
         ensure!(
             hidden.is_none(),
-            "server.gpus lists GPU {}, which CUDA_VISIBLE_DEVICES hides; list only visible GPUs, by their index on the machine",
+            "server.gpus lists GPU {}, which CUDA_VISIBLE_DEVICES hides; list only \
+             visible GPUs, by their index on the machine",
             hidden.map_or("", |gpu| &gpu.id)
         );
 

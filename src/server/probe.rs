@@ -81,7 +81,10 @@ impl Session {
         };
         match (as_text.await, refused_ids) {
             (Ok(bodies), Some(failure)) => {
-                self.warn(format!("the server refused a prompt of token ids ({failure}), so prompts are sent as text"));
+                self.warn(format!(
+                    "the server refused a prompt of token ids ({failure}), so prompts are \
+                     sent as text"
+                ));
                 Ok(bodies)
             }
             // Both forms failed, so the form was not the trouble.

@@ -140,7 +140,8 @@ impl Session {
         };
         if let Some(trouble) = trouble {
             self.warn(format!(
-                "the prefix cache could not be reset: {trouble}. Prompts never repeat, so results still hold"
+                "the prefix cache could not be reset: {trouble}. Prompts never \
+                 repeat, so results still hold"
             ));
         }
         Ok(())

@@ -9,7 +9,8 @@ use crate::domain::EngineLimits;
 use crate::vllm::flags;
 
 /// vLLM's flags that the simulator does not model are accepted too, and have no effect.
-const OWN_FLAGS: &str = "sim-profile sim-speed sim-start-time sim-version sim-crash-after sim-hang-after sim-oom-above sim-fault-once";
+const OWN_FLAGS: &str = "sim-profile sim-speed sim-start-time sim-version sim-crash-after sim-hang-after \
+     sim-oom-above sim-fault-once";
 
 /// Why the server does not start, and the status with which vLLM would exit.
 pub struct Refusal(pub i32, pub String);
@@ -166,7 +167,8 @@ impl Options {
             .saturating_sub(2 * u64::from(limits.block_size));
         if context > base.context {
             return Err(invalid(format!(
-                "User-specified max_model_len ({context}) is greater than the derived max_model_len ({})",
+                "User-specified max_model_len ({context}) is greater than the derived \
+                 max_model_len ({})",
                 base.context
             )));
         } else if limits.max_tokens < limits.max_seqs {
@@ -181,11 +183,15 @@ impl Options {
             )));
         } else if kv_tokens == 0 {
             return Err(invalid(
-                "No available memory for the cache blocks. Try increasing `gpu_memory_utilization`.".to_owned(),
+                "No available memory for the cache blocks. Try increasing \
+                 `gpu_memory_utilization`."
+                    .to_owned(),
             ));
         } else if kv_tokens < context.into() && !auto_context {
             return Err(invalid(format!(
-                "To serve at least one request with the model's max seq len ({context}), more KV cache is needed than the {kv_tokens} tokens available."
+                "To serve at least one request with the model's max seq len \
+                 ({context}), more KV cache is needed than the {kv_tokens} tokens \
+                 available."
             )));
         }
 

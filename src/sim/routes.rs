@@ -233,6 +233,7 @@ async fn metrics(State(engine): Shared) -> String {
     });
     lines.concat()
         + &format!(
-            "vllm:cache_config_info{{block_size=\"{block_size}\",engine=\"0\",num_gpu_blocks=\"{blocks}\"}} 1.0\n"
+            "vllm:cache_config_info{{block_size=\"{block_size}\",engine=\"0\",num_gpu_blocks=\"{blocks}\"}} \
+             1.0\n"
         )
 }

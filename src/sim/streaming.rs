@@ -153,7 +153,8 @@ pub async fn generate(engine: Arc<Engine>, api: Api, body: Bytes) -> Result<Resp
         ));
     } else if length >= context {
         return Err(bad_request(format!(
-            "This model's maximum context length is {context} tokens. However, your prompt contains at least {length} input tokens."
+            "This model's maximum context length is {context} tokens. However, your \
+             prompt contains at least {length} input tokens."
         )));
     } else if request.min_tokens > allowed {
         return Err(bad_request(format!(

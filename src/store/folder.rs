@@ -33,7 +33,8 @@ impl Folder {
         let path = self.path.display();
         ensure!(
             !self.path.join(Folder::RUN_JOURNAL).exists(),
-            "{path} already holds a run; choose another --out, or continue it with `servetune resume {path}`"
+            "{path} already holds a run; choose another --out, or continue it with \
+             `servetune resume {path}`"
         );
         ensure!(
             !self.path.exists() || self.path.is_dir(),

@@ -50,7 +50,8 @@ impl<E: DeserializeOwned> Tail<E> {
                 // After a power cut, the last line may have its end and lack its middle.
                 Err(_) if file.fill_buf().is_ok_and(<[u8]>::is_empty) => break,
                 Err(error) => bail!(
-                    "{}, line {}: the journal is damaged ({error}); remove that line to go on without it",
+                    "{}, line {}: the journal is damaged ({error}); remove that line \
+                     to go on without it",
                     self.path.display(),
                     self.lines + 1
                 ),

@@ -231,7 +231,8 @@ fn check_version(folder: &Folder) -> Result<String> {
     let version = found.format_version;
     ensure!(
         version <= FORMAT_VERSION,
-        "{dir} has format_version {version}, and this servetune reads up to {FORMAT_VERSION}; upgrade servetune"
+        "{dir} has format_version {version}, and this servetune reads up to \
+         {FORMAT_VERSION}; upgrade servetune"
     );
     Ok(first_line)
 }

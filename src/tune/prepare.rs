@@ -87,7 +87,8 @@ pub async fn restore(sweep: &Sweep, lexicons: &Lexicons) -> Result<Vec<Workload>
         let (workload, _) = build(sweep, named, lexicons, true).await?;
         ensure!(
             fingerprint(&workload) == named.fingerprint,
-            "the dataset of workload `{}`, or its tokenizer, has changed since the run began; restore it, or begin a new run",
+            "the dataset of workload `{}`, or its tokenizer, has changed since the \
+             run began; restore it, or begin a new run",
             named.name
         );
         workloads.push(workload);
@@ -230,8 +231,15 @@ pub async fn fit_dataset(
         counts = control.count_tokens(model, &texts).await;
     }
     let counts = counts.unwrap_or_else(|| {
-        warnings.push("the dataset's lengths are estimated at four characters a token, for want of a tokenizer; set workload.tokenizer".to_owned());
-        texts.iter().map(|text| text.len().div_ceil(4) as u32).collect()
+        warnings.push(
+            "the dataset's lengths are estimated at four characters a token, for want of \
+             a tokenizer; set workload.tokenizer"
+                .to_owned(),
+        );
+        texts
+            .iter()
+            .map(|text| text.len().div_ceil(4) as u32)
+            .collect()
     });
     dataset.fit(&counts, spec.output, context)?;
     warnings.extend(

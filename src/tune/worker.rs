@@ -179,7 +179,8 @@ impl<S: Server> Worker<'_, S> {
             .filter(|(before, now)| before != now)
         {
             let message = format!(
-                "the run began with vLLM {before}, and the server is now {now}; their rates cannot be ranked together, so begin a new run"
+                "the run began with vLLM {before}, and the server is now {now}; their \
+                 rates cannot be ranked together, so begin a new run"
             );
             return Err(Fault::new(FaultKind::Changed, message).into());
         }

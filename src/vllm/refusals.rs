@@ -19,7 +19,8 @@ pub fn refusal(candidate: &Candidate) -> Option<String> {
         && !candidate.chunks_prefill()
     {
         Some(format!(
-            "without chunked prefill, max-num-batched-tokens {tokens} must be at least max-model-len {context}"
+            "without chunked prefill, max-num-batched-tokens {tokens} must be at \
+             least max-model-len {context}"
         ))
     } else if let Some((context, threshold)) =
         less(context, candidate.number("long-prefill-token-threshold"))
@@ -49,6 +50,9 @@ pub fn refusal_for_model(
     }
     let (tokens, context) = (candidate.number(flags::MAX_TOKENS)?, context?);
     (!candidate.chunks_prefill() && tokens < u64::from(context)).then(|| {
-        format!("without chunked prefill, max-num-batched-tokens {tokens} must be at least the context of {context}")
+        format!(
+            "without chunked prefill, max-num-batched-tokens {tokens} must be at least \
+             the context of {context}"
+        )
     })
 }

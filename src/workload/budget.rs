@@ -26,12 +26,14 @@ impl TokenBudget {
             }
             (Some(Length::Max), Some(context)) => {
                 bail!(
-                    "output-len {longest} leaves no room for a prompt in the context of {context} tokens; lower it or raise max-model-len"
+                    "output-len {longest} leaves no room for a prompt in the context \
+                     of {context} tokens; lower it or raise max-model-len"
                 )
             }
             (Some(Length::Max), None) => {
                 bail!(
-                    "`input-len: max` needs the context length, and the model's config could not be read; set max-model-len under server.args"
+                    "`input-len: max` needs the context length, and the model's \
+                     config could not be read; set max-model-len under server.args"
                 )
             }
             (None, _) => bail!("the workload needs input-len or a dataset"),
@@ -69,7 +71,11 @@ impl TokenBudget {
         );
         cures.push(format!("max-model-len {total}"));
         (total > context).then(|| {
-            format!("input-len {input} + output-len {output} = {total} tokens, more than the context of {context}; {} would fit", cures.join(", or "))
+            format!(
+                "input-len {input} + output-len {output} = {total} tokens, more than the \
+                 context of {context}; {} would fit",
+                cures.join(", or ")
+            )
         })
     }
 }

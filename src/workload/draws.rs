@@ -63,7 +63,8 @@ impl Workload {
             .is_some_and(|(first, last)| last.at_s > first.at_s);
         ensure!(
             timed || spec.arrivals != Arrivals::Trace,
-            "`arrivals: trace` needs a dataset whose rows have different times; name the time column under `columns`, or use `arrivals: poisson`"
+            "`arrivals: trace` needs a dataset whose rows have different times; name \
+             the time column under `columns`, or use `arrivals: poisson`"
         );
         let has_own_prefixes = dataset
             .rows
@@ -127,7 +128,10 @@ impl Workload {
         match self.budget() {
             Some(budget) => budget.misfit(context),
             None => (needed > context).then(|| {
-                format!("the dataset has requests of {needed} tokens, more than the context of {context}; set max-model-len so that they are left out")
+                format!(
+                    "the dataset has requests of {needed} tokens, more than the context \
+                     of {context}; set max-model-len so that they are left out"
+                )
             }),
         }
     }

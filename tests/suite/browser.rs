@@ -34,7 +34,9 @@ fn the_table_sorts_a_curve_hides_and_points_have_values() {
             .read("run/report.html")
             .replace("</body>", &format!("{READER}</body>")),
     );
-    let quiet = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync --dump-dom";
+    let quiet = "--headless --disable-gpu --disable-quic --no-first-run \
+         --disable-background-networking --disable-component-update --disable-sync \
+         --dump-dom";
     let mut arguments: Vec<String> = quiet.split(' ').map(str::to_owned).collect();
     // Chromium's sandbox refuses to run as root.
     arguments.extend(

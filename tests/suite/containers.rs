@@ -13,7 +13,11 @@ fn with_daemon() -> (Scratch, Scratch, Running) {
     let spool = daemon.path("").display().to_string();
     scratch.script(
         "engine",
-        &format!("cd '{spool}'\nif [ $1 = run ]; then echo $3 $4 > placed; echo \"$2 ${{@:5}}\" > new; mv new order; else kill $(cat $2.pid); while [ -e $2.pid ]; do sleep 0.05; done; fi"),
+        &format!(
+            "cd '{spool}'\nif [ $1 = run ]; then echo $3 $4 > placed; echo \"$2 \
+             ${{@:5}}\" > new; mv new order; else kill $(cat $2.pid); while [ -e $2.pid ]; \
+             do sleep 0.05; done; fi"
+        ),
     );
     daemon.script(
         "daemon",

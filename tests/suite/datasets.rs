@@ -5,7 +5,9 @@ use std::collections::HashSet;
 use crate::support::stand_in::StandIn;
 use crate::support::{Ended, Scratch};
 
-const AZURE: &str = "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.6805900,374,44\n2023-11-16 18:15:50.6805900,1396,109\n2023-11-16 18:15:56.6805900,879,55\n";
+const AZURE: &str = "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 \
+     18:15:46.6805900,374,44\n2023-11-16 18:15:50.6805900,1396,109\n2023-11-16 \
+     18:15:56.6805900,879,55\n";
 
 fn plan(content: impl AsRef<[u8]>, options: &str) -> Ended {
     let scratch = Scratch::with("model: m\nworkload: {dataset: traffic}\n");
@@ -15,10 +17,12 @@ fn plan(content: impl AsRef<[u8]>, options: &str) -> Ended {
 
 #[test]
 fn every_format_of_lengths_is_recognised_by_content() {
-    let burst = "Timestamp,Model,Request tokens,Response tokens,Total tokens\n5,GPT-4,374,44,418\n9,GPT-4,1396,109,1505\n15,GPT-4,879,55,934\n";
+    let burst = "Timestamp,Model,Request tokens,Response tokens,Total \
+         tokens\n5,GPT-4,374,44,418\n9,GPT-4,1396,109,1505\n15,GPT-4,879,55,934\n";
     let line = |(ms, input, output)| {
         format!(
-            "{{\"timestamp\": {ms}, \"input_length\": {input}, \"output_length\": {output}, \"hash_ids\": [0]}}\n"
+            "{{\"timestamp\": {ms}, \"input_length\": {input}, \"output_length\": \
+             {output}, \"hash_ids\": [0]}}\n"
         )
     };
     let mooncake = [(0, 374, 44), (4000, 1396, 109), (10_000, 879, 55)]
@@ -155,7 +159,9 @@ fn a_chat_log_is_sent_as_chat_and_each_reuse_begins_differently() {
     let scratch = Scratch::with(&server.sweep("dataset: log.jsonl, output-len: 2"));
     let chat = |question: &str| {
         format!(
-            "{{\"messages\": [{{\"role\": \"system\", \"content\": \"Be \\\"brief\\\".\"}}, {{\"role\": \"user\", \"content\": \"{question}\"}}]}}\n"
+            "{{\"messages\": [{{\"role\": \"system\", \"content\": \"Be \
+             \\\"brief\\\".\"}}, {{\"role\": \"user\", \"content\": \
+             \"{question}\"}}]}}\n"
         )
     };
     scratch.write("log.jsonl", chat("Why?") + &chat("How?"));
@@ -186,11 +192,14 @@ fn a_chat_log_is_sent_as_chat_and_each_reuse_begins_differently() {
 #[test]
 fn a_small_trace_keeps_its_real_cache_hits_and_gains_no_false_ones() {
     let scratch = Scratch::with(
-        "model: m\nserver: {simulate: h100-8b, args: {sim-speed: 5}}\nworkload: {dataset: t.jsonl, arrivals: trace}\nslo: {p90-e2el: 500ms}\nsearch: {max-trial-time: 1s}",
+        "model: m\nserver: {simulate: h100-8b, args: {sim-speed: 5}}\nworkload: \
+         {dataset: t.jsonl, arrivals: trace}\nslo: {p90-e2el: 500ms}\nsearch: \
+         {max-trial-time: 1s}",
     );
     let line = |(ms, own)| {
         format!(
-            "{{\"timestamp\": {ms}, \"input_length\": 1024, \"output_length\": 2, \"hash_ids\": [0, {own}]}}\n"
+            "{{\"timestamp\": {ms}, \"input_length\": 1024, \"output_length\": 2, \
+             \"hash_ids\": [0, {own}]}}\n"
         )
     };
     scratch.write(

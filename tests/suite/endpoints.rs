@@ -28,7 +28,8 @@ fn the_documented_vllm_commands_work_as_typed() {
     );
     let ended = scratch
         .run(&format!(
-            "{first} --request-rate 100 --save-result --save-detailed --result-filename r.json --metadata tp=1"
+            "{first} --request-rate 100 --save-result --save-detailed \
+             --result-filename r.json --metadata tp=1"
         ))
         .exits(0);
     ended
@@ -56,7 +57,8 @@ fn the_documented_vllm_commands_work_as_typed() {
     let turn = |from: &str, words: usize| json!({"from": from, "value": "word ".repeat(words)});
     scratch.write("chats.json", json!([{"conversations": [turn("human", 30), turn("gpt", 8)]}, {"conversations": [turn("human", 1), turn("gpt", 8)]}]).to_string());
     scratch.write("folder/config.json", "{}");
-    let second = "--backend vllm --num-prompt 2000 --max-concurrency 64 --dataset-name sharegpt --dataset-path chats.json --model folder --endpoint /v1/completions";
+    let second = "--backend vllm --num-prompt 2000 --max-concurrency 64 --dataset-name sharegpt \
+         --dataset-path chats.json --model folder --endpoint /v1/completions";
     scratch
         .run(&format!("bench {second} --base-url {url}"))
         .exits(0)
@@ -199,7 +201,10 @@ fn no_load_is_sent_before_the_server_is_ready() {
 fn the_probe_is_a_real_request() {
     let scratch = Scratch::new();
     let (_server, url) = scratch.simulator("--skip-tokenizer-init --sim-speed 10");
-    let ended = scratch.run(&format!("bench --json --base-url {url} --num-prompts 4 --random-output-len 32 --random-prefix-len 64 --extra-body '{{\"min_tokens\": 32}}'"));
+    let ended = scratch.run(&format!(
+        "bench --json --base-url {url} --num-prompts 4 --random-output-len 32 \
+         --random-prefix-len 64 --extra-body '{{\"min_tokens\": 32}}'"
+    ));
     assert_eq!(ended.exits(0).json()["total_output_tokens"], 128);
 }
 
@@ -288,7 +293,10 @@ fn a_key_is_sent_over_tls_with_a_custom_ca_and_never_shown() {
         .says("bearer [secret]")
         .omits("very-secret");
     scratch
-        .sweep("--set server.ca-cert=ca.pem --set server.api-key-env=OPENAI_API_KEY --set server.headers.X-Team=blue")
+        .sweep(
+            "--set server.ca-cert=ca.pem --set server.api-key-env=OPENAI_API_KEY --set \
+             server.headers.X-Team=blue",
+        )
         .exits(0)
         .omits("very-secret");
     assert!(server.generations().iter().all(|request| {

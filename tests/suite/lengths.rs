@@ -70,7 +70,8 @@ fn lengths_that_fill_the_context_exactly_are_accepted() {
 
 #[test]
 fn a_prefix_shorter_than_a_block_is_warned_of() {
-    let sets = "--set sweep=null --set 'search.rates=[50]' --set server.args.block-size=128 --set workload.input-len=200 --set workload.cache-hit-pct=50";
+    let sets = "--set sweep=null --set 'search.rates=[50]' --set server.args.block-size=128 \
+         --set workload.input-len=200 --set workload.cache-hit-pct=50";
     Scratch::with(QUICK)
         .sweep(sets)
         .exits(0)

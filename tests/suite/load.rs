@@ -81,13 +81,13 @@ fn closed_idle_connections_fail_no_request() {
 #[test]
 fn time_under_a_cap_counts_from_the_schedule() {
     let server = StandIn::new(|request| request.generates().then(|| Reply::counted(20, 3, 500)));
-    let result =
-        Scratch::new()
-            .run(&server.bench(
-                "--num-prompts 8 --request-rate 10 --burstiness inf --max-concurrency 1 --metric-percentiles 100",
-            ))
-            .exits(0)
-            .json();
+    let result = Scratch::new()
+        .run(&server.bench(
+            "--num-prompts 8 --request-rate 10 --burstiness inf --max-concurrency \
+                 1 --metric-percentiles 100",
+        ))
+        .exits(0)
+        .json();
     let (from_schedule, from_send) = (
         result["p100_e2el_from_schedule_ms"].as_f64().unwrap(),
         result["median_e2el_ms"].as_f64().unwrap(),
@@ -102,8 +102,10 @@ fn time_under_a_cap_counts_from_the_schedule() {
 fn a_trial_in_which_the_client_paused_is_flagged_and_repeated() {
     let server = StandIn::new(|_| None);
     let scratch = Scratch::with(&server.sweep("input-len: 20, output-len: 2"));
-    let mut run = scratch
-        .start("run sweep.yaml --out out --set 'search={rates: [30], max-trial-time: 3s}' --set slo.p90-e2el=1s");
+    let mut run = scratch.start(
+        "run sweep.yaml --out out --set 'search={rates: [30], max-trial-time: 3s}' \
+             --set slo.p90-e2el=1s",
+    );
     run.wait_for("one request at a time");
     let before = server.generations().len();
     wait_until("the trial", || server.generations().len() > before + 5);

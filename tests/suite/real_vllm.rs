@@ -6,7 +6,8 @@ use crate::support::{Scratch, number, signal, vllm, wait_until};
 
 fn bench_is_exact(scratch: &Scratch, url: &str, flags: &str) {
     let line = format!(
-        "bench --json --base-url {url} --model {} --num-prompts 10 --random-input-len 200 --random-output-len 8 {flags}",
+        "bench --json --base-url {url} --model {} --num-prompts 10 --random-input-len \
+         200 --random-output-len 8 {flags}",
         vllm::model()
     );
     let result = scratch.run(&line).exits(0).omits("warning").json();
@@ -65,7 +66,8 @@ fn a_2x2_sweep_ranks_counts_and_deploys() {
     scratch.write("prompts.jsonl", "{\"prompt\": \"Why is the sky blue?\"}\n");
     scratch
         .run(&format!(
-            "bench --base-url {url} --num-prompts 4 --dataset-name custom --dataset-path prompts.jsonl --output-len 4"
+            "bench --base-url {url} --num-prompts 4 --dataset-name custom \
+             --dataset-path prompts.jsonl --output-len 4"
         ))
         .exits(0)
         .omits("failed;");
@@ -77,7 +79,10 @@ fn a_2x2_sweep_ranks_counts_and_deploys() {
 #[ignore = "needs real vLLM"]
 fn a_killed_engine_a_frozen_one_and_a_killed_servetune_leave_nothing() {
     let scratch = vllm::scratch();
-    let run = scratch.start("run sweep.yaml --out out --set sweep=null --set search.stall-timeout=15s --set server.args.skip-tokenizer-init=true");
+    let run = scratch.start(
+        "run sweep.yaml --out out --set sweep=null --set search.stall-timeout=15s --set \
+         server.args.skip-tokenizer-init=true",
+    );
     let count = |event: &str| scratch.events("out", "default", event).len();
     for (start, how) in [(1, Signal::SIGKILL), (2, Signal::SIGSTOP)] {
         wait_until("a server", || count("ready") == start);

@@ -6,7 +6,8 @@ use servetune::tune::rehearsal::rehearse;
 use crate::simulated::gpu::{Gpu, LLAMA_8B, Model};
 use crate::support::{QUICK, Scratch, number};
 
-pub const SWEEP: &str = "model: m\nserver: {simulate: h100-8b}\nsweep: {max-num-seqs: [2, 4, 8]}\nworkload: {input-len: 200, output-len: 10}\nslo: {p95-e2el: 300ms}\n";
+pub const SWEEP: &str = "model: m\nserver: {simulate: h100-8b}\nsweep: {max-num-seqs: [2, 4, 8]}\nworkload: \
+     {input-len: 200, output-len: 10}\nslo: {p95-e2el: 300ms}\n";
 
 /// Leaves a run in `dir`, on a machine that takes `slowdown` times as long.
 pub fn night(scratch: &Scratch, dir: &str, yaml: &str, seed: u64, slowdown: f64) {
@@ -216,7 +217,11 @@ fn workloads_share_starts_and_the_least_bad_is_named() {
 #[test]
 fn users_text_stays_text() {
     let scratch = Scratch::with(&QUICK.replace("simulate: h100-8b", "command: ./serve"));
-    scratch.script("serve", "[ $3 = 4 ] && exec $SERVETUNE sim serve \"$@\"; printf '=ValueError: <script>alert(\"log\")</script>\\e[2J\\n'; exit 1");
+    scratch.script(
+        "serve",
+        "[ $3 = 4 ] && exec $SERVETUNE sim serve \"$@\"; printf '=ValueError: \
+         <script>alert(\"log\")</script>\\e[2J\\n'; exit 1",
+    );
     let sets = r#"--set 'name=<script>"name"</script>' --set 'sweep.label="=1+<script>"' --set 'model="it'"'"'s $(m)"'"#;
     scratch
         .sweep(sets)

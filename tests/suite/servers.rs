@@ -67,7 +67,8 @@ fn no_descendant_is_alive_at_the_next_start_and_a_namesake_is_untouched() {
 fn another_server_on_the_port_gets_no_load() {
     // The first start hands its port to the test, which listens there in the server's place.
     let scratch = wrapped(
-        "if [ ! -e port ]; then echo ${@: -1} > new; mv new port; exec sleep 600; fi\nexec $SERVETUNE sim serve \"$@\"",
+        "if [ ! -e port ]; then echo ${@: -1} > new; mv new port; exec sleep 600; \
+         fi\nexec $SERVETUNE sim serve \"$@\"",
     );
     let run = scratch.start(&format!("run sweep.yaml --out out {ONE}"));
     wait_until("the port", || scratch.path("port").exists());
@@ -82,7 +83,8 @@ fn another_server_on_the_port_gets_no_load() {
 fn memory_steps_down_until_it_survives_full_load() {
     let scratch = Scratch::with(QUICK);
     let ended = scratch.sweep(&format!(
-        "{ONE} --set 'server.args={{gpu-memory-utilization: auto, sim-oom-above: 0.965, max-num-seqs: 16}}'"
+        "{ONE} --set 'server.args={{gpu-memory-utilization: auto, sim-oom-above: \
+         0.965, max-num-seqs: 16}}'"
     ));
     ended
         .exits(0)
@@ -127,7 +129,8 @@ fn a_crash_or_hang_costs_one_restart_and_a_second_fails_the_candidate() {
 #[test]
 fn a_kv_cache_that_differs_between_starts_is_reported() {
     let scratch = wrapped(
-        "[ -e warm ] && blocks=1000 || blocks=950; touch warm\nexec $SERVETUNE sim serve \"$@\" --num-gpu-blocks-override $blocks --max-model-len 512",
+        "[ -e warm ] && blocks=1000 || blocks=950; touch warm\nexec $SERVETUNE sim \
+         serve \"$@\" --num-gpu-blocks-override $blocks --max-model-len 512",
     );
     scratch
         .sweep(&format!("{ONE} --set search.confirm=full-node"))
@@ -186,7 +189,8 @@ fn gpus_are_locked_against_a_second_servetune() {
 #[test]
 fn a_pruned_candidate_is_measured_again_when_the_leader_fails() {
     let scratch = wrapped(
-        "case \"$*\" in *'seqs 4'*) [ -e once ] && exit 1; touch once;; esac\nexec $SERVETUNE sim serve \"$@\"",
+        "case \"$*\" in *'seqs 4'*) [ -e once ] && exit 1; touch once;; esac\nexec \
+         $SERVETUNE sim serve \"$@\"",
     );
     scratch
         .sweep("--set search.strategy=guided --set search.confirm=full-node")

@@ -30,7 +30,8 @@ fn a_sweep_uses_both_nodes_and_survives_scancel_and_a_killed_submitter() {
     );
     scratch.run("run sweep.yaml --out local").exits(0);
     let mut run = scratch.start(
-        "run sweep.yaml --out out --set server.args.sim-start-time=6 --set 'slurm={time: 10m, setup: [echo prepared]}'",
+        "run sweep.yaml --out out --set server.args.sim-start-time=6 --set \
+         'slurm={time: 10m, setup: [echo prepared]}'",
     );
     run.wait_for("seqs-2: one request at a time");
     let victim = queue(&scratch)
@@ -96,6 +97,13 @@ fn ctrl_c_cancels_our_jobs_only_and_a_refusal_is_shown() {
 #[ignore = "needs Slurm and real vLLM"]
 fn long_a_job_runs_real_vllm() {
     let scratch = vllm::scratch();
-    scratch.sweep("--set slurm.max-jobs=1 --set 'sweep={max-num-seqs: 16}' --set search.max-trial-time=8s --set search.tolerance=20%").exits(0).says("Slurm job").says("on a CPU");
+    scratch
+        .sweep(
+            "--set slurm.max-jobs=1 --set 'sweep={max-num-seqs: 16}' --set \
+         search.max-trial-time=8s --set search.tolerance=20%",
+        )
+        .exits(0)
+        .says("Slurm job")
+        .says("on a CPU");
     scratch.assert_clean_soon();
 }

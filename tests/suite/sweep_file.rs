@@ -47,7 +47,8 @@ fn any_kind_of_value_can_be_swept_and_duplicates_merge() {
 #[test]
 fn sweep_wins_over_args_and_args_over_config_and_set_over_all() {
     let scratch = Scratch::with(&format!(
-        "{BASE}server: {{config: serve.yaml, args: {{seed: 2, block-size: 2}}}}\nsweep: {{block-size: 3}}"
+        "{BASE}server: {{config: serve.yaml, args: {{seed: 2, block-size: \
+         2}}}}\nsweep: {{block-size: 3}}"
     ));
     scratch.write(
         "serve.yaml",
@@ -183,7 +184,10 @@ fn input_beyond_the_limits_is_refused() {
 fn misleading_set_ups_are_refused_or_warned_of() {
     let scratch = Scratch::with(BASE);
     scratch
-        .run("plan sweep.yaml --set workload.cache-hit-pct=50 --set server.args=--no-enable-prefix-caching")
+        .run(
+            "plan sweep.yaml --set workload.cache-hit-pct=50 --set \
+             server.args=--no-enable-prefix-caching",
+        )
         .exits(2)
         .says("prefix caching is off");
     scratch

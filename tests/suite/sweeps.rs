@@ -14,7 +14,10 @@ fn a_sweep_ranks_confirms_and_writes_every_output() {
         .says("add 8 and 16");
     scratch.assert_clean();
     assert!(ended.stdout.starts_with("Recommended: "));
-    assert!(ended.stdout.ends_with("VLLM_X=1 vllm serve m --enable-chunked-prefill --no-enforce-eager --max-num-seqs 4 --max-num-batched-tokens 512\n"));
+    assert!(ended.stdout.ends_with(
+        "VLLM_X=1 vllm serve m --enable-chunked-prefill --no-enforce-eager --max-num-seqs \
+         4 --max-num-batched-tokens 512\n"
+    ));
     let file = |name: &str| format!("results/sweep/latest/{name}");
     assert!(scratch.read(file("results.csv")).starts_with(
         "rank,status,candidate,workload,max_num_seqs,env.VLLM_X,max_num_batched_tokens,gpus,recommended_rate,max_rate,max_rate_low,\
@@ -54,7 +57,8 @@ fn a_sweep_ranks_confirms_and_writes_every_output() {
     };
     assert!(scratch.table(&file("trials.csv")).iter().any(confirms));
     assert!(scratch.read(file("best.yaml")).ends_with(
-        "model: m\nenable-chunked-prefill: true\nno-enforce-eager: true\nmax-num-seqs: 4\nmax-num-batched-tokens: 512\n"
+        "model: m\nenable-chunked-prefill: true\nno-enforce-eager: \
+         true\nmax-num-seqs: 4\nmax-num-batched-tokens: 512\n"
     ));
     assert_eq!(scratch.read(file("best.env")), "VLLM_X=1\n");
     let result = scratch.json(&file("result.json"));
@@ -133,7 +137,13 @@ fn without_a_budget_tokens_lead() {
 fn a_running_server_answers_how_many_users() {
     let scratch = Scratch::new();
     let (_server, url) = scratch.simulator("--max-num-seqs 2");
-    scratch.write("sweep.yaml", format!("model: m\nserver: {{url: '{url}'}}\nworkload: {{input-len: 50, output-len: 4}}\nslo: {{median-e2el: 300ms}}\n"));
+    scratch.write(
+        "sweep.yaml",
+        format!(
+            "model: m\nserver: {{url: '{url}'}}\nworkload: {{input-len: 50, output-len: \
+         4}}\nslo: {{median-e2el: 300ms}}\n"
+        ),
+    );
     scratch
         .sweep("--set 'search={concurrency: [2, 4, 64], max-trial-time: 1.5s}'")
         .exits(0)
@@ -145,7 +155,12 @@ fn a_running_server_answers_how_many_users() {
 #[test]
 fn candidates_get_disjoint_gpus_and_the_winner_is_confirmed_on_a_full_node() {
     let scratch = Scratch::with(QUICK);
-    scratch.sweep("--set 'server.gpus=[0, 1, 2]' --set 'sweep={max-num-seqs: 2, tensor-parallel-size: [1, 2, 4]}' --set search.confirm=full-node").exits(0);
+    scratch
+        .sweep(
+            "--set 'server.gpus=[0, 1, 2]' --set 'sweep={max-num-seqs: 2, \
+         tensor-parallel-size: [1, 2, 4]}' --set search.confirm=full-node",
+        )
+        .exits(0);
     assert_eq!(scratch.column("out", "gpus"), ["1", "2", "4"]);
     assert_eq!(scratch.column("out", "status"), ["ok", "ok", "invalid"]);
     let gpus = |id: &str| {
@@ -173,7 +188,8 @@ fn the_time_limit_ends_a_run_with_a_ranking_and_resume_goes_on() {
     let scratch = Scratch::with(QUICK);
     scratch
         .sweep(
-            "--set search.time-limit=12s --set server.args.sim-start-time=2 --set 'sweep.max-num-seqs=[1, 2, 3, 4, 5]'",
+            "--set search.time-limit=12s --set server.args.sim-start-time=2 --set \
+             'sweep.max-num-seqs=[1, 2, 3, 4, 5]'",
         )
         .exits(5)
         .says("servetune resume out");
@@ -235,7 +251,10 @@ fn secrets_reach_the_server_and_no_file() {
         "echo \"key $VLLM_API_KEY token $HF_TOKEN\"; exec $SERVETUNE sim serve \"$@\"",
     );
     scratch
-        .sweep("--set sweep=null --set 'server={command: ./serve}' --set server.args.api-key=typed_secret")
+        .sweep(
+            "--set sweep=null --set 'server={command: ./serve}' --set \
+             server.args.api-key=typed_secret",
+        )
         .exits(0)
         .omits("_secret");
     assert!(

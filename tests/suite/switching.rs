@@ -68,15 +68,20 @@ fn auto_tune_keeps_the_scripts_interface() {
     let lines = [
         "hash:0.35.0.simulated",
         "max_num_seqs: 8, max_num_batched_tokens: 16 does not meet latency requirement 300",
-        "max_num_seqs: 8, max_num_batched_tokens: 2048, request_rate: N, e2el: N, throughput: N, goodput: N",
-        "best_max_num_seqs: 8, best_num_batched_tokens: 2048, best_throughput: N, profile saved in: DIR/profile",
+        "max_num_seqs: 8, max_num_batched_tokens: 2048, request_rate: N, e2el: N, \
+         throughput: N, goodput: N",
+        "best_max_num_seqs: 8, best_num_batched_tokens: 2048, best_throughput: N, \
+         profile saved in: DIR/profile",
     ];
     let folder = check_result(&scratch, &ended.stdout, &lines);
     assert!(
         folder.starts_with(scratch.path("base").canonicalize().unwrap())
             && folder.join("profile/simulated.pt.trace.json").exists()
     );
-    assert!(scratch.read("started").starts_with("serve m --tensor-parallel-size 1 --max-model-len 4096 --enable-prefix-caching --load-format dummy --gpu-memory-utilization 0.98 "));
+    assert!(scratch.read("started").starts_with(
+        "serve m --tensor-parallel-size 1 --max-model-len 4096 --enable-prefix-caching \
+         --load-format dummy --gpu-memory-utilization 0.98 "
+    ));
     machine()
         .set("TP", "two")
         .run("auto-tune")
@@ -91,7 +96,8 @@ fn a_batch_is_rewritten_with_each_result_and_uploaded() {
         .set("SERVETUNE_SIM_VERSION", "0.10.0");
     scratch.write(
         "runs.json",
-        "\u{feff}[{\"num_batched_tokens_list\": [512], \"Input-Len\": \"200\"},\r\n\t{\"input_len\": 5000},]",
+        "\u{feff}[{\"num_batched_tokens_list\": [512], \"Input-Len\": \
+         \"200\"},\r\n\t{\"input_len\": 5000},]",
     );
     scratch
         .run(&format!("auto-tune runs.json gs://bucket/ {QUICKLY}"))
@@ -168,7 +174,8 @@ fn the_script_an_env_file_and_a_batch_import_alike() {
     let sweep = imported.split_once('\n').unwrap().1.to_owned();
     assert_eq!(
         import(
-            "\u{feff}MODEL=org/m\r\nsystem = gpu\r\nTP= 2\r\nNUM_SEQS_LIST=64 128\r\nMAX_LATENCY_ALLOWED_MS=\"500\"\r\n"
+            "\u{feff}MODEL=org/m\r\nsystem = gpu\r\nTP= 2\r\nNUM_SEQS_LIST=64 \
+             128\r\nMAX_LATENCY_ALLOWED_MS=\"500\"\r\n"
         )
         .stdout,
         sweep
@@ -195,7 +202,9 @@ fn the_script_an_env_file_and_a_batch_import_alike() {
 
 #[test]
 fn continued_lines_units_devices_and_finished_batches_are_imported() {
-    let script = "export CUDA_VISIBLE_DEVICES=2,3\nNUM_SEQS_LIST=\"64 \\\n 96\"\nNUM_BATCHED_TOKENS_LIST=(\n512 # small\n768\n)\nMAX_LATENCY_ALLOWED_MS=1.5 s\n";
+    let script = "export CUDA_VISIBLE_DEVICES=2,3\nNUM_SEQS_LIST=\"64 \\\n \
+         96\"\nNUM_BATCHED_TOKENS_LIST=(\n512 # small\n768\n)\nMAX_LATENCY_ALLOWED_MS=1.5 \
+         s\n";
     import(script)
         .exits(0)
         .says("[64, 96]")
@@ -279,8 +288,10 @@ fn long_real_auto_tune_saves_a_trace_and_vllm_plots_the_run() {
         .exits(0);
     let lines = [
         r"hash:0\..+",
-        "max_num_seqs: 16, max_num_batched_tokens: 512, request_rate: N, e2el: N, throughput: N, goodput: N",
-        "best_max_num_seqs: 16, best_num_batched_tokens: 512, best_throughput: N, profile saved in: DIR/profile",
+        "max_num_seqs: 16, max_num_batched_tokens: 512, request_rate: N, e2el: N, \
+         throughput: N, goodput: N",
+        "best_max_num_seqs: 16, best_num_batched_tokens: 512, best_throughput: N, \
+         profile saved in: DIR/profile",
     ];
     let folder = check_result(&scratch, &ended.stdout, &lines)
         .display()

@@ -277,7 +277,8 @@ pub fn explain(mut error: clap::Error) -> clap::Error {
             ErrorKind::UnknownArgument | ErrorKind::InvalidValue
         )
     {
-        let tip = "bench measures text generation; multimodal, embeddings, rerank, LoRA, ramp-up and hub datasets are not supported";
+        let tip = "bench measures text generation; multimodal, embeddings, rerank, LoRA, \
+             ramp-up and hub datasets are not supported";
         error.insert(
             ContextKind::Suggested,
             ContextValue::StyledStrs(vec![tip.into()]),

@@ -266,7 +266,8 @@ impl Arguments {
             });
             ensure!(
                 !dataset.rows.is_empty(),
-                "no row has a prompt of 4 to 1024 tokens and an answer of 4 or more, as sharegpt needs; use --dataset-name custom"
+                "no row has a prompt of 4 to 1024 tokens and an answer of 4 or more, \
+                 as sharegpt needs; use --dataset-name custom"
             );
             if dataset.rows.len() < before {
                 console::warn(format!(
@@ -276,7 +277,8 @@ impl Arguments {
             }
         } else if is_text && self.api() == Api::Completions && !self.skip_chat_template {
             console::warn(
-                "prompts are sent without the chat template that vLLM's client would add; use --backend openai-chat to have the server add it",
+                "prompts are sent without the chat template that vLLM's client would \
+                 add; use --backend openai-chat to have the server add it",
             );
         }
         Workload::from_dataset(spec, dataset)

@@ -270,7 +270,8 @@ impl Rows<'_> {
         } else {
             let keys = keys(object);
             bail!(
-                "it has none of `prompt`, `messages`, `conversations` and `input_length`, only {keys}; name the fields with `columns`"
+                "it has none of `prompt`, `messages`, `conversations` and \
+                 `input_length`, only {keys}; name the fields with `columns`"
             );
         };
 

@@ -72,7 +72,8 @@ fn find_header(opening: &[u8], columns: &Columns) -> Result<Header> {
             ] {
                 if let [first, second, ..] = found[..] {
                     bail!(
-                        "both `{}` and `{}` could be the {role} column; name one as workload.columns.{role}",
+                        "both `{}` and `{}` could be the {role} column; name one as \
+                         workload.columns.{role}",
                         names[first],
                         names[second]
                     );
@@ -105,7 +106,8 @@ fn find_header(opening: &[u8], columns: &Columns) -> Result<Header> {
         .as_ref()
         .map_or("of input lengths".to_owned(), |name| format!("`{name}`"));
     Err(anyhow!(
-        "no column {wanted} was found; it begins `{first_line}`. Name the columns with `columns: {{input: NAME, output: NAME}}`"
+        "no column {wanted} was found; it begins `{first_line}`. Name the columns \
+         with `columns: {{input: NAME, output: NAME}}`"
     ))
 }
 

@@ -93,7 +93,8 @@ impl Times {
                     .any(|(row, time)| (time - row.at_s - shift).abs() > 1.0)
                 {
                     bail!(
-                        "`{example}` could be day/month or month/day, and the gaps differ; write dates as 2024-03-01"
+                        "`{example}` could be day/month or month/day, and the gaps \
+                         differ; write dates as 2024-03-01"
                     );
                 }
             }

@@ -165,7 +165,8 @@ impl StandIn {
 
     pub fn bench(&self, flags: &str) -> String {
         format!(
-            "bench --json --base-url {} --num-prompts 5 --random-input-len 20 --random-output-len 3 {flags}",
+            "bench --json --base-url {} --num-prompts 5 --random-input-len 20 \
+             --random-output-len 3 {flags}",
             self.url
         )
     }
@@ -173,7 +174,8 @@ impl StandIn {
     /// A sweep of one rate, which takes about two seconds.
     pub fn sweep(&self, workload: &str) -> String {
         format!(
-            "model: m\nserver: {{url: '{}'}}\nworkload: {{{workload}}}\nsearch: {{rates: [100], max-trial-time: 0.5s}}\n",
+            "model: m\nserver: {{url: '{}'}}\nworkload: {{{workload}}}\nsearch: \
+             {{rates: [100], max-trial-time: 0.5s}}\n",
             self.url
         )
     }

@@ -4,7 +4,8 @@ use std::io::{Read, Write};
 
 use super::{Running, Scratch, free_port, wait_until};
 
-pub const FLAGS: &str = "--load-format dummy --dtype float32 --enforce-eager --max-model-len 1024 --kv-cache-memory-bytes 268435456 --distributed-executor-backend uni";
+pub const FLAGS: &str = "--load-format dummy --dtype float32 --enforce-eager --max-model-len 1024 \
+     --kv-cache-memory-bytes 268435456 --distributed-executor-backend uni";
 
 fn installation() -> String {
     std::env::var("SERVETUNE_TEST_VLLM")

@@ -1,23 +1,24 @@
 //! Runs each job through Slurm. The job is this same binary, and answers in its journal on the shared file system.
 
+mod commands;
+mod node;
+
 use std::cell::Cell;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::executor::{Executor, Launch};
-use super::prepare::restore;
-use super::worker::work;
 use super::workspace::{Update, Workspace};
 use crate::config::Slurm;
-use crate::domain::{Entry, Event, Fault, FaultKind, Job, Stop, mix, text};
-use crate::server::{Lease, Lexicons, LiveServer, Site};
-use crate::store::{CandidateJournal, Folder, Run, write_atomically};
+use crate::domain::{Entry, Event, Fault, FaultKind, Job, mix, text};
+use crate::store::{CandidateJournal, Run, write_atomically};
+use commands::{Queue, read_queue, slurm, with_gpus};
+pub use node::run_submitted_job;
 
 /// How often one job is submitted before its candidate is given up.
 const MOST_SUBMISSIONS: usize = 4;
@@ -25,9 +26,6 @@ const JOB_FILE: &str = "job.json";
 /// Written by a job that did all that it was asked, which one that was cancelled did not.
 const DONE_FILE: &str = "job.done";
 const JOURNAL_POLL: Duration = Duration::from_millis(250);
-
-/// The names of our jobs in the queue, with their ids.
-type Queue = HashMap<String, String>;
 
 pub struct Cluster<'a> {
     workspace: &'a Workspace,
@@ -40,43 +38,6 @@ pub struct Cluster<'a> {
     /// One look at the queue serves all jobs, to spare the controller.
     queue: Mutex<Option<(Instant, Queue)>>,
     began: Instant,
-}
-
-/// Runs one of Slurm's commands, and fails with its own words.
-async fn slurm(
-    program: &'static str,
-    arguments: Vec<String>,
-    variables: Vec<(String, String)>,
-) -> Result<String> {
-    let run = move || {
-        let command = variables
-            .iter()
-            .fold(duct::cmd(program, arguments), |command, (name, value)| {
-                command.env(name, value)
-            });
-        // In a group of its own, so that Ctrl-C cannot end an sbatch whose job we would then not know of.
-        let own_group = |command: &mut std::process::Command| {
-            std::os::unix::process::CommandExt::process_group(command, 0);
-            Ok(())
-        };
-        command
-            .before_spawn(own_group)
-            .stdin_null()
-            .stdout_capture()
-            .stderr_capture()
-            .unchecked()
-            .run()
-    };
-    let output = tokio::task::spawn_blocking(run)
-        .await?
-        .with_context(|| format!("cannot run {program}; is Slurm's client on PATH?"))?;
-    if !output.status.success() {
-        bail!(
-            "{program} refused: {}",
-            String::from_utf8_lossy(&output.stderr).trim()
-        );
-    }
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
 impl<'a> Cluster<'a> {
@@ -307,24 +268,6 @@ impl<'a> Cluster<'a> {
     }
 }
 
-async fn read_queue(prefix: &str) -> Result<Queue> {
-    let listing = slurm(
-        "squeue",
-        ["--me", "--noheader", "--all", "--format=%i %j"]
-            .map(str::to_owned)
-            .to_vec(),
-        Vec::new(),
-    )
-    .await?;
-    let jobs = listing
-        .lines()
-        .filter_map(|line| line.trim().split_once(' '))
-        .filter(|(_, name)| name.starts_with(prefix));
-    Ok(jobs
-        .map(|(id, name)| (name.to_owned(), id.to_owned()))
-        .collect())
-}
-
 impl Executor for Cluster<'_> {
     fn launch(&self, job: Job) -> Launch<'_> {
         self.running.set(self.running.get() + 1);
@@ -345,85 +288,5 @@ impl Executor for Cluster<'_> {
 
     fn orphans(&self) -> Vec<usize> {
         self.orphans.clone()
-    }
-}
-
-/// The body of the hidden `work` command, which a Slurm job runs on its node.
-pub async fn run_submitted_job(
-    folder: Folder,
-    id: &str,
-    stop: Stop,
-    observer: Box<dyn Fn(Update)>,
-) -> Result<()> {
-    let (sweep, dir) = (Run::read_header(&folder)?.sweep, folder.candidate_dir(id));
-    let job: Job = serde_json::from_slice(
-        &std::fs::read(dir.join(JOB_FILE))
-            .with_context(|| format!("cannot read the job in {}", dir.display()))?,
-    )?;
-    let lexicons = Lexicons::default();
-    let workloads = restore(&sweep, &lexicons).await?;
-    let workspace = Workspace::new(sweep.clone(), &workloads, folder, stop.clone(), observer);
-    let site = Rc::new(Site {
-        sweep,
-        workloads,
-        lexicons,
-        stop,
-    });
-    work(
-        &workspace,
-        &job,
-        &mut LiveServer::new(site, Lease::inherited(), dir.join("server.log")),
-    )
-    .await?;
-    if workspace.is_interrupted() {
-        Ok(())
-    } else {
-        write_atomically(&dir.join(DONE_FILE), true, |_| Ok(()))
-    }
-}
-
-/// The user's own `sbatch` arguments, made to ask for this many GPUs.
-fn with_gpus(own: &[String], gpus: u32) -> Vec<String> {
-    let mut arguments: Vec<String> = own
-        .iter()
-        .map(|argument| argument.replace("{gpus}", &gpus.to_string()))
-        .collect();
-    let gres = (0..own.len()).rfind(|index| {
-        own[*index].starts_with("--gres=") || own[..*index].ends_with(&["--gres".to_owned()])
-    });
-    let names_gpus = |argument: &String| {
-        ["--gpus", "-G"]
-            .iter()
-            .any(|flag| argument.starts_with(flag))
-            || argument.contains("gres/gpu")
-    };
-    match gres {
-        _ if own.iter().any(names_gpus) => {}
-        Some(index) if own[index].contains("gpu") => {}
-        // Only the last --gres counts.
-        Some(index) => arguments[index] += &format!(",gpu:{gpus}"),
-        None => arguments.push(format!("--gres=gpu:{gpus}")),
-    }
-    arguments
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn every_job_asks_for_gpus_once() {
-        for (own, sent) in [
-            (
-                "--gres-flags=enforce-binding",
-                "--gres-flags=enforce-binding --gres=gpu:2",
-            ),
-            ("--gres tmpfs:50G -p gpu", "--gres tmpfs:50G,gpu:2 -p gpu"),
-            ("--gres=gpu:h100:{gpus}", "--gres=gpu:h100:2"),
-            ("--gpus-per-node={gpus}", "--gpus-per-node=2"),
-        ] {
-            assert_eq!(
-                super::with_gpus(&shlex::split(own).unwrap(), 2).join(" "),
-                sent
-            );
-        }
     }
 }

@@ -1,0 +1,173 @@
+//! What each job is asked to do.
+
+use std::collections::BTreeMap;
+
+use super::Coordinator;
+use crate::domain::{Candidate, Goal, Job};
+use crate::search::{Strategy, ranking, wrongly_pruned};
+use crate::tune::Executor;
+use crate::vllm::{enable_profiler, flags, variables};
+
+impl<E: Executor> Coordinator<'_, E> {
+    pub(super) fn has_time_to_search(&self) -> bool {
+        let (Some(timetable), states) = (&self.timetable, &self.run.states) else {
+            return true;
+        };
+        let has_leader = !ranking(&self.workspace.sweep.candidates, states, 0).is_empty();
+        let until = if has_leader || !self.running.is_empty() {
+            timetable.search_until(&self.workspace.sweep, states)
+        } else {
+            timetable.deadline
+        };
+        timetable.is_worth_starting(self.workspace.clock.now(), until, states)
+    }
+
+    /// A confirmation on the server that is already up saves a start, but is wasted if a later candidate wins.
+    pub(super) fn confirm_within_s(&self, index: usize, queued: usize) -> f64 {
+        let states = &self.run.states;
+        let is_last = queued == 1
+            && (self.workspace.sweep.search.strategy == Strategy::Grid
+                || self.planner.is_surrounded(states, index));
+        let quiet = self.running.is_empty() && (is_last || self.executor.is_serial());
+        match states.iter().find_map(|state| state.startup_s()) {
+            _ if !quiet || self.workspace.sweep.confirm_full_node => 0.0,
+            _ if is_last => f64::MAX,
+            startup_s => (0.6 * startup_s.unwrap_or(0.0)).max(1e-3),
+        }
+    }
+
+    pub(super) fn job(&mut self, index: usize, workloads: Vec<usize>, goal: Goal) -> Job {
+        let (candidate, states) = (self.candidate(index), &self.run.states);
+        // Larger limits need more memory outside the KV cache, so they cannot survive what smaller ones did not.
+        let smaller = |other: &Candidate| {
+            let no_larger = |flag| {
+                other
+                    .number(flag)
+                    .zip(candidate.number(flag))
+                    .map_or(other.number(flag) == candidate.number(flag), |(a, b)| {
+                        a <= b
+                    })
+            };
+            other.same_apart_from_limits(candidate)
+                && no_larger(flags::MAX_SEQS)
+                && no_larger(flags::MAX_TOKENS)
+        };
+        let needed = self
+            .workspace
+            .sweep
+            .candidates
+            .iter()
+            .zip(states)
+            .filter(|(other, _)| smaller(other))
+            .filter_map(|(_, state)| state.memory_utilization);
+        let searching = if goal == Goal::Search {
+            self.timetable.as_ref()
+        } else {
+            None
+        };
+        let search_until = searching
+            .map(|timetable| timetable.search_until(&self.workspace.sweep, states))
+            .filter(|until| *until > self.workspace.clock.now());
+        Job {
+            candidate: candidate.clone(),
+            tasks: workloads
+                .into_iter()
+                .map(|workload| self.planner.task(states, index, workload, goal))
+                .collect(),
+            memory_ceiling: needed.reduce(f64::min),
+            version: if self.sweeps_release() {
+                None
+            } else {
+                self.run.first_info(|info| info.version.clone())
+            },
+            search_until,
+            deadline: self.timetable.as_ref().map(|timetable| timetable.deadline),
+            profile_rate: None,
+        }
+    }
+
+    /// A swept variable such as PATH may well choose between releases.
+    fn sweeps_release(&self) -> bool {
+        self.workspace.sweep.swept_keys().iter().any(|key| {
+            key.strip_prefix("env.")
+                .is_some_and(|name| !variables::is_own(name))
+        })
+    }
+
+    /// Only a sweep of one workload prunes.
+    pub(super) fn revival(&mut self) -> Option<(usize, Job)> {
+        let hopeful = wrongly_pruned(&self.workspace.sweep.candidates, &self.run.states, 0);
+        let index = hopeful
+            .into_iter()
+            .find(|index| !self.revived.contains(index))?;
+        if !self.has_time_to_search() {
+            self.out_of_time = true;
+            return None;
+        }
+        self.revived.insert(index);
+        Some((index, self.job(index, vec![0], Goal::Search)))
+    }
+
+    /// The next leader that has yet to pass its confirmation.
+    pub(super) fn confirmation(&mut self) -> Option<(usize, Job)> {
+        let mut unconfirmed: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
+        for workload in 0..self.workspace.demands.len() {
+            let leader = ranking(&self.workspace.sweep.candidates, &self.run.states, workload)
+                .first()
+                .copied();
+            if let Some(leader) =
+                leader.filter(|leader| self.run.states[*leader].confirmed(workload).is_none())
+            {
+                unconfirmed.entry(leader).or_default().push(workload);
+            }
+        }
+        // A job that added no trial would add none the next time either.
+        let made_progress = |index: &usize| {
+            self.confirming.get(index) != Some(&self.run.states[*index].trials.len())
+        };
+        self.out_of_time |=
+            self.timetable.is_some() && unconfirmed.keys().any(|index| !made_progress(index));
+        let (index, workloads) = unconfirmed
+            .into_iter()
+            .find(|(index, _)| made_progress(index))?;
+        if !self.has_time_to_start(index) {
+            self.out_of_time = true;
+            return None;
+        }
+        self.confirming
+            .insert(index, self.run.states[index].trials.len());
+        Some((index, self.job(index, workloads, Goal::Confirm)))
+    }
+
+    fn has_time_to_start(&self, index: usize) -> bool {
+        let ready_at =
+            self.workspace.clock.now() + self.run.states[index].startup_s().unwrap_or(0.0);
+        self.timetable
+            .as_ref()
+            .is_none_or(|timetable| ready_at + 1.0 < timetable.deadline)
+    }
+
+    /// The winner once more, with whichever way of switching the profiler on its release has.
+    pub(super) fn profiling(&mut self, done: &mut bool) -> Option<(usize, Job)> {
+        let index = *ranking(&self.workspace.sweep.candidates, &self.run.states, 0).first()?;
+        if std::mem::replace(done, true)
+            || self.run.states[index].profiled == Some(true)
+            || !self.has_time_to_start(index)
+        {
+            return None;
+        }
+        let rate = self.run.states[index].confirmed(0)?;
+        let mut job = Job {
+            profile_rate: Some(rate),
+            search_until: None,
+            ..self.job(index, vec![0], Goal::Search)
+        };
+        let dir = std::path::absolute(self.workspace.folder.path.join("profile"))
+            .ok()?
+            .display()
+            .to_string();
+        let version = self.run.first_info(|info| info.version.clone());
+        enable_profiler(&mut job.candidate, version.as_deref(), dir);
+        Some((index, job))
+    }
+}

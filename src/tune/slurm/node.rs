@@ -1,0 +1,46 @@
+//! What a job does on its node.
+
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+
+use super::{DONE_FILE, JOB_FILE};
+use crate::domain::{Job, Stop};
+use crate::server::{Lease, Lexicons, LiveServer, Site};
+use crate::store::{Folder, Run, write_atomically};
+use crate::tune::worker::work;
+use crate::tune::{Update, Workspace, restore};
+
+/// The body of the hidden `work` command, which a Slurm job runs on its node.
+pub async fn run_submitted_job(
+    folder: Folder,
+    id: &str,
+    stop: Stop,
+    observer: Box<dyn Fn(Update)>,
+) -> Result<()> {
+    let (sweep, dir) = (Run::read_header(&folder)?.sweep, folder.candidate_dir(id));
+    let job: Job = serde_json::from_slice(
+        &std::fs::read(dir.join(JOB_FILE))
+            .with_context(|| format!("cannot read the job in {}", dir.display()))?,
+    )?;
+    let lexicons = Lexicons::default();
+    let workloads = restore(&sweep, &lexicons).await?;
+    let workspace = Workspace::new(sweep.clone(), &workloads, folder, stop.clone(), observer);
+    let site = Rc::new(Site {
+        sweep,
+        workloads,
+        lexicons,
+        stop,
+    });
+    work(
+        &workspace,
+        &job,
+        &mut LiveServer::new(site, Lease::inherited(), dir.join("server.log")),
+    )
+    .await?;
+    if workspace.is_interrupted() {
+        Ok(())
+    } else {
+        write_atomically(&dir.join(DONE_FILE), true, |_| Ok(()))
+    }
+}
