@@ -12,6 +12,7 @@ mod formats;
 mod gpus;
 mod lengths;
 mod load;
+mod paced_vllm;
 mod real_vllm;
 mod reports;
 mod resume;

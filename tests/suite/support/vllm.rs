@@ -32,9 +32,13 @@ pub fn scratch() -> Scratch {
 
 /// `arguments` follow `vllm serve`. Returns once the server is healthy, with its URL.
 pub fn serve(scratch: &Scratch, arguments: &str) -> (Running, String) {
+    serve_with(&program(), scratch, arguments)
+}
+
+pub fn serve_with(program: &str, scratch: &Scratch, arguments: &str) -> (Running, String) {
     let port = free_port();
     let mut server = scratch.launch(
-        &program(),
+        program,
         &shlex::split(&format!("serve {arguments} --host 127.0.0.1 --port {port}")).unwrap(),
     );
     let health = || {
