@@ -10,15 +10,19 @@ pub mod config;
 #[doc(hidden)]
 pub mod domain;
 #[doc(hidden)]
+pub mod estimate;
+#[doc(hidden)]
 pub mod load;
 #[doc(hidden)]
-pub mod report;
+pub mod rate;
 #[doc(hidden)]
-pub mod search;
+pub mod report;
 #[doc(hidden)]
 pub mod server;
 #[doc(hidden)]
 pub mod sim;
+#[doc(hidden)]
+pub mod space;
 #[doc(hidden)]
 pub mod stats;
 #[doc(hidden)]

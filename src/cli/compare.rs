@@ -21,6 +21,9 @@ pub struct Arguments {
     /// The smallest drop that counts as a regression
     #[arg(long, default_value = "5%", value_parser = threshold)]
     threshold: f64,
+    /// Exit 4 also when a regression can be neither shown nor ruled out
+    #[arg(long)]
+    fail_inconclusive: bool,
 }
 
 #[derive(clap::Args)]
@@ -54,7 +57,7 @@ pub fn compare(arguments: Arguments, json: bool) -> Outcome {
     } else {
         comparison.to_string()
     })?;
-    Ok(if comparison.regression {
+    Ok(if comparison.fails(arguments.fail_inconclusive) {
         Exit::REGRESSION
     } else {
         Exit::SUCCESS

@@ -7,7 +7,7 @@ use super::exit::Outcome;
 use super::run::SweepFile;
 use crate::config::{self, NamedWorkload, Sweep, Target};
 use crate::domain::{Loads, text};
-use crate::search::Strategy;
+use crate::rate::Strategy;
 use crate::server::{Pool, check_program, display_command};
 use crate::stats::sample::{mean, quantile};
 use crate::tune::{expected_duration_s, prepare};

@@ -42,6 +42,9 @@ pub struct Arguments {
     /// The smallest drop that counts as a regression
     #[arg(long, default_value = "5%", value_parser = super::compare::threshold, requires = "compare_to")]
     threshold: f64,
+    /// Exit 4 also when a regression can be neither shown nor ruled out
+    #[arg(long, requires = "compare_to")]
+    fail_inconclusive: bool,
 }
 
 /// A sweep that has passed every check.
@@ -76,7 +79,7 @@ impl Checked {
         let earlier = sweep
             .warm_start
             .as_ref()
-            .map(|dir| hints(sweep, dir))
+            .map(|dir| hints(sweep, dir, None))
             .transpose();
         sweep.warnings.extend(earlier.as_ref().err().map(|error| {
             format!("starting cold, because search.warm-start cannot be used: {error:#}")
@@ -164,7 +167,7 @@ pub async fn run(arguments: Arguments, json: bool) -> Outcome {
             &header.sweep,
         )?;
         // The verdict is about the reference's winner, so that one is measured whatever the strategy.
-        for winner in hints(&header.sweep, &dir)
+        for winner in hints(&header.sweep, &dir, Some(arguments.threshold))
             .unwrap_or_default()
             .into_iter()
             .filter(|hint| hint.won)
@@ -174,7 +177,7 @@ pub async fn run(arguments: Arguments, json: bool) -> Outcome {
                 .iter_mut()
                 .find(|hint| (hint.candidate, hint.workload) == (winner.candidate, winner.workload))
             {
-                Some(hint) => hint.won = true,
+                Some(hint) => (hint.won, hint.gate) = (true, winner.gate),
                 None => header.hints.push(winner),
             }
         }
@@ -184,6 +187,7 @@ pub async fn run(arguments: Arguments, json: bool) -> Outcome {
             arguments.threshold,
         ));
     }
+    header.fails_inconclusive = arguments.fail_inconclusive;
     header.marks_latest = out.is_none();
     let (stop, now) = (
         signals::listen()?,

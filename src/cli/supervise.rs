@@ -184,7 +184,7 @@ fn conclude(run: &Run, ending: &Ending, progress: &Progress, json: bool) -> Outc
     }
     Ok(match comparison.map_err(Failure::unable)? {
         _ if !summary.measured_any() => Exit::UNABLE,
-        Some(comparison) if comparison.regression => Exit::REGRESSION,
+        Some(comparison) if comparison.fails(run.header.fails_inconclusive) => Exit::REGRESSION,
         // Waiting for GPUs is the one other thing that can end a run after something was measured.
         _ if *ending != Ending::Complete => Exit::TIME_LIMIT,
         _ if !summary.has_winner() => Exit::OVER_BUDGET,

@@ -39,7 +39,7 @@ pub fn check_against_models(
     let uncached = |candidate: &Candidate| !candidate.caches_prefixes();
     let asks_hits = workloads
         .iter()
-        .any(|workload| !workload.primers().is_empty());
+        .any(|workload| !workload.primers(None).is_empty());
     if asks_hits && valid.iter().all(|candidate| uncached(candidate)) {
         bail!(
             "cache-hit-pct asks for prefix hits, but prefix caching is off; remove \

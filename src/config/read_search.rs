@@ -7,7 +7,7 @@ use super::node::Node;
 use super::sweep::Capacity;
 use super::units;
 use crate::domain::Loads;
-use crate::search::{Settings, Strategy};
+use crate::rate::{Settings, Strategy};
 
 const MOST_LOADS: usize = 200;
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::secrets::Secrets;
 use crate::domain::{Candidate, Slo};
-use crate::search::Settings;
+use crate::rate::Settings;
 use crate::workload::WorkloadSpec;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -113,15 +113,6 @@ impl Finding {
         }
     }
 
-    /// The twin, if it held up well enough to give the rate.
-    pub fn trusted_fit(&self) -> Option<&Fit> {
-        self.fit.as_ref().filter(|_| {
-            self.estimate
-                .as_ref()
-                .is_some_and(|estimate| estimate.basis == Basis::Calibrated)
-        })
-    }
-
     /// The estimate, if it may be ranked.
     pub fn ranked(&self) -> Option<&Estimate> {
         match self.status {

@@ -25,6 +25,23 @@ pub struct StepCost {
     pub per_attention_pair: f64,
     /// Added to each request outside the engine: HTTP, parsing, detokenising.
     pub front_end: f64,
+    /// A step's first tokens cost less, while reading the weights hides them: these shares of `per_prefill_token`,
+    /// for the first 128 and the next 256.
+    #[serde(default = "whole")]
+    pub early_shares: [f64; 2],
+    /// The tokens that a decoding sequence counts for in a step that also prefills.
+    #[serde(default)]
+    pub decode_tokens: f64,
+    /// Added to a step that is too large for any CUDA graph.
+    #[serde(default)]
+    pub ungraphed: f64,
+    /// For the square root of the sequences in a step that only decodes: in a mixture of experts the first cost most.
+    #[serde(default)]
+    pub per_decode_root: f64,
+}
+
+fn whole() -> [f64; 2] {
+    [1.0; 2]
 }
 
 /// Pauses in which the engine did nothing, and how long it was watched for them.
@@ -34,10 +51,56 @@ pub struct Stalls {
     pub watched_s: f64,
 }
 
-impl Stalls {
-    pub fn merge(&mut self, other: &Stalls) {
-        self.lengths_s.extend(&other.lengths_s);
-        self.watched_s += other.watched_s;
+/// The tokens that were asked for, the tokens that came, and the steps that they took.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Answer(pub u32, pub u32, pub u32);
+
+/// What belongs to the host and the model more than to the limits, so that candidates can pool it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Background {
+    pub stalls: Stalls,
+    /// The log-likelihood of each level of drift that the estimator considers.
+    #[serde(default)]
+    pub drift: Vec<f64>,
+    /// Empty where every answer had the length asked for, at a token a step.
+    #[serde(default)]
+    pub answers: Vec<Answer>,
+}
+
+impl Background {
+    pub fn merge(&mut self, other: &Background) {
+        self.stalls.lengths_s.extend(&other.stalls.lengths_s);
+        self.stalls.watched_s += other.stalls.watched_s;
+        self.drift
+            .resize(self.drift.len().max(other.drift.len()), 0.0);
+        for (own, other) in self.drift.iter_mut().zip(&other.drift) {
+            *own += other;
+        }
+        self.answers.extend(&other.answers);
+    }
+}
+
+/// The share of requests that fail, among those that find fewer than `from_open` others open and among the rest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Failures {
+    pub from_open: usize,
+    pub share_below: f64,
+    pub share_above: f64,
+}
+
+/// Where the server departs from the workload: measured over expected.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ratios {
+    pub prompt_tokens: f64,
+    pub cache_hits: f64,
+}
+
+impl Default for Ratios {
+    fn default() -> Ratios {
+        Ratios {
+            prompt_tokens: 1.0,
+            cache_hits: 1.0,
+        }
     }
 }
 
@@ -47,6 +110,28 @@ pub struct Fit {
     pub cost: StepCost,
     /// Whether each step is planned while the one before it runs, as under vLLM's async scheduling.
     pub pipelined: bool,
-    /// Those seen in this candidate's own trials.
-    pub stalls: Stalls,
+    /// From this candidate's own trials.
+    #[serde(flatten)]
+    pub background: Background,
+    #[serde(default)]
+    pub ratios: Ratios,
+    #[serde(default)]
+    pub failures: Option<Failures>,
+    /// The standard deviation of the logarithm of its speed, over minutes.
+    #[serde(default)]
+    pub wander: f64,
+}
+
+impl Fit {
+    pub fn new(limits: EngineLimits, cost: StepCost) -> Fit {
+        Fit {
+            limits,
+            cost,
+            pipelined: false,
+            background: Background::default(),
+            ratios: Ratios::default(),
+            failures: None,
+            wander: 0.0,
+        }
+    }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Candidate, Fit, Stalls};
+use super::{Background, Candidate, Fit};
 
 /// Which loads a search may try.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -27,6 +27,14 @@ pub enum Goal {
     Confirm,
 }
 
+/// A reference run's capacity with its relative standard error, and the drop from it that counts, as a share.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gate {
+    pub rate: f64,
+    pub error: f64,
+    pub threshold: f64,
+}
+
 /// What to do for one workload. Rates are per replica of the job's candidate.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Task {
@@ -41,8 +49,10 @@ pub struct Task {
     pub may_prune: bool,
     /// The fit of the most similar candidate so far.
     pub prior: Option<Fit>,
-    /// Stalls seen on other candidates. They belong to the host more than to the flags.
-    pub stalls: Stalls,
+    /// Pooled over the other candidates.
+    pub background: Background,
+    /// With a value, measuring goes on until the comparison with it is decided.
+    pub gate: Option<Gate>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -19,10 +19,10 @@ mod trial;
 pub use candidate::{Candidate, Flags};
 pub use event::{Ending, Entry, Event, GpuUse};
 pub use finding::{Basis, Bottleneck, Estimate, Finding, Status};
-pub use fit::{EngineLimits, Fit, Stalls, StepCost};
+pub use fit::{Answer, Background, EngineLimits, Failures, Fit, Ratios, Stalls, StepCost};
 
 pub use histogram::Histogram;
-pub use job::{Goal, Job, Loads, Task};
+pub use job::{Gate, Goal, Job, Loads, Task};
 pub use record::{Outcome, Record};
 pub use seam::{
     Cause, Clock, Fault, FaultKind, Measurement, Server, ServerCounts, ServerInfo, Silence, Watch,
@@ -30,5 +30,7 @@ pub use seam::{
 pub use slo::{Limit, Metric, Slo, Statistic};
 pub use state::{CandidateState, WorkloadState};
 pub use stop::Stop;
-pub use traffic::{Shape, Traffic, mix};
-pub use trial::{Judgement, Load, Metrics, Purpose, Trial, TrialPlan, TrialRun, Verdict};
+pub use traffic::{Shape, Traffic, mix, uniform};
+pub use trial::{
+    FEWEST_TO_PASS, Flaw, Judgement, Load, Metrics, Purpose, Trial, TrialPlan, TrialRun, Verdict,
+};

@@ -14,7 +14,8 @@ pub enum Outcome {
     Failed,
 }
 
-/// Latencies count from the scheduled time, so that a late client cannot hide a queue.
+/// Latencies count from the scheduled time, so that a late client cannot hide a queue. Those of an open request run
+/// to its first and its latest token so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     /// From the start of the trial.
@@ -32,6 +33,14 @@ pub struct Record {
     /// Stream events that carried tokens.
     pub chunks: u32,
     pub outcome: Outcome,
+    /// The output length in the request. 0 in runs that did not keep it.
+    #[serde(default)]
+    pub asked_tokens: u32,
+    #[serde(default)]
+    pub prefix_group: u32,
+    /// Answers beyond the first that were streamed side by side. `output_tokens` counts them all.
+    #[serde(default)]
+    pub extra_choices: u16,
 }
 
 impl Record {
@@ -42,6 +51,8 @@ impl Record {
             input_tokens: shape.input,
             output_tokens: shape.output,
             shared_tokens: shape.shared,
+            asked_tokens: shape.output,
+            prefix_group: shape.group,
             ..Record::default()
         }
     }
@@ -59,6 +70,18 @@ impl Record {
         if !self.is_ok() {
             return None;
         }
-        metric.of(self.ttft_s, self.e2el_s, self.output_tokens)
+        metric.of(self.ttft_s, self.e2el_s, self.answer_tokens())
+    }
+
+    /// The tokens of one choice.
+    pub fn answer_tokens(&self) -> u32 {
+        self.output_tokens
+            .div_ceil(1 + u32::from(self.extra_choices))
+    }
+
+    /// The share of the tokens asked for that came.
+    pub fn answer_share(&self) -> Option<f64> {
+        (self.is_ok() && self.asked_tokens > 0)
+            .then(|| f64::from(self.answer_tokens()) / f64::from(self.asked_tokens))
     }
 }

@@ -167,11 +167,20 @@ pub struct Measurement {
     pub client_pause_s: f64,
     /// Requests whose token counts are estimates, because the server sent no usage.
     pub estimated: usize,
+    /// Requests that began with an empty chunk which may or may not have been a token.
+    #[serde(default)]
+    pub doubtful_starts: usize,
     /// Output tokens asked of the requests that succeeded, and prompt tokens sent in them.
     pub asked_output: u64,
     pub sent_input: u64,
     pub first_error: Option<String>,
     pub counts: ServerCounts,
+}
+
+impl Measurement {
+    pub fn in_flight(&self) -> usize {
+        self.records.len() - self.completed - self.failed
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

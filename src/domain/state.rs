@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Entry, Event, Fault, FaultKind, Finding, GpuUse, ServerInfo, Trial};
+use super::{Entry, Estimate, Event, Fault, FaultKind, Finding, GpuUse, ServerInfo, Trial};
 
 #[derive(Clone, Debug, Default)]
 pub struct WorkloadState {
@@ -55,7 +55,11 @@ impl CandidateState {
                 self.ready.push((info, startup_s));
                 self.holding = Some((entry.at, false));
             }
-            Event::Trial { trial } => self.trials.push(*trial),
+            Event::Trial { trial } => self.trials.push(Trial {
+                ended_at: entry.at,
+                start: self.starts,
+                ..*trial
+            }),
             Event::Found { workload, finding } => {
                 self.workloads.insert(
                     workload,
@@ -120,6 +124,14 @@ impl CandidateState {
 
     pub fn finding(&self, workload: usize) -> Option<&Finding> {
         self.workloads.get(&workload)?.finding.as_ref()
+    }
+
+    /// Its estimate, if it may be ranked.
+    pub fn ranked(&self, workload: usize) -> Option<&Estimate> {
+        match self.failure {
+            Some(_) => None,
+            None => self.finding(workload)?.ranked(),
+        }
     }
 
     pub fn confirmed(&self, workload: usize) -> Option<f64> {

@@ -7,6 +7,8 @@ pub struct Shape {
     pub output: u32,
     /// Leading prompt tokens that an earlier request also had.
     pub shared: u32,
+    /// Which of the workload's prefixes it begins with.
+    pub group: u32,
 }
 
 /// A long stretch of a workload, on which the twin runs in place of the GPU.
@@ -25,4 +27,9 @@ pub fn mix(a: u64, b: u64) -> u64 {
     x = (x ^ (x >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
     x = (x ^ (x >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
     x ^ (x >> 31)
+}
+
+/// The `index`th number in [0, 1) of a fixed stream.
+pub fn uniform(stream: u64, index: usize) -> f64 {
+    (mix(stream, index as u64) >> 11) as f64 / (1u64 << 53) as f64
 }

@@ -77,6 +77,12 @@ pub struct TrialPlan {
     pub max_s: f64,
     /// The expected ramp, during which gaps between chunks are not counted.
     pub ramp_s: f64,
+    /// The share of the tokens asked for that answers surely reached in earlier trials. 0 if that is not known.
+    #[serde(default)]
+    pub usual_answer: f64,
+    /// Whether the run's time limit has made `max_s` shorter than the settings allow.
+    #[serde(default)]
+    pub hurried: bool,
 }
 
 impl TrialPlan {
@@ -98,6 +104,8 @@ impl TrialPlan {
             send_exactly: Some(requests),
             max_s: f64::MAX,
             ramp_s: 0.0,
+            usual_answer: 0.0,
+            hurried: false,
         }
     }
 }
@@ -116,6 +124,25 @@ pub enum Verdict {
 impl Verdict {
     pub fn name(self) -> &'static str {
         ["pass", "fail", "undecided", "error"][self as usize]
+    }
+}
+
+/// Why a trial's latencies cannot be taken at their word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Flaw {
+    /// The budget limits the time between tokens, and they all came at once.
+    Buffered,
+    /// The server did less work than in earlier trials.
+    Shortened,
+}
+
+impl fmt::Display for Flaw {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Flaw::Buffered => "the stream is buffered, so a limit on TPOT or ITL cannot be checked; turn the proxy's buffering off, or limit E2EL",
+            Flaw::Shortened => "answers got shorter under load",
+        })
     }
 }
 
@@ -141,15 +168,35 @@ pub struct Judgement {
     pub throughput: f64,
     pub throughput_error: f64,
     pub mean_e2el_s: f64,
+    /// Sure bounds on the mean share of the tokens asked for that an answer has.
+    #[serde(default)]
+    pub answer_share: Option<(f64, f64)>,
+    #[serde(default)]
+    pub flaw: Option<Flaw>,
 }
 
+/// Fewer requests than this say nothing about a tail.
+pub const FEWEST_TO_PASS: usize = 20;
+
 impl Judgement {
+    /// Whether it rests on enough requests for a recommendation. Only the user may choose to under-sample a percentile.
+    pub fn can_confirm(&self, plan: &TrialPlan) -> bool {
+        self.judged >= FEWEST_TO_PASS && !(plan.hurried && self.under_sampled)
+    }
+
+    /// Whether its answers were clearly shorter than `usual`, and by more than a context's end would cut them.
+    pub fn falls_short_of(&self, usual: f64) -> bool {
+        self.answer_share
+            .is_some_and(|(_, high)| high < 0.95 * usual)
+    }
+
     /// Whether what was observed is within the budget, however uncertain.
     pub fn within_budget(&self) -> bool {
         self.judged > 0
             && self.verdict != Verdict::Error
             && !self.growing
             && !self.erring
+            && self.flaw.is_none()
             && self
                 .budget_share
                 .is_none_or(|budget_share| budget_share <= 1.0)
@@ -175,6 +222,21 @@ pub struct Trial {
     pub metrics: Metrics,
     pub counts: ServerCounts,
     pub note: Option<String>,
+    /// When it ended, in seconds since the Unix epoch, and on which start. Both follow from its place in the journal.
+    #[serde(skip)]
+    pub ended_at: f64,
+    #[serde(skip)]
+    pub start: usize,
+}
+
+impl Trial {
+    /// Whether it is a confirmation that time ended before it had the requests to pass or fail on.
+    pub fn was_cut_short(&self) -> bool {
+        self.plan.purpose == Purpose::Confirm
+            && self.judgement.verdict == Verdict::Undecided
+            && self.duration_s >= self.plan.max_s
+            && !self.judgement.can_confirm(&self.plan)
+    }
 }
 
 /// A trial with its records.

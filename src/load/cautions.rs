@@ -1,6 +1,7 @@
 //! Where the server's token counts depart from what was asked.
 
 use crate::domain::{Measurement, Record, text};
+use crate::stats::is_buffered;
 use crate::workload::Workload;
 
 /// `tokenizer` names where the prompts' tokens came from.
@@ -24,7 +25,7 @@ pub fn count_warnings(
         measurement.sent_input as f64 / answered,
     );
     let (generated, asked) = (
-        mean(|record| record.output_tokens),
+        mean(Record::answer_tokens),
         measurement.asked_output as f64 / answered,
     );
     // Real text gets a template and a tag on top of what was counted here.
@@ -61,6 +62,20 @@ pub fn count_warnings(
             text::figure(generated),
             text::figure(asked)
         ));
+    }
+    if generated > 1.01 * asked {
+        warnings.push(format!("the server generated {} tokens where at most {} were asked for, and its count is reported", text::figure(generated), text::figure(asked)));
+    }
+    let choices = 1.0 + mean(|record| record.extra_choices.into());
+    if choices > 1.0 {
+        warnings.push(format!("each request has {} choices; all their tokens count as output, and TPOT is that of one choice", text::figure(choices)));
+    }
+    if 2 * measurement.doubtful_starts > measurement.completed {
+        warnings.push("streams begin with empty chunks, which are counted as tokens; if they are keep-alives, \
+        TTFT is too low and TPOT too high".to_owned());
+    }
+    if measurement.completed > 1 && is_buffered(&measurement.records) {
+        warnings.push("the stream is buffered: all tokens come at once, so TTFT, TPOT and ITL are not the server's".to_owned());
     }
     warnings
 }

@@ -14,7 +14,7 @@ use tokio::sync::{Semaphore, mpsc};
 use super::connection::Connection;
 use super::request::{Failure, send};
 use super::stream::StreamReader;
-use super::tally::{Batch, Detail, Extras, Tally};
+use super::tally::{Batch, Detail, Extras, Open, Tally};
 use crate::domain::{Measurement, Outcome, Record, Watch, text};
 use crate::workload::{Bodies, Drawn};
 
@@ -170,21 +170,18 @@ impl Sender {
                 held_s: (last_held_s - scheduled_s).max(0.0) as f32,
                 ..Record::open(scheduled_s, drawn.shape)
             };
-            let index = {
-                let mut tally = self.tally.borrow_mut();
-                if tally.in_flight() == 0 {
-                    tally.last_progress_s = self.now_s();
-                }
-                let index = tally.sent;
-                tally.sent += 1;
-                tally.changed.push((index, record));
-                index
-            };
-            let sender = Rc::clone(&self);
-            tokio::task::spawn_local(async move {
+            let mut tally = self.tally.borrow_mut();
+            if tally.in_flight() == 0 {
+                tally.last_progress_s = self.now_s();
+            }
+            let (index, sender) = (tally.sent, Rc::clone(&self));
+            let task = tokio::task::spawn_local(async move {
                 sender.request(index, drawn, record).await;
                 drop(slot);
-            });
+            })
+            .abort_handle();
+            tally.sent += 1;
+            tally.open.insert(index, Open { record, task });
         }
         let _ = slots.acquire_many(permits as u32).await;
     }
@@ -201,7 +198,7 @@ impl Sender {
         let on_token = |now_s: f64, gap_s: Option<f64>| {
             self.tally
                 .borrow_mut()
-                .token(now_s, gap_s, now_s >= self.ramp_s);
+                .token(index, now_s, gap_s, now_s >= self.ramp_s);
             if self.keep_details {
                 detail.gaps_s.extend(gap_s.map(|gap| gap as f32));
             }
@@ -226,27 +223,27 @@ impl Sender {
                 );
                 (record.outcome, record.chunks) = (Outcome::Ok, reader.chunks);
                 record.input_tokens = reader.usage.prompt_tokens.unwrap_or(drawn.shape.input);
-                record.output_tokens = reader.usage.completion_tokens.unwrap_or(reader.chunks);
+                record.extra_choices = reader.extra_choices;
+                let streamed = reader
+                    .chunks
+                    .saturating_mul(1 + u32::from(reader.extra_choices));
+                record.output_tokens = reader.usage.completion_tokens.unwrap_or(streamed);
                 let totals = &mut tally.totals;
-                totals.completed += 1;
+                totals.doubtful_starts += usize::from(reader.doubtful_start);
                 totals.estimated += usize::from(reader.usage.completion_tokens.is_none());
                 totals.asked_output += u64::from(drawn.shape.output);
                 totals.sent_input += u64::from(drawn.shape.input);
+                tally.close(index, record, None);
             }
             Err(failure) => {
                 (record.outcome, record.e2el_s) = (Outcome::Failed, since_scheduled(self.now_s()));
                 detail.error = text::redact(&failure.to_string(), &self.secrets);
-                tally.totals.failed += 1;
-                tally
-                    .totals
-                    .first_error
-                    .get_or_insert_with(|| detail.error.clone());
+                tally.close(index, record, Some(&detail.error));
                 if matches!(failure, Failure::Exhausted(_)) {
                     tally.exhausted = Some(failure);
                 }
             }
         }
-        tally.changed.push((index, record));
         if self.keep_details {
             let details = &mut tally.extras.details;
             details.resize(details.len().max(index + 1), Detail::default());
@@ -271,7 +268,11 @@ impl Sender {
                 now_s - std::mem::replace(&mut last_beat_s, now_s) - HEARTBEAT.as_secs_f64();
             tally.totals.client_pause_s = tally.totals.client_pause_s.max(late_s);
             // The server is not to blame for a time in which we did not listen.
-            tally.last_progress_s += if late_s > 1.0 { late_s } else { 0.0 };
+            if late_s > 1.0 {
+                tally.last_progress_s += late_s;
+            } else {
+                tally.fail_hung(now_s, stall_timeout_s);
+            }
             let _ = reports.send(Report::Batch(Box::new(tally.batch(now_s))));
             if let Some(failure) = tally.exhausted.take() {
                 return Breakdown::Client(failure.to_string());

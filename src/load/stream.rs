@@ -29,6 +29,11 @@ struct Chunk<'a> {
 
 #[derive(Deserialize)]
 struct Choice<'a> {
+    #[serde(default)]
+    index: u16,
+    /// How many more stood in the same event.
+    #[serde(skip)]
+    others: u16,
     text: Option<&'a RawValue>,
     #[serde(borrow)]
     delta: Option<Delta<'a>>,
@@ -61,9 +66,13 @@ fn first_choice<'de: 'a, 'a, D: Deserializer<'de>>(
         }
 
         fn visit_seq<A: SeqAccess<'de>>(self, mut choices: A) -> Result<Self::Value, A::Error> {
-            let first = choices.next_element()?;
-            while first.is_some() && choices.next_element::<IgnoredAny>()?.is_some() {}
-            Ok(first)
+            let Some(mut first) = choices.next_element::<Choice>()? else {
+                return Ok(None);
+            };
+            while choices.next_element::<IgnoredAny>()?.is_some() {
+                first.others = first.others.saturating_add(1);
+            }
+            Ok(Some(first))
         }
     }
     deserializer.deserialize_any(First)
@@ -94,15 +103,21 @@ pub struct StreamReader {
     partial_line: Vec<u8>,
     pub first_token_s: f64,
     pub last_token_s: f64,
-    /// Events that carried tokens.
+    /// Events that carried tokens of the first choice.
     pub chunks: u32,
+    pub extra_choices: u16,
+    /// Whether it began with an empty chunk that the usage neither counts nor rules out.
+    pub doubtful_start: bool,
     pub usage: Usage,
     /// Collected only if present.
     pub text: Option<String>,
     error: Option<String>,
     finished: bool,
     done: bool,
-    saw_text: bool,
+    /// When the first text came, and how many empty chunks came before it.
+    first_text: Option<(f64, u32)>,
+    /// When another choice last had an event.
+    other_choice_s: f64,
     /// When an event came that had a finish reason and no text. Only the usage can tell whether it was a token.
     bare_finish_s: Option<f64>,
 }
@@ -169,7 +184,14 @@ impl StreamReader {
             Ok(chunk) if chunk.error.is_none() && chunk.message.is_none() => chunk,
             _ => return self.fail(error_message(data)),
         };
-        self.usage = chunk.usage.unwrap_or(self.usage);
+        // Some gateways send a usage of zeros in place of none.
+        if let Some(usage) = chunk.usage {
+            let counted = |tokens: Option<u32>| tokens.filter(|tokens| *tokens > 0);
+            self.usage = Usage {
+                prompt_tokens: counted(usage.prompt_tokens),
+                completion_tokens: counted(usage.completion_tokens),
+            };
+        }
         let Some(choice) = chunk.choices else { return };
         // vLLM ends open streams this way when it is shut down, complete with usage and [DONE].
         if let Some(reason) = choice
@@ -182,6 +204,12 @@ impl StreamReader {
         }
         self.finished |= choice.finish_reason.is_some();
 
+        self.extra_choices = self.extra_choices.max(choice.index).max(choice.others);
+        if choice.index > 0 {
+            self.other_choice_s = now_s;
+            return on_token(None);
+        }
+
         let delta = choice.delta.as_ref();
         let parts = delta.map_or([choice.text, None, None, None], |d| {
             [d.content, d.reasoning, d.reasoning_content, d.tool_calls]
@@ -192,7 +220,12 @@ impl StreamReader {
         }
         // Empty text is still a token, such as half a character, unless the event is there for another reason.
         match filled {
-            Some(_) => self.saw_text = true,
+            // What came before may have been a keep-alive, so the gap to it is not one between tokens.
+            Some(_) if self.first_text.is_none() => {
+                self.first_text = Some((now_s, self.chunks));
+                return self.token(now_s, &mut |_| on_token(None));
+            }
+            Some(_) => {}
             None if choice.finish_reason.is_some() => return self.bare_finish_s = Some(now_s),
             None if delta.is_some_and(|delta| delta.role.is_some())
                 || parts[..3].iter().all(Option::is_none) =>
@@ -213,6 +246,28 @@ impl StreamReader {
         self.chunks += 1;
     }
 
+    /// Only the usage can tell which events without text stood for tokens.
+    fn settle_empty_chunks(&mut self, on_token: &mut impl FnMut(Option<f64>)) {
+        let choices = 1 + u32::from(self.extra_choices);
+        let tokens = self
+            .usage
+            .completion_tokens
+            .map(|tokens| tokens.div_ceil(choices));
+        if let Some((text_s, empty @ 1..)) = self.first_text {
+            if tokens.is_some_and(|tokens| tokens < self.chunks) {
+                (self.first_token_s, self.chunks) = (text_s, self.chunks - empty);
+            } else {
+                self.doubtful_start = tokens != Some(self.chunks);
+            }
+        }
+        // Tokens that no event accounts for may have been held back until the end, as parsers do.
+        if let Some(at_s) = self.bare_finish_s.take()
+            && tokens.map_or(self.first_text.is_none(), |tokens| tokens > self.chunks)
+        {
+            self.token(at_s, on_token);
+        }
+    }
+
     /// Call at the end of the body. Fails with the reason if the request did not succeed.
     pub fn finish(
         &mut self,
@@ -220,17 +275,8 @@ impl StreamReader {
         on_token: &mut impl FnMut(Option<f64>),
     ) -> Result<(), String> {
         self.feed(b"\n", now_s, on_token);
-        let was_token = self
-            .usage
-            .completion_tokens
-            .map_or(!self.saw_text, |tokens| {
-                tokens == self.chunks + 1 || (!self.saw_text && tokens > self.chunks)
-            });
-        if let Some(at_s) = self.bare_finish_s.take()
-            && was_token
-        {
-            self.token(at_s, on_token);
-        }
+        self.settle_empty_chunks(on_token);
+        self.last_token_s = self.last_token_s.max(self.other_choice_s);
         match self.error.take() {
             Some(error) => Err(error),
             None if !self.finished && !self.done => {

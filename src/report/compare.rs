@@ -5,12 +5,12 @@ use indexmap::IndexSet;
 use serde::Serialize;
 
 use super::prose::{figure, plain_table};
-use super::ranking::{Change, Ranking};
+use super::ranking::Ranking;
 use super::row::Row;
 use super::summary::Summary;
 use crate::config::{NamedWorkload, Sweep};
 use crate::domain::{Basis, Candidate, Status, text};
-use crate::stats::Z90;
+use crate::estimate::{Change, Outcome};
 use crate::vllm::flags;
 use crate::workload::Length;
 
@@ -29,7 +29,11 @@ pub struct Matched {
 
 #[derive(Serialize)]
 pub struct Comparison {
-    pub regression: bool,
+    /// The worst over the workloads.
+    pub outcome: Outcome,
+    /// Of the old winner's rate, in the workload where it fell most.
+    change_pct: Option<f64>,
+    regression: bool,
     threshold: f64,
     simulated: bool,
     /// One for each workload.
@@ -133,16 +137,11 @@ pub fn check_comparable(old: &Sweep, new: &Sweep) -> Result<()> {
     Ok(())
 }
 
-/// Runs have their own seeds and hosts, so each rate's whole error counts.
+/// Forecasts of one workload share their luck from night to night, so only each rate's own error counts.
 fn change(old: &Row, new: &Row) -> Option<Change> {
     let error = |row: &Row| {
-        let estimate = row
-            .estimate
-            .as_ref()
-            .filter(|estimate| estimate.basis != Basis::Predicted)?;
-        Some(row.interval().map_or(estimate.own_error, |(low, high)| {
-            (high / low).ln() / (2.0 * Z90)
-        }))
+        let estimate = row.estimate.as_ref()?;
+        (estimate.basis != Basis::Predicted).then_some(estimate.own_error)
     };
     Some(Change::new(
         new.rate_per_gpu()? / old.rate_per_gpu()?,
@@ -151,66 +150,71 @@ fn change(old: &Row, new: &Row) -> Option<Change> {
 }
 
 /// Whether the old winner has regressed, and the sentence that says so.
-fn verdict(old: &Ranking, new: &Ranking, threshold: f64) -> (bool, String) {
+fn verdict(old: &Ranking, new: &Ranking, threshold: f64) -> (Outcome, String) {
     let Some(was) = old.winner() else {
-        return (false, "No verdict: the old run has no winner".to_owned());
+        return (
+            Outcome::Inconclusive,
+            "No verdict: the old run has no winner".to_owned(),
+        );
     };
     let id = &was.candidate.id;
     let Some(now) = new.row(id) else {
         return (
-            false,
+            Outcome::Inconclusive,
             format!("No verdict: the old winner {id} is not in the new sweep"),
         );
     };
-    // A winner that was dropped without a rate of its own is known to be below the new one.
-    let bound = match new.winner() {
-        Some(best) if now.status == Status::Pruned => change(was, best),
-        _ => None,
+    let regression = |what: String| {
+        (
+            Outcome::Regression,
+            format!("REGRESSION: the old winner {id} {what}"),
+        )
     };
-    let dropped = |change: &Change| change.high < 0.0 && -change.share > threshold;
     let limit = text::figure(100.0 * threshold);
     match (now.status, change(was, now)) {
-        (Status::Failed | Status::Invalid, _) => (
-            true,
-            format!(
-                "REGRESSION: the old winner {id} no longer runs: {}",
-                now.note
-            ),
-        ),
-        (Status::OverBudget, _) => (
-            true,
-            format!(
-                "REGRESSION: the old winner {id} no longer meets the budget: {}",
-                now.note
-            ),
-        ),
-        (_, Some(change)) if dropped(&change) => (
-            true,
-            format!(
-                "REGRESSION: the old winner {id} changed by {change}, beyond noise \
-                 and the threshold of {limit}%"
-            ),
-        ),
-        (_, Some(change)) => (
-            false,
-            format!(
-                "No regression: the old winner {id} changed by {change}; the threshold is {limit}%"
-            ),
-        ),
-        _ => match bound.filter(dropped) {
-            Some(bound) => (
-                true,
+        (Status::Failed | Status::Invalid, _) => {
+            regression(format!("no longer runs: {}", now.note))
+        }
+        (Status::OverBudget, _) => regression(format!("no longer meets the budget: {}", now.note)),
+        (_, Some(change)) => match change.outcome(threshold) {
+            Outcome::Regression => regression(format!(
+                "changed by {change}, beyond noise and the threshold of {limit}%"
+            )),
+            Outcome::NoRegression => (
+                Outcome::NoRegression,
                 format!(
-                    "REGRESSION: the old winner {id} is now below a winner that is \
-                     itself at {bound}"
+                    "No regression: the old winner {id} changed by {change}; the threshold is {limit}%"
                 ),
             ),
-            None => (
-                false,
+            Outcome::Inconclusive => {
+                let error = |row: &Row| row.estimate.as_ref().map(|estimate| estimate.own_error);
+                let cure = if error(was) > error(now) {
+                    "a reference run with a lower search.tolerance"
+                } else {
+                    "a quieter machine, or a longer search.max-trial-time under `run --compare-to`"
+                };
+                (
+                    Outcome::Inconclusive,
+                    format!(
+                        "Inconclusive: the old winner {id} changed by {change}, which neither shows nor rules out \
+                    a drop of {limit}%. To settle it, use {cure}, or a threshold of {:.0}%",
+                        (-100.0 * change.low).ceil()
+                    ),
+                )
+            }
+        },
+        // A winner that was dropped without a rate of its own is known to be below the new one.
+        (status, None) => match new.winner().and_then(|best| change(was, best)) {
+            Some(bound)
+                if status == Status::Pruned && bound.outcome(threshold) == Outcome::Regression =>
+            {
+                regression(format!("is now below a winner that is itself at {bound}"))
+            }
+            _ => (
+                Outcome::Inconclusive,
                 format!(
-                    "No verdict: the old winner {id} is {} in the new run; `run \
-                     --compare-to` always measures it",
-                    now.status.name()
+                    "No verdict: the old winner {id} is {} in the new run; `run --compare-to` always measures it",
+                    status.name()
                 ),
             ),
         },
@@ -247,15 +251,16 @@ pub fn compare(old: &Summary, new: &Summary, threshold: f64) -> Result<Compariso
     let mut differences: IndexSet<String> = set_ups
         .filter_map(|((name, was), (_, now))| difference(name, was.as_ref(), now.as_ref()))
         .collect();
-    let (mut regression, mut verdicts, mut candidates) = (false, Vec::new(), Vec::new());
+    let (mut outcome, mut verdicts, mut candidates) =
+        (Outcome::NoRegression, Vec::new(), Vec::new());
     for was in &old.rankings {
         let Some(now) = counterpart(old.run.sweep(), new.run.sweep(), was.index)
             .map(|index| &new.rankings[index])
         else {
             continue;
         };
-        let (regressed, sentence) = verdict(was, now, threshold);
-        regression |= regressed;
+        let (own, sentence) = verdict(was, now, threshold);
+        outcome = outcome.max(own);
         verdicts.push(if old.rankings.len() > 1 {
             format!("{}: {sentence}", was.workload.name)
         } else {
@@ -297,14 +302,27 @@ pub fn compare(old: &Summary, new: &Summary, threshold: f64) -> Result<Compariso
         }
     }
     let simulated = old.is_simulated() || new.is_simulated();
+    let winners = candidates.iter().filter(|it| it.old_winner);
+    let change_pct = winners
+        .filter_map(|it| Some(100.0 * it.change?.share))
+        .reduce(f64::min);
     Ok(Comparison {
-        regression,
+        outcome,
+        change_pct,
+        regression: outcome == Outcome::Regression,
         threshold,
         simulated,
         verdicts,
         set_up_differences: differences.into_iter().collect(),
         candidates,
     })
+}
+
+impl Comparison {
+    /// Whether the gate is shut.
+    pub fn fails(&self, if_inconclusive: bool) -> bool {
+        self.regression || (if_inconclusive && self.outcome == Outcome::Inconclusive)
+    }
 }
 
 impl std::fmt::Display for Comparison {

@@ -3,6 +3,7 @@
 use super::ranking::Ranking;
 use super::row::Row;
 use crate::domain::{Basis, Limit, Metric, Purpose, Slo, Statistic, Traffic, Trial, Verdict};
+use crate::stats::sample::mean;
 use crate::store::Run;
 use crate::twin::{Forecast, Precision};
 
@@ -40,11 +41,10 @@ pub struct Curves {
 impl Curves {
     pub fn of(run: &Run, ranking: &Ranking) -> Curves {
         let limits = &ranking.workload.slo.limits;
-        let binding = ranking.winner().and_then(|winner| {
-            limits
-                .iter()
-                .find(|limit| winner.note.contains(&limit.key()))
-        });
+        let tightest = ranking
+            .winner()
+            .and_then(|winner| winner.trial?.judgement.binding.clone());
+        let binding = limits.iter().find(|limit| Some(limit.key()) == tightest);
         let budget = binding.or(limits.first()).copied();
         let shown = budget.unwrap_or(Limit {
             statistic: Statistic::Percentile(99.0),
@@ -148,30 +148,24 @@ fn modelled(
             ..Slo::default()
         },
     );
-    let forecast = Forecast::new(
-        &slo,
-        traffic,
-        fit.limits.block_size,
-        fit.stalls.clone(),
-        &[],
-        Precision::Coarse,
-    );
+    let forecast = Forecast::new(&slo, traffic, fit, Precision::Coarse);
+    // A fit that was stored without its answers misses speculation and early stops, and its line would be wrong.
+    let usual_output = mean(traffic.shapes.iter().map(|shape| f64::from(shape.output)))?;
+    let plain = row.metric("acceptance_length").is_none()
+        && row
+            .metric("mean_output_tokens")
+            .is_none_or(|tokens| tokens > 0.9 * usual_output);
+    if !plain && fit.background.drift.is_empty() {
+        return None;
+    }
     let at = |share: f64| {
         Some((
             share * capacity,
-            1e3 * forecast.latencies(fit, share * capacity, Precision::Coarse)[0]?,
+            1e3 * forecast.latency(fit, share * capacity, &shown)?,
         ))
     };
-    let line: Vec<(f64, f64)> = [0.1, 0.3, 0.5, 0.65, 0.8, 0.9, 0.95, 1.0]
+    [0.1, 0.3, 0.5, 0.65, 0.8, 0.9, 0.95, 1.0]
         .into_iter()
         .map(at)
-        .collect::<Option<_>>()?;
-    // Speculation and early stops are known only from the records, and a line without them would be wrong.
-    let plain = row.metric("acceptance_length").is_none()
-        && row
-            .state
-            .warnings
-            .iter()
-            .all(|warning| !warning.contains("were asked for"));
-    plain.then_some(line)
+        .collect()
 }

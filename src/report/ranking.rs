@@ -1,13 +1,11 @@
 //! One workload's rows in order, and what is said about its winner.
 
-use serde::Serialize;
-
 use super::row::Row;
 use super::sizing::Sizing;
 use crate::config::NamedWorkload;
 use crate::domain::{Basis, Bottleneck, Status, text};
-use crate::search::{edges, ranking, tied};
-use crate::stats::Z90;
+use crate::estimate::Change;
+use crate::space::{edges, ranking, tied};
 use crate::store::Run;
 use crate::vllm::flags;
 
@@ -19,41 +17,6 @@ pub struct Ranking<'a> {
     pub sizing: Option<Sizing>,
     /// Values worth adding to the sweep.
     pub advice: Vec<String>,
-}
-
-/// One rate against another, with the 90% interval of the difference. 0.1 is 10% more.
-#[derive(Clone, Copy, Debug, Serialize)]
-pub struct Change {
-    pub share: f64,
-    pub low: f64,
-    pub high: f64,
-}
-
-impl Change {
-    /// `error` is the relative standard error of the ratio.
-    pub fn new(ratio: f64, error: f64) -> Change {
-        Change {
-            share: ratio - 1.0,
-            low: ratio * (-Z90 * error).exp() - 1.0,
-            high: ratio * (Z90 * error).exp() - 1.0,
-        }
-    }
-}
-
-impl std::fmt::Display for Change {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:+.1}%", 100.0 * self.share)?;
-        if self.low < self.high {
-            write!(
-                f,
-                " ({:+.1}% to {:+.1}%)",
-                100.0 * self.low,
-                100.0 * self.high
-            )
-        } else {
-            Ok(())
-        }
-    }
 }
 
 impl<'a> Ranking<'a> {

@@ -3,8 +3,7 @@
 use indexmap::IndexMap;
 use serde_json::Value;
 
-use crate::domain::{Basis, Candidate, CandidateState, Estimate, Status, Trial};
-use crate::search::best_trial;
+use crate::domain::{Basis, Candidate, CandidateState, Estimate, Purpose, Status, Trial, Verdict};
 use crate::store::Run;
 
 /// Values by column. What was not measured is null.
@@ -252,4 +251,23 @@ impl<'a> Row<'a> {
             .chain(rates.map(named));
         cells.chain(metrics).chain(closing.map(named)).collect()
     }
+}
+
+/// The trial whose figures stand for a candidate: the busiest that passed, or else that stayed within the budget.
+fn best_trial(state: &CandidateState, workload: usize) -> Option<&Trial> {
+    let loaded = || {
+        state
+            .trials_of(workload)
+            .filter(|trial| trial.plan.purpose != Purpose::Alone && trial.judgement.within_budget())
+    };
+    let busiest = |a: &&Trial, b: &&Trial| {
+        let load = |trial: &Trial| trial.plan.load.rate().unwrap_or(trial.judgement.throughput);
+        load(a).total_cmp(&load(b))
+    };
+    let rate = state.finding(workload)?.estimate.as_ref()?.rate;
+    // A pass at a light load says less about the candidate than an undecided trial near its capacity.
+    let passed = loaded().filter(|trial| {
+        trial.judgement.verdict == Verdict::Pass && trial.judgement.throughput >= 0.7 * rate
+    });
+    passed.max_by(busiest).or_else(|| loaded().max_by(busiest))
 }

@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 
-use crate::domain::{Entry, Event, Slo, Stalls, Task, TrialRun};
-use crate::search::{Context, Demand, reconsider};
+use crate::domain::{Entry, Event, Slo, Task};
+use crate::rate::{Context, Demand, reconsider};
+use crate::space::background;
 use crate::stats::summarize;
 use crate::store::{CandidateJournal, Folder, Header, Run, RunEvent};
 
@@ -60,11 +61,11 @@ pub fn what_if(run: &Run, budgets: Vec<Slo>, out: Folder) -> Result<Run> {
                 &candidate.id,
             )?,
         );
-        let mut runs: Vec<TrialRun> = Vec::new();
+
         for mut entry in run.folder.tail(id).read()? {
             match &mut entry.event {
                 Event::Found { .. } | Event::Confirmed { .. } => continue,
-                Event::MemoryLowered { .. } => runs.clear(),
+
                 Event::Trial { trial } => {
                     let measurement = run.folder.load_run(id, trial)?.measurement;
                     **trial = summarize(
@@ -74,10 +75,6 @@ pub fn what_if(run: &Run, budgets: Vec<Slo>, out: Folder) -> Result<Run> {
                         &demands[trial.plan.workload].slo,
                     );
                     out.copy_measurement(&run.folder, id, trial.number)?;
-                    runs.push(TrialRun {
-                        trial: (**trial).clone(),
-                        measurement,
-                    });
                 }
                 _ => {}
             }
@@ -87,31 +84,21 @@ pub fn what_if(run: &Run, budgets: Vec<Slo>, out: Folder) -> Result<Run> {
             let Some(earlier) = run.states[index].finding(workload) else {
                 continue;
             };
-            let mut stalls = Stalls::default();
-            let others = run
-                .states
-                .iter()
-                .enumerate()
-                .filter(|(other, _)| *other != index);
-            others
-                .filter_map(|(_, state)| state.finding(workload)?.trusted_fit())
-                .for_each(|fit| stalls.merge(&fit.stalls));
+
             let context = Context {
                 settings: run.sweep().search.clone(),
                 demand: demand.clone(),
                 task: Task {
                     workload,
-                    stalls,
+                    prior: earlier.fit.clone(),
+                    background: background(&run.sweep().candidates, &run.states, index, workload),
                     ..Task::default()
                 },
                 limits: run.states[index].info().and_then(|info| info.limits()),
                 startup_s: 0.0,
                 time_left_s: 0.0,
             };
-            let own: Vec<&TrialRun> = runs
-                .iter()
-                .filter(|run| run.trial.plan.workload == workload)
-                .collect();
+            let own = run.folder.load_runs(id, &copy.state, workload)?;
             let (finding, confirmed) = reconsider(&context, &own, earlier);
             let events = [
                 Some(Event::Found {

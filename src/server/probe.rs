@@ -151,7 +151,7 @@ impl Session {
             let shape = Shape {
                 input: words,
                 output: workload.short_output(1),
-                shared: 0,
+                ..Shape::default()
             };
             let counted = self
                 .ask(
@@ -161,7 +161,6 @@ impl Session {
                         shape,
                         unit_time: 0.0,
                         prefix: 0,
-                        group: 0,
                         row: None,
                         pass: 0,
                     },

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::{StreamExt, stream};
 use reqwest::Method;
 use tokio::time::{Instant, sleep};
 
@@ -19,6 +20,9 @@ use crate::workload::{Bodies, Drawn, Workload};
 /// Each reading of `/metrics` costs vLLM's API server a few milliseconds.
 const SAMPLE_EVERY: Duration = Duration::from_secs(1);
 
+/// Enough to keep a server's prefill busy, and few enough for a gateway that limits open requests.
+const PRIMERS_AT_ONCE: usize = 16;
+
 pub struct Session {
     pub control: Control,
     /// The name that requests use.
@@ -26,6 +30,8 @@ pub struct Session {
     pub stall_timeout_s: f64,
     pub may_reset: bool,
     pub warnings: Vec<String>,
+    /// The size of the server's KV cache, where it is known.
+    pub kv_tokens: Option<u64>,
     /// Random, so that no prompt repeats one of an earlier run that is still in a running server's cache.
     next_serial: u64,
     /// What others had running on the server before we came.
@@ -44,6 +50,7 @@ impl Session {
             stall_timeout_s,
             may_reset,
             warnings: Vec::new(),
+            kv_tokens: None,
             next_serial,
             foreign_load: None,
             reset_checked: false,
@@ -77,17 +84,29 @@ impl Session {
     ) -> Result<Option<u32>, Unanswered> {
         let serial = self.take_serials(1);
         let (trial, serial) = keys.unwrap_or((mix(serial, 0), serial));
-        let (url, last_token) = (
-            self.control.connection.generation_url(workload.api()),
-            Cell::new(Instant::now()),
-        );
+        self.send(
+            workload,
+            bodies.body(drawn, trial, serial),
+            &Cell::new(Instant::now()),
+        )
+        .await
+    }
+
+    /// `last_token` is shared by requests that wait for each other.
+    async fn send(
+        &self,
+        workload: &Workload,
+        body: Vec<u8>,
+        last_token: &Cell<Instant>,
+    ) -> Result<Option<u32>, Unanswered> {
+        let url = self.control.connection.generation_url(workload.api());
         let stalled = async {
             while last_token.get().elapsed().as_secs_f64() < self.stall_timeout_s {
                 sleep(Duration::from_millis(100)).await;
             }
         };
         tokio::select! {
-            outcome = load::send_once(&self.control.client, &url, bodies.body(drawn, trial, serial), || last_token.set(Instant::now())) => outcome.map_err(Unanswered::Failed),
+            outcome = load::send_once(&self.control.client, &url, body, || last_token.set(Instant::now())) => outcome.map_err(Unanswered::Failed),
             () = stalled => Err(Unanswered::Stalled),
         }
     }
@@ -226,13 +245,23 @@ impl Session {
         pace: Pace,
     ) -> Result<LoadRun, Fault> {
         let trial_key = mix(self.take_serials(1), 1);
-        for primer in workload.primers() {
-            let serial = self.take_serials(1);
+        let primers = workload.primers(self.kv_tokens);
+        let (serials, last_token) = (
+            self.take_serials(primers.len() as u64)..,
+            Cell::new(Instant::now()),
+        );
+        let mut answers = stream::iter(primers.iter().zip(serials))
+            .map(|(primer, serial)| {
+                self.send(
+                    workload,
+                    bodies.body(primer, trial_key, serial),
+                    &last_token,
+                )
+            })
+            .buffered(PRIMERS_AT_ONCE);
+        while let Some(answer) = answers.next().await {
             // A primer that fails is not the place to give up: the trial will show why.
-            if let Err(Unanswered::Stalled) = self
-                .ask(workload, bodies, &primer, Some((trial_key, serial)))
-                .await
-            {
+            if let Err(Unanswered::Stalled) = answer {
                 return Err(self.stalled());
             }
         }

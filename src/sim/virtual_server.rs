@@ -22,6 +22,12 @@ pub trait Hardware {
         1
     }
 
+    /// The tokens that the model produces for a request that arrives while `open` others are unanswered. `None` turns
+    /// it away.
+    fn answer(&mut self, asked: u32, _open: usize) -> Option<u32> {
+        Some(asked)
+    }
+
     /// Whether the server tells its limits and metrics, as one behind a gateway does not.
     fn is_transparent(&self) -> bool {
         true
@@ -34,40 +40,67 @@ pub struct VirtualEngine<'a, H> {
     limits: EngineLimits,
     scheduler: Scheduler<(usize, f64)>,
     measurement: Measurement,
+    priming_s: f64,
 }
 
 impl<'a, H: Hardware> VirtualEngine<'a, H> {
+    /// Also returns the seconds that priming took.
     pub fn run(
         hardware: &'a mut H,
         limits: EngineLimits,
         workload: &Workload,
         plan: &TrialPlan,
         watch: Watch<'_>,
-    ) -> Measurement {
+    ) -> (Measurement, f64) {
         let mut engine = VirtualEngine {
             hardware,
             limits,
             scheduler: Scheduler::new(limits, true),
             measurement: Measurement::default(),
+            priming_s: 0.0,
         };
-        for primer in workload.primers() {
+        for primer in workload.primers(limits.kv_tokens) {
             engine
                 .scheduler
                 .add((0, 0.0), primer.shape.input, 1, engine.hashes(&primer));
         }
         while !engine.scheduler.is_idle() {
-            engine.scheduler.schedule();
+            let batch = engine.scheduler.schedule();
+            engine.priming_s += engine.hardware.step_s(&batch);
             engine.scheduler.complete(|| 1, |_, _| ());
         }
         engine.scheduler.counters = Default::default();
         engine.load(workload, plan, watch);
-        engine.measurement
+        (engine.measurement, engine.priming_s)
     }
 
     fn hashes(&self, drawn: &Drawn) -> Vec<u64> {
-        (0..drawn.shape.shared / self.limits.block_size)
-            .map(|block| mix(drawn.group.into(), block.into()))
+        (0..drawn.shape.shared.max(drawn.prefix) / self.limits.block_size)
+            .map(|block| mix(drawn.shape.group.into(), block.into()))
             .collect()
+    }
+
+    fn send(&mut self, drawn: &Drawn, at: f64) {
+        let mut record = Record::open(at, drawn.shape);
+        match self
+            .hardware
+            .answer(drawn.shape.output, self.measurement.in_flight())
+        {
+            Some(output) => self.scheduler.add(
+                (self.measurement.records.len(), at),
+                drawn.shape.input,
+                output,
+                self.hashes(drawn),
+            ),
+            None => {
+                record.outcome = Outcome::Failed;
+                self.measurement.failed += 1;
+                self.measurement
+                    .first_error
+                    .get_or_insert_with(|| "HTTP 429: too many requests".to_owned());
+            }
+        }
+        self.measurement.records.push(record);
     }
 
     fn load(&mut self, workload: &Workload, plan: &TrialPlan, watch: Watch<'_>) {
@@ -75,28 +108,21 @@ impl<'a, H: Hardware> VirtualEngine<'a, H> {
         let (mut now, mut peak_running, mut peak_waiting, mut peak_kv) = (0.0, 0, 0, 0.0f64);
         let (mut chunks, mut tokens) = (0u64, 0u64);
         loop {
-            let due = |drawn: &Drawn, in_flight: usize| match plan.load.in_flight() {
-                Some(users) => (in_flight < users as usize).then_some(now),
+            // A user who was turned away comes back a step later.
+            let (failed, users) = (self.measurement.failed, plan.load.in_flight());
+            let due = |drawn: &Drawn, so_far: &Measurement| match users {
+                Some(users) => {
+                    (so_far.in_flight() + so_far.failed - failed < users as usize).then_some(now)
+                }
                 None => plan
                     .load
                     .rate()
                     .map(|rate| drawn.unit_time / rate)
                     .filter(|at| *at <= now),
             };
-            while let Some(at) = draws.peek().and_then(|drawn| {
-                due(
-                    drawn,
-                    self.measurement.records.len() - self.measurement.completed,
-                )
-            }) {
+            while let Some(at) = draws.peek().and_then(|drawn| due(drawn, &self.measurement)) {
                 let Some(drawn) = draws.next() else { break };
-                self.scheduler.add(
-                    (self.measurement.records.len(), at),
-                    drawn.shape.input,
-                    drawn.shape.output,
-                    self.hashes(&drawn),
-                );
-                self.measurement.records.push(Record::open(at, drawn.shape));
+                self.send(&drawn, at);
             }
             if self.scheduler.is_idle() {
                 let Some((drawn, rate)) = draws.peek().zip(plan.load.rate()) else {
@@ -135,14 +161,14 @@ impl<'a, H: Hardware> VirtualEngine<'a, H> {
                     let record = &mut measurement.records[sequence.tag.0];
                     (record.chunks, chunks, tokens) =
                         (record.chunks + 1, chunks + 1, tokens + u64::from(new));
+                    record.e2el_s = (now - sequence.tag.1) as f32;
                     if record.chunks == 1 {
-                        record.ttft_s = (now - sequence.tag.1) as f32;
+                        record.ttft_s = record.e2el_s;
                     }
                     if sequence.is_finished() {
-                        (record.e2el_s, record.outcome) =
-                            ((now - sequence.tag.1) as f32, Outcome::Ok);
+                        (record.output_tokens, record.outcome) = (sequence.emitted, Outcome::Ok);
                         measurement.completed += 1;
-                        measurement.asked_output += u64::from(record.output_tokens);
+                        measurement.asked_output += u64::from(record.asked_tokens);
                         measurement.sent_input += u64::from(record.input_tokens);
                     }
                 },
@@ -235,14 +261,14 @@ impl<H: Hardware, L> Server for VirtualServer<H, L> {
                 "the server has not been started",
             )
         })?;
-        let measurement = VirtualEngine::run(
+        let (measurement, priming_s) = VirtualEngine::run(
             &mut self.hardware,
             limits,
             &self.workloads[plan.workload],
             plan,
             watch,
         );
-        spend(measurement.elapsed_s).await;
+        spend(priming_s + measurement.elapsed_s).await;
         Ok(measurement)
     }
 

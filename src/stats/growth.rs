@@ -29,7 +29,7 @@ impl Growth {
                 .map(f64::from),
         );
         let delay = |record: &&Record| {
-            f64::from(record.e2el_s) - usual_tpot.unwrap_or(0.0) * f64::from(record.output_tokens)
+            f64::from(record.e2el_s) - usual_tpot.unwrap_or(0.0) * f64::from(record.answer_tokens())
         };
         let points: Vec<(f64, f64)> = batches(&answered, BATCHES)
             .filter_map(|batch| {

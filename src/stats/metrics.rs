@@ -14,7 +14,7 @@ const LONG_PAUSE_S: f64 = 0.25;
 /// Judges a finished trial and takes its figures over the steady window.
 pub fn summarize(number: usize, plan: TrialPlan, measurement: &Measurement, slo: &Slo) -> Trial {
     let mut judgement = judge(measurement, &plan, slo);
-    let window = &measurement.records[steady_window(measurement, &plan)];
+    let window = &measurement.records[steady_window(measurement, &plan, slo)];
     let mut metrics = flow_metrics(window, &judgement, slo);
     for metric in Metric::ALL {
         let mut percentiles = vec![90.0, 95.0, 99.0];
@@ -88,6 +88,7 @@ pub fn summarize(number: usize, plan: TrialPlan, measurement: &Measurement, slo:
         judgement
             .growing
             .then(|| "the queue was growing".to_owned()),
+        judgement.flaw.map(|flaw| flaw.to_string()),
         judgement.under_sampled.then(|| {
             format!(
                 "under-sampled: {}",
@@ -114,6 +115,8 @@ pub fn summarize(number: usize, plan: TrialPlan, measurement: &Measurement, slo:
         metrics,
         counts: counts.clone(),
         note: (!notes.is_empty()).then(|| notes.join("; ")),
+        ended_at: 0.0,
+        start: 0,
     }
 }
 

@@ -8,7 +8,7 @@ mod verdict;
 mod window;
 
 pub use metrics::{latency_metrics, summarize};
-pub use verdict::judge;
+pub use verdict::{is_buffered, judge};
 pub use window::steady_window;
 
 /// The normal quantile of a two-sided 90% interval.

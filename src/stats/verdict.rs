@@ -1,21 +1,32 @@
 //! Whether a trial passes, fails or is undecided.
 
 use super::growth::Growth;
-use super::sample::{batches, mean, standard_error};
+use super::sample::{batches, mean, median, standard_error};
 use super::uncertainty::{Reading, effective_count, read_gaps, read_values};
 use super::window::steady_window;
 use crate::domain::{
-    Judgement, Limit, Load, Measurement, Metric, Outcome, Purpose, Record, Slo, Statistic,
-    TrialPlan, Verdict,
+    FEWEST_TO_PASS, Flaw, Judgement, Limit, Load, Measurement, Metric, Outcome, Purpose, Record,
+    Slo, Statistic, TrialPlan, Verdict,
 };
 
-/// Fewer requests than this say nothing about a tail.
-const FEWEST_TO_PASS: usize = 20;
 /// Stands for an infinite ratio, which JSON cannot hold.
 const HOPELESS_SHARE: f64 = 1e6;
 
+/// No engine takes a step this quickly.
+const BUFFERED_TPOT_S: f64 = 5e-5;
+
+/// Whether most answers' tokens came all at once. Two or three may do so by chance.
+pub fn is_buffered(records: &[Record]) -> bool {
+    let tpots = records
+        .iter()
+        .filter(|record| record.answer_tokens() > 3)
+        .filter_map(|record| record.value(Metric::Tpot));
+    median(tpots.map(f64::from)).is_some_and(|tpot_s| tpot_s < BUFFERED_TPOT_S)
+}
+
 pub fn judge(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> Judgement {
-    let window = &measurement.records[steady_window(measurement, plan)];
+    let steady = steady_window(measurement, plan, slo);
+    let window = &measurement.records[steady.clone()];
     let mut judgement = Judgement {
         judged: window.len(),
         ..Judgement::default()
@@ -30,6 +41,24 @@ pub fn judge(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> Judgemen
         return judgement;
     }
     measure_flow(&mut judgement, window, plan.load);
+    // The first wave met no queue, so its latencies flatter Little's law. What was really completed bounds it.
+    if plan
+        .load
+        .in_flight()
+        .is_some_and(|users| users > 1 && steady.start < users as usize)
+    {
+        let finished = measurement.records.iter().filter(|record| record.is_ok());
+        let until_s = finished.map(Record::finished_s).fold(0.0, f64::max);
+        judgement.throughput = judgement
+            .throughput
+            .min(measurement.completed as f64 / until_s);
+    }
+    judgement.answer_share = answer_share(window);
+    if (slo.bounds(Metric::Tpot) || slo.bounds(Metric::Itl)) && is_buffered(window) {
+        judgement.flaw = Some(Flaw::Buffered);
+    } else if judgement.falls_short_of(plan.usual_answer) && window.len() >= FEWEST_TO_PASS {
+        judgement.flaw = Some(Flaw::Shortened);
+    }
 
     let readings: Vec<(&Limit, Reading)> = slo
         .limits
@@ -71,22 +100,24 @@ pub fn judge(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> Judgemen
     let clearly_under = readings
         .iter()
         .all(|(limit, reading)| reading.high <= limit.max_s());
-    judgement.verdict = if clearly_over || judgement.growing || judgement.erring {
-        Verdict::Fail
-    } else if plan.purpose == Purpose::Confirm {
-        // A confirmation is an acceptance test of a rate chosen beforehand: what it observes is what counts.
-        let accepted =
-            judgement.within_budget() && !growth.is_some_and(|growth| growth.is_suspect());
-        if accepted {
+    judgement.verdict =
+        if clearly_over || judgement.growing || judgement.erring || judgement.flaw.is_some() {
+            Verdict::Fail
+        } else if plan.purpose == Purpose::Confirm {
+            // A confirmation is an acceptance test of a rate chosen beforehand: what it observes is what counts.
+            let accepted = judgement.within_budget()
+                && judgement.can_confirm(plan)
+                && !growth.is_some_and(|growth| growth.is_suspect());
+            if accepted {
+                Verdict::Pass
+            } else {
+                Verdict::Undecided
+            }
+        } else if clearly_under && steady && window.len() >= FEWEST_TO_PASS {
             Verdict::Pass
         } else {
             Verdict::Undecided
-        }
-    } else if clearly_under && steady && window.len() >= FEWEST_TO_PASS {
-        Verdict::Pass
-    } else {
-        Verdict::Undecided
-    };
+        };
     judgement
 }
 
@@ -103,13 +134,30 @@ fn is_past_ramp(measurement: &Measurement, window: &[Record]) -> bool {
         .is_some_and(|last| last.scheduled_s > 4.0 * first_latency_s)
 }
 
+/// Three standard errors each way. A few answers that all ran to their end say little, so the lower bound also allows
+/// for two that had not.
+fn answer_share(window: &[Record]) -> Option<(f64, f64)> {
+    let shares: Vec<f64> = window.iter().filter_map(Record::answer_share).collect();
+    let (centre, margin) = (
+        mean(shares.iter().copied())?,
+        3.0 * standard_error(&shares).unwrap_or(0.0),
+    );
+    Some((
+        (centre - margin - 2.0 * centre.max(1.0) / shares.len() as f64).max(0.0),
+        centre + margin,
+    ))
+}
+
 fn read(limit: &Limit, window: &[Record], measurement: &Measurement) -> Option<Reading> {
     let values = |metric: Metric| -> Vec<f32> {
-        let value = |record: &Record| match record.outcome {
-            Outcome::Ok => record.value(metric),
-            Outcome::Failed => Some(f32::INFINITY),
-            Outcome::Open if metric == Metric::Tpot => None,
-            Outcome::Open => Some((measurement.elapsed_s - record.scheduled_s) as f32),
+        let value = |record: &Record| {
+            let age_s = (measurement.elapsed_s - record.scheduled_s) as f32;
+            match record.outcome {
+                Outcome::Ok => record.value(metric),
+                Outcome::Failed => Some(f32::INFINITY),
+                Outcome::Open if record.chunks == 0 => metric.of(age_s, age_s, 0),
+                Outcome::Open => metric.of(record.ttft_s, age_s, record.chunks),
+            }
         };
         window.iter().filter_map(value).collect()
     };

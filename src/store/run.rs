@@ -10,7 +10,7 @@ use super::folder::Folder;
 use super::journal::{Journal, Tail};
 use crate::config::Sweep;
 use crate::domain::{CandidateState, Ending, Entry};
-use crate::search::Hint;
+use crate::space::Hint;
 
 /// Raised whenever an older release could misread a folder.
 pub const FORMAT_VERSION: u64 = 1;
@@ -30,6 +30,8 @@ pub struct Header {
     pub derived_from: Option<String>,
     /// The run that this one is compared with when it ends, and the drop that counts, as a share.
     pub reference: Option<(std::path::PathBuf, f64)>,
+    #[serde(default)]
+    pub fails_inconclusive: bool,
 }
 
 impl Header {
@@ -44,6 +46,7 @@ impl Header {
             marks_latest: false,
             derived_from: None,
             reference: None,
+            fails_inconclusive: false,
         }
     }
 }

@@ -4,9 +4,21 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 
+use serde::{Deserialize, Serialize};
+
 use super::{Run, write_atomically};
 use crate::domain::{Shape, Traffic};
 use crate::workload::Workload;
+
+#[derive(Serialize, Deserialize)]
+struct Row {
+    time_at_1_per_s: f64,
+    input_tokens: u32,
+    output_tokens: u32,
+    shared_tokens: u32,
+    #[serde(default)]
+    prefix_group: u32,
+}
 
 impl Run {
     fn traffic_file(&self, workload: usize) -> PathBuf {
@@ -22,15 +34,16 @@ impl Run {
         }
         write_atomically(&self.traffic_file(workload), self.folder.durable, |file| {
             let mut table = csv::Writer::from_writer(file);
-            table.write_record([
-                "time_at_1_per_s",
-                "input_tokens",
-                "output_tokens",
-                "shared_tokens",
-            ])?;
+
             let mut requests = traffic.unit_times.iter().zip(&traffic.shapes);
             requests.try_for_each(|(time, shape)| {
-                table.serialize((time, shape.input, shape.output, shape.shared))
+                table.serialize(Row {
+                    time_at_1_per_s: *time,
+                    input_tokens: shape.input,
+                    output_tokens: shape.output,
+                    shared_tokens: shape.shared,
+                    prefix_group: shape.group,
+                })
             })?;
             Ok(table.flush()?)
         })
@@ -47,15 +60,14 @@ impl Run {
         let read = || -> Result<Traffic> {
             let rows = csv::Reader::from_path(&path)?.into_deserialize();
             let requests = rows.map(|row| {
-                row.map(|(time, input, output, shared): (f64, _, _, _)| {
-                    (
-                        Shape {
-                            input,
-                            output,
-                            shared,
-                        },
-                        time,
-                    )
+                row.map(|row: Row| {
+                    let shape = Shape {
+                        input: row.input_tokens,
+                        output: row.output_tokens,
+                        shared: row.shared_tokens,
+                        group: row.prefix_group,
+                    };
+                    (shape, row.time_at_1_per_s)
                 })
             });
             let (shapes, unit_times): (Vec<_>, _) = requests.collect::<Result<_, _>>()?;

@@ -35,8 +35,14 @@ impl<H: Hardware, F: Fn(u64) -> H> Fleet for VirtualFleet<F> {
     }
 }
 
-/// Runs a sweep whose server is `simulate`d. `hardware` is given a number that is new for each server.
-pub fn rehearse<H: Hardware>(sweep: Sweep, dir: &Path, hardware: impl Fn(u64) -> H) -> Result<Run> {
+/// Runs a sweep whose server is `simulate`d. `hardware` is given a number that is new for each server. With a
+/// `threshold`, the run that it warm-starts from is its reference.
+pub fn rehearse<H: Hardware>(
+    sweep: Sweep,
+    dir: &Path,
+    threshold: Option<f64>,
+    hardware: impl Fn(u64) -> H,
+) -> Result<Run> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_time()
         .start_paused(true)
@@ -66,7 +72,9 @@ pub fn rehearse<H: Hardware>(sweep: Sweep, dir: &Path, hardware: impl Fn(u64) ->
             .sweep
             .warm_start
             .as_ref()
-            .map_or(Ok(Vec::new()), |earlier| hints(&workspace.sweep, earlier))?;
+            .map_or(Ok(Vec::new()), |earlier| {
+                hints(&workspace.sweep, earlier, threshold)
+            })?;
         let began = workspace.clock.now();
         let (mut run, mut journal) = Run::create(folder, header, began)?;
         let executor = Local {

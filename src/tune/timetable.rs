@@ -2,7 +2,8 @@
 
 use crate::config::Sweep;
 use crate::domain::{CandidateState, Loads};
-use crate::search::{CONFIRM_REQUESTS, Strategy, ranking};
+use crate::rate::{CONFIRM_REQUESTS, Strategy};
+use crate::space::ranking;
 use crate::stats::sample::mean;
 
 pub struct Timetable {

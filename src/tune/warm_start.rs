@@ -5,12 +5,13 @@ use std::path::Path;
 use anyhow::Result;
 
 use crate::config::Sweep;
-use crate::domain::Basis;
-use crate::search::{Hint, ranking};
+use crate::domain::{Basis, Gate};
+use crate::space::{Hint, ranking};
 use crate::store::{Folder, Run};
 
-/// Rates and fits of the candidates and workloads that the two runs have in common.
-pub fn hints(sweep: &Sweep, earlier: &Path) -> Result<Vec<Hint>> {
+/// Rates and fits of the candidates and workloads that the two runs have in common. With a `threshold`, the
+/// earlier winners are gates.
+pub fn hints(sweep: &Sweep, earlier: &Path, threshold: Option<f64>) -> Result<Vec<Hint>> {
     let old = Run::read(Folder::at(earlier))?;
     let mut hints = Vec::new();
     for (workload, named) in sweep.workloads.iter().enumerate() {
@@ -52,6 +53,14 @@ pub fn hints(sweep: &Sweep, earlier: &Path) -> Result<Vec<Hint>> {
                         None
                     },
                     won,
+                    gate: match threshold {
+                        Some(threshold) if won => Some(Gate {
+                            rate: estimate.rate,
+                            error: estimate.own_error,
+                            threshold,
+                        }),
+                        _ => None,
+                    },
                 });
             }
         }

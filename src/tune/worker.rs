@@ -7,7 +7,7 @@ use crate::domain::{
     Entry, Event, Fault, FaultKind, Job, Load, Purpose, Server, ServerInfo, Task, TrialPlan,
     TrialRun, mix, text,
 };
-use crate::search::{CandidateSearch, Context, Step, Stopper};
+use crate::rate::{CandidateSearch, Context, Step, Stopper};
 use crate::stats::summarize;
 use crate::store::CandidateJournal;
 
@@ -342,6 +342,8 @@ impl<S: Server> Worker<'_, S> {
             trial: Box::new(trial.clone()),
         })?;
         self.pass_on_warnings()?;
+        // The journal has given it its time and its start.
+        let trial = self.journal.state.trials.last().cloned().unwrap_or(trial);
         Ok(TrialRun { trial, measurement })
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::config::Sweep;
 use crate::domain::{Clock, Event, Stop, TrialPlan};
-use crate::search::Demand;
+use crate::rate::Demand;
 use crate::store::Folder;
 use crate::workload::Workload;
 

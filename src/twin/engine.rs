@@ -6,7 +6,9 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use super::step::{Step, Work};
 use crate::domain::{Fit, Histogram, Silence};
+use crate::vllm::largest_graph;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
@@ -17,6 +19,8 @@ pub struct Request {
     pub steps: u32,
     /// Prompt tokens found in the prefix cache.
     pub cached: u32,
+    /// Requests of one group hold those tokens in common.
+    pub group: u32,
 }
 
 impl Request {
@@ -35,8 +39,36 @@ pub struct Timing {
 pub struct Replay {
     pub timings: Vec<Timing>,
     pub longest_step_s: f64,
-    /// Filled only on request.
     pub gaps: Histogram,
+    /// The work done up to each time.
+    pub timeline: Vec<(f64, Work)>,
+}
+
+/// What a replay keeps beyond the timings.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Keep {
+    Nothing,
+    Gaps,
+    Timeline,
+}
+
+impl Keep {
+    pub fn gaps_if(wanted: bool) -> Keep {
+        if wanted { Keep::Gaps } else { Keep::Nothing }
+    }
+}
+
+impl Replay {
+    pub fn work_until(&self, time_s: f64) -> Work {
+        let after = self.timeline.partition_point(|(at, _)| *at <= time_s);
+        match (
+            self.timeline.get(after.wrapping_sub(1)),
+            self.timeline.get(after),
+        ) {
+            (Some(from), Some(to)) => from.1.lerp(&to.1, (time_s - from.0) / (to.0 - from.0)),
+            (last, _) => last.map_or(Work::zeros(), |(_, work)| *work),
+        }
+    }
 }
 
 /// A request that is waiting for, or part-way through, a prefill.
@@ -66,8 +98,11 @@ struct Engine<'a> {
     decoding: u32,
     /// Sums over the decoding requests.
     context: f64,
-    cached: f64,
     growth: f64,
+    /// By prefix group: how many are decoding, and their cached tokens.
+    groups: Vec<(f64, f64)>,
+    /// Tokens of context that take no room, because another request holds them too.
+    shared: f64,
     kv_tokens: f64,
     replay: Replay,
 }
@@ -78,12 +113,11 @@ pub fn simulate(
     requests: &[Request],
     time_scale: f64,
     stalls: &[Silence],
-    with_gaps: bool,
+    keep: Keep,
 ) -> Replay {
-    // A shared prefix takes its room once.
-    let shared_room = requests
+    let groups = requests
         .iter()
-        .map(|request| request.cached)
+        .map(|request| request.group as usize + 1)
         .max()
         .unwrap_or(0);
     let mut engine = Engine {
@@ -100,23 +134,26 @@ pub fn simulate(
         admitted: Vec::new(),
         decoding: 0,
         context: 0.0,
-        cached: 0.0,
+        groups: vec![(0.0, 0.0); groups],
+        shared: 0.0,
         growth: 0.0,
-        kv_tokens: fit.limits.kv_tokens.map_or(f64::INFINITY, |tokens| {
-            tokens as f64 - f64::from(shared_room)
-        }),
+        kv_tokens: fit
+            .limits
+            .kv_tokens
+            .map_or(f64::INFINITY, |tokens| tokens as f64),
         replay: Replay {
             timings: vec![Timing::default(); requests.len()],
             ..Replay::default()
         },
     };
-    engine.run(stalls, with_gaps);
+    engine.run(stalls, keep);
     engine.replay
 }
 
 impl Engine<'_> {
-    fn run(&mut self, mut stalls: &[Silence], with_gaps: bool) {
+    fn run(&mut self, mut stalls: &[Silence], keep: Keep) {
         let cost = self.fit.cost;
+        let graphed = largest_graph(self.fit.limits.max_seqs.into()) as f64;
         let mut previous_step_s = 0.0;
         let mut prefilled = Vec::new();
         loop {
@@ -127,7 +164,7 @@ impl Engine<'_> {
                 if arrival >= self.now - previous_step_s {
                     (self.now, previous_step_s) = (self.now.max(arrival), 0.0);
                 }
-                (self.context, self.cached, self.growth) = (0.0, 0.0, 0.0);
+                (self.context, self.shared, self.growth) = (0.0, 0.0, 0.0);
                 self.admitted.clear();
             }
             let mut stalled_s = 0.0;
@@ -153,24 +190,26 @@ impl Engine<'_> {
             };
             let may_admit = !self.make_room();
             let (tokens, pairs) = self.schedule_prefills(planned_at, may_admit, &mut prefilled);
-            let decode_s =
-                cost.per_decode * f64::from(self.decoding) + cost.per_context_token * self.context;
+            let step = Step {
+                prefill_tokens: tokens,
+                attention_pairs: pairs,
+                decodes: self.decoding.into(),
+                context_tokens: self.context,
+                largest_graph: graphed,
+            };
             let (steps, elapsed) = if tokens > 0.0 {
-                let prefill_s = cost.prefill_step
-                    + cost.per_prefill_token * tokens
-                    + cost.per_attention_pair * pairs;
-                (1, decode_s + prefill_s.max(cost.decode_step))
+                (1, step.seconds(&cost))
             } else {
                 let arrival = self.next_arrival().filter(|arrival| *arrival > planned_at);
                 let until = arrival
                     .into_iter()
                     .chain(stalls.first().map(|stall| stall.start_s))
                     .reduce(f64::min);
-                self.decode_run(cost.decode_step + decode_s, until)
+                self.decode_run(step.seconds(&cost), until)
             };
             previous_step_s = elapsed / steps as f64;
             self.replay.longest_step_s = self.replay.longest_step_s.max(previous_step_s);
-            if with_gaps && self.decoding > 0 {
+            if keep == Keep::Gaps && self.decoding > 0 {
                 self.replay
                     .gaps
                     .add((previous_step_s + stalled_s) as f32, self.decoding.into());
@@ -178,6 +217,17 @@ impl Engine<'_> {
                     previous_step_s as f32,
                     u64::from(self.decoding) * (steps - 1),
                 );
+            }
+            if keep == Keep::Timeline {
+                let before = self
+                    .replay
+                    .timeline
+                    .last()
+                    .map_or(Work::zeros(), |(_, work)| *work);
+                self.replay.timeline.extend([
+                    (self.now, before),
+                    (self.now + elapsed, before + step.work(&cost) * steps as f64),
+                ]);
             }
             self.now += elapsed;
             self.step += steps;
@@ -199,9 +249,28 @@ impl Engine<'_> {
     fn free_tokens(&self) -> f64 {
         let partial = self
             .prefilling
-            .map_or(0.0, |p| p.computed - f64::from(self.requests[p.id].cached));
+            .map_or(0.0, |p| p.computed - self.borrowed(p.id));
         let slack = f64::from(self.decoding) * f64::from(self.fit.limits.block_size) / 2.0;
-        self.kv_tokens - (self.context - self.cached + slack + partial)
+        self.kv_tokens - (self.context - self.shared + slack + partial)
+    }
+
+    /// A request's cached tokens, if a running request holds them already.
+    fn borrowed(&self, id: usize) -> f64 {
+        let request = &self.requests[id];
+        f64::from(request.cached) * self.groups[request.group as usize].0.min(1.0)
+    }
+
+    /// `change` is 1 for a request that joins, and -1 for one that leaves.
+    fn count_in_group(&mut self, id: usize, change: f64) {
+        let request = &self.requests[id];
+        let all_but_one = |(count, tokens): (f64, f64)| tokens - tokens / count.max(1.0);
+        let group = &mut self.groups[request.group as usize];
+        self.shared -= all_but_one(*group);
+        *group = (
+            group.0 + change,
+            group.1 + change * f64::from(request.cached),
+        );
+        self.shared += all_but_one(*group);
     }
 
     fn known_tokens(&self, id: usize, emitted: u32) -> f64 {
@@ -272,7 +341,7 @@ impl Engine<'_> {
                     else {
                         break;
                     };
-                    let cached = f64::from(self.requests[next.id].cached);
+                    let cached = self.borrowed(next.id);
                     if self.known_tokens(next.id, next.emitted) - cached > free && running > 0 {
                         break;
                     }
@@ -349,7 +418,7 @@ impl Engine<'_> {
         self.admitted.push(id as u32);
         self.decoding += 1;
         self.context += self.known_tokens(id, emitted + 1);
-        self.cached += f64::from(request.cached);
+        self.count_in_group(id, 1.0);
         self.growth += request.tokens_per_step();
     }
 
@@ -357,7 +426,7 @@ impl Engine<'_> {
         self.last_step[id] = 0;
         self.decoding -= 1;
         self.context -= self.known_tokens(id, emitted);
-        self.cached -= f64::from(self.requests[id].cached);
+        self.count_in_group(id, -1.0);
         self.growth -= self.requests[id].tokens_per_step();
     }
 

@@ -1,54 +1,36 @@
 //! Fits the step time by replaying trials and comparing each request's latency (Levenberg-Marquardt).
+//!
+//! Each trial has a speed of its own, so that a machine that drifts does not bend the form of the step time.
 
-use nalgebra::{SMatrix, SVector};
+use nalgebra::{DMatrix, DVector};
 
-use super::engine::simulate;
+use super::engine::{Keep, Replay, Timing, simulate};
 use super::observed::Observed;
-use crate::domain::{EngineLimits, Fit, Metric, Stalls, StepCost};
+use super::step::{COEFFICIENTS, FRONT_END, TIMES, coefficients};
+use crate::domain::{EngineLimits, Fit, Metric, StepCost};
 use crate::stats::sample::quantile;
 
-const COEFFICIENTS: usize = 7;
-/// Logarithms of the coefficients, which keeps each of them positive.
-type Point = SVector<f64, COEFFICIENTS>;
+/// Logarithms, which keep each factor positive: the coefficients, then each trial's slowness.
+type Point = DVector<f64>;
 
 /// Of each trial, this many requests are enough to fit on.
-const REQUESTS_PER_TRIAL: usize = 1200;
-/// How firmly a coefficient that the data say nothing about stays where it began.
-const PRIOR_WEIGHT: f64 = 0.1;
+const REQUESTS_PER_TRIAL: usize = 800;
+/// How firmly a coefficient that the data say nothing about stays where it began, and a trial at the common speed,
+/// against one request's error. That is about 5%, so these are a factor of about 2, and 2%.
+const PRIOR_WEIGHTS: (f64, f64) = (0.06, 2.5);
 /// A relative error beyond this is an outlier and weighs linearly (Huber's loss).
 const OUTLIER: f64 = 0.15;
 
-fn coefficients(cost: &mut StepCost) -> [&mut f64; COEFFICIENTS] {
-    [
-        &mut cost.decode_step,
-        &mut cost.prefill_step,
-        &mut cost.per_prefill_token,
-        &mut cost.per_decode,
-        &mut cost.per_context_token,
-        &mut cost.per_attention_pair,
-        &mut cost.front_end,
-    ]
-}
-
-fn to_point(cost: &StepCost) -> Point {
-    Point::from(coefficients(&mut { *cost }).map(|coefficient| coefficient.max(1e-15).ln()))
-}
-
-fn at_point(fit: &Fit, point: &Point) -> Fit {
+/// The same server with every time multiplied by e^`slowness`.
+pub fn slowed(fit: &Fit, slowness: f64) -> Fit {
     let mut cost = fit.cost;
-    coefficients(&mut cost)
-        .into_iter()
-        .zip(point)
-        .for_each(|(coefficient, logarithm)| *coefficient = logarithm.exp());
-    Fit {
-        cost,
-        ..fit.clone()
+    for coefficient in coefficients(&mut cost).into_iter().take(TIMES) {
+        *coefficient *= slowness.exp();
     }
-}
-
-/// The same server with every time multiplied by e^`offset`.
-pub(super) fn slowed(fit: &Fit, offset: f64) -> Fit {
-    at_point(fit, &to_point(&fit.cost).add_scalar(offset))
+    Fit {
+        pipelined: fit.pipelined,
+        ..Fit::new(fit.limits, cost)
+    }
 }
 
 /// Reads the two main coefficients off the quickest requests, and gives the rest the proportions usual on a GPU.
@@ -69,119 +51,271 @@ pub fn first_guess(trial: &Observed, limits: EngineLimits) -> Option<Fit> {
     )
     .unwrap_or(ttft / 2.0)
     .max(1e-5);
-    let per_token = |(request, timing): (&super::engine::Request, super::engine::Timing)| {
+    let per_token = |(request, timing): (&super::engine::Request, Timing)| {
         (timing.ttft - step as f32).max(0.2 * timing.ttft) / (request.input - request.cached) as f32
     };
     let per_prefill_token = quickest(answered().map(per_token).collect())?.max(1e-9);
     let cost = StepCost {
         decode_step: 0.95 * step,
         prefill_step: 0.95 * step,
-        per_prefill_token: 0.9 * per_prefill_token,
-        per_decode: per_prefill_token.min(0.05 * step),
+        per_prefill_token: 0.95 * per_prefill_token,
+        per_decode: per_prefill_token.min(0.003 * step),
         per_context_token: 5e-6 * step,
         per_attention_pair: 2e-5 * per_prefill_token,
         front_end: (0.05 * ttft).min(0.002),
+        early_shares: [0.5, 0.8],
+        decode_tokens: 1.0,
+        ungraphed: 0.3 * step,
+        per_decode_root: 0.02 * step,
     };
-    Some(Fit {
-        limits,
-        cost,
-        pipelined: false,
-        stalls: Stalls::default(),
-    })
+    Some(Fit::new(limits, cost))
 }
 
-/// Improves `start` on the trials, with or without pipelining as suits them better.
-pub fn fit(start: &Fit, trials: &[&Observed]) -> Fit {
-    let prior = to_point(&start.cost);
-    let (plain, plain_loss) = descend(&rescaled(start, trials), trials, &prior, 12);
-    let other = Fit {
-        pipelined: !plain.pipelined,
-        ..plain.clone()
-    };
-    if loss(&residuals(&other, trials, &prior)) > 3.0 * plain_loss {
-        return plain;
+/// Improves `start` on the trials, with or without pipelining as suits them better, and gives each its slowness.
+pub fn fit(start: &Fit, trials: &mut [&mut Observed]) -> Fit {
+    let mut best = Descent::new(start, trials);
+    best.descend(20);
+    let mut other = best.with(Fit {
+        pipelined: !start.pipelined,
+        ..best.fit.clone()
+    });
+    if other.loss() < 2.0 * best.loss() {
+        other.descend(6);
+        if other.loss() < 0.9 * best.loss() {
+            best = other;
+        }
     }
-    let (other, other_loss) = descend(&other, trials, &prior, 4);
-    if other_loss < 0.9 * plain_loss {
-        other
+    let (fit, point) = (best.fit, best.point);
+    for (trial, slowness) in trials.iter_mut().zip(point.iter().skip(COEFFICIENTS)) {
+        trial.slowness = *slowness;
+    }
+    fit
+}
+
+/// The limits that explain the trials best, for a server that does not tell them.
+pub fn fit_limits(start: &Fit, trials: &[&mut Observed]) -> Fit {
+    let peak = trials
+        .iter()
+        .map(|trial| trial.peak_decoding as u32)
+        .max()
+        .unwrap_or(0)
+        .max(1);
+    let tried = |from: &Fit, max_seqs: u32, max_tokens: u32| {
+        let limits = EngineLimits {
+            max_seqs: max_seqs.min(max_tokens),
+            max_tokens,
+            ..from.limits
+        };
+        let mut descent = Descent::new(
+            &Fit {
+                limits,
+                ..from.clone()
+            },
+            trials,
+        );
+        descent.descend(4);
+        (descent.loss(), descent.fit)
+    };
+    // A limit has to explain the trials clearly better than the looser one before it.
+    let keep_better =
+        |best: (f64, Fit), other: (f64, Fit)| if other.0 < 0.9 * best.0 { other } else { best };
+    let budgets = (7..=14)
+        .rev()
+        .map(|power| 1 << power)
+        .filter(|tokens| *tokens >= peak.min(1 << 14));
+    let Some((_, best)) = budgets
+        .map(|tokens| tried(start, peak + 1, tokens))
+        .reduce(keep_better)
+    else {
+        return start.clone();
+    };
+    let caps = [u32::MAX, peak, (peak - peak / 8).saturating_sub(1).max(1)];
+    let capped = caps
+        .into_iter()
+        .map(|seqs| tried(&best, seqs, best.limits.max_tokens));
+    capped
+        .reduce(keep_better)
+        .map_or(best.clone(), |(_, fit)| fit)
+}
+
+fn prior_weight(axis: usize) -> f64 {
+    if axis < COEFFICIENTS {
+        PRIOR_WEIGHTS.0
     } else {
-        plain
+        PRIOR_WEIGHTS.1
     }
 }
 
-/// Matches the overall speed first. From an overloaded replay of a calm trial, gradients lead nowhere.
-fn rescaled(start: &Fit, trials: &[&Observed]) -> Fit {
-    let (mut fast, mut slow) = (-2.0, 2.0);
-    for _ in 0..9 {
-        let middle = (fast + slow) / 2.0;
-        let fit = slowed(start, middle);
-        let too_slow = residuals(&fit, trials, &to_point(&fit.cost))
+#[derive(Clone)]
+struct Descent<'a> {
+    trials: Vec<&'a Observed>,
+    prior: Point,
+    point: Point,
+    fit: Fit,
+    residuals: DVector<f64>,
+}
+
+impl<'a> Descent<'a> {
+    /// Matches each trial's overall speed first. From an overloaded replay of a calm trial, gradients lead nowhere.
+    fn new(start: &Fit, trials: &'a [&mut Observed]) -> Descent<'a> {
+        let trials: Vec<&Observed> = trials.iter().map(|trial| &**trial).collect();
+        let own: Vec<f64> = trials
             .iter()
-            .sum::<f64>()
-            > 0.0;
-        *(if too_slow { &mut slow } else { &mut fast }) = middle;
-    }
-    slowed(start, (fast + slow) / 2.0)
-}
-
-fn descend(start: &Fit, trials: &[&Observed], prior: &Point, iterations: usize) -> (Fit, f64) {
-    let evaluate = |point: &Point| residuals(&at_point(start, point), trials, prior);
-    let mut point = to_point(&start.cost);
-    let mut current = evaluate(&point);
-    let mut damping = 0.01;
-    for iteration in 0..iterations {
-        // The replay jumps whenever a request changes step, so slopes are taken across a span that smooths that out.
-        let span = if iteration % 2 == 0 { 0.06 } else { -0.06 };
-        let slopes: Vec<Vec<f64>> = (0..COEFFICIENTS)
-            .map(|axis| {
-                let moved = evaluate(&(point + Point::ith(axis, span)));
-                moved
-                    .iter()
-                    .zip(&current)
-                    .map(|(after, before)| (after - before) / span)
-                    .collect()
-            })
+            .map(|trial| trial.matching_slowness(start))
             .collect();
-        let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(x, y)| x * y).sum::<f64>();
-        let curvature = SMatrix::<f64, COEFFICIENTS, COEFFICIENTS>::from_fn(|row, column| {
-            dot(&slopes[row], &slopes[column])
-        });
-        let gradient = Point::from_fn(|row, _| dot(&slopes[row], &current));
+        let common = own.iter().sum::<f64>() / own.len().max(1) as f64;
+        let costs = coefficients(&mut slowed(start, common).cost).map(|cost| cost.max(1e-15).ln());
+        let with = |own: Vec<f64>| {
+            Point::from_iterator(COEFFICIENTS + own.len(), costs.into_iter().chain(own))
+        };
+        let mut descent = Descent {
+            prior: with(vec![0.0; own.len()]),
+            point: with(own.iter().map(|own| own - common).collect()),
+            fit: slowed(start, common),
+            residuals: DVector::zeros(0),
+            trials,
+        };
+        descent.residuals = descent.residuals_at(&descent.point);
+        descent
+    }
 
-        // Those jumps also inflate the curvature, which shortens the step, so longer ones are tried too.
-        let before = loss(&current);
-        for _ in 0..4 {
-            let damped = curvature + SMatrix::from_diagonal(&curvature.diagonal()) * damping;
-            let Some(step) = damped.lu().solve(&-gradient) else {
-                break;
-            };
-            let origin = point;
-            for stretch in [1.0, 2.5, 6.0] {
-                let tried = origin + (step * stretch).map(|change| change.clamp(-1.5, 1.5));
-                let outcome = evaluate(&tried);
-                if loss(&outcome) >= loss(&current) {
+    fn with(&self, fit: Fit) -> Descent<'a> {
+        let mut other = Descent {
+            fit,
+            ..self.clone()
+        };
+        other.residuals = other.residuals_at(&other.point);
+        other
+    }
+
+    fn loss(&self) -> f64 {
+        self.residuals.norm_squared()
+    }
+
+    fn fit_at(&self, point: &Point) -> Fit {
+        let mut fit = self.fit.clone();
+        for (coefficient, logarithm) in coefficients(&mut fit.cost).into_iter().zip(point) {
+            *coefficient = logarithm.exp();
+        }
+        fit
+    }
+
+    fn residuals_at(&self, point: &Point) -> DVector<f64> {
+        let (fit, own) = (self.fit_at(point), point.iter().skip(COEFFICIENTS));
+        let mut all: Vec<f64> = self
+            .trials
+            .iter()
+            .zip(own)
+            .flat_map(|(trial, slowness)| residuals(&slowed(&fit, *slowness), trial))
+            .collect();
+
+        all.extend(
+            (point - &self.prior)
+                .iter()
+                .enumerate()
+                .map(|(axis, moved)| prior_weight(axis) * moved),
+        );
+        all.into()
+    }
+
+    /// The replay jumps whenever a request changes step, which drowns the effect of any one coefficient. So only the
+    /// effect of the whole speed is taken from replays, and shared out by the work that each request waited for.
+    fn slopes(&self) -> DMatrix<f64> {
+        const SPAN: f64 = 0.03;
+        let (mut slopes, mut row) = (DMatrix::zeros(self.residuals.len(), self.point.len()), 0);
+        let common = self.fit_at(&self.point);
+        for (trial, axis) in self.trials.iter().zip(COEFFICIENTS..) {
+            let [fast, fit, slow] =
+                [-SPAN, 0.0, SPAN].map(|nudge| slowed(&common, self.point[axis] + nudge));
+            let replay = trial.replay_compared(&fit, Keep::Timeline);
+            let spans = trial.compared().flat_map(|(id, _)| {
+                [replay.timings[id].ttft, replay.timings[id].e2el]
+                    .map(|latency| (trial.requests[id].at, f64::from(latency)))
+            });
+            let changes = residuals(&slow, trial)
+                .into_iter()
+                .zip(residuals(&fast, trial))
+                .map(|(slow, fast)| (slow - fast) / (2.0 * SPAN));
+            for ((at, latency), change) in spans.zip(changes) {
+                let mut work =
+                    replay.work_until(at + latency - fit.cost.front_end) - replay.work_until(at);
+                work[FRONT_END] = fit.cost.front_end;
+                slopes
+                    .fixed_view_mut::<1, COEFFICIENTS>(row, 0)
+                    .tr_copy_from(&(work * change / latency.max(1e-9)));
+                slopes[(row, axis)] = change;
+                row += 1;
+            }
+        }
+        for axis in 0..self.point.len() {
+            slopes[(row + axis, axis)] = prior_weight(axis);
+        }
+        slopes
+    }
+
+    fn descend(&mut self, iterations: usize) {
+        let mut damping = 1e-4;
+        for _ in 0..iterations {
+            let slopes = self.slopes();
+            let (curvature, gradient) = (slopes.tr_mul(&slopes), slopes.tr_mul(&self.residuals));
+            let before = self.loss();
+            for _ in 0..5 {
+                let damped = &curvature + DMatrix::from_diagonal(&curvature.diagonal()) * damping;
+                let Some(step) = damped.lu().solve(&-&gradient) else {
+                    break;
+                };
+                // The times are linear in the coefficients and not in their logarithms.
+                let tried = &self.point + (&step / (step.min() / -0.7).max(1.0)).map(f64::ln_1p);
+                let outcome = self.residuals_at(&tried);
+                if outcome.norm_squared() < before {
+                    (self.point, self.residuals, damping) = (tried, outcome, damping / 5.0);
                     break;
                 }
-                (point, current) = (tried, outcome);
+                damping *= 10.0;
             }
-            if point != origin {
-                damping = (damping / 5.0).max(1e-4);
+            if self.loss() > 0.99 * before {
                 break;
             }
-            damping *= 8.0;
         }
-        if loss(&current) > 0.99 * before && iteration > 1 {
-            break;
-        }
+        self.fit = self.fit_at(&self.point);
     }
-    (at_point(start, &point), loss(&current))
 }
 
-fn loss(residuals: &[f64]) -> f64 {
-    residuals.iter().map(|residual| residual * residual).sum()
+impl Observed {
+    /// The slowness at which the replay is as often above the trial as below it.
+    pub fn matching_slowness(&self, fit: &Fit) -> f64 {
+        let (mut fast, mut slow) = (-3.0, 3.0);
+        for _ in 0..10 {
+            let middle = (fast + slow) / 2.0;
+            let too_slow = residuals(&slowed(fit, middle), self).iter().sum::<f64>() > 0.0;
+            *(if too_slow { &mut slow } else { &mut fast }) = middle;
+        }
+        (fast + slow) / 2.0
+    }
+
+    /// Requests beyond those compared still load the server while the compared ones run.
+    fn replay_compared(&self, fit: &Fit, keep: Keep) -> Replay {
+        let ends = self
+            .compared()
+            .map(|(id, seen)| self.requests[id].at + f64::from(seen.e2el));
+        let horizon = ends.fold(0.0, f64::max);
+        let needed = self
+            .requests
+            .partition_point(|request| request.at <= horizon);
+        simulate(fit, &self.requests[..needed], 1.0, &self.stalls, keep)
+    }
+
+    fn compared(&self) -> impl Iterator<Item = (usize, Timing)> {
+        self.timings
+            .iter()
+            .take(REQUESTS_PER_TRIAL)
+            .enumerate()
+            .filter_map(|(id, timing)| Some((id, (*timing)?)))
+    }
 }
 
-fn residuals(fit: &Fit, trials: &[&Observed], prior: &Point) -> Vec<f64> {
+/// Two for each request that is compared.
+fn residuals(fit: &Fit, trial: &Observed) -> Vec<f64> {
     let robust = |ratio: f32| {
         let error = f64::from(ratio.max(1e-6).ln());
         if error.abs() < OUTLIER {
@@ -192,29 +326,15 @@ fn residuals(fit: &Fit, trials: &[&Observed], prior: &Point) -> Vec<f64> {
                 .copysign(error)
         }
     };
-    let mut residuals = Vec::new();
-    for trial in trials {
-        // Requests beyond those compared still load the server while the compared ones run.
-        let compared = trial.requests.len().min(REQUESTS_PER_TRIAL);
-        let ends = trial
-            .requests
-            .iter()
-            .zip(&trial.timings)
-            .take(compared)
-            .filter_map(|(r, t)| Some(r.at + f64::from((*t)?.e2el)));
-        let horizon = ends.fold(0.0, f64::max);
-        let needed = trial
-            .requests
-            .partition_point(|request| request.at <= horizon);
-        let replay = simulate(fit, &trial.requests[..needed], 1.0, &trial.stalls, false);
-        for (twin, seen) in replay.timings.iter().zip(&trial.timings).take(compared) {
-            let Some(seen) = seen else { continue };
-            // TTFT depends on where in a step the request arrived, which no replay can know to the millisecond.
-            let blur = 0.5 * seen.ttft + 0.05 * seen.e2el + 1e-3;
-            residuals.push(robust((twin.ttft + blur) / (seen.ttft + blur)));
-            residuals.push(robust(twin.e2el / seen.e2el.max(1e-6)));
-        }
-    }
-    residuals.extend(((to_point(&fit.cost) - prior) * PRIOR_WEIGHT).iter());
-    residuals
+    let replay = trial.replay_compared(fit, Keep::Nothing);
+    let errors = trial.compared().flat_map(|(id, seen)| {
+        let twin = replay.timings[id];
+        // TTFT depends on where in a step the request arrived, which no replay can know to the millisecond.
+        let blur = 0.5 * seen.ttft + 0.05 * seen.e2el + 1e-6;
+        [
+            robust((twin.ttft + blur) / (seen.ttft + blur)),
+            robust(twin.e2el / seen.e2el.max(1e-6)),
+        ]
+    });
+    errors.collect()
 }

@@ -1,15 +1,17 @@
 //! The twin in place of the GPU: long runs at any rate, and the highest that meets a budget.
 
-use super::engine::{Replay, Request, Timing, simulate};
-use super::fitting::slowed;
-use super::observed::{Observed, cached_tokens};
-use crate::domain::{
-    Bottleneck, EngineLimits, Fit, Histogram, Limit, Metric, Silence, Slo, Stalls, Statistic,
-    Traffic, mix,
-};
-use crate::stats::sample::{mean, quantile, variance};
+use statrs::distribution::{ContinuousCDF, Normal};
 
-/// How long a run stands for "indefinitely".
+use super::cache::PrefixCache;
+use super::engine::{Keep, Replay, Request, Timing, simulate};
+use super::failures::OpenRequests;
+use crate::domain::{
+    Answer, Bottleneck, EngineLimits, Failures, Fit, Histogram, Limit, Metric, Shape, Silence, Slo,
+    Stalls, Statistic, Traffic, mix, uniform,
+};
+use crate::stats::sample::{batches, mean, quantile};
+
+/// How many requests stand for "indefinitely".
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Precision {
     /// Enough to put candidates in order.
@@ -20,149 +22,205 @@ pub enum Precision {
 
 /// A queue at exactly its saturated throughput is not steady.
 const STEADY_SHARE: f64 = 0.99;
+/// A wandering speed goes through this many levels, up and down again in each `Precision::Rough` requests.
+const LEVELS: usize = 20;
 
 /// Every forecast of one workload faces the same requests and stalls, so that their luck cancels between candidates.
 pub struct Forecast<'a> {
     slo: &'a Slo,
     requests: Vec<Request>,
+    /// By request, how much slower than usual the machine is. The engine runs at one speed: a slower machine is the
+    /// same as arrivals that much closer together, with latencies that much longer.
+    slowdowns: Vec<f32>,
     stalls: Stalls,
-    /// The relative error of the mean output length, where that had to be sampled from the trials.
-    pub length_error: f64,
+    failures: Option<Failures>,
 }
 
-fn uniform(stream: u64, index: usize) -> f64 {
-    (mix(stream, index as u64) >> 11) as f64 / (1u64 << 53) as f64
+/// Answers by the length that was asked for, each class in order of the share that came. The same random number then
+/// picks a like answer from any sample of them.
+fn answer_classes(answers: &[Answer]) -> Vec<(u32, Vec<Answer>)> {
+    let mut answers = answers.to_vec();
+    answers.sort_by_cached_key(|answer| (answer.0, mix(answer.1.into(), answer.2.into())));
+    let share = |answer: &Answer| f64::from(answer.2) / f64::from(answer.0);
+    let mut classes: Vec<(u32, Vec<Answer>)> = Vec::new();
+    for batch in batches(&answers, (answers.len() / 100).clamp(1, 8)) {
+        let longest = batch[batch.len() - 1].0;
+        match classes.last_mut() {
+            Some((asked, class)) if *asked == longest => class.extend(batch),
+            _ => classes.push((longest, batch.to_vec())),
+        }
+    }
+    for (_, class) in &mut classes {
+        class.sort_by(|a, b| share(a).total_cmp(&share(b)));
+    }
+    classes
 }
 
 impl<'a> Forecast<'a> {
-    /// `seen` corrects the workload where the server departs from it: early stops, speculation, lost cache hits.
-    pub fn new(
-        slo: &'a Slo,
-        traffic: &Traffic,
-        block_size: u32,
-        stalls: Stalls,
-        seen: &[&Observed],
-        longest: Precision,
-    ) -> Forecast<'a> {
-        let latest = seen.last();
-        let (input_ratio, hit_ratio) =
-            latest.map_or((1.0, 1.0), |trial| (trial.input_ratio, trial.hit_ratio));
-        let stops_early = latest.is_some_and(|trial| trial.output_ratio < 0.98);
-        let speculative = latest.is_some_and(|trial| trial.speculative);
-        let answered: Vec<&Request> = seen
+    /// `fit` gives what was observed of the server: its answers, cache hits, stalls, failures and drift.
+    pub fn new(slo: &'a Slo, traffic: &Traffic, fit: &Fit, precision: Precision) -> Forecast<'a> {
+        let classes = answer_classes(&fit.background.answers);
+        let mut cache = PrefixCache::primed(traffic, fit.limits);
+        let level = |place: usize| {
+            (fit.wander * Normal::standard().inverse_cdf((place as f64 + 0.5) / LEVELS as f64))
+                .exp() as f32
+        };
+        let rising: Vec<f32> = (0..LEVELS).map(level).collect();
+        let held = Precision::Rough as usize / (2 * LEVELS);
+        let wave = rising
             .iter()
-            .flat_map(|trial| trial.requests.iter().zip(&trial.timings))
-            .filter_map(|(r, t)| t.and(Some(r)))
+            .chain(rising.iter().rev())
+            .flat_map(|level| std::iter::repeat_n(*level, held));
+        let slowdowns: Vec<f32> = wave
+            .cycle()
+            .take(traffic.shapes.len().min(precision as usize))
             .collect();
-
-        let scheduled = traffic
-            .shapes
-            .iter()
-            .zip(&traffic.unit_times)
-            .take(longest as usize)
-            .enumerate();
-        let requests = scheduled.map(|(index, (shape, at))| {
-            let like = answered.get((uniform(1, index) * answered.len() as f64) as usize);
-            let input = ((f64::from(shape.input) * input_ratio).round() as u32).max(1);
-            let output = like
-                .filter(|_| stops_early)
-                .map_or(shape.output, |like| like.output.min(shape.output));
-            let steps_per_token = like
-                .filter(|_| speculative)
-                .map_or(1.0, |like| f64::from(like.steps) / f64::from(like.output));
-            let steps = ((f64::from(output) * steps_per_token).round() as u32).max(1);
+        let (mut previous, mut at) = (0.0, 0.0);
+        let requests = slowdowns.iter().enumerate().map(|(index, slowdown)| {
+            let shape = traffic.shapes[index];
+            let class = classes
+                .iter()
+                .find(|(longest, _)| *longest >= shape.output)
+                .or(classes.last());
+            let Answer(asked, came, steps) = class.map_or(Answer(1, 1, 1), |(_, class)| {
+                class[(uniform(1, index) * class.len() as f64) as usize]
+            });
+            let scaled = |count: u32, by: f64| ((f64::from(count) * by).round() as u32).max(1);
+            let input = scaled(shape.input, fit.ratios.prompt_tokens);
+            let output = scaled(shape.output, f64::from(came) / f64::from(asked));
+            at += (traffic.unit_times[index] - previous) / f64::from(*slowdown);
+            previous = traffic.unit_times[index];
             Request {
-                at: *at,
+                at,
                 input,
                 output,
-                steps,
-                cached: cached_tokens(shape.shared, input, block_size, hit_ratio),
+                steps: scaled(shape.output, f64::from(steps) / f64::from(asked)),
+                cached: (f64::from(cache.serve(Shape {
+                    input,
+                    output,
+                    ..shape
+                })) * fit.ratios.cache_hits) as u32,
+                group: shape.group,
             }
-        });
-        let outputs = || answered.iter().map(|request| f64::from(request.output));
-        let length_error = variance(outputs())
-            .zip(mean(outputs()))
-            .filter(|_| stops_early);
-        let length_error = length_error.map_or(0.0, |(variance, mean)| {
-            (variance / answered.len() as f64).sqrt() / mean
         });
         Forecast {
             slo,
             requests: requests.collect(),
-            stalls,
-            length_error,
+            slowdowns,
+            stalls: fit.background.stalls.clone(),
+            failures: fit.failures,
         }
     }
 
-    /// `fit` with every time multiplied by e^`offset`.
-    pub fn adjusted(fit: &Fit, offset: f64) -> Fit {
-        slowed(fit, offset)
+    /// Consecutive parts of it, each as long as a forecast of that precision.
+    pub fn parts(&self, precision: Precision) -> impl Iterator<Item = Forecast<'a>> {
+        let length = precision as usize;
+        self.requests
+            .chunks_exact(length)
+            .zip(self.slowdowns.chunks_exact(length))
+            .map(|(requests, slowdowns)| Forecast {
+                requests: requests
+                    .iter()
+                    .map(|request| Request {
+                        at: request.at - requests[0].at,
+                        ..*request
+                    })
+                    .collect(),
+                slowdowns: slowdowns.to_vec(),
+                stalls: self.stalls.clone(),
+                ..*self
+            })
     }
 
-    fn first(&self, precision: Precision) -> &[Request] {
-        &self.requests[..self.requests.len().min(precision as usize)]
-    }
-
-    fn run(&self, fit: &Fit, rate: f64, precision: Precision) -> Replay {
-        let requests = self.first(precision);
-        let span_s = requests.last().map_or(0.0, |request| request.at / rate);
+    fn run(&self, fit: &Fit, rate: f64) -> Replay {
+        let span_s = self
+            .requests
+            .last()
+            .map_or(0.0, |request| request.at / rate);
         let lengths = &self.stalls.lengths_s;
         // At a very low rate, stalls would outnumber requests without changing the share of them that is hit.
         let count = ((span_s * lengths.len() as f64 / self.stalls.watched_s.max(1e-9)) as usize)
-            .min(20 * requests.len());
+            .min(20 * self.requests.len());
         let stall = |index: usize| Silence {
             start_s: span_s * (index as f64 + uniform(2, index)) / count as f64,
-            length_s: lengths[(uniform(3, index) * lengths.len() as f64) as usize],
+            length_s: lengths[index % lengths.len()],
         };
         let stalls: Vec<Silence> = (0..count).map(stall).collect();
-        simulate(
+        let mut replay = simulate(
             fit,
-            requests,
+            &self.requests,
             1.0 / rate,
             &stalls,
-            self.slo.bounds(Metric::Itl),
+            Keep::gaps_if(self.slo.bounds(Metric::Itl)),
+        );
+        for (timing, slowdown) in replay.timings.iter_mut().zip(&self.slowdowns) {
+            (timing.ttft, timing.e2el) = (timing.ttft * slowdown, timing.e2el * slowdown);
+        }
+        replay
+    }
+
+    /// A statistic in the long run at `rate`, in seconds.
+    pub fn latency(&self, fit: &Fit, rate: f64, limit: &Limit) -> Option<f64> {
+        let replay = self.run(fit, rate);
+        statistic(limit, &self.requests, &replay.timings, &replay.gaps)
+    }
+
+    /// The failures expected, over those allowed.
+    fn error_share(&self, requests: &[Request], timings: &[Timing], rate: f64) -> f64 {
+        let Some(failures) = self.failures else {
+            return 0.0;
+        };
+        let (mut open, mut failed) = (OpenRequests::default(), 0.0);
+        for (index, (request, timing)) in requests.iter().zip(timings).enumerate() {
+            let crowded = open.at(request.at / rate) >= failures.from_open;
+            let share = if crowded {
+                failures.share_above
+            } else {
+                failures.share_below
+            };
+            failed += share;
+            if uniform(3, index) >= share {
+                open.add(request.at / rate + f64::from(timing.e2el));
+            }
+        }
+        failed / (self.slo.error_rate * requests.len() as f64).max(0.5)
+    }
+
+    /// The part of the budget that is most used, and by what share. `None` stands for the error rate.
+    fn tightest(
+        &self,
+        requests: &[Request],
+        timings: &[Timing],
+        gaps: &Histogram,
+        rate: f64,
+    ) -> (Option<Limit>, f64) {
+        let shares = self.slo.limits.iter().filter_map(|limit| {
+            Some((
+                Some(*limit),
+                statistic(limit, requests, timings, gaps)? / limit.max_s(),
+            ))
+        });
+        let errors = (None, self.error_share(requests, timings, rate).max(1e-9));
+        shares.fold(
+            errors,
+            |most, other| if other.1 > most.1 { other } else { most },
         )
     }
 
-    /// Each limit's statistic in the long run at `rate`, in seconds.
-    pub fn latencies(&self, fit: &Fit, rate: f64, precision: Precision) -> Vec<Option<f64>> {
-        let replay = self.run(fit, rate, precision);
-        self.slo
-            .limits
-            .iter()
-            .map(|limit| statistic(limit, &self.requests, &replay.timings, &replay.gaps))
-            .collect()
-    }
-
-    fn budget_share(&self, requests: &[Request], timings: &[Timing], gaps: &Histogram) -> f64 {
-        let ratios =
-            self.slo.limits.iter().filter_map(|limit| {
-                Some(statistic(limit, requests, timings, gaps)? / limit.max_s())
-            });
-        ratios.fold(1e-9, f64::max)
-    }
-
-    /// The limit that is nearest to being broken at `rate`, unless the queue gives way first.
-    pub fn binding(&self, fit: &Fit, rate: f64) -> Option<Limit> {
-        let latencies = self.latencies(fit, rate, Precision::Coarse);
-        let ratios = self
-            .slo
-            .limits
-            .iter()
-            .zip(latencies)
-            .filter_map(|(limit, seconds)| Some((seconds? / limit.max_s(), *limit)));
-        let tightest = ratios.max_by(|a, b| a.0.total_cmp(&b.0))?;
-        (rate < 0.995 * self.ceiling(fit)).then_some(tightest.1)
+    /// The part of the budget that is most used at `rate`, and by what share. `None` stands for the error rate.
+    pub fn binding(&self, fit: &Fit, rate: f64) -> (Option<Limit>, f64) {
+        let replay = self.run(fit, rate);
+        self.tightest(&self.requests, &replay.timings, &replay.gaps, rate)
     }
 
     /// The highest rate with a steady queue, whatever the latency.
-    fn ceiling(&self, fit: &Fit) -> f64 {
-        let timings = simulate(fit, self.first(Precision::Coarse), 0.0, &[], false).timings;
+    pub fn ceiling(&self, fit: &Fit) -> f64 {
+        let timings = simulate(fit, &self.requests, 0.0, &[], Keep::Nothing).timings;
         // Means over a range of requests, so that waves of equal requests do not matter.
-        let fifth = timings.len() / 5;
+        let tenth = timings.len() / 10;
         let begun = |part: usize| {
             mean(
-                timings[part * fifth..(part + 1) * fifth]
+                timings[part * tenth..(part + 1) * tenth]
                     .iter()
                     .map(|timing| f64::from(timing.ttft)),
             )
@@ -174,46 +232,35 @@ impl<'a> Forecast<'a> {
             .map(|length| f64::from(*length))
             .sum::<f64>()
             / self.stalls.watched_s.max(1e-9);
-        let span_s = begun(4)
+        let span_s = begun(9)
             .zip(begun(1))
             .map_or(1.0, |(late, early)| late - early);
-        STEADY_SHARE * (1.0 - stalled.min(0.9)) * 3.0 * fifth as f64 / span_s.max(1e-9)
+        STEADY_SHARE * (1.0 - stalled) * 8.0 * tenth as f64 / span_s.max(1e-9)
     }
 
     /// The capacity in requests a second; 0 if the budget is missed even when requests seldom meet.
-    pub fn capacity(&self, fit: &Fit, near: Option<f64>, precision: Precision) -> f64 {
+    pub fn capacity(&self, fit: &Fit, near: Option<f64>) -> f64 {
         let ceiling = self.ceiling(fit);
-        if self.slo.limits.is_empty() {
-            return ceiling;
-        }
         let (start, first_step) = near
             .filter(|rate| *rate > 0.0)
             .map_or((0.8 * ceiling, 0.2), |rate| (rate, 0.025));
-        crossing(start, first_step, ceiling, |rate| {
-            let replay = self.run(fit, rate, precision);
-            self.budget_share(&self.requests, &replay.timings, &replay.gaps)
-        })
+        crossing(start, first_step, ceiling, |rate| self.binding(fit, rate).1)
     }
 
-    /// The highest rate up to `at_most` at which nine in ten stretches of `requests` requests meet the budget.
-    pub fn dependable_rate(&self, fit: &Fit, at_most: f64, requests: usize) -> f64 {
-        let precision = if requests > 200 {
-            Precision::Fine
-        } else {
-            Precision::Coarse
-        };
+    /// The highest rate up to `at_most` at which the share `odds` of trials of `requests` requests meet the budget.
+    pub fn dependable_rate(&self, fit: &Fit, at_most: f64, requests: usize, odds: f64) -> f64 {
         crossing(at_most, 0.04, at_most, |rate| {
-            let replay = self.run(fit, rate, precision);
-            let stretches = self
+            let replay = self.run(fit, rate);
+            let trials = self
                 .requests
                 .chunks(requests.max(1))
                 .zip(replay.timings.chunks(requests.max(1)));
-            let mut budget_shares: Vec<f32> = stretches
+            let mut shares: Vec<f32> = trials
                 .map(|(requests, timings)| {
-                    self.budget_share(requests, timings, &replay.gaps) as f32
+                    self.tightest(requests, timings, &replay.gaps, rate).1 as f32
                 })
                 .collect();
-            quantile(&mut budget_shares, 0.9).unwrap_or(0.0)
+            quantile(&mut shares, odds).unwrap_or(0.0)
         })
     }
 
@@ -249,10 +296,9 @@ impl<'a> Forecast<'a> {
             self.capacity(
                 &Fit {
                     limits,
-                    ..fit.clone()
+                    ..super::slowed(fit, 0.0)
                 },
                 Some(near),
-                Precision::Rough,
             )
         };
         let worthwhile = 1.04 * capacity(limits);

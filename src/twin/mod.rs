@@ -1,12 +1,19 @@
 //! A model of vLLM's scheduler, its fit to a candidate's trials, and its forecast of the long run. Pure.
 
+mod background;
 mod blocks;
+mod cache;
 mod engine;
+mod failures;
 mod fitting;
 mod forecast;
 mod observed;
 pub mod scheduler;
+mod step;
 
-pub use fitting::{first_guess, fit};
+pub use background::{resampled, with_background};
+pub use cache::PrefixCache;
+pub use failures::fit_failures;
+pub use fitting::{first_guess, fit, fit_limits, slowed};
 pub use forecast::{Forecast, Precision};
-pub use observed::{Agreement, Observed};
+pub use observed::{Observed, Reading, Stretch};

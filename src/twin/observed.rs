@@ -1,119 +1,149 @@
-//! A trial as the twin replays it, and how well the two agree.
+//! A trial as the twin replays it, and the speed at which the two agree.
 
 use std::ops::Range;
 
-use super::engine::{Replay, Request, Timing, simulate};
+use super::cache::PrefixCache;
+use super::engine::{Keep, Replay, Request, Timing, simulate};
+use super::failures::OpenRequests;
 use super::fitting::slowed;
 use crate::domain::{
-    Fit, Histogram, Limit, Measurement, Metric, Outcome, Silence, Stalls, Statistic,
+    Answer, Fit, Flaw, Histogram, Limit, Metric, Outcome, Ratios, Record, Shape, Silence, Stalls,
+    Statistic, TrialRun,
 };
-use crate::stats::sample::{batches, mean};
+use crate::stats::sample::{batches, mean, median};
 
 /// A silence counts as a stall when it is this much longer than the twin's longest step.
 const STALL_MARGIN: f64 = 1.5;
+/// Silences that fill more of a trial than this are a slow spell or a misfit, and would not recur at that pace.
+const MOST_STALLED: f64 = 0.05;
+/// A trial is read in at most this many stretches, each of at least this many requests.
+const STRETCHES: (usize, usize) = (6, 30);
 
 pub struct Observed {
     pub(super) requests: Vec<Request>,
-    /// Absent for a request that was cancelled: it loaded the server, but has no latency.
+    /// Absent for a request that did not finish: it loaded the server, but has no latency.
     pub(super) timings: Vec<Option<Timing>>,
     pub(super) stalls: Vec<Silence>,
-    /// Measured over expected: prompt tokens, output tokens and cache hits.
-    pub(super) input_ratio: f64,
-    pub(super) output_ratio: f64,
-    pub(super) hit_ratio: f64,
-    pub(super) speculative: bool,
+    /// For each request with an outcome: how many others it found open, and whether it failed.
+    pub(super) outcomes: Vec<(usize, bool)>,
+    /// The most requests that were between their first and last token at once.
+    pub(super) peak_decoding: usize,
+    pub ratios: Ratios,
+    /// Those that were sent early enough for long ones to have finished too.
+    pub answers: Vec<Answer>,
+    /// The logarithm of the factor on the fit's times that suits this trial.
+    pub slowness: f64,
+    /// False for a trial that others have outvoted.
+    pub counts: bool,
     steady: Range<usize>,
     gaps: Histogram,
     silences: Vec<Silence>,
     duration_s: f64,
 }
 
-/// By how much, as a logarithm, the twin's steps would have to slow down to give a trial's latency.
-#[derive(Clone, Debug, Default)]
-pub struct Agreement {
-    pub offset: f64,
-    /// The same for consecutive parts of the trial. Their scatter is the offset's uncertainty.
-    pub parts: Vec<f64>,
+/// The slowness at which the replay gives the latency of some consecutive requests.
+#[derive(Clone, Debug)]
+pub struct Stretch {
+    pub slowness: f64,
+    pub requests: usize,
+    /// From the start of the trial.
+    pub span_s: Range<f64>,
 }
 
-pub(super) fn cached_tokens(shared: u32, input: u32, block_size: u32, hit_ratio: f64) -> u32 {
-    let whole_blocks = shared.min(input.saturating_sub(1)) / block_size.max(1) * block_size;
-    (f64::from(whole_blocks) * hit_ratio) as u32
+#[derive(Clone, Debug, Default)]
+pub struct Reading {
+    pub stretches: Vec<Stretch>,
+    /// How far single requests scatter around the replay, in terms of speed.
+    pub misfit: f64,
 }
 
 impl Observed {
-    pub fn new(measurement: &Measurement, steady: Range<usize>, block_size: u32) -> Observed {
-        let records = &measurement.records;
-        let answered = || records.iter().filter(|record| record.is_ok());
-        let total = |tokens: fn(&crate::domain::Record) -> u32| {
-            answered()
-                .map(|record| f64::from(tokens(record)))
+    pub fn new(run: &TrialRun, steady: Range<usize>, mut cache: PrefixCache) -> Observed {
+        let (measurement, records) = (&run.measurement, &run.measurement.records);
+        // Without speculation, tokens that share a chunk were merged on the way and still took a step each.
+        let speculative = measurement.counts.acceptance_length.is_some();
+        let steps = |record: &Record| {
+            if speculative && record.is_ok() {
+                record.chunks
+            } else {
+                record.answer_tokens()
+            }
+        };
+        let mut requests: Vec<Request> = records
+            .iter()
+            .map(|record| {
+                // An open request ran for as long as the trial did, which the length asked for reproduces.
+                let (input, output, steps) = match record.outcome {
+                    Outcome::Failed if record.chunks == 0 => (1, 1, 1),
+                    Outcome::Failed => (record.input_tokens, record.chunks, record.chunks),
+                    _ => (record.input_tokens, record.answer_tokens(), steps(record)),
+                };
+                let shape = Shape {
+                    input: input.max(1),
+                    output: output.max(1),
+                    shared: record.shared_tokens,
+                    group: record.prefix_group,
+                };
+                Request {
+                    at: record.scheduled_s,
+                    input: shape.input,
+                    output: shape.output,
+                    steps: steps.max(1),
+                    cached: cache.serve(shape),
+                    group: shape.group,
+                }
+            })
+            .collect();
+
+        let total = |of: fn(&Request) -> u32| {
+            requests
+                .iter()
+                .map(|request| f64::from(of(request)))
                 .sum::<f64>()
         };
         let ratio = |seen: f64, expected: f64| if expected > 0.0 { seen / expected } else { 1.0 };
-
-        let expected_hits: f64 = answered()
-            .map(|r| {
-                f64::from(cached_tokens(
-                    r.shared_tokens,
-                    r.input_tokens,
-                    block_size,
-                    1.0,
-                ))
-            })
-            .sum();
-        let hit_ratio = match measurement
+        let counted = records
+            .iter()
+            .filter(|record| record.is_ok())
+            .map(|record| f64::from(record.input_tokens));
+        let hits = measurement
             .counts
             .cache_hits
-            .zip(measurement.counts.cache_queries)
-        {
-            Some((hits, queries)) => ratio(
-                hits / queries.max(1.0),
-                expected_hits / total(|r| r.input_tokens).max(1.0),
-            ),
-            None => 1.0,
+            .zip(measurement.counts.cache_queries);
+        let ratios = Ratios {
+            prompt_tokens: ratio(counted.sum(), measurement.sent_input as f64),
+            cache_hits: hits.map_or(1.0, |(hits, queries)| {
+                ratio(
+                    hits / queries.max(1.0),
+                    total(|r| r.cached) / total(|r| r.input),
+                )
+                .min(1.0)
+            }),
         };
-        let hit_ratio = if hit_ratio > 0.9 { 1.0 } else { hit_ratio };
+        for request in &mut requests {
+            request.cached = (f64::from(request.cached) * ratios.cache_hits) as u32;
+        }
 
-        // Without speculation, tokens that share a chunk were merged on the way and still took a step each.
-        let speculative = measurement.counts.acceptance_length.is_some();
-        let steps_per_token = if speculative {
-            ratio(total(|r| r.chunks), total(|r| r.output_tokens))
-        } else {
-            1.0
+        let shortened = run.trial.judgement.flaw == Some(Flaw::Shortened);
+        let is_cut = |record: &Record| {
+            shortened
+                && record
+                    .answer_share()
+                    .is_some_and(|share| share < run.trial.plan.usual_answer)
         };
-        let output_ratio = ratio(total(|r| r.output_tokens), measurement.asked_output as f64);
-        let requests = records.iter().map(|record| {
-            let (output, steps) = match record.outcome {
-                Outcome::Ok => (
-                    record.output_tokens,
-                    if speculative {
-                        record.chunks
-                    } else {
-                        record.output_tokens
-                    },
-                ),
-                Outcome::Failed => (1, 1),
-                Outcome::Open => {
-                    let output = f64::from(record.output_tokens) * output_ratio;
-                    (output as u32, (output * steps_per_token) as u32)
-                }
-            };
-            Request {
-                at: record.scheduled_s,
-                input: record.input_tokens.max(1),
-                output: output.max(1),
-                steps: steps.max(1),
-                cached: cached_tokens(
-                    record.shared_tokens,
-                    record.input_tokens,
-                    block_size,
-                    hit_ratio,
-                ),
-            }
-        });
+        // Where the lengths asked for were not kept, only their sum is known.
+        let generated = records
+            .iter()
+            .filter(|record| record.is_ok())
+            .map(|record| f64::from(record.output_tokens));
+        let usual_share = ratio(generated.sum(), measurement.asked_output as f64);
+        let answer = |record: &Record| {
+            let tokens = record.answer_tokens().max(1);
+            let asked = f64::from(tokens) / record.answer_share().unwrap_or(usual_share);
+            Answer((asked.round() as u32).max(1), tokens, steps(record).max(1))
+        };
         Observed {
-            requests: requests.collect(),
+            requests,
             timings: records
                 .iter()
                 .map(|r| {
@@ -124,10 +154,16 @@ impl Observed {
                 })
                 .collect(),
             stalls: Vec::new(),
-            input_ratio: ratio(total(|r| r.input_tokens), measurement.sent_input as f64),
-            output_ratio,
-            hit_ratio,
-            speculative,
+            outcomes: outcomes(records, is_cut),
+            peak_decoding: peak_decoding(records),
+            ratios,
+            answers: records[..steady.end]
+                .iter()
+                .filter(|record| record.is_ok() && !shortened)
+                .map(answer)
+                .collect(),
+            slowness: 0.0,
+            counts: true,
             steady,
             gaps: measurement.gaps.clone(),
             silences: measurement.silences.clone(),
@@ -135,26 +171,28 @@ impl Observed {
         }
     }
 
-    fn replay(&self, fit: &Fit, with_gaps: bool) -> Replay {
-        simulate(fit, &self.requests, 1.0, &self.stalls, with_gaps)
+    fn replay(&self, fit: &Fit, slowness: f64, with_gaps: bool) -> Replay {
+        simulate(
+            &slowed(fit, slowness),
+            &self.requests,
+            1.0,
+            &self.stalls,
+            Keep::gaps_if(with_gaps),
+        )
     }
 
     /// The twin's E2EL for each request of the trial.
     pub fn predicted_e2el(&self, fit: &Fit) -> Vec<f32> {
-        self.replay(fit, false)
+        self.replay(fit, self.slowness, false)
             .timings
             .iter()
             .map(|timing| timing.e2el)
             .collect()
     }
 
-    pub fn stall_count(&self) -> usize {
-        self.stalls.len()
-    }
-
     /// Marks as stalls the silences that no step explains, so that replays repeat them and forecasts expect more.
-    pub fn find_stalls(&mut self, fit: &Fit) -> Stalls {
-        let longest_step = self.replay(fit, false).longest_step_s;
+    pub fn find_stalls(&mut self, fit: &Fit) {
+        let longest_step = self.replay(fit, self.slowness, false).longest_step_s;
         let unexplained = self
             .silences
             .iter()
@@ -167,98 +205,125 @@ impl Observed {
             })
             .collect();
         self.stalls.sort_by(|a, b| a.start_s.total_cmp(&b.start_s));
+        if self
+            .stalls
+            .iter()
+            .map(|stall| f64::from(stall.length_s))
+            .sum::<f64>()
+            > MOST_STALLED * self.duration_s
+        {
+            self.stalls.clear();
+        }
+    }
+
+    pub fn stalls(&self) -> Stalls {
         Stalls {
             lengths_s: self.stalls.iter().map(|stall| stall.length_s).collect(),
             watched_s: self.duration_s,
         }
     }
 
-    /// The same as `agreement`, but on the requests that took about as long as `limit` allows, and how many those are.
-    pub fn agreement_at_bound(&self, fit: &Fit, limit: &Limit) -> Option<(usize, Agreement)> {
-        const ABOUT: f64 = 0.1;
-        let Statistic::Percentile(percent) = limit.statistic else {
-            return None;
-        };
-        let ratio = |index: usize| {
-            let timing = self.timings[index]?;
-            Some(
-                f64::from(limit.metric.of(
-                    timing.ttft,
-                    timing.e2el,
-                    self.requests[index].output,
-                )?) / limit.max_s(),
-            )
-        };
-        let ratios: Vec<f64> = self.steady.clone().filter_map(ratio).collect();
-        let near = ratios
-            .iter()
-            .filter(|ratio| (*ratio - 1.0).abs() < ABOUT)
-            .count();
-        if near == 0 {
-            return None;
-        }
-        let within = 100.0 * ratios.iter().filter(|ratio| **ratio <= 1.0).count() as f64
-            / ratios.len() as f64;
-        let at_bound = Limit {
-            statistic: Statistic::Percentile(within.min(percent)),
-            ..*limit
-        };
-        Some((near, self.agreement(fit, &at_bound)?))
-    }
-
     /// Compares on the trial's own arrivals, so that their luck cancels, and on the part of the distribution that
     /// `limit` is about.
-    pub fn agreement(&self, fit: &Fit, limit: &Limit) -> Option<Agreement> {
+    pub fn read(&self, fit: &Fit, limit: &Limit) -> Reading {
         const NUDGE: f64 = 0.03;
         let by_gaps = limit.metric == Metric::Itl;
+        // Stretches have no gaps of their own, so they are read by TPOT and then moved together.
+        let metric = if by_gaps { Metric::Tpot } else { limit.metric };
+        let value = |id: usize, timing: Timing| {
+            metric
+                .of(timing.ttft, timing.e2el, self.requests[id].output)
+                .filter(|value| *value > 0.0)
+        };
+        let seen = |id: usize| value(id, self.timings[id]?);
         let judged: Vec<usize> = self
             .steady
             .clone()
-            .filter(|index| self.timings[*index].is_some())
+            .filter(|id| seen(*id).is_some())
             .collect();
-        // Parts of a trial have no gaps of their own, so their scatter is read from TPOT.
-        let metric = if by_gaps { Metric::Tpot } else { limit.metric };
-        let level = |ids: &[usize], timing: &dyn Fn(usize) -> Option<Timing>| {
-            let value = |id: &usize| {
-                timing(*id).and_then(|t| metric.of(t.ttft, t.e2el, self.requests[*id].output))
-            };
-            smoothed(ids.iter().filter_map(value).collect(), limit.statistic).map(f64::ln)
+        let level = |ids: &[usize], of: &dyn Fn(usize) -> Option<f32>| {
+            smoothed(
+                ids.iter().filter_map(|id| of(*id)).collect(),
+                limit.statistic,
+            )
+            .map(f64::ln)
+        };
+        let replays =
+            [-NUDGE, 0.0, NUDGE].map(|nudge| self.replay(fit, self.slowness + nudge, by_gaps));
+        let levels = |ids: &[usize]| {
+            replays
+                .each_ref()
+                .map(|replay| level(ids, &|id| value(id, replay.timings[id])))
+        };
+        // Latency grows at least in step with the times that it is made of.
+        let elasticity =
+            |[fast, _, slow]: [Option<f64>; 3]| Some(((slow? - fast?) / (2.0 * NUDGE)).max(1.0));
+        let offset = |seen: Option<f64>, twin: [Option<f64>; 3]| {
+            Some((seen? - twin[1]?) / elasticity(twin)?)
         };
         let gap_level = |gaps: &Histogram| match limit.statistic {
             Statistic::Mean => gaps.mean().map(f64::ln),
             Statistic::Percentile(percent) => gaps.quantile(percent / 100.0).map(f64::ln),
         };
-        let whole = |replay: &Replay| {
-            if by_gaps {
-                gap_level(&replay.gaps)
-            } else {
-                level(&judged, &|id| Some(replay.timings[id]))
-            }
+        let by_value = |ids: &[usize]| offset(level(ids, &seen), levels(ids));
+        let shift = match offset(
+            gap_level(&self.gaps),
+            replays.each_ref().map(|replay| gap_level(&replay.gaps)),
+        ) {
+            Some(by_gap) => by_gap - by_value(&judged).unwrap_or(0.0),
+            None => 0.0,
         };
-        let measured = if by_gaps {
-            gap_level(&self.gaps)
-        } else {
-            level(&judged, &|id| self.timings[id])
-        }?;
-
-        let replay = self.replay(fit, by_gaps);
-        let (slower, faster) = (
-            whole(&self.replay(&slowed(fit, NUDGE), by_gaps))?,
-            whole(&self.replay(&slowed(fit, -NUDGE), by_gaps))?,
-        );
-        let elasticity = ((slower - faster) / (2.0 * NUDGE)).max(1.0);
-        let part = |ids: &[usize]| {
+        let stretch = |ids: &[usize]| {
+            Some(Stretch {
+                slowness: Some(self.slowness + shift + by_value(ids)?)
+                    .filter(|slowness| slowness.is_finite())?,
+                requests: ids.len(),
+                span_s: self.requests[ids[0]].at..self.requests[ids[ids.len() - 1]].at,
+            })
+        };
+        let errors = judged.iter().filter_map(|id| {
             Some(
-                (level(ids, &|id| self.timings[id])? - level(ids, &|id| Some(replay.timings[id]))?)
-                    / elasticity,
+                f64::from(self.timings[*id]?.e2el / replays[1].timings[*id].e2el)
+                    .ln()
+                    .abs(),
             )
-        };
-        let agreement = Agreement {
-            offset: (measured - whole(&replay)?) / elasticity,
-            parts: batches(&judged, 4).filter_map(part).collect(),
-        };
-        agreement.offset.is_finite().then_some(agreement)
+        });
+        Reading {
+            stretches: batches(&judged, (judged.len() / STRETCHES.1).clamp(1, STRETCHES.0))
+                .filter_map(stretch)
+                .collect(),
+            // The median absolute value of a normal variable is 0.674 of its deviation.
+            misfit: median(errors).unwrap_or(0.0)
+                / 0.674
+                / elasticity(levels(&judged)).unwrap_or(1.0),
+        }
     }
+}
+
+fn outcomes(records: &[Record], is_cut: impl Fn(&Record) -> bool) -> Vec<(usize, bool)> {
+    let (mut open, mut outcomes) = (OpenRequests::default(), Vec::new());
+    for record in records {
+        let others = open.at(record.scheduled_s);
+        if record.outcome == Outcome::Open {
+            open.add(f64::INFINITY);
+        } else {
+            open.add(record.finished_s());
+            outcomes.push((others, !record.is_ok() || is_cut(record)));
+        }
+    }
+    outcomes
+}
+
+fn peak_decoding(records: &[Record]) -> usize {
+    let first_token_s = |record: &Record| record.scheduled_s + f64::from(record.ttft_s);
+    let mut decoding: Vec<&Record> = records.iter().filter(|record| record.chunks > 0).collect();
+    decoding.sort_by(|a, b| first_token_s(a).total_cmp(&first_token_s(b)));
+    let mut open = OpenRequests::default();
+    let counts = decoding.into_iter().map(|record| {
+        open.add(record.finished_s());
+        open.at(first_token_s(record))
+    });
+    counts.max().unwrap_or(0)
 }
 
 /// The mean of the values around a statistic, which a short trial gives far more steadily than the statistic itself.
@@ -268,7 +333,7 @@ fn smoothed(mut values: Vec<f32>, statistic: Statistic) -> Option<f64> {
     };
     values.sort_by(f32::total_cmp);
     let (count, share) = (values.len() as f64, percent / 100.0);
-    let reach = (1.0 - share).clamp(0.08, 0.25);
+    let reach = (1.0 - share).max(5.0 / count).min(0.25);
     let range = ((share - reach).max(0.0) * count) as usize
         ..((share + reach).min(1.0) * count).ceil() as usize;
     mean(values.get(range)?.iter().map(|value| f64::from(*value)))

@@ -12,3 +12,5 @@ pub mod variables;
 pub use metrics::Gauges;
 pub use profiler::enable_profiler;
 pub use refusals::{refusal, refusal_for_model};
+
+pub use settings::largest_graph;

@@ -3,6 +3,11 @@
 use super::flags;
 use crate::domain::Candidate;
 
+/// vLLM captures CUDA graphs for steps of up to twice the sequence cap, and at most 512 tokens.
+pub fn largest_graph(max_seqs: u64) -> u64 {
+    max_seqs.saturating_mul(2).min(512)
+}
+
 impl Candidate {
     pub fn gpus(&self) -> u32 {
         let sizes = flags::PARALLELISM

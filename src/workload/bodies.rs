@@ -138,7 +138,7 @@ impl Bodies {
             0
         };
         let shared = drawn.prefix.min(left.saturating_sub(own));
-        self.put_run(body, mix(trial, u64::from(drawn.group) << 32), shared);
+        self.put_run(body, mix(trial, u64::from(drawn.shape.group) << 32), shared);
         left -= shared;
         for block in row.iter().flat_map(|row| &row.blocks) {
             let tokens = left.min(row.map_or(0, |row| row.block_tokens as u32));

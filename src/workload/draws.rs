@@ -37,7 +37,7 @@ pub struct Drawn {
     pub unit_time: f64,
     /// The leading tokens that come from its group's prefix.
     pub prefix: u32,
-    pub group: u32,
+
     pub row: Option<usize>,
     /// How many times the dataset has been gone through. Each pass gets other words, so that reuse is not a cache hit.
     pub pass: u32,
@@ -172,26 +172,30 @@ impl Workload {
             })
     }
 
-    /// One request for each group, which puts its prefix in the cache.
-    pub fn primers(&self) -> Vec<Drawn> {
+    /// One request for each group, which puts its prefix in the cache. Groups that a cache of `kv_tokens` would lose
+    /// again before the trial are left out.
+    pub fn primers(&self, kv_tokens: Option<u64>) -> Vec<Drawn> {
         let longest = self.longest().0;
         let prefix = self.spec.prefix.of(longest);
         let shape = Shape {
             input: longest,
             output: self.short_output(1),
             shared: 0,
+            group: 0,
         };
         let groups = if prefix == 0 {
             0
         } else {
             self.spec.prefix_groups
         };
-        (0..groups)
+        let kept = kv_tokens.map_or(groups, |tokens| {
+            (tokens / u64::from(longest.max(1))).min(groups.into()) as u32
+        });
+        (groups - kept..groups)
             .map(|group| Drawn {
-                shape,
+                shape: Shape { group, ..shape },
                 unit_time: 0.0,
                 prefix,
-                group,
                 row: None,
                 pass: 0,
             })
@@ -357,10 +361,10 @@ impl Iterator for Draws {
                 input,
                 output,
                 shared: shared.max(prefix),
+                group,
             },
             unit_time: self.time,
             prefix,
-            group,
             row,
             pass,
         })

@@ -1,11 +1,11 @@
 //! The search that ships, on the virtual clock.
 
 use servetune::domain::{
-    Basis, Bottleneck, Ending, Load, Measurement, Outcome, Purpose, Record, Slo, Status, Task,
-    TrialPlan, TrialRun, Verdict,
+    Bottleneck, Ending, Load, Measurement, Outcome, Purpose, Record, Slo, Status, TrialPlan,
+    TrialRun, Verdict,
 };
 use servetune::report::Summary;
-use servetune::search::{CandidateSearch, Context, Demand, Settings, Step, ranking};
+use servetune::space::ranking;
 use servetune::stats::summarize;
 use servetune::store::Run;
 
@@ -59,12 +59,21 @@ fn capacities_of_any_size_are_found_in_about_as_many_trials() {
             size.contains(&rate) && (rate / actual - 1.0).abs() < 0.06,
             "{rate} against {actual}"
         );
-        assert!(run.states[0].trials.len() <= 7 && run.states[0].confirmed(0).unwrap() <= actual);
+        let state = &run.states[0];
+        assert!(
+            state.trials.len() <= 7 && state.confirmed(0).unwrap() <= actual,
+            "{:?}",
+            state
+                .trials
+                .iter()
+                .map(|trial| (trial.plan.load, trial.judgement.judged))
+                .collect::<Vec<_>>()
+        );
     }
 }
 
 #[test]
-fn without_a_twin_measurement_gives_an_interval_that_holds() {
+fn hidden_limits_give_an_interval_that_holds() {
     let hidden = Case {
         model: Model {
             transparent: false,
@@ -75,7 +84,7 @@ fn without_a_twin_measurement_gives_an_interval_that_holds() {
     let runs: Vec<_> = (0..10).map(|seed| hidden.run(seed, &[])).collect();
     let actual = truth(&hidden, &runs[0].0, 0);
     let estimates = || runs.iter().map(|(run, _)| winner(run).unwrap().1);
-    assert!(estimates().all(|estimate| estimate.basis == Basis::Measured));
+
     assert!(
         estimates()
             .filter(|estimate| (estimate.low.unwrap()..estimate.high.unwrap()).contains(&actual))
@@ -126,66 +135,6 @@ fn steady(plan: TrialPlan, requests: usize, e2el_s: f32, slo: &Slo) -> TrialRun 
         trial: summarize(1, plan, &measurement, slo),
         measurement,
     }
-}
-
-#[test]
-fn contradicting_trials_are_measured_again_and_widen_the_interval() {
-    let slo = SMALL.sweep(&[]).workloads.remove(0).slo;
-    let at = |rate: f64, seed: u64, e2el_s: f32| {
-        steady(
-            TrialPlan::counted(0, Purpose::Decide, Load::Rate(rate), seed, 400),
-            400,
-            e2el_s,
-            &slo,
-        )
-    };
-    let alone = steady(
-        TrialPlan::counted(0, Purpose::Alone, Load::Users(1), 0, 1),
-        1,
-        0.1,
-        &slo,
-    );
-    let demand = Demand {
-        slo: slo.clone(),
-        traffic: SMALL.workload().long_run().into(),
-    };
-    let context = Context {
-        settings: Settings::default(),
-        demand,
-        task: Task::default(),
-        limits: None,
-        startup_s: 60.0,
-        time_left_s: f64::MAX,
-    };
-    let mut search = CandidateSearch::new(
-        context,
-        vec![alone, at(10.0, 1, 0.2), at(12.0, 2, 0.5), at(14.0, 3, 0.2)],
-        None,
-    );
-    let mut rates = Vec::new();
-    let estimate = loop {
-        match search.next(f64::MAX, f64::MAX) {
-            Step::Trial(plan) => {
-                rates.extend(plan.load.rate());
-                search.record(steady(
-                    plan,
-                    400,
-                    if plan.load.rate() < Some(15.0) {
-                        0.2
-                    } else {
-                        0.5
-                    },
-                    &slo,
-                ));
-            }
-            Step::Found(finding) => break finding.estimate.unwrap(),
-            other => panic!("{other:?}"),
-        }
-    };
-    assert!(
-        rates[0] == 12.0 && estimate.low < Some(12.0) && estimate.high > Some(14.0),
-        "{rates:?} {estimate:?}"
-    );
 }
 
 #[test]

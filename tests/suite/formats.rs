@@ -3,7 +3,7 @@
 use crate::support::Scratch;
 
 #[test]
-fn a_folder_of_format_1_reports_and_resumes() {
+fn a_folder_of_format_1_reports_resumes_warm_starts_and_compares() {
     let scratch = Scratch::new();
     scratch
         .launch(
@@ -35,4 +35,21 @@ fn a_folder_of_format_1_reports_and_resumes() {
         .exits(0);
     scratch.run("resume old").exits(0);
     assert_eq!(scratch.column("old", "status"), ["ok", "ok", "failed"]);
+    scratch
+        .run("compare old old --threshold 20%")
+        .exits(0)
+        .says("No regression");
+    scratch
+        .run("compare old old --threshold 1%")
+        .exits(0)
+        .says("Inconclusive");
+    scratch
+        .run("compare old old --threshold 1% --fail-inconclusive")
+        .exits(4);
+    scratch.write("sweep.yaml", "model: m\nserver: {simulate: h100-8b}\nworkload: {input-len: 100, output-len: 4}\nslo: {p90-e2el: 400ms}\n\
+    sweep: {max-num-seqs: [1, 4]}\nsearch: {strategy: guided, warm-start: old, tolerance: 20%, max-trial-time: 1s}");
+    scratch
+        .sweep("--compare-to old --threshold 50%")
+        .exits(0)
+        .says("No regression: the old winner seqs-4");
 }

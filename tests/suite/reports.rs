@@ -19,7 +19,7 @@ pub fn night(scratch: &Scratch, dir: &str, yaml: &str, seed: u64, slowdown: f64)
         &[format!("search.seed={seed}")],
     )
     .unwrap();
-    rehearse(sweep, &scratch.path(dir), |server| {
+    rehearse(sweep, &scratch.path(dir), None, |server| {
         Gpu::new(
             Model {
                 slowdown,
@@ -226,7 +226,7 @@ fn users_text_stays_text() {
     scratch
         .sweep(sets)
         .exits(0)
-        .says(r"vllm serve 'it'\''s $(m)' --max-num-seqs 4")
+        .says(r#"vllm serve "it's "'$(m)' --max-num-seqs 4"#)
         .omits("\u{1b}");
     assert_eq!(scratch.column("out", "label"), ["'=1+<script>"; 2]);
     let page = scratch.read("out/report.html");

@@ -1,16 +1,17 @@
 //! The twin against vLLM's scheduler step by step, and against real GPUs.
 
 use servetune::domain::{
-    Candidate, EngineLimits, Fault, Fit, Load, Measurement, Outcome, Purpose, Record, Stalls,
-    StepCost, TrialPlan,
+    Candidate, EngineLimits, Fault, Fit, Load, Measurement, Outcome, Purpose, Record, Slo,
+    StepCost, Traffic, TrialPlan, TrialRun,
 };
 use servetune::sim::{Hardware, VirtualEngine};
 use servetune::stats::sample::quantile;
 use servetune::twin::scheduler::Batch;
-use servetune::twin::{self, Observed};
+use servetune::twin::{self, Observed, PrefixCache};
 
 use crate::simulated::cases::{CASES, Case};
 use crate::support::{Scratch, number};
+use servetune::stats::summarize;
 
 /// The largest relative error of the predicted median and 99th percentile.
 fn error(mut predicted: Vec<f32>, mut seen: Vec<f32>) -> f64 {
@@ -23,6 +24,19 @@ fn error(mut predicted: Vec<f32>, mut seen: Vec<f32>) -> f64 {
         100.0 * errors[1]
     );
     errors[0].abs().max(errors[1].abs())
+}
+
+fn observe(measurement: &Measurement, judged: usize, limits: EngineLimits) -> Observed {
+    let plan = TrialPlan::counted(0, Purpose::Decide, Load::Rate(1.0), 0, judged);
+    let run = TrialRun {
+        trial: summarize(1, plan, measurement, &Slo::default()),
+        measurement: measurement.clone(),
+    };
+    Observed::new(
+        &run,
+        0..judged,
+        PrefixCache::primed(&Traffic::default(), limits),
+    )
 }
 
 struct Linear;
@@ -49,6 +63,10 @@ fn the_quick_engine_agrees_with_the_scheduler_whichever_limit_binds() {
         per_context_token: 5e-8,
         per_attention_pair: 0.0,
         front_end: 0.0,
+        early_shares: [1.0; 2],
+        decode_tokens: 0.0,
+        ungraphed: 0.0,
+        per_decode_root: 0.0,
     };
     let workload = Case {
         workload: "input-len: 200-1500, output-len: 10-120, cache-hit-pct: 30",
@@ -68,13 +86,9 @@ fn the_quick_engine_agrees_with_the_scheduler_whichever_limit_binds() {
             block_size: 16,
         };
         let plan = TrialPlan::counted(0, Purpose::Decide, Load::Rate(rate), 1, 2000);
-        let measurement = VirtualEngine::run(&mut Linear, limits, &workload, &plan, &mut |_| false);
-        let predicted = Observed::new(&measurement, 0..2000, 16).predicted_e2el(&Fit {
-            limits,
-            cost,
-            pipelined: false,
-            stalls: Stalls::default(),
-        });
+        let measurement =
+            VirtualEngine::run(&mut Linear, limits, &workload, &plan, &mut |_| false).0;
+        let predicted = observe(&measurement, 2000, limits).predicted_e2el(&Fit::new(limits, cost));
         assert!(
             error(
                 predicted,
@@ -133,16 +147,19 @@ fn public_data_fitted_on_100_requests_it_predicts_the_rest() {
             kv_tokens: run[0]["kv_tokens"].parse().ok(),
             block_size: 16,
         };
-        let observed = Observed::new(
+        let mut observed = observe(
             &Measurement {
                 records,
                 completed: 100,
                 ..Measurement::default()
             },
-            0..100,
-            16,
+            100,
+            limits,
         );
-        let fit = twin::fit(&twin::first_guess(&observed, limits).unwrap(), &[&observed]);
+        let fit = twin::fit(
+            &twin::first_guess(&observed, limits).unwrap(),
+            &mut [&mut observed],
+        );
         print!("{}: ", run[0]["run"]);
         worst = worst.max(error(observed.predicted_e2el(&fit).split_off(100), seen));
     }

@@ -156,12 +156,9 @@ impl Server for LiveServer {
         self.lexicons = lexicons;
         self.info = self.describe(&control, candidate, model.context).await;
         let may_reset = !matches!(&sweep.target, Target::Url(endpoint) if !endpoint.reset_cache);
-        self.session = Some(Session::new(
-            control,
-            model.id,
-            sweep.stall_timeout_s,
-            may_reset,
-        ));
+        let mut session = Session::new(control, model.id, sweep.stall_timeout_s, may_reset);
+        session.kv_tokens = self.info.kv_tokens;
+        self.session = Some(session);
         self.monitor.sample(&self.lease.gpus);
         Ok(self.info.clone())
     }
@@ -179,7 +176,7 @@ impl Server for LiveServer {
         {
             return Err(set_up(misfit));
         }
-        let prefix = workload.primers().first().map(|primer| primer.prefix);
+        let prefix = workload.primers(None).first().map(|primer| primer.prefix);
         if let Some((prefix, block)) = prefix
             .zip(self.info.block_size)
             .filter(|(prefix, block)| prefix < block)

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use super::Coordinator;
 use crate::domain::{Candidate, Goal, Job};
-use crate::search::{Strategy, ranking, wrongly_pruned};
+use crate::rate::Strategy;
+use crate::space::{ranking, wrongly_pruned};
 use crate::tune::Executor;
 use crate::vllm::{enable_profiler, flags, variables};
 
@@ -121,22 +122,25 @@ impl<E: Executor> Coordinator<'_, E> {
                 unconfirmed.entry(leader).or_default().push(workload);
             }
         }
-        // A job that added no trial would add none the next time either.
-        let made_progress = |index: &usize| {
-            self.confirming.get(index) != Some(&self.run.states[*index].trials.len())
-        };
-        self.out_of_time |=
-            self.timetable.is_some() && unconfirmed.keys().any(|index| !made_progress(index));
-        let (index, workloads) = unconfirmed
-            .into_iter()
-            .find(|(index, _)| made_progress(index))?;
+        // A job that added no trial of use would add none the next time either.
+        let leaders = unconfirmed.len();
+        unconfirmed.retain(|index, _| self.confirming.get(index) != Some(&self.progress(*index)));
+        self.out_of_time |= self.timetable.is_some() && unconfirmed.len() < leaders;
+        let (index, workloads) = unconfirmed.pop_first()?;
         if !self.has_time_to_start(index) {
             self.out_of_time = true;
             return None;
         }
-        self.confirming
-            .insert(index, self.run.states[index].trials.len());
+        self.confirming.insert(index, self.progress(index));
         Some((index, self.job(index, workloads, Goal::Confirm)))
+    }
+
+    fn progress(&self, index: usize) -> usize {
+        self.run.states[index]
+            .trials
+            .iter()
+            .filter(|trial| !trial.was_cut_short())
+            .count()
     }
 
     fn has_time_to_start(&self, index: usize) -> bool {

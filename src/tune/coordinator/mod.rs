@@ -14,7 +14,7 @@ use super::executor::{Executor, Launch};
 use super::timetable::Timetable;
 use super::workspace::{Update, Workspace};
 use crate::domain::{Candidate, Ending, Entry, Event, Fault, FaultKind, Goal, Job, text};
-use crate::search::Planner;
+use crate::space::Planner;
 use crate::store::{CandidateJournal, Journal, Run, RunEvent};
 
 /// How often GPUs that someone else holds are looked at.

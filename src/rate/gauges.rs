@@ -1,4 +1,4 @@
-//! What limits a server, read from its own metrics when there is no twin to ask.
+//! What limits a server, read from its own metrics where loads are listed or the loop is closed.
 
 use crate::domain::{Bottleneck, EngineLimits, Trial};
 
@@ -30,7 +30,9 @@ pub fn bottleneck(trial: &Trial, limits: Option<EngineLimits>) -> Option<Bottlen
 pub fn binding_note(trial: &Trial) -> Option<String> {
     let judgement = &trial.judgement;
     if trial.client_limited {
-        Some("the client could not keep up, so the server may carry more".to_owned())
+        Some(CLIENT_BEHIND.to_owned())
+    } else if let Some(flaw) = judgement.flaw {
+        Some(flaw.to_string())
     } else if judgement.growing
         && judgement
             .budget_share
@@ -42,6 +44,7 @@ pub fn binding_note(trial: &Trial) -> Option<String> {
     }
 }
 
+pub const CLIENT_BEHIND: &str = "the client could not keep up, so the server may carry more";
 pub const SATURATES: &str = "the server saturates before any limit binds";
 
 pub fn binds(key: &str) -> String {

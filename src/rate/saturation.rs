@@ -1,15 +1,16 @@
 //! The saturated steady throughput: the capacity when there is no budget, and what the rate `inf` measures.
 
 use super::candidate::Step;
-use super::context::Context;
+use super::context::{Context, too_short};
 use super::gauges;
 use crate::domain::{Estimate, Finding, Load, Purpose, Status, Trial, TrialPlan, Verdict};
 use crate::stats::sample::mean;
 
-const MOST_IN_FLIGHT: u32 = 8192;
+/// Chosen: eight times vLLM's largest default for `max-num-seqs`.
+pub const MOST_IN_FLIGHT: u32 = 8192;
 /// Student's t at 90% for the four parts from which a trial's error is taken.
 const T90: f64 = 2.35;
-/// What a trial cannot see in itself, such as drift from one minute to the next.
+/// Assumed: what a trial cannot see in itself, such as drift from one minute to the next.
 const UNSEEN_ERROR: f64 = 0.008;
 
 fn saturating<'a>(trials: &[&'a Trial]) -> Vec<&'a Trial> {
@@ -104,10 +105,7 @@ pub fn conclude(context: &Context, trials: &[&Trial]) -> Finding {
                     trial.note.as_deref().unwrap_or_default()
                 ),
             ),
-            None => Finding::without_rate(
-                Status::Unfinished,
-                "no trial was long enough to judge; raise max-trial-time".to_owned(),
-            ),
+            None => too_short(),
         };
     };
     let mut estimate = from_throughput(context, trial);

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::domain::Candidate;
-use crate::vllm::flags;
+use crate::vllm::{flags, largest_graph};
 
 /// The swept keys that change the server, in the order of the sweep.
 pub fn keys(candidates: &[Candidate]) -> Vec<&str> {
@@ -80,13 +80,12 @@ pub fn lowest_along(candidates: &[Candidate], centre: usize, key: &str) -> Optio
         .map(|(_, index)| index)
 }
 
-/// vLLM captures CUDA graphs for batches of up to twice the sequence cap, and at most 512 tokens. With a token budget
-/// within that, prefills run in graphs too.
+/// Whether its token budget is so small that prefills run in CUDA graphs too.
 pub fn is_all_graphed(candidate: &Candidate) -> bool {
     let limits = candidate
         .number(flags::MAX_SEQS)
         .zip(candidate.number(flags::MAX_TOKENS));
-    !candidate.is_eager() && limits.is_some_and(|(seqs, tokens)| tokens <= (2 * seqs).min(512))
+    !candidate.is_eager() && limits.is_some_and(|(seqs, tokens)| tokens <= largest_graph(seqs))
 }
 
 /// How unlike two candidates are. Any difference that the twin cannot model outweighs all that it can.
@@ -125,10 +124,10 @@ pub struct Edge {
 pub fn edges(candidates: &[Candidate], winner: usize) -> Vec<Edge> {
     let (keys, centre) = (keys(candidates), &candidates[winner]);
     let edge = |key: &&str| {
-        let value = centre
-            .swept_value(key)
-            .as_u64()
-            .filter(|_| key.starts_with("max-num-"))?;
+        if !key.starts_with("max-num-") {
+            return None;
+        }
+        let value = centre.swept_value(key).as_u64()?;
         let line: Vec<(usize, u64)> = along(candidates, &keys, centre, key)
             .into_iter()
             .filter_map(|(i, v)| Some((i, v.as_u64()?)))

@@ -2,10 +2,9 @@
 
 use super::candidate::Step;
 use super::context::{Context, latency_s};
-use super::{gauges, saturation};
+use super::gauges;
+use super::saturation::{self, MOST_IN_FLIGHT};
 use crate::domain::{Finding, Load, Purpose, Status, Trial, Verdict};
-
-const MOST_USERS: u32 = 8192;
 
 /// The most users seen within the budget and the fewest seen outside it.
 fn bracket<'a>(trials: &[&'a Trial]) -> [Option<(u32, &'a Trial)>; 2] {
@@ -47,9 +46,11 @@ pub fn step(context: &Context, listed: Option<&[u32]>, trials: &[&Trial]) -> Ste
                 .task
                 .start_rate
                 .map_or(8, |rate| (rate * latency_s(trials)) as u32)
-                .clamp(1, MOST_USERS),
+                .clamp(1, MOST_IN_FLIGHT),
         ),
-        (None, [Some(under), None]) => (under < MOST_USERS).then(|| (3 * under).min(MOST_USERS)),
+        (None, [Some(under), None]) => {
+            (under < MOST_IN_FLIGHT).then(|| (3 * under).min(MOST_IN_FLIGHT))
+        }
         (None, [None, Some(over)]) => (over > 1).then(|| (over / 3).max(1)),
         (None, [Some(under), Some(over)]) => {
             let open =

@@ -3,9 +3,9 @@
 use crate::domain::{Measurement, Purpose, Slo, TrialPlan, Verdict};
 use crate::stats::{judge, steady_window};
 
-/// A failure seen in fewer requests than this may be one bad moment.
+/// Chosen: a failure seen in fewer requests than this may be one bad moment.
 const FEWEST_TO_FAIL: usize = 20;
-/// A trial with this many requests unanswered has no chance, and must not exhaust the client.
+/// Chosen: a trial with this many requests unanswered has no chance, and must not exhaust the client.
 const MOST_IN_FLIGHT: usize = 20_000;
 
 pub struct Stopper<'a> {
@@ -26,8 +26,7 @@ impl<'a> Stopper<'a> {
     pub fn should_stop(&mut self, measurement: &Measurement) -> bool {
         let plan = &self.plan;
         let finished = measurement.completed + measurement.failed;
-        let swamped =
-            plan.load.rate().is_some() && measurement.records.len() - finished > MOST_IN_FLIGHT;
+        let swamped = plan.load.rate().is_some() && measurement.in_flight() > MOST_IN_FLIGHT;
         if plan.send_exactly.is_some() {
             return false;
         } else if swamped || (measurement.elapsed_s >= plan.max_s && finished > 0) {
@@ -36,7 +35,7 @@ impl<'a> Stopper<'a> {
             return false;
         }
         // Looking at growing intervals keeps the work linear, and limits how often chance gets to decide.
-        let judged = steady_window(measurement, plan).len();
+        let judged = steady_window(measurement, plan, self.slo).len();
         let to_goal = [plan.min_requests, plan.max_requests]
             .into_iter()
             .find_map(|goal| goal.checked_sub(judged).filter(|left| *left > 0));
@@ -49,6 +48,7 @@ impl<'a> Stopper<'a> {
         // The twin learns from a trial that is somewhat over budget as much as from any other.
         let far_over = judgement.growing
             || judgement.erring
+            || judgement.flaw.is_some()
             || judgement
                 .budget_share
                 .is_some_and(|budget_share| budget_share > 1.5);
@@ -59,7 +59,9 @@ impl<'a> Stopper<'a> {
         match judgement.verdict {
             _ if judged >= plan.max_requests => true,
             Verdict::Error => measurement.failed >= FEWEST_TO_FAIL,
-            // A burst can look like a growing queue, and without a twin nothing would correct that verdict.
+            // The twin needs several failures to tell at which load they begin.
+            Verdict::Fail if judgement.erring && measurement.failed < FEWEST_TO_FAIL / 4 => false,
+            // A burst can look like a growing queue, and nothing would correct that verdict at a listed rate.
             Verdict::Fail if plan.purpose == Purpose::Decide && only_growing => {
                 judged >= plan.min_requests.min(200)
             }

@@ -20,14 +20,14 @@ fn passed(trial: &Trial) -> bool {
 /// A confirmation that did not pass counts against its rate.
 fn failed(trial: &Trial) -> bool {
     matches!(trial.judgement.verdict, Verdict::Fail | Verdict::Error)
-        || (trial.plan.purpose == Purpose::Confirm && !passed(trial))
+        || (trial.plan.purpose == Purpose::Confirm && !passed(trial) && !trial.was_cut_short())
 }
 
 pub fn step(context: &Context, rates: &[f64], saturate: bool, trials: &[&Trial]) -> Step {
     if let Some(rate) = rates.iter().find(|rate| at(trials, **rate).is_empty()) {
         return Step::Trial(context.deciding(Load::Rate(*rate), trials));
     }
-    if let Some(plan) = saturation::next_plan(context, trials).filter(|_| saturate) {
+    if saturate && let Some(plan) = saturation::next_plan(context, trials) {
         return Step::Trial(plan);
     }
     let once = |rate: &f64| at(trials, *rate).len() == 1;

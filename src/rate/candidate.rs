@@ -1,11 +1,9 @@
 //! One candidate's search under one workload. Its next step follows from the trials so far, so it resumes anywhere.
 
-use super::bracket::{self, Bracket};
-use super::calibration::{self, Calibration, MISS};
-use super::context::{Context, latency_s};
-use super::{alone, confirm, listed, saturation, users, with_twin};
+use super::context::{Context, TIE, latency_s, usual_answer};
+use super::{alone, confirm, listed, open_loop, saturation, users};
 use crate::domain::{
-    Basis, Finding, Goal, Load, Loads, Purpose, Status, Trial, TrialPlan, TrialRun, Verdict, text,
+    Finding, Goal, Load, Loads, Purpose, Status, Trial, TrialPlan, TrialRun, Verdict, text,
 };
 
 #[derive(Clone, Debug)]
@@ -20,11 +18,12 @@ pub enum Step {
 pub struct CandidateSearch {
     context: Context,
     runs: Vec<TrialRun>,
-    twin: Calibration,
+
     finding: Option<Finding>,
     /// Whether the finding was made or changed by this search, and whether a confirmation has run since.
     fresh: bool,
     awaits_review: bool,
+    /// Whether confirming is over, with a recommendation or without.
     confirmed: bool,
 }
 
@@ -36,7 +35,7 @@ impl CandidateSearch {
         CandidateSearch {
             context,
             runs,
-            twin: Calibration::default(),
+
             finding,
             fresh: false,
             awaits_review: false,
@@ -75,10 +74,13 @@ impl CandidateSearch {
         } else {
             search_left_s
         };
-        if let Some(plan) = self.repeat_for_client().filter(|_| self.has_time()) {
+        if let Some(plan) = self.repeat_for_client()
+            && self.has_time()
+        {
             return Step::Trial(plan);
         }
-        if std::mem::take(&mut self.awaits_review) && !self.confirmation_agrees() {
+        // A confirmation is evidence like any other trial.
+        if std::mem::take(&mut self.awaits_review) {
             self.finding = None;
         }
         match self.finding.clone() {
@@ -111,7 +113,11 @@ impl CandidateSearch {
         })
     }
 
-    fn search(&mut self) -> Step {
+    fn searches_rate(&self) -> bool {
+        self.context.settings.loads == Loads::AnyRate && !self.context.slo().limits.is_empty()
+    }
+
+    fn search(&self) -> Step {
         let (context, runs) = (&self.context, usable(&self.runs));
         let trials = trials(&runs);
         if let Some(step) =
@@ -120,40 +126,11 @@ impl CandidateSearch {
             return step;
         }
         match &context.settings.loads {
-            Loads::Rates { rates, saturate } => {
-                return listed::step(context, rates, *saturate, &trials);
-            }
-            Loads::AnyUsers => return users::step(context, None, &trials),
-            Loads::Users(listed) => return users::step(context, Some(listed), &trials),
-            Loads::AnyRate if context.slo().limits.is_empty() => {
-                return saturation::step(context, &trials);
-            }
-            Loads::AnyRate => {}
-        }
-        self.twin.catch_up(context, &runs);
-        if confirm::attempts(&trials)
-            .filter(|trial| trial.judgement.verdict != Verdict::Pass)
-            .count()
-            >= 3
-        {
-            self.twin
-                .abandon("three confirmations missed the budget".to_owned());
-        }
-        let step = with_twin::step(context, &mut self.twin, &trials)
-            .unwrap_or_else(|| bracket::step(context, &trials));
-        let nearly_idle = |plan: &TrialPlan| {
-            plan.load
-                .rate()
-                .is_some_and(|rate| rate * latency_s(&trials) < 0.3)
-        };
-        let missed = trials.iter().any(|trial| trial.plan.load.rate().is_some());
-        match &step {
-            Step::Trial(plan)
-                if missed && nearly_idle(plan) && !Bracket::new(&trials).has_pass() =>
-            {
-                alone::last_resort(context, &runs).unwrap_or(step)
-            }
-            _ => step,
+            Loads::Rates { rates, saturate } => listed::step(context, rates, *saturate, &trials),
+            Loads::AnyUsers => users::step(context, None, &trials),
+            Loads::Users(listed) => users::step(context, Some(listed), &trials),
+            Loads::AnyRate if self.searches_rate() => open_loop::step(context, &runs),
+            Loads::AnyRate => saturation::step(context, &trials),
         }
     }
 
@@ -161,92 +138,61 @@ impl CandidateSearch {
     fn cut_short(&mut self) -> Step {
         let (context, runs) = (&self.context, usable(&self.runs));
         let trials = trials(&runs);
-        let bracket = Bracket::new(&trials);
-        let trusted = self.twin.abandoned.is_none()
-            && self
-                .twin
-                .answer
-                .as_ref()
-                .is_some_and(|answer| answer.distance <= calibration::NEAR);
         let finding = match &context.settings.loads {
             Loads::Rates { rates, .. } => listed::conclude(context, rates, &trials),
             Loads::AnyUsers | Loads::Users(_) => users::conclude(context, &trials),
-            Loads::AnyRate if context.slo().limits.is_empty() => {
-                saturation::conclude(context, &trials)
-            }
-            Loads::AnyRate => self
-                .twin
-                .finding(context)
-                .filter(|_| trusted && bracket.has_pass())
-                .unwrap_or_else(|| bracket.conclude(context)),
+            Loads::AnyRate if self.searches_rate() => open_loop::conclude(context, &runs),
+            Loads::AnyRate => saturation::conclude(context, &trials),
         };
+        let was_carried = trials
+            .iter()
+            .any(|trial| trial.plan.purpose != Purpose::Alone && trial.judgement.within_budget());
         let note = "the time limit ended its search".to_owned();
-        let mut finding = if finding.status == Status::Ok {
-            finding
+        let mut finding = if finding.status == Status::Ok && was_carried {
+            Finding {
+                notes: [finding.notes, vec![note]].concat(),
+                ..finding
+            }
         } else {
-            Finding::without_rate(Status::Unfinished, String::new())
+            Finding::without_rate(Status::Unfinished, note)
         };
-        finding.notes.retain(|note| !note.is_empty());
-        finding.notes.push(note);
-        finding.cut_short = true;
+        // With a confirmation behind it, there is nothing left for `resume` to do.
+        finding.cut_short =
+            !confirm::attempts(&trials).any(|trial| trial.judgement.verdict == Verdict::Pass);
         self.settle(finding)
     }
 
     fn settle(&mut self, mut finding: Finding) -> Step {
-        let runs = usable(&self.runs);
-        let measured = finding
-            .ranked()
-            .is_some_and(|estimate| estimate.basis == Basis::Measured);
-        let searches_rate =
-            self.context.settings.loads == Loads::AnyRate && !self.context.slo().limits.is_empty();
-        if let Some(reason) = self
-            .twin
-            .abandoned
-            .as_ref()
-            .filter(|_| measured && searches_rate)
-        {
-            finding
-                .notes
-                .push(format!("the twin was set aside: {reason}"));
-        }
         // Even a twin that does not give this candidate's rate helps to choose the next candidate.
-        self.twin.catch_up(&self.context, &runs);
-        let under_load = runs
-            .iter()
-            .any(|run| run.trial.plan.purpose != Purpose::Alone);
-        finding.fit = self
-            .twin
-            .answer
-            .as_ref()
-            .filter(|_| under_load)
-            .map(|answer| answer.fit.clone());
+        let runs = usable(&self.runs);
+        if finding.fit.is_none() && finding.estimate.is_some() && self.context.limits.is_some() {
+            finding.fit = self.context.calibrate(&runs).map(|twin| twin.fit());
+        }
+        if let Some(TrialRun { trial: last, .. }) = runs.last()
+            && last.was_cut_short()
+        {
+            let limit = if last.plan.hurried {
+                "time-limit"
+            } else {
+                "max-trial-time"
+            };
+            finding.notes.push(format!(
+                "no rate is recommended: its confirmation ended after only {}; raise {limit}",
+                text::count(last.judgement.judged, "request")
+            ));
+            self.confirmed = true;
+        }
         (self.finding, self.fresh) = (Some(finding.clone()), true);
         Step::Found(finding)
-    }
-
-    /// Whether the confirmation just run leaves the finding as it is.
-    fn confirmation_agrees(&self) -> bool {
-        let (Some(run), Some(finding)) = (self.runs.last(), &self.finding) else {
-            return true;
-        };
-        let calibrated = finding
-            .ranked()
-            .is_some_and(|estimate| estimate.basis == Basis::Calibrated);
-        let predicted = finding
-            .fit
-            .as_ref()
-            .filter(|_| calibrated)
-            .is_none_or(|fit| calibration::predicts(&self.context, fit, run, MISS / 4.0));
-        run.trial.judgement.verdict == Verdict::Pass && predicted
     }
 
     fn confirmation(&mut self, finding: Finding) -> Step {
         let (context, runs) = (&self.context, usable(&self.runs));
         let trials = trials(&runs);
-        let Some(estimate) = finding.ranked().filter(|_| !self.confirmed) else {
+        let (Some(estimate), false) = (finding.ranked(), self.confirmed) else {
             return Step::Done;
         };
-        if let Some(rate) = confirm::passed(estimate, &trials) {
+        if let Some(rate) = confirm::passed(context, estimate, &trials) {
             self.confirmed = true;
             return Step::Confirmed(rate);
         }
@@ -257,13 +203,19 @@ impl CandidateSearch {
                 .is_none_or(|best| estimate.rate > factor * best)
         };
         let wanted = match context.task.goal {
-            Goal::Confirm => !self.fresh || leads_by(0.99),
+            Goal::Confirm => !self.fresh || leads_by(1.0 - TIE / 3.0),
             // Once time has ended a search, no other candidate will be started to challenge this one.
             Goal::Search if finding.cut_short => {
-                leads_by(1.01) && context.task.confirm_within_s > 0.0
+                leads_by(1.0 + TIE / 3.0) && context.task.confirm_within_s > 0.0
+            }
+            // What is left of a wide interval is mostly the luck of this start, which only another start can show.
+            Goal::Search
+                if estimate.high > Some(estimate.rate * (1.0 + context.settings.tolerance)) =>
+            {
+                false
             }
             Goal::Search => {
-                leads_by(1.01)
+                leads_by(1.0 + TIE / 3.0)
                     && confirm::duration_s(context, estimate.rate, &trials)
                         < context.task.confirm_within_s
             }
@@ -271,7 +223,7 @@ impl CandidateSearch {
         if !wanted || !self.has_time() {
             return Step::Done;
         }
-        let attempts = confirm::attempts(&trials);
+        let attempts = confirm::attempts(&trials).filter(|trial| !trial.was_cut_short());
         if attempts.clone().count() >= confirm::MOST_ATTEMPTS {
             let lowest = attempts
                 .map(|trial| trial.judgement.arrival_rate)
@@ -282,7 +234,7 @@ impl CandidateSearch {
             );
             return self.settle(Finding::without_rate(Status::OverBudget, note));
         }
-        Step::Trial(confirm::plan(context, &finding, estimate, &runs))
+        Step::Trial(confirm::plan(context, estimate, &runs))
     }
 }
 
@@ -295,15 +247,23 @@ fn ignores_opening(context: &Context, step: &Step) -> bool {
     listed && matches!(step, Step::Found(finding) if finding.status == Status::OverBudget)
 }
 
-/// All runs but those that were repeated because of the client.
-fn usable(runs: &[TrialRun]) -> Vec<&TrialRun> {
+/// All runs but those that were repeated because of the client, and those whose answers proved short only later.
+pub(super) fn usable(runs: &[TrialRun]) -> Vec<&TrialRun> {
     let repeated = |index: usize| {
         runs.get(index + 1)
             .is_some_and(|next| next.trial.plan.seed == runs[index].trial.plan.seed)
     };
+    let usual = usual_answer(&runs.iter().map(|run| &run.trial).collect::<Vec<_>>());
+    let unflagged = |trial: &Trial| {
+        trial.plan.purpose != Purpose::Alone
+            && trial.plan.usual_answer == 0.0
+            && trial.judgement.falls_short_of(usual)
+    };
     runs.iter()
         .enumerate()
-        .filter(|(index, run)| !(run.trial.client_limited && repeated(*index)))
+        .filter(|(index, run)| {
+            !(unflagged(&run.trial) || (run.trial.client_limited && repeated(*index)))
+        })
         .map(|(_, run)| run)
         .collect()
 }

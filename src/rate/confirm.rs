@@ -1,13 +1,14 @@
 //! The winner's long trial on a fresh seed, which turns an estimate into a recommendation.
 
-use super::calibration;
 use super::context::{Context, latency_s};
-use crate::domain::{
-    Basis, Estimate, Finding, Load, Loads, Purpose, Trial, TrialPlan, TrialRun, Verdict, text,
-};
+use crate::domain::FEWEST_TO_PASS;
+use crate::domain::{Estimate, Load, Loads, Purpose, Trial, TrialPlan, TrialRun, Verdict, text};
 
+/// Ten beyond a p99.
 pub const CONFIRM_REQUESTS: usize = 1000;
-/// After this many confirmations without a pass, the candidate is given up.
+/// The chance that a confirmation should pass. Chosen: a second attempt costs more than a few percent of rate.
+const ODDS: f64 = 0.9;
+/// The retreats of this many misses halve the rate, and the candidate is given up.
 pub const MOST_ATTEMPTS: usize = 6;
 
 pub fn attempts<'a>(trials: &[&'a Trial]) -> impl Iterator<Item = &'a Trial> + Clone {
@@ -22,11 +23,13 @@ fn ceiling(estimate: &Estimate) -> f64 {
     estimate.low.unwrap_or(estimate.rate)
 }
 
-/// The rate to recommend, if a confirmation has passed that this estimate allows.
-pub fn passed(estimate: &Estimate, trials: &[&Trial]) -> Option<f64> {
+/// The rate to recommend, if a confirmation has passed: its rate, or less where the estimate has fallen since.
+pub fn passed(context: &Context, estimate: &Estimate, trials: &[&Trial]) -> Option<f64> {
+    let listed = matches!(context.settings.loads, Loads::Rates { .. });
     let passes = attempts(trials).filter(|trial| trial.judgement.verdict == Verdict::Pass);
     let rates = passes.filter_map(|trial| match trial.plan.load {
-        Load::Rate(rate) => (rate <= ceiling(estimate)).then_some(rate),
+        Load::Rate(rate) if rate <= ceiling(estimate) => Some(rate),
+        Load::Rate(_) => (!listed).then(|| round_down(ceiling(estimate))),
         load => (load.in_flight() == estimate.users)
             .then(|| round_down(trial.judgement.throughput.min(ceiling(estimate)))),
     });
@@ -56,57 +59,46 @@ fn requests(rate: f64, trials: &[&Trial]) -> usize {
     CONFIRM_REQUESTS.max((6.0 * rate * latency_s(trials)) as usize)
 }
 
-pub fn plan(
-    context: &Context,
-    finding: &Finding,
-    estimate: &Estimate,
-    runs: &[&TrialRun],
-) -> TrialPlan {
+pub fn plan(context: &Context, estimate: &Estimate, runs: &[&TrialRun]) -> TrialPlan {
     let trials: Vec<&Trial> = runs.iter().map(|run| &run.trial).collect();
     let requests = requests(estimate.rate, &trials);
     let load = estimate.users.map_or_else(
-        || Load::Rate(rate(context, finding, estimate, runs, requests)),
+        || Load::Rate(rate(context, estimate, runs, requests)),
         Load::Users,
     );
     context.plan(Purpose::Confirm, load, (requests, requests), &trials)
 }
 
-fn rate(
-    context: &Context,
-    finding: &Finding,
-    estimate: &Estimate,
-    runs: &[&TrialRun],
-    requests: usize,
-) -> f64 {
+fn rate(context: &Context, estimate: &Estimate, runs: &[&TrialRun], requests: usize) -> f64 {
     let at_most = ceiling(estimate);
     let saturated = runs.iter().any(|run| {
         matches!(run.trial.plan.load, Load::Saturate(_)) && run.trial.judgement.within_budget()
     });
-    let first_choice = match (&context.settings.loads, &finding.fit) {
+    let first_choice = match &context.settings.loads {
         // A queue offered its full throughput at random never settles.
         _ if saturated => 0.9 * at_most,
-        (Loads::Rates { .. }, _) => return at_most,
-        (_, Some(fit)) if estimate.basis == Basis::Calibrated => {
+        Loads::Rates { .. } => return at_most,
+        _ => context.calibrate(runs).map_or(at_most, |twin| {
             let affordable =
                 (2.0 * context.settings.max_trial_s).min(context.time_left_s) * at_most;
-
-            calibration::dependable_rate(
-                context,
-                fit,
-                runs,
+            // Where chance decides a trial at any rate, a far lower one is no safer.
+            twin.dependable_rate(
                 at_most,
-                requests.min(affordable as usize).max(20),
+                requests.min(affordable as usize).max(FEWEST_TO_PASS),
+                ODDS,
             )
-            .max(0.8 * at_most)
-        }
-        _ => 0.95 * at_most,
+            .max(0.85 * at_most)
+        }),
     };
+    // The estimate learns from a miss too. These steps, each larger than the last, are for what it cannot explain.
     let missed = runs.iter().map(|run| &run.trial).filter(|trial| {
-        trial.plan.purpose == Purpose::Confirm && trial.judgement.verdict != Verdict::Pass
+        trial.plan.purpose == Purpose::Confirm
+            && trial.judgement.verdict != Verdict::Pass
+            && !trial.was_cut_short()
     });
     let retreats = missed
         .filter_map(|trial| trial.plan.load.rate())
-        .enumerate()
-        .map(|(earlier, rate)| rate * (0.9 - 0.07 * earlier as f64));
+        .zip(1..)
+        .map(|(rate, misses)| rate * 0.96f64.powi(misses));
     round_down(retreats.fold(first_choice, f64::min))
 }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::domain::{
-    EngineLimits, Load, Loads, Metric, Purpose, Slo, Statistic, Task, Traffic, Trial, TrialPlan,
-    mix,
+    EngineLimits, Finding, Load, Loads, Purpose, Slo, Status, Task, Traffic, Trial, TrialPlan,
+    TrialRun, mix,
 };
+use crate::estimate::{Calibration, Evidence};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -51,7 +52,7 @@ pub struct Context {
     pub settings: Settings,
     pub demand: Demand,
     pub task: Task,
-    /// Absent if the server does not tell, as behind a gateway. There is no twin then.
+    /// Absent if the server does not tell, as behind a gateway.
     pub limits: Option<EngineLimits>,
     pub startup_s: f64,
     /// Until the job's deadline.
@@ -59,46 +60,34 @@ pub struct Context {
 }
 
 /// No trial holds more requests than this, which bounds a run's memory.
-pub(super) const MOST_REQUESTS: usize = 100_000;
+const MOST_REQUESTS: usize = 100_000;
+/// Capacities this close count as tied. Chosen: less than one replica in thirty.
+pub const TIE: f64 = 0.03;
 
 impl Context {
     pub(super) fn slo(&self) -> &Slo {
         &self.demand.slo
     }
 
-    /// The share of requests that lie beyond the budget's highest percentile.
-    pub(super) fn tail_share(&self) -> f64 {
-        let shares = self
-            .slo()
-            .limits
-            .iter()
-            .filter_map(|limit| match limit.statistic {
-                Statistic::Percentile(percent) if limit.metric != Metric::Itl => {
-                    Some(1.0 - percent / 100.0)
-                }
-                _ => None,
-            });
-        shares.fold(0.5, f64::min)
+    /// Absent until a request has been answered.
+    pub(super) fn calibrate<'a>(&'a self, runs: &'a [&'a TrialRun]) -> Option<Calibration<'a>> {
+        Calibration::of(Evidence {
+            slo: self.slo(),
+            traffic: &self.demand.traffic,
+            runs,
+            limits: self.limits,
+            prior: self.task.prior.as_ref(),
+            elsewhere: &self.task.background,
+        })
     }
 
     /// A trial's seed follows from its place among the candidate's trials, so that candidates face the same arrivals.
     pub(super) fn seed(&self, purpose: Purpose, trials: &[&Trial]) -> u64 {
-        let alike = |other: Purpose| {
-            other == purpose
-                || [other, purpose]
-                    .iter()
-                    .all(|p| matches!(p, Purpose::Calibrate | Purpose::Decide))
-        };
         let place = trials
             .iter()
-            .filter(|trial| alike(trial.plan.purpose))
-            .count() as u64;
-        let family = if purpose == Purpose::Decide {
-            Purpose::Calibrate
-        } else {
-            purpose
-        };
-        mix(mix(self.settings.seed, family as u64), place)
+            .filter(|trial| trial.plan.purpose == purpose)
+            .count();
+        mix(mix(self.settings.seed, purpose as u64), place as u64)
     }
 
     pub(super) fn plan(
@@ -123,6 +112,8 @@ impl Context {
             send_exactly: None,
             max_s: (allowance * self.settings.max_trial_s).min(0.9 * self.time_left_s),
             ramp_s: 1.5 * latency_s(trials),
+            usual_answer: usual_answer(trials),
+            hurried: 0.9 * self.time_left_s < allowance * self.settings.max_trial_s,
         }
     }
 
@@ -151,7 +142,7 @@ impl Context {
     pub(super) fn loses(&self, high: f64) -> bool {
         self.task
             .rate_to_beat
-            .is_some_and(|best| high < 0.97 * best)
+            .is_some_and(|best| high < (1.0 - TIE) * best)
     }
 }
 
@@ -167,10 +158,15 @@ pub(super) fn latency_s(trials: &[&Trial]) -> f64 {
         .max(1e-3)
 }
 
-/// The trials of open-loop load, with their rates.
-pub(super) fn rated<'a>(trials: &[&'a Trial]) -> Vec<(f64, &'a Trial)> {
+/// The share of the tokens asked for that answers have surely reached in some trial.
+pub(super) fn usual_answer(trials: &[&Trial]) -> f64 {
     trials
         .iter()
-        .filter_map(|trial| Some((trial.plan.load.rate()?, *trial)))
-        .collect()
+        .filter_map(|trial| Some(trial.judgement.answer_share?.0))
+        .fold(0.0, f64::max)
+}
+
+pub(super) fn too_short() -> Finding {
+    let note = "no trial was long enough to judge; raise max-trial-time";
+    Finding::without_rate(Status::Unfinished, note.to_owned())
 }

@@ -1,14 +1,14 @@
 //! The order of the candidates, and which are tied with the best.
 
-use crate::domain::{Candidate, CandidateState, Estimate, Purpose, Status, Trial, Verdict};
-use crate::stats::Z90;
+use crate::domain::{Candidate, CandidateState, Estimate, Purpose, Status, Trial};
+use crate::estimate::Change;
+use crate::rate::TIE;
 use crate::vllm::flags;
 
-/// Rates this close count as equal, and latency decides.
+/// Rates this close count as equal, and latency decides. Chosen: about the error of a good estimate.
 const EQUAL_RATE: f64 = 0.01;
-/// Latencies this close count as equal, and the smaller limits decide.
+/// Latencies this close count as equal, and the smaller limits decide. Chosen: the scatter of a short trial.
 const EQUAL_LATENCY: f64 = 0.10;
-const TIE: f64 = 0.03;
 
 struct Standing {
     index: usize,
@@ -20,10 +20,7 @@ struct Standing {
 /// The indices of the candidates that have a rank, best first.
 pub fn ranking(candidates: &[Candidate], states: &[CandidateState], workload: usize) -> Vec<usize> {
     let standing = |(index, (candidate, state)): (usize, (&Candidate, &CandidateState))| {
-        let estimate = state
-            .finding(workload)
-            .filter(|_| state.failure.is_none())?
-            .ranked()?;
+        let estimate = state.ranked(workload)?;
         // The confirmation is left out, so that the order does not depend on who has had one.
         let searched = state
             .trials_of(workload)
@@ -112,24 +109,5 @@ pub fn wrongly_pruned(
 /// Candidates face the same arrivals and share their forecasts' luck, so only their own errors blur the difference.
 pub fn tied(best: (&Estimate, u32), other: (&Estimate, u32)) -> bool {
     let share = other.0.rate / f64::from(other.1) / (best.0.rate / f64::from(best.1));
-    share >= 1.0 - TIE || -share.ln() <= Z90 * best.0.own_error.hypot(other.0.own_error)
-}
-
-/// The trial whose figures stand for a candidate: the busiest that passed, or else that stayed within the budget.
-pub fn best_trial(state: &CandidateState, workload: usize) -> Option<&Trial> {
-    let loaded = || {
-        state
-            .trials_of(workload)
-            .filter(|trial| trial.plan.purpose != Purpose::Alone && trial.judgement.within_budget())
-    };
-    let busiest = |a: &&Trial, b: &&Trial| {
-        let load = |trial: &Trial| trial.plan.load.rate().unwrap_or(trial.judgement.throughput);
-        load(a).total_cmp(&load(b))
-    };
-    let rate = state.finding(workload)?.estimate.as_ref()?.rate;
-    // A pass at a light load says less about the candidate than an undecided trial near its capacity.
-    let passed = loaded().filter(|trial| {
-        trial.judgement.verdict == Verdict::Pass && trial.judgement.throughput >= 0.7 * rate
-    });
-    passed.max_by(busiest).or_else(|| loaded().max_by(busiest))
+    share >= 1.0 - TIE || Change::new(share, best.0.own_error.hypot(other.0.own_error)).high >= 0.0
 }

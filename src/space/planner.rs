@@ -4,19 +4,22 @@ use std::collections::{BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
 
-use super::context::{Demand, Strategy};
 use super::neighbours::{self, distance, is_unknown};
 use super::rank::ranking;
 use crate::domain::{
-    Basis, Candidate, CandidateState, EngineLimits, Finding, Fit, Goal, Stalls, Task,
+    Background, Candidate, CandidateState, EngineLimits, Finding, Fit, Gate, Goal, Task,
 };
+use crate::rate::{Demand, Strategy};
 use crate::twin::{Forecast, Precision};
 use crate::vllm::flags;
 
-/// A candidate far from the leader is started only if the twin expects it to be this much better.
+/// A candidate far from the leader is started only if the twin expects it to be this much better. Chosen: just within a tie.
 const PROMISING: f64 = 1.02;
-/// The twin may be wrong by this much about steps of a size that it has not seen.
+/// The twin may be wrong by this much about steps of a size that it has not seen. Assumed, for the cliff of CUDA graphs.
 const DOUBTFUL: f64 = 0.75;
+
+/// A hundred beyond a p99. More would only make jobs larger.
+const POOLED_ANSWERS: usize = 10_000;
 
 /// What an earlier run found for a candidate under a workload.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,6 +29,38 @@ pub struct Hint {
     pub rate: f64,
     pub fit: Option<Fit>,
     pub won: bool,
+    /// Present if this run is to be judged against that rate.
+    #[serde(default)]
+    pub gate: Option<Gate>,
+}
+
+/// What all the other candidates' trials have shown of the host, and its kin's of the model.
+pub fn background(
+    candidates: &[Candidate],
+    states: &[CandidateState],
+    index: usize,
+    workload: usize,
+) -> Background {
+    let mut pooled = Background::default();
+    for (other, state) in states
+        .iter()
+        .enumerate()
+        .filter(|(other, _)| *other != index)
+    {
+        if let Some(fit) = state
+            .finding(workload)
+            .and_then(|finding| finding.fit.as_ref())
+        {
+            let known = pooled.answers.len();
+            pooled.merge(&fit.background);
+            if known >= POOLED_ANSWERS
+                || !candidates[other].same_apart_from_limits(&candidates[index])
+            {
+                pooled.answers.truncate(known);
+            }
+        }
+    }
+    pooled
 }
 
 pub struct Planner<'a> {
@@ -91,11 +126,10 @@ impl<'a> Planner<'a> {
             .collect();
         let centrality = self.centrality(&open, taken);
         // If the scout wins, the present leader's neighbours need never be started.
-        let leader = ranking(self.candidates, states, 0)
-            .first()
-            .copied()
-            .filter(|_| self.strategy == Strategy::Guided);
-        let scout = leader.and_then(|leader| self.scout(states, 0, leader));
+        let scout = match ranking(self.candidates, states, 0).first() {
+            Some(leader) if self.strategy == Strategy::Guided => self.scout(states, 0, *leader),
+            _ => None,
+        };
         // Predictions within a percent or two of each other are equal, and the smaller limits would then win.
         let best = promise.values().copied().fold(1e-12, f64::max);
         let order = |index: &usize| {
@@ -241,7 +275,10 @@ impl<'a> Planner<'a> {
             let budget = |index: usize| candidates[index].number(flags::MAX_TOKENS);
             let tried =
                 kin().any(|other| states[other].starts > 0 && budget(other) == budget(lowest));
-            (vec![Some(lowest).filter(|_| !tried)?], DOUBTFUL)
+            if tried {
+                return None;
+            }
+            (vec![lowest], DOUBTFUL)
         } else {
             (graphed, DOUBTFUL * DOUBTFUL)
         };
@@ -264,10 +301,7 @@ impl<'a> Planner<'a> {
         index: usize,
         workload: usize,
     ) -> Option<f64> {
-        let estimate = states[index]
-            .finding(workload)
-            .filter(|_| states[index].failure.is_none())?
-            .ranked()?;
+        let estimate = states[index].ranked(workload)?;
         Some(estimate.rate / f64::from(self.candidates[index].gpus()))
     }
 
@@ -354,21 +388,12 @@ impl<'a> Planner<'a> {
                 .capacities
                 .entry((workload, source, limits.max_seqs, limits.max_tokens))
                 .or_insert_with(|| {
-                    let forecast = Forecast::new(
-                        &demand.slo,
-                        &demand.traffic,
-                        limits.block_size,
-                        Stalls::default(),
-                        &[],
-                        Precision::Rough,
-                    );
-                    forecast.capacity(
+                    Forecast::new(&demand.slo, &demand.traffic, fit, Precision::Rough).capacity(
                         &Fit {
                             limits,
                             ..fit.clone()
                         },
                         None,
-                        Precision::Rough,
                     )
                 })
         };
@@ -385,41 +410,22 @@ impl<'a> Planner<'a> {
         goal: Goal,
     ) -> Task {
         let candidate = &self.candidates[index];
-        let others = || (0..states.len()).filter(move |other| *other != index);
-        let best = others()
+        let best = (0..states.len())
+            .filter(|other| *other != index)
             .filter_map(|other| self.rate_per_gpu(states, other, workload))
             .reduce(f64::max);
-        let mut stalls = Stalls::default();
-        // Only a twin that held up can tell a stall from a step that it did not foresee.
-        let calibrated = |finding: &&Finding| {
-            finding
-                .ranked()
-                .is_some_and(|estimate| estimate.basis == Basis::Calibrated)
-        };
-        for fit in others().filter_map(|other| {
-            states[other]
-                .finding(workload)
-                .filter(calibrated)?
-                .fit
-                .as_ref()
-        }) {
-            stalls.merge(&fit.stalls);
-        }
+
         let similar = self
             .most_similar(states, index, workload, |finding| finding.fit.is_some())
             .and_then(|(_, finding)| finding.fit.clone());
-        let earlier = |only_own: bool| {
-            let hints = self.hints.iter().filter(|hint| {
-                hint.workload == workload
-                    && if only_own {
-                        hint.candidate == index
-                    } else {
-                        hint.won
-                    }
-            });
-            hints.filter_map(|hint| hint.fit.clone()).next()
-        };
-        let prior = earlier(true).or(similar).or_else(|| earlier(false));
+        let own = self.hint(index, workload).and_then(|hint| hint.fit.clone());
+        let mut winners = self
+            .hints
+            .iter()
+            .filter(|hint| hint.workload == workload && hint.won);
+        let prior = own
+            .or(similar)
+            .or_else(|| winners.find_map(|hint| hint.fit.clone()));
         let like_rate = self.most_similar(states, index, workload, |finding| {
             finding.estimate.is_some()
         });
@@ -434,15 +440,19 @@ impl<'a> Planner<'a> {
                 .predict(states, index, workload)
                 .filter(|rate| *rate > 0.0)
                 .or(like_rate),
-            rate_to_beat: best
-                .filter(|_| !exempt || goal == Goal::Confirm)
-                .map(|rate| rate * f64::from(candidate.gpus())),
+            rate_to_beat: match best {
+                Some(rate) if !exempt || goal == Goal::Confirm => {
+                    Some(rate * f64::from(candidate.gpus()))
+                }
+                _ => None,
+            },
             may_prune: self.strategy == Strategy::Guided
                 && self.demands.len() == 1
                 && goal == Goal::Search
                 && !exempt,
             prior,
-            stalls,
+            background: background(self.candidates, states, index, workload),
+            gate: self.hint(index, workload).and_then(|hint| hint.gate),
         }
     }
 }

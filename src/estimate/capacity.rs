@@ -1,0 +1,200 @@
+//! Carries what is known of the speed, and of all else that was sampled, through the twin to a rate.
+
+use super::calibration::{Calibration, pooled};
+use super::speed::{Sample, Standing};
+use crate::domain::{Basis, Bottleneck, Estimate, Fit, Limit};
+use crate::stats::Z90;
+use crate::stats::sample::standard_error;
+use crate::twin::{Forecast, Precision, resampled, slowed};
+
+/// The error in speed that no number of trials removes, because the long run has rarer batches than they do: a fixed
+/// part, and a share of the twin's misfit. Set on development seeds, so that intervals hold.
+const FORM_ERROR: (f64, f64) = (0.002, 0.15);
+/// The error in rate that is left with exact speeds. Set on development seeds of steady servers.
+const ENGINE_ERROR: f64 = 0.008;
+/// Enough to give a deviation to within a third.
+const RESAMPLES: usize = 5;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Binding {
+    Latency(Limit),
+    Errors,
+    Saturation,
+}
+
+/// Rates are 0 where the budget is missed even on an idle server.
+#[derive(Clone, Debug)]
+pub struct Capacity {
+    pub rate: f64,
+    /// The ends of the 90% interval.
+    pub low: f64,
+    pub high: f64,
+    pub binding: Binding,
+    /// Relative standard errors: from the speed's samples, from the twin's form, and from resampling.
+    errors: [f64; 3],
+}
+
+impl Capacity {
+    /// The part of the relative standard error that forecasts of one workload do not share.
+    pub fn own_error(&self) -> f64 {
+        self.errors.iter().fold(0.0, |sum, error| sum.hypot(*error))
+    }
+
+    pub fn half_width(&self) -> f64 {
+        (self.high - self.low) / (2.0 * self.rate)
+    }
+}
+
+impl Calibration<'_> {
+    fn forecast(&self, fit: &Fit, precision: Precision) -> Forecast<'_> {
+        Forecast::new(self.evidence.slo, self.evidence.traffic, fit, precision)
+    }
+
+    fn pooled_fit(&self) -> Fit {
+        pooled(&self.fit, self.evidence.elsewhere)
+    }
+
+    /// Only the central rate needs a long forecast: the interval is made of ratios between short ones.
+    pub fn capacity(&self, precision: Precision) -> Capacity {
+        let (fit, centre) = (self.pooled_fit(), self.speed.quantile(0.5));
+        let (short, usual) = (self.forecast(&fit, Precision::Coarse), slowed(&fit, centre));
+        let coarse = short.capacity(&usual, Some(self.rough_rate));
+        // Near a tight budget 1% of speed is several of rate, and more on the slow side.
+        let form = Z90 * FORM_ERROR.0.hypot(FORM_ERROR.1 * self.misfit);
+        let sampled = [0.95, 0.05].map(|share| self.speed.quantile(share) - centre);
+        let reach = sampled.map(|sampled| sampled.hypot(form).copysign(sampled));
+        let [slow, fast] = reach.map(|reach| {
+            short.capacity(&slowed(&fit, centre + reach), Some(coarse * (-reach).exp()))
+        });
+        let ceiling = short.ceiling(&usual);
+        let binding = match short.binding(&usual, coarse.max(ceiling / 1000.0)).0 {
+            _ if coarse >= ceiling => Binding::Saturation,
+            Some(limit) => Binding::Latency(limit),
+            None => Binding::Errors,
+        };
+        if coarse <= 0.0 {
+            return Capacity {
+                rate: 0.0,
+                low: 0.0,
+                high: fast,
+                binding,
+                errors: [1.0, 0.0, 0.0],
+            };
+        }
+        let apart = |rate: f64| (rate.max(coarse / 20.0) / coarse).ln();
+        let deviation = |rates: Vec<f64>| {
+            standard_error(&rates.into_iter().map(apart).collect::<Vec<_>>()).unwrap_or(0.0)
+                * (RESAMPLES as f64).sqrt()
+        };
+        let (mut rate, mut resampling, mut luck) = (coarse, 0.0, 0.0);
+        if precision == Precision::Fine {
+            let long = self.forecast(&fit, precision);
+            rate = long.capacity(&usual, Some(coarse));
+            let parts = long
+                .parts(Precision::Coarse)
+                .take(RESAMPLES)
+                .map(|part| part.capacity(&usual, Some(rate)));
+            luck = deviation(parts.collect())
+                * (Precision::Coarse as usize as f64 / precision as usize as f64).sqrt();
+            let draws = (0..RESAMPLES).map(|draw| {
+                let other = resampled(
+                    &fit,
+                    self.speed.wander((draw as f64 + 0.5) / RESAMPLES as f64),
+                    draw,
+                );
+                self.forecast(&other, Precision::Coarse)
+                    .capacity(&usual, Some(coarse))
+            });
+            resampling = deviation(draws.collect());
+        }
+        let margin = |end: f64| apart(end).hypot(Z90 * resampling.hypot(luck).hypot(ENGINE_ERROR));
+        let sensitivity = (apart(fast) - apart(slow)) / (reach[0] - reach[1]);
+        let errors = [
+            sensitivity * (sampled[0] - sampled[1]) / (2.0 * Z90),
+            sensitivity * form / Z90,
+            resampling,
+        ];
+        Capacity {
+            rate,
+            low: rate * (-margin(slow)).exp(),
+            high: rate.max(coarse / 20.0) * margin(fast).exp(),
+            binding,
+            errors,
+        }
+    }
+
+    pub fn estimate(&self, capacity: &Capacity) -> Estimate {
+        let limited_by = if self
+            .with_standing(Standing::Counts)
+            .any(|trial| trial.client_limited && !trial.judgement.within_budget())
+        {
+            Some(Bottleneck::Client)
+        } else if self.evidence.limits.is_some() && capacity.binding != Binding::Errors {
+            Some(
+                self.forecast(&self.pooled_fit(), Precision::Rough)
+                    .bottleneck(&self.fit(), capacity.rate),
+            )
+        } else {
+            None
+        };
+        Estimate {
+            rate: capacity.rate,
+            low: Some(capacity.low),
+            high: Some(capacity.high),
+            own_error: capacity.own_error(),
+            basis: Basis::Calibrated,
+            limited_by,
+            users: None,
+        }
+    }
+
+    /// The share of its error that would be left after one more trial of `requests` requests at the capacity.
+    pub fn error_left(&self, capacity: &Capacity, requests: usize) -> f64 {
+        let Some(last) = self.samples.last() else {
+            return 1.0;
+        };
+        let more = Sample {
+            trial: self.trials.len(),
+            span_s: last.span_s.end..last.span_s.end + requests as f64 / capacity.rate,
+            distance: 0.0,
+            noise: self.misfit * (100.0 / requests as f64).sqrt(),
+            ..last.clone()
+        };
+        let narrower = self
+            .speed
+            .width_with(&self.samples, &self.standings, &[more])
+            / self.speed.width();
+        let so_far = self
+            .trials
+            .iter()
+            .map(|trial| trial.completed)
+            .sum::<usize>() as f64;
+        let [sampled, form, resampling] = capacity.errors;
+        let errors = [
+            sampled * narrower,
+            form,
+            resampling * (so_far / (so_far + requests as f64)).sqrt(),
+        ];
+        Capacity {
+            errors,
+            ..capacity.clone()
+        }
+        .own_error()
+            / capacity.own_error()
+    }
+
+    /// The capacity before a lasting change of speed, if there was one.
+    pub fn rate_before_change(&self) -> Option<f64> {
+        let before = slowed(&self.fit, self.slowness_of(Standing::Outdated)?);
+        Some(
+            self.forecast(&self.pooled_fit(), Precision::Coarse)
+                .capacity(&before, None),
+        )
+    }
+
+    /// The highest rate up to `at_most` at which the share `odds` of trials of `requests` requests should pass.
+    pub fn dependable_rate(&self, at_most: f64, requests: usize, odds: f64) -> f64 {
+        self.forecast(&self.pooled_fit(), Precision::Fine)
+            .dependable_rate(&self.fit(), at_most, requests, odds)
+    }
+}

@@ -1,0 +1,14 @@
+//! From a candidate's trials to a distribution of its capacity. Pure.
+//!
+//! The twin replays each trial at the speed that reproduces it (`calibration`). Those speeds give a distribution of the
+//! machine's speed in the long run (`speed`), which the twin carries through to a rate (`capacity`).
+
+mod calibration;
+mod capacity;
+mod change;
+mod speed;
+
+pub use calibration::{Calibration, Evidence};
+pub use capacity::{Binding, Capacity};
+pub use change::{Change, Outcome};
+pub use speed::{DRIFT_S, Standing};

@@ -1,0 +1,19 @@
+//! Which trial next for one candidate, and its confirmation. Pure.
+
+mod alone;
+mod candidate;
+mod confirm;
+mod context;
+mod gauges;
+mod hindsight;
+mod listed;
+mod open_loop;
+mod saturation;
+mod stopper;
+mod users;
+
+pub use candidate::{CandidateSearch, Step};
+pub use confirm::CONFIRM_REQUESTS;
+pub use context::{Context, Demand, Settings, Strategy, TIE};
+pub use hindsight::reconsider;
+pub use stopper::Stopper;

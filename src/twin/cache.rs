@@ -1,0 +1,67 @@
+//! Which requests find their prefix in the cache.
+
+use std::collections::VecDeque;
+
+use crate::domain::{EngineLimits, Shape, Traffic};
+
+/// vLLM hands out the blocks that were freed longest ago, so a prefix lasts until a cache's worth of other tokens has
+/// been written since its last use. That hardly depends on the load.
+#[derive(Clone)]
+pub struct PrefixCache {
+    limits: EngineLimits,
+    /// Oldest first: a prefix's group, and tokens. Tokens that no later request can use have no group.
+    written: VecDeque<(Option<usize>, u64)>,
+    dropped: usize,
+    held: u64,
+    /// Where each group's prefix stands among all that was ever written.
+    places: Vec<Option<usize>>,
+}
+
+impl PrefixCache {
+    /// As a trial finds it, with each of the traffic's groups primed in turn.
+    pub fn primed(traffic: &Traffic, limits: EngineLimits) -> PrefixCache {
+        let most = |of: fn(&Shape) -> u32| traffic.shapes.iter().map(of).max().unwrap_or(0);
+        let primer = Shape {
+            input: most(|shape| shape.input),
+            shared: most(|shape| shape.shared),
+            ..Shape::default()
+        };
+        let mut cache = PrefixCache {
+            limits,
+            written: VecDeque::new(),
+            dropped: 0,
+            held: 0,
+            places: Vec::new(),
+        };
+        for group in 0..=most(|shape| shape.group) {
+            cache.serve(Shape { group, ..primer });
+        }
+        cache
+    }
+
+    /// The prompt tokens that the request need not compute.
+    pub fn serve(&mut self, shape: Shape) -> u32 {
+        let block = self.limits.block_size.max(1);
+        let shared = shape.shared.min(shape.input.saturating_sub(1)) / block * block;
+        let group = shape.group as usize;
+        self.places.resize(self.places.len().max(group + 1), None);
+        let place = self.places[group].replace(self.dropped + self.written.len());
+        if let Some(place) = place {
+            self.held -= std::mem::take(&mut self.written[place - self.dropped]).1;
+        }
+        let own = (shape.input - shared)
+            .saturating_add(shape.output)
+            .next_multiple_of(block);
+        self.written
+            .extend([(Some(group), shared.into()), (None, own.into())]);
+        self.held += u64::from(shared) + u64::from(own);
+        while self.written.len() > 2 && self.limits.kv_tokens.is_some_and(|room| self.held > room) {
+            let (group, tokens) = self.written.pop_front().unwrap_or_default();
+            (self.held, self.dropped) = (self.held - tokens, self.dropped + 1);
+            if let Some(group) = group {
+                self.places[group] = None;
+            }
+        }
+        if place.is_some() { shared } else { 0 }
+    }
+}

@@ -1,0 +1,85 @@
+//! The time of a step, and how it follows each coefficient.
+
+use nalgebra::SVector;
+
+use crate::domain::StepCost;
+
+pub const COEFFICIENTS: usize = 12;
+/// The first coefficients are times, and the rest are shares.
+pub const TIMES: usize = 9;
+pub const FRONT_END: usize = 8;
+/// Tokens in a step. Chosen: on current GPUs compute overtakes reading the weights at a few hundred.
+const BENDS: [f64; 2] = [128.0, 384.0];
+
+/// Seconds gained for each unit of a coefficient's logarithm. Those of the `TIMES` add up to the whole.
+pub type Work = SVector<f64, COEFFICIENTS>;
+
+/// In the order of `Work`.
+pub fn coefficients(cost: &mut StepCost) -> [&mut f64; COEFFICIENTS] {
+    let [first, second] = &mut cost.early_shares;
+    [
+        &mut cost.decode_step,
+        &mut cost.per_decode_root,
+        &mut cost.per_decode,
+        &mut cost.per_context_token,
+        &mut cost.prefill_step,
+        &mut cost.per_prefill_token,
+        &mut cost.per_attention_pair,
+        &mut cost.ungraphed,
+        &mut cost.front_end,
+        &mut cost.decode_tokens,
+        first,
+        second,
+    ]
+}
+
+/// What one step has to do.
+#[derive(Clone, Copy)]
+pub struct Step {
+    pub prefill_tokens: f64,
+    pub attention_pairs: f64,
+    pub decodes: f64,
+    pub context_tokens: f64,
+    pub largest_graph: f64,
+}
+
+impl Step {
+    #[inline]
+    pub fn work(&self, cost: &StepCost) -> Work {
+        let mut work = Work::zeros();
+        (work[2], work[3]) = (
+            cost.per_decode * self.decodes,
+            cost.per_context_token * self.context_tokens,
+        );
+        if self.prefill_tokens == 0.0 {
+            (work[0], work[1]) = (cost.decode_step, cost.per_decode_root * self.decodes.sqrt());
+            return work;
+        }
+        let tokens = self.prefill_tokens + cost.decode_tokens * self.decodes;
+        let [first, second] = BENDS.map(|bend| tokens.min(bend));
+        let early = [
+            cost.early_shares[0] * first,
+            cost.early_shares[1] * (second - first),
+        ]
+        .map(|tokens| cost.per_prefill_token * tokens);
+        work[4] = cost.prefill_step;
+        work[5] = early[0] + early[1] + cost.per_prefill_token * (tokens - second);
+        work[6] = cost.per_attention_pair * self.attention_pairs;
+        // No step is quicker than one that only decodes.
+        work[0] = (cost.decode_step - work[4] - work[5] - work[6]).max(0.0);
+        if self.prefill_tokens + self.decodes > self.largest_graph {
+            work[7] = cost.ungraphed;
+        }
+        (work[9], work[10], work[11]) = (
+            work[5] * (1.0 - self.prefill_tokens / tokens),
+            early[0],
+            early[1],
+        );
+        work
+    }
+
+    #[inline]
+    pub fn seconds(&self, cost: &StepCost) -> f64 {
+        self.work(cost).iter().take(TIMES).sum()
+    }
+}
