@@ -4,11 +4,12 @@ mod support;
 
 use std::sync::OnceLock;
 
+use servetune::estimate::Outcome;
 use servetune::report::{Summary, compare, what_if};
 use servetune::store::{Folder, Run};
 use support::cases::{CASES, Case, chosen_cases, winner};
 use support::gpu::Model;
-use support::{in_parallel, median, percent, setting};
+use support::{expect, in_parallel, median, percent, setting};
 
 /// The same machine, slowed until its true capacity is 15% lower.
 fn degraded(case: Case) -> Case {
@@ -48,28 +49,45 @@ fn gate() {
     let worse = in_parallel(cases.len(), |index| degraded(cases[index]));
     let alarms = in_parallel(setting("PAIRS", 200), |pair| {
         let (index, seed) = (pair % cases.len(), 3 * pair as u64);
-        let (old, _dir) = cases[index].run(seed, &[]);
+        let (old, dir) = cases[index].run(seed, &[]);
         let alarm = |case: &Case, seed| {
             compare(
                 &Summary::of(&old),
-                &Summary::of(&case.run(seed, &[]).0),
+                &Summary::of(&case.run_against(seed, dir.path()).0),
                 0.05,
             )
             .unwrap()
-            .regression
+            .outcome
         };
         (
             alarm(&cases[index], seed + 1),
             alarm(&worse[index], seed + 2),
         )
     });
-    let (false_alarms, caught) = (
-        percent(alarms.iter().map(|pair| pair.0)),
-        percent(alarms.iter().map(|pair| pair.1)),
-    );
     println!(
-        "{} pairs: {false_alarms:.1}% false alarms, {caught:.1}% of 15% drops caught",
+        "| {} pairs | Regression | Inconclusive | No regression |\n|---|---|---|---|",
         alarms.len()
+    );
+    let row = |name: &str, side: fn(&(Outcome, Outcome)) -> Outcome| {
+        let shares = [
+            Outcome::Regression,
+            Outcome::Inconclusive,
+            Outcome::NoRegression,
+        ]
+        .map(|outcome| percent(alarms.iter().map(|pair| side(pair) == outcome)));
+        println!(
+            "| {name} | {:.1}% | {:.1}% | {:.1}% |",
+            shares[0], shares[1], shares[2]
+        );
+        shares
+    };
+    expect(
+        row("The same machine", |pair| pair.0)[0] <= 5.0,
+        "gate: false alarms",
+    );
+    expect(
+        row("15% less capacity", |pair| pair.1)[0] >= 95.0,
+        "gate: drops caught",
     );
 }
 

@@ -1,14 +1,22 @@
-//! servetune against `vllm bench serve`, on real vLLM on the CPU. `SERVETUNE_TEST_VLLM` names the installation.
+//! servetune against `vllm bench serve`, on real vLLM on the CPU and on paced vLLM. `SERVETUNE_TEST_VLLM` and
+//! `SERVETUNE_TEST_PACED` name the installations.
 
 #[path = "../tests/suite/support/mod.rs"]
 mod harness;
 mod support;
 
-use harness::{BINARY, Scratch, number, vllm};
+use harness::{BINARY, Scratch, number, paced, vllm};
 use serde_json::Value;
 use servetune::domain::mix;
 use servetune::workload::COMMON_WORDS;
+use support::{expect, is_chosen, median};
 
+const RATES: [&str; 4] = [
+    "max_rate",
+    "max_rate_low",
+    "max_rate_high",
+    "recommended_rate",
+];
 const BUDGET_MS: f64 = 600.0;
 
 const RANDOM: &str = "--dataset-name random --random-input-len 128 --random-output-len 16";
@@ -122,10 +130,8 @@ fn validation() {
             vllm::model()
         ),
     );
-    println!(
-        "| Sweep | Basis | `max_rate` | `recommended_rate` | p90 there, ms | p90 at \
-         1.25 × `max_rate`, ms |\n|---|---|---|---|---|---|"
-    );
+    println!("| `max_rate` | Interval | `recommended_rate` | p90 there, ms |\n|---|---|---|---|");
+    let mut estimates = Vec::new();
     for seed in 1..=support::setting("SWEEPS", 5) {
         eprint!(
             "{}",
@@ -137,25 +143,101 @@ fn validation() {
                 .stderr
         );
         let row = &scratch.table(&format!("{seed}/results.csv"))[0];
-        let (recommended, capacity) = (number(row, "recommended_rate"), number(row, "max_rate"));
-        let p90 = |rate: f64, seed| {
-            load(
-                &scratch,
-                &url,
-                (&program, &format!("bench serve {RANDOM}")),
-                rate,
-                2000,
-                seed,
-            )["p90_e2el_ms"]
-                .as_f64()
-                .unwrap()
-        };
-        println!(
-            "| {seed} | {} | {capacity:.1} | {recommended} | {:.0} | {:.0} |",
-            row["basis"],
-            p90(recommended, 10 + seed),
-            p90(1.25 * capacity, 20 + seed)
+        let [rate, low, high, recommended] = RATES.map(|column| number(row, column));
+        let command = format!("bench serve {RANDOM}");
+        let p90 = load(
+            &scratch,
+            &url,
+            (&program, &command),
+            recommended,
+            2000,
+            10 + seed,
+        )["p90_e2el_ms"]
+            .as_f64()
+            .unwrap();
+        println!("| {rate:.1} | {low:.1} to {high:.1} | {recommended} | {p90:.0} |");
+        expect(
+            p90 <= BUDGET_MS,
+            format!("sweep {seed}: the recommended rate holds"),
         );
+        estimates.push((rate, low..=high));
+    }
+    let middle = median(estimates.iter().map(|(rate, _)| *rate));
+    let apart = estimates
+        .iter()
+        .filter(|(_, interval)| !interval.contains(&middle));
+    expect(
+        apart.count() <= 1,
+        "all intervals but one contain the median",
+    );
+}
+
+/// Our keys, the same traffic in vLLM's flags, and the limits in milliseconds under vLLM's names.
+type PacedCase = (&'static str, &'static str, &'static [(&'static str, f64)]);
+const PACED: [PacedCase; 3] = [
+    (
+        "input-len: 700, output-len: 16",
+        "--random-input-len 700 --random-output-len 16",
+        &[("p99_e2el", 600.0)],
+    ),
+    (
+        "input-len: 300-900, output-len: 12-36",
+        "--random-input-len 600 --random-output-len 24 --random-range-ratio 0.5",
+        &[("p95_ttft", 200.0), ("p95_tpot", 30.0)],
+    ),
+    (
+        "input-len: 1600, output-len: 10, cache-hit-pct: 60",
+        "--random-prefix-len 960 --random-input-len 640 --random-output-len 10",
+        &[("p90_e2el", 300.0)],
+    ),
+];
+
+fn paced() {
+    let (scratch, model) = (
+        paced::scratch().set("VLLM_SERVER_DEV_MODE", 1),
+        paced::model(),
+    );
+    let flags = "--max-model-len 2048 --max-num-seqs 128 --max-num-batched-tokens 2048";
+    let (_server, url) = vllm::serve_with(paced::PROGRAM, &scratch, &format!("{model} {flags}"));
+    println!(
+        "| Workload | Budget | `max_rate` | Interval | `recommended_rate` | Budget used there | At 1.1 × the high end |\n|---|---|---|---|---|---|---|"
+    );
+    for (index, (workload, flags, limits)) in PACED
+        .into_iter()
+        .enumerate()
+        .filter(|(index, _)| is_chosen(*index))
+    {
+        let slo: Vec<String> = limits
+            .iter()
+            .map(|(name, ms)| format!("{}: {ms}ms", name.replace('_', "-")))
+            .collect();
+        let slo = slo.join(", ");
+        scratch.write("sweep.yaml", format!("model: {model}\nserver: {{url: '{url}', reset-cache: true}}\nworkload: {{{workload}}}\nslo: {{{slo}}}"));
+        eprint!(
+            "{}",
+            scratch
+                .run(&format!("run sweep.yaml --out {index}"))
+                .exits(0)
+                .stderr
+        );
+        let row = &scratch.table(&format!("{index}/results.csv"))[0];
+        let [rate, low, high, recommended] = RATES.map(|column| number(row, column));
+        let [safe, beyond] = [(recommended, 1), (1.1 * high, 2)].map(|(rate, seed)| {
+            let line = format!(
+                "bench serve --base-url {url} --model {model} --dataset-name random {flags} --ignore-eos --num-prompts 4000 \
+                 --request-rate {rate} --seed {} --percentile-metrics ttft,tpot,e2el --metric-percentiles 90,95,99 \
+                 --disable-tqdm --save-result --result-filename load.json", 10 * index + seed);
+            scratch.launch(paced::PROGRAM, &shlex::split(&line).unwrap()).wait().exits(0);
+            let result = scratch.json("load.json");
+            assert_eq!(result["completed"], 4000);
+            limits.iter().map(|(name, ms)| result[format!("{name}_ms")].as_f64().unwrap() / ms).fold(0.0, f64::max)
+        });
+        println!(
+            "| {workload} | {slo} | {rate:.1} | {low:.1} to {high:.1} | {recommended} | {:.0}% | {:.0}% |",
+            100.0 * safe,
+            100.0 * beyond
+        );
+        expect(safe <= 1.0 && beyond > 1.0, format!("paced: {workload}"));
     }
 }
 
@@ -164,5 +246,6 @@ fn main() {
         ("random", || agreement(RANDOM)),
         ("text", || agreement(TEXT)),
         ("validation", validation),
+        ("paced", paced),
     ]);
 }

@@ -7,16 +7,17 @@ use servetune::domain::{
     Candidate, Load, Measurement, Metric, Purpose, Slo, Statistic, TrialPlan, mix,
 };
 use servetune::sim::{Hardware, VirtualEngine};
-use servetune::stats::sample::{mean, quantile};
+use servetune::stats::sample::{batches, mean, quantile};
 use servetune::store::Run;
 use servetune::tune::rehearsal::rehearse;
 use servetune::workload::Workload;
 use tempfile::TempDir;
 
 use super::gpu::{Gpu, LLAMA_8B, LLAMA_70B, Model, SLOW};
-use super::setting;
+use super::is_chosen;
+use servetune::tune::prepare;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Case {
     pub name: &'static str,
     pub model: Model,
@@ -159,11 +160,31 @@ impl Case {
 
     /// The folder is deleted when the second value is dropped.
     pub fn run(&self, seed: u64, sets: &[&str]) -> (Run, TempDir) {
+        self.rehearse(seed, sets, None)
+    }
+
+    /// As `run --compare-to` with the default threshold.
+    pub fn run_against(&self, seed: u64, reference: &Path) -> (Run, TempDir) {
+        self.rehearse(
+            seed,
+            &[&format!("search.warm-start={}", reference.display())],
+            Some(0.05),
+        )
+    }
+
+    fn rehearse(&self, seed: u64, sets: &[&str], threshold: Option<f64>) -> (Run, TempDir) {
         let (dir, seeded) = (TempDir::new().unwrap(), format!("search.seed={seed}"));
         let sweep = self.sweep(&[&[seeded.as_str()], sets].concat());
         (
-            rehearse(sweep, dir.path(), |server| {
-                Gpu::new(self.model, mix(seed, server))
+            rehearse(sweep, dir.path(), threshold, |server| {
+                let spell = self.model.spell.filter(|spell| spell.server == server);
+                Gpu::new(
+                    Model {
+                        spell,
+                        ..self.model
+                    },
+                    mix(seed, server),
+                )
             })
             .unwrap(),
             dir,
@@ -171,12 +192,27 @@ impl Case {
     }
 
     pub fn workload(&self) -> Workload {
-        Workload::synthetic(self.sweep(&[]).workloads.remove(0).spec, None).unwrap()
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .build()
+            .unwrap();
+        let prepared = runtime.block_on(prepare(self.sweep(&[]), false));
+        prepared.unwrap().workloads.remove(0).unwrap()
     }
 
-    /// Sends exactly `requests` requests to a fresh server.
+    /// Sends exactly `requests` requests to a fresh server of the usual speed.
     pub fn load(
         &self,
+        candidate: &Candidate,
+        load: Load,
+        requests: usize,
+        seed: u64,
+    ) -> Measurement {
+        self.send(&self.workload(), candidate, load, requests, seed)
+    }
+
+    fn send(
+        &self,
+        workload: &Workload,
         candidate: &Candidate,
         load: Load,
         requests: usize,
@@ -185,6 +221,7 @@ impl Case {
         let mut gpu = Gpu::new(
             Model {
                 start_noise: 0.0,
+                spell: None,
                 ..self.model
             },
             seed,
@@ -192,30 +229,40 @@ impl Case {
         let limits = gpu.start(candidate).unwrap().1;
         let plan = TrialPlan::counted(0, Purpose::Decide, load, seed, requests);
         // A queue this long will never clear, and running on would only take time.
-        let hopeless = |so_far: &Measurement| {
-            requests > 5000 && so_far.records.len() - so_far.completed > 3000
-        };
-        VirtualEngine::run(&mut gpu, limits, &self.workload(), &plan, &mut |so_far| {
+        let hopeless =
+            |so_far: &Measurement| load.rate() < Some(f64::INFINITY) && so_far.in_flight() > 3000;
+        VirtualEngine::run(&mut gpu, limits, workload, &plan, &mut |so_far| {
             hopeless(so_far)
         })
+        .0
     }
 
-    /// The highest rate at which `requests` requests meet the budget and leave no backlog. It uses none of the
-    /// product's statistics.
-    pub fn true_capacity(&self, candidate: &Candidate, slo: &Slo, requests: usize) -> f64 {
-        let meets = |rate: f64, requests: usize| {
-            let measurement = self.load(candidate, Load::Rate(rate), requests, 99);
-            let keeps_up = measurement.completed == requests
-                && measurement.elapsed_s < requests as f64 / rate * 1.01 + 60.0;
+    /// Whether `requests` requests at a rate meet the budget and leave no backlog. It uses none of the product's
+    /// statistics.
+    pub fn carries<'a>(
+        &'a self,
+        candidate: &'a Candidate,
+        slo: &'a Slo,
+    ) -> impl Fn(f64, usize) -> bool + 'a {
+        let workload = self.workload();
+        move |rate, requests| {
+            let measurement = self.send(&workload, candidate, Load::Rate(rate), requests, 99);
+            let keeps_up = measurement.completed as f64 >= (1.0 - slo.error_rate) * requests as f64
+                && growth_s(&measurement) < 0.01 * 0.8 * requests as f64 / rate;
             keeps_up
                 && slo.limits.iter().all(|limit| {
                     statistic(&measurement, limit.metric, limit.statistic) <= limit.max_s()
                 })
-        };
+        }
+    }
+
+    /// The highest rate that it `carries`, to 0.3%.
+    pub fn true_capacity(&self, candidate: &Candidate, slo: &Slo, requests: usize) -> f64 {
+        let carries = self.carries(candidate, slo);
         let bisect = |(mut low, mut high): (f64, f64), requests: usize, steps: usize| {
             for _ in 0..steps {
                 let middle = (low * high).sqrt();
-                *(if meets(middle, requests) {
+                *(if carries(middle, requests) {
                     &mut low
                 } else {
                     &mut high
@@ -223,13 +270,25 @@ impl Case {
             }
             (low * high).sqrt()
         };
-        let rough = bisect((0.01, 10_000.0), 10_000, 9);
-        if rough < 0.02 {
-            0.0
-        } else {
-            bisect((rough / 1.2, rough * 1.2), requests, 7)
+        let mut rate = bisect((0.01, 10_000.0), 5_000, 8);
+        // A short run only says where to look, so an answer at the edge of the range is looked for again.
+        while rate > 0.02 {
+            let centre = rate;
+            rate = bisect((centre / 1.1, centre * 1.1), requests, 5);
+            if (rate / centre).ln().abs() < 0.09 {
+                return rate;
+            }
         }
+        0.0
     }
+}
+
+/// How much longer requests take in the last tenth of a run than in the second.
+fn growth_s(measurement: &Measurement) -> f64 {
+    let tenths: Vec<f64> = batches(&measurement.records, 10)
+        .filter_map(|tenth| mean(tenth.iter().map(|record| f64::from(record.e2el_s))))
+        .collect();
+    tenths[9] - tenths[1]
 }
 
 pub fn statistic(measurement: &Measurement, metric: Metric, statistic: Statistic) -> f64 {
@@ -252,16 +311,15 @@ pub fn server_s(run: &Run) -> f64 {
 
 /// The index of rank 1 and its estimate.
 pub fn winner(run: &Run) -> Option<(usize, &servetune::domain::Estimate)> {
-    let index = *servetune::search::ranking(&run.sweep().candidates, &run.states, 0).first()?;
+    let index = *servetune::space::ranking(&run.sweep().candidates, &run.states, 0).first()?;
     Some((index, run.states[index].finding(0)?.ranked()?))
 }
 
 /// Every case with its index, or only the one whose index is in `CASE`.
 pub fn chosen_cases() -> Vec<(usize, &'static Case)> {
-    let only = setting("CASE", usize::MAX);
     CASES
         .iter()
         .enumerate()
-        .filter(|(index, _)| only == usize::MAX || only == *index)
+        .filter(|(index, _)| is_chosen(*index))
         .collect()
 }

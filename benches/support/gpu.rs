@@ -9,6 +9,17 @@ use servetune::sim::Hardware;
 use servetune::twin::scheduler::Batch;
 use servetune::vllm::flags;
 
+use super::steps::StepTable;
+
+/// A stretch in which one of a run's servers is slow. Times count the seconds for which it has been busy.
+#[derive(Clone, Copy, Debug)]
+pub struct Spell {
+    pub server: u64,
+    pub from_s: f64,
+    pub length_s: f64,
+    pub slowdown: f64,
+}
+
 /// Times are milliseconds.
 #[derive(Clone, Copy, Debug)]
 pub struct Model {
@@ -33,6 +44,17 @@ pub struct Model {
     pub start_noise: f64,
     pub stall_every_s: f64,
     pub transparent: bool,
+    /// The deviation of its speed, which wanders with a memory of `DRIFT_S`.
+    pub drift: f64,
+    pub spell: Option<Spell>,
+    /// The median and the log-deviation of the length at which the model stops by itself.
+    pub stops_at: Option<(f64, f64)>,
+    /// With this many requests open, it answers 429.
+    pub most_open: usize,
+    /// With this many requests open, it cuts new answers to a quarter.
+    pub hurries_at: usize,
+    /// Measured step times, in place of the formula.
+    pub table: Option<&'static StepTable>,
 }
 
 pub const LLAMA_8B: Model = Model {
@@ -51,6 +73,12 @@ pub const LLAMA_8B: Model = Model {
     start_noise: 0.003,
     stall_every_s: 120.0,
     transparent: true,
+    drift: 0.0,
+    spell: None,
+    stops_at: None,
+    most_open: usize::MAX,
+    hurries_at: usize::MAX,
+    table: None,
 };
 
 pub const LLAMA_70B: Model = Model {
@@ -78,12 +106,16 @@ pub const SLOW: Model = Model {
 };
 
 const DRAFTS: u32 = 3;
+const DRIFT_S: f64 = 60.0;
 
 pub struct Gpu {
     model: Model,
     largest_graph: u32,
     speed: f64,
     rng: ChaCha8Rng,
+    busy_s: f64,
+    /// The drift's present factor, and when it was last moved.
+    wander: (f64, f64),
 }
 
 impl Gpu {
@@ -92,8 +124,53 @@ impl Gpu {
             model,
             largest_graph: 0,
             speed: 1.0,
+            busy_s: 0.0,
+            wander: (1.0, f64::NEG_INFINITY),
             rng: ChaCha8Rng::seed_from_u64(seed),
         }
+    }
+
+    /// The factor by which drift and the spell stretch a step that begins now.
+    fn stretch(&mut self) -> f64 {
+        let since_s = self.busy_s - self.wander.1;
+        if self.model.drift > 0.0 && since_s > 0.25 {
+            let kept = (-since_s / DRIFT_S).exp();
+            let fresh = self.noise(self.model.drift * (1.0 - kept * kept).sqrt());
+            self.wander = (self.wander.0.powf(kept) * fresh, self.busy_s);
+        }
+        match self.model.spell {
+            Some(spell) if (0.0..spell.length_s).contains(&(self.busy_s - spell.from_s)) => {
+                spell.slowdown * self.wander.0
+            }
+            _ => self.wander.0,
+        }
+    }
+
+    fn formula_ms(&self, batch: &Batch) -> f64 {
+        let model = &self.model;
+        let tokens = batch.prefill_tokens
+            + batch.decodes
+                * if model.acceptance > 0.0 {
+                    1 + DRAFTS
+                } else {
+                    1
+                };
+        let graphed = tokens <= self.largest_graph;
+        let padded = match tokens {
+            _ if !graphed => tokens.next_multiple_of(128),
+            0..=4 => tokens.next_power_of_two(),
+            5..=256 => tokens.next_multiple_of(8),
+            _ => tokens.next_multiple_of(16),
+        };
+        let roofline = (model.weights_ms.powf(model.knee)
+            + (model.per_token_ms * f64::from(padded)).powf(model.knee))
+        .powf(1.0 / model.knee);
+        let attention = model.per_context_token_ms * batch.context_tokens as f64
+            + model.per_attention_pair_ms * batch.attention_pairs as f64;
+        roofline
+            + attention
+            + model.per_sampled_ms * f64::from(batch.decodes)
+            + if graphed { 0.0 } else { model.eager_ms }
     }
 
     fn noise(&mut self, deviation: f64) -> f64 {
@@ -139,30 +216,11 @@ impl Hardware for Gpu {
 
     fn step_s(&mut self, batch: &Batch) -> f64 {
         let model = self.model;
-        let tokens = batch.prefill_tokens
-            + batch.decodes
-                * if model.acceptance > 0.0 {
-                    1 + DRAFTS
-                } else {
-                    1
-                };
-        let graphed = tokens <= self.largest_graph;
-        let padded = match tokens {
-            _ if !graphed => tokens.next_multiple_of(128),
-            0..=4 => tokens.next_power_of_two(),
-            5..=256 => tokens.next_multiple_of(8),
-            _ => tokens.next_multiple_of(16),
-        };
-        let roofline = (model.weights_ms.powf(model.knee)
-            + (model.per_token_ms * f64::from(padded)).powf(model.knee))
-        .powf(1.0 / model.knee);
-        let attention = model.per_context_token_ms * batch.context_tokens as f64
-            + model.per_attention_pair_ms * batch.attention_pairs as f64;
-        let ms = roofline
-            + attention
-            + model.per_sampled_ms * f64::from(batch.decodes)
-            + if graphed { 0.0 } else { model.eager_ms };
-        let seconds = ms / 1e3 * self.speed * self.noise(model.step_noise);
+        let ms = model
+            .table
+            .map_or_else(|| self.formula_ms(batch), |table| table.step_ms(batch));
+        let seconds = ms / 1e3 * self.speed * self.noise(model.step_noise) * self.stretch();
+        self.busy_s += seconds;
         seconds
             + if self.rng.random::<f64>() < seconds / model.stall_every_s {
                 self.rng.random_range(0.05..0.15)
@@ -180,6 +238,15 @@ impl Hardware for Gpu {
         } else {
             0
         }
+    }
+
+    fn answer(&mut self, asked: u32, open: usize) -> Option<u32> {
+        let tokens = match self.model.stops_at {
+            Some((median, deviation)) => asked.min((median * self.noise(deviation)) as u32),
+            None if open >= self.model.hurries_at => asked / 4,
+            None => asked,
+        };
+        (open < self.model.most_open).then_some(tokens.max(1))
     }
 
     fn is_transparent(&self) -> bool {

@@ -3,6 +3,7 @@
 
 pub mod cases;
 pub mod gpu;
+pub mod steps;
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -53,6 +54,20 @@ pub fn is_benchmarking() -> bool {
     std::env::args().any(|argument| argument == "--bench")
 }
 
+/// Whether `CASE` is unset or names this index.
+pub fn is_chosen(index: usize) -> bool {
+    setting("CASE", index) == index
+}
+
+static MISSED: Mutex<Vec<String>> = Mutex::new(Vec::new());
+
+/// Notes a target that was not `met`, so that the benchmark fails once it has printed all its figures.
+pub fn expect(met: bool, target: impl ToString) {
+    if !met {
+        MISSED.lock().unwrap().push(target.to_string());
+    }
+}
+
 /// Runs the parts that the command line names, or all of them.
 pub fn run_parts(parts: &[(&str, fn())]) {
     let named: Vec<String> = std::env::args()
@@ -64,5 +79,10 @@ pub fn run_parts(parts: &[(&str, fn())]) {
     }) {
         println!("\n{name}\n");
         part();
+    }
+    let missed = MISSED.lock().unwrap();
+    if !missed.is_empty() {
+        println!("\nMissed:\n  {}", missed.join("\n  "));
+        std::process::exit(1);
     }
 }

@@ -1,0 +1,63 @@
+//! What a case's servers really carry. Kept in the build folder, because the truth takes longer than the search.
+
+use servetune::domain::mix;
+
+use crate::support::cases::Case;
+
+/// Enough for a p99 to within about 1% of the rate. A wandering speed takes longer to average out.
+fn requests(case: &Case) -> usize {
+    if case.model.drift > 0.0 {
+        300_000
+    } else {
+        100_000
+    }
+}
+
+fn kept(question: String, work: impl FnOnce() -> f64) -> f64 {
+    let sources = [
+        include_str!("../support/gpu.rs"),
+        include_str!("../../src/twin/scheduler.rs"),
+        &question,
+    ];
+    let key = sources
+        .iter()
+        .flat_map(|text| text.bytes())
+        .filter(u8::is_ascii_alphanumeric)
+        .fold(0, |hash, byte| mix(hash, byte.into()));
+    let path = format!("{}/truth-{key:016x}", env!("CARGO_TARGET_TMPDIR"));
+    std::fs::read_to_string(&path)
+        .ok()
+        .and_then(|text| text.parse().ok())
+        .unwrap_or_else(|| {
+            let answer = work();
+            std::fs::write(&path, answer.to_string()).unwrap();
+            answer
+        })
+}
+
+pub fn capacity(case: &Case, candidate: usize) -> f64 {
+    kept(format!("capacity {case:?} {candidate}"), || {
+        let sweep = case.sweep(&[]);
+        case.true_capacity(
+            &sweep.candidates[candidate],
+            &sweep.workloads[0].slo,
+            requests(case),
+        )
+    })
+}
+
+/// Whether a candidate carries at least 97% of what any other does.
+pub fn is_near_best(case: &Case, candidate: usize) -> bool {
+    let better = kept(format!("better {case:?} {candidate}"), || {
+        let (sweep, rate) = (case.sweep(&[]), capacity(case, candidate).max(0.01) / 0.97);
+        let others = sweep
+            .candidates
+            .iter()
+            .enumerate()
+            .filter(|(other, _)| *other != candidate);
+        others
+            .filter(|(_, other)| case.carries(other, &sweep.workloads[0].slo)(rate, requests(case)))
+            .count() as f64
+    });
+    better == 0.0
+}
