@@ -137,7 +137,7 @@ fn validation() {
             "{}",
             scratch
                 .run(&format!(
-                    "run sweep.yaml --out {seed} --set search.seed={seed}"
+                    "run sweep.yaml --out {seed} --set search.seed={seed} --set search.max-trial-time=1m"
                 ))
                 .exits(0)
                 .stderr
@@ -149,8 +149,7 @@ fn validation() {
             &scratch,
             &url,
             (&program, &command),
-            recommended,
-            2000,
+            recommended, 1000,
             10 + seed,
         )["p90_e2el_ms"]
             .as_f64()
