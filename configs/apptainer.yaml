@@ -1,11 +1,11 @@
-# Each candidate in an Apptainer container. Not checked with Apptainer itself.
+# Each candidate in an Apptainer container. Such a command has run with the simulator, not with GPUs.
 # Make the image with `apptainer pull vllm.sif docker://vllm/vllm-openai:latest`. The server stays in servetune's
 # process tree and inherits its environment, so no stop-command is needed.
 model: meta-llama/Llama-3.1-8B-Instruct
 
 server:
   command: >-
-    apptainer exec --nv --env VLLM_SERVER_DEV_MODE=1
+    apptainer exec --nv
     --bind ${HOME}/.cache/huggingface --bind ${HOME}/.cache/vllm
     vllm.sif vllm serve
   args:

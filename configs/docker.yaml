@@ -1,11 +1,11 @@
-# Each candidate in a Docker container. Checked with a stand-in for the engine, not with Docker itself.
+# Each candidate in a Docker container. Such a command has run with Podman, not with Docker itself.
 # The host's network keeps the server on loopback. The image's entry point is `vllm serve`; pin its tag.
 model: meta-llama/Llama-3.1-8B-Instruct
 
 server:
   command: >-
     docker run --rm --name servetune-{id} --gpus '"device={gpus}"' --network host --ipc host
-    -e VLLM_SERVER_DEV_MODE -e HF_TOKEN
+    {env} -e HF_TOKEN
     -v ${HOME}/.cache/huggingface:/root/.cache/huggingface
     -v ${HOME}/.cache/vllm:/root/.cache/vllm
     vllm/vllm-openai:latest

@@ -210,6 +210,7 @@ impl Hardware for Gpu {
                 max_tokens,
                 kv_tokens: Some(kv_tokens),
                 block_size: 64,
+                ..EngineLimits::default()
             },
         ))
     }

@@ -49,13 +49,15 @@ async fn tune(
     json: bool,
 ) -> Result<Tuned, Failure> {
     let here = std::env::current_dir().context("cannot read the current folder")?;
-    let sweep = config::parse(
+    let mut sweep = config::parse(
         &variables.sweep_file()?,
         "the sweep from the variables",
         "auto-tune",
         &here,
         sets,
     )?;
+    // The script's own first try.
+    sweep.memory_ceiling = Some(0.98);
     let checked = Checked::new(sweep).await?;
     let parent: PathBuf = here
         .join(variables.get("BASE"))

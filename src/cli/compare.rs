@@ -47,10 +47,7 @@ pub fn threshold(text: &str) -> Result<f64, String> {
 }
 
 pub fn compare(arguments: Arguments, json: bool) -> Outcome {
-    let (old, new) = (
-        Run::read(Folder::at(arguments.old))?,
-        Run::read(Folder::at(arguments.new))?,
-    );
+    let (old, new) = (read_checked(&arguments.old)?, read_checked(&arguments.new)?);
     let comparison = report::compare(&Summary::of(&old), &Summary::of(&new), arguments.threshold)?;
     console::result(if json {
         format!("{:#}", serde_json::json!(comparison))
@@ -78,4 +75,16 @@ pub fn history(arguments: HistoryArguments, json: bool) -> Outcome {
     } else {
         history.table()
     })
+}
+
+/// Warns of damage, by which a loser might pass for the winner.
+pub fn read_checked(dir: &std::path::Path) -> anyhow::Result<Run> {
+    let run = Run::read(Folder::at(dir))?;
+    for (_, damage) in run.damage() {
+        console::warn(format!(
+            "{}: {damage}, so the comparison may be wrong",
+            dir.display()
+        ));
+    }
+    Ok(run)
 }

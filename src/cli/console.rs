@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 
 use super::exit::{Exit, Failure, Outcome};
+use crate::domain::mask;
 
 /// Without the control characters by which someone else's text could command a terminal.
 pub fn harmless(text: impl Display) -> String {
@@ -21,7 +22,11 @@ pub fn result(text: impl Display) -> Outcome {
 }
 
 pub fn note(text: impl Display) {
-    let _ = writeln!(std::io::stderr(), "{}", harmless(text));
+    let _ = writeln!(
+        std::io::stderr(),
+        "{}",
+        harmless(mask::masked(&text.to_string()))
+    );
 }
 
 pub fn warn(text: impl Display) {

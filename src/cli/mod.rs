@@ -4,6 +4,7 @@ mod auto_tune;
 mod bench;
 mod compare;
 mod console;
+mod doctor;
 mod exit;
 mod plan;
 mod progress;
@@ -26,6 +27,7 @@ const EXAMPLES: &str = "\
 Examples:
   servetune init meta-llama/Llama-3.1-8B-Instruct > sweep.yaml
   servetune plan sweep.yaml
+  servetune doctor sweep.yaml
   servetune run sweep.yaml --set slo.p95-ttft=300ms
   servetune report results/sweep/latest --slo p95-ttft=200ms --out results/what-if
   servetune bench --base-url http://127.0.0.1:8000 --request-rate 5 --num-prompts 200
@@ -51,6 +53,8 @@ enum Command {
     Run(run::Arguments),
     /// Check a sweep file and show what it would do; starts nothing and uses no network
     Plan(run::SweepFile),
+    /// Check this machine, and a sweep file on it, for whatever would end a run early; loads no model
+    Doctor(doctor::Arguments),
     /// Continue a run that stopped
     Resume(resume::Arguments),
     /// Rebuild a run's outputs, or judge it under another budget
@@ -113,6 +117,7 @@ Example:
 pub fn main() -> ExitCode {
     let arguments = Arguments::try_parse_from(bench::respell(std::env::args_os()))
         .unwrap_or_else(|error| bench::explain(error).exit());
+    crate::config::secrets::mask_inherited();
     let outcome = match arguments.command {
         // The guardian blocks its signals before any other thread exists.
         Command::Guard => crate::server::guardian::run()
@@ -138,6 +143,7 @@ async fn dispatch(command: Command, json: bool) -> Outcome {
     match command {
         Command::Run(arguments) => run::run(arguments, json).await,
         Command::Plan(file) => plan::plan(file, json).await,
+        Command::Doctor(arguments) => doctor::doctor(arguments, json).await,
         Command::Resume(arguments) => resume::resume(arguments, json).await,
         Command::Report(arguments) => report::report(arguments, json),
         Command::Compare(arguments) => compare::compare(arguments, json),
@@ -158,8 +164,13 @@ async fn dispatch(command: Command, json: bool) -> Outcome {
         }
         Command::Work { dir, id } => {
             let (stop, progress) = (signals::listen()?, progress::Progress::new());
-            let job =
-                crate::tune::run_submitted_job(Folder::at(dir), &id, stop, progress.observer());
+            let job = crate::tune::run_submitted_job(
+                Folder::at(dir),
+                &id,
+                stop,
+                progress.observer(),
+                progress.notes(),
+            );
             job.await.map(|()| Exit::SUCCESS).map_err(Failure::unable)
         }
         Command::Guard => unreachable!("the guardian runs without a runtime"),

@@ -8,7 +8,7 @@ use super::run::SweepFile;
 use crate::config::{self, NamedWorkload, Sweep, Target};
 use crate::domain::{Loads, text};
 use crate::rate::Strategy;
-use crate::server::{Pool, check_program, display_command};
+use crate::server::{Pool, check_program, display_command, strange_flags};
 use crate::stats::sample::{mean, quantile};
 use crate::tune::{expected_duration_s, prepare};
 use crate::workload::Workload;
@@ -144,11 +144,12 @@ fn search_settings(sweep: &Sweep) -> Vec<(&'static str, String)> {
 pub async fn plan(file: SweepFile, json: bool) -> Outcome {
     let prepared = prepare(config::load(&file.file, &file.set)?, false).await?;
     let mut sweep = prepared.sweep;
+    let pool = Pool::for_planning(&sweep)?;
+    pool.mark_misfits(&mut sweep);
+    sweep.warnings.extend(strange_flags(&sweep));
     let slots = if let Some(slurm) = &sweep.slurm {
         slurm.max_jobs
     } else {
-        let pool = Pool::new(&sweep)?;
-        pool.mark_misfits(&mut sweep);
         sweep.warnings.extend(pool.warning.clone());
         // A plan is often checked on another machine than the one that runs it.
         sweep

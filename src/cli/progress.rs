@@ -111,6 +111,11 @@ impl Progress {
         Box::new(move |update| progress.show(update))
     }
 
+    pub fn notes(self: &Rc<Self>) -> Box<dyn Fn(&str)> {
+        let progress = Rc::clone(self);
+        Box::new(move |text| progress.line(text))
+    }
+
     fn line(&self, text: &str) {
         self.bars.suspend(|| {
             console::note(format!(

@@ -28,6 +28,7 @@ pub struct Arguments {
 
 pub fn report(arguments: Arguments, json: bool) -> Outcome {
     let mut run = Run::read(Folder::at(&arguments.dir))?;
+    run.warn_of_damage();
     let workloads = &run.sweep().workloads;
     let budgets = workloads
         .iter()

@@ -1,9 +1,11 @@
 //! `resume`: continues a run from its folder.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
 
+use super::console;
 use super::exit::{Failure, Outcome};
 use super::signals;
 use super::supervise::{Invocation, Site};
@@ -40,6 +42,7 @@ fn time_limit(text: &str) -> Result<f64> {
 }
 
 async fn check(run: &Run) -> Result<Site> {
+    run.folder.check_path()?;
     let dir = run.folder.path.display();
     ensure!(
         run.header.derived_from.is_none(),
@@ -59,21 +62,16 @@ async fn check(run: &Run) -> Result<Site> {
     Ok(site)
 }
 
-fn retry_failed(run: &mut Run, at: f64) -> Result<()> {
-    for (candidate, state) in run
-        .header
-        .sweep
-        .candidates
-        .iter()
-        .zip(&mut run.states)
-        .filter(|(_, state)| state.has_failed())
-    {
-        let mut journal = CandidateJournal::open(&run.folder, &candidate.id)?;
+/// Sets aside what these candidates have found, so that they are measured again.
+fn retry(run: &mut Run, candidates: BTreeSet<usize>, at: f64) -> Result<()> {
+    for index in candidates {
+        let mut journal = CandidateJournal::open(&run.folder, &run.sweep().candidates[index].id)?;
         journal.append(Entry {
             at,
             event: Event::Retry,
         })?;
-        *state = journal.state;
+        run.states[index] = journal.state;
+        run.settle(index)?;
     }
     Ok(())
 }
@@ -90,11 +88,16 @@ pub async fn resume(arguments: Arguments, json: bool) -> Outcome {
             event: RunEvent::Resumed,
         },
     );
+    let failed = (0..run.states.len())
+        .filter(|index| arguments.retry_failed && run.states[*index].has_failed());
+    let mut again: BTreeSet<usize> = failed.collect();
+    for (index, damage) in run.damage() {
+        console::warn(format!("{damage}; it is measured again"));
+        again.insert(index);
+    }
+    retry(&mut run, again, began).map_err(Failure::unable)?;
     journal.append(&entry).map_err(Failure::unable)?;
     run.apply(entry);
-    if arguments.retry_failed {
-        retry_failed(&mut run, began).map_err(Failure::unable)?;
-    }
     let time_limit_s = arguments
         .time_limit
         .or(run.sweep().time_limit_s)

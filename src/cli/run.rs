@@ -8,9 +8,9 @@ use super::exit::{Failure, Outcome};
 use super::signals;
 use super::supervise::{Invocation, Site};
 use crate::config::{self, Sweep};
-use crate::domain::{Clock, text};
+use crate::domain::{Clock, mask, text};
 use crate::report::check_comparable;
-use crate::server::Lexicons;
+use crate::server::{Lexicons, Pool, refuse_unknown_flags, strange_flags};
 use crate::store::{Folder, Header, Run};
 use crate::tune::{hints, prepare};
 use crate::workload::Workload;
@@ -66,6 +66,14 @@ impl Checked {
             pool.mark_misfits(sweep);
             sweep.warnings.extend(pool.warning.clone());
         }
+        // Under Slurm, this machine may have no vLLM to ask.
+        if let Site::Slurm = site {
+            Pool::for_planning(sweep)?.mark_misfits(sweep);
+            sweep.warnings.extend(strange_flags(sweep));
+        } else if let Some(doubt) = strange_flags(sweep).first() {
+            super::console::note(format!("asking the installed vLLM, because {doubt}"));
+            refuse_unknown_flags(sweep).await;
+        }
         let reasons: Option<Vec<&String>> = sweep
             .candidates
             .iter()
@@ -86,7 +94,7 @@ impl Checked {
         }));
         let typed: Vec<String> = std::env::args_os()
             .skip(1)
-            .map(|word| text::redact(&word.to_string_lossy(), &sweep.secrets.values()))
+            .map(|word| mask::masked(&word.to_string_lossy()))
             .collect();
         let command = text::shell_line(
             ["servetune"]
@@ -159,11 +167,16 @@ pub async fn run(arguments: Arguments, json: bool) -> Outcome {
     let sweep = config::load(&arguments.sweep.file, &arguments.sweep.set)?;
     let out = arguments.out.map(Folder::at);
     out.iter().try_for_each(Folder::check_unused)?;
+    if out.is_none() {
+        Folder::at("results").check_path()?;
+    }
     let mut checked = Checked::new(sweep).await?;
     let header = &mut checked.header;
     if let Some(dir) = arguments.compare_to {
         check_comparable(
-            Run::read(Folder::at(&dir)).context("--compare-to")?.sweep(),
+            super::compare::read_checked(&dir)
+                .context("--compare-to")?
+                .sweep(),
             &header.sweep,
         )?;
         // The verdict is about the reference's winner, so that one is measured whatever the strategy.

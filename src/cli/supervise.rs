@@ -33,8 +33,8 @@ impl Site {
         {
             check_program(sweep)?;
         }
-        if sweep.slurm.is_some() {
-            Cluster::check().await.map(|()| Site::Slurm)
+        if let Some(slurm) = &sweep.slurm {
+            Cluster::check(slurm).await.map(|()| Site::Slurm)
         } else {
             Pool::new(sweep).map(Site::Here)
         }
@@ -99,6 +99,7 @@ impl Invocation {
                         workloads,
                         lexicons,
                         stop: stop.clone(),
+                        note: progress.notes(),
                     });
                     let local = Local {
                         workspace: &workspace,

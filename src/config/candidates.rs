@@ -8,10 +8,12 @@ use anyhow::Result;
 use indexmap::IndexMap;
 use serde_json::Value;
 
-use super::flag_values::{overlay, read_flags, setting};
+use super::flag_values::{overlay, setting};
 use super::node::{Kind, Node, canonical_key};
+use super::read_flags::{Reader, as_map, read_flags};
 use super::read_server::{locate_model, variable};
-use super::secrets::is_secret_name;
+use super::secret_signs::is_secret;
+use super::secrets::Secrets;
 use crate::domain::{Candidate, Flags, mix};
 use crate::vllm::flags;
 use crate::vllm::refusal;
@@ -26,8 +28,9 @@ pub fn expand(
     base: &Candidate,
     sweep: Option<&Node>,
     baseline: Option<&Node>,
-    dir: &Path,
+    reader: &mut Reader,
 ) -> Result<Vec<Candidate>> {
+    let dir = reader.dir;
     let mut points: Vec<Point> = Vec::new();
     for map in sweep.map_or(Ok(Vec::new()), Node::items)? {
         let axes = axes(&map)?;
@@ -71,7 +74,7 @@ pub fn expand(
         }
     }
     if let Some(baseline) = baseline
-        .map(|node| read_baseline(node, base, &candidates, dir))
+        .map(|node| read_baseline(node, base, &candidates, reader))
         .transpose()?
         .flatten()
     {
@@ -142,7 +145,9 @@ fn swept_setting(typed: &str, node: &Node) -> Result<(String, Value)> {
         None => setting(typed, node)?,
     };
     if flags::SECRET.iter().any(|(flag, _)| *flag == key)
-        || key.strip_prefix("env.").is_some_and(is_secret_name)
+        || key
+            .strip_prefix("env.")
+            .is_some_and(|name| !value.is_null() && is_secret(name, &flags::word(&value)))
     {
         return Err(node.error(
             "a secret cannot be swept, because swept values are written to the \
@@ -181,23 +186,33 @@ fn read_baseline(
     node: &Node,
     base: &Candidate,
     others: &[Candidate],
-    dir: &Path,
+    reader: &mut Reader,
 ) -> Result<Option<Candidate>> {
+    let dir = reader.dir;
     let given = match node.switch() {
         Ok(false) => return Ok(None),
         Ok(true) => Point::new(),
-        Err(_) if matches!(node.kind, Kind::Map(_)) => node
-            .entries()?
-            .iter()
-            .map(|(key, node)| swept_setting(key, node))
-            .collect::<Result<_>>()?,
-        Err(_) => read_flags(node)?
-            .into_iter()
-            .filter(|(name, _)| {
-                !flags::RESERVED.contains(&name.as_str())
-                    && flags::SECRET.iter().all(|(flag, _)| flag != name)
-            })
-            .collect(),
+        Err(_) => {
+            let is_ours =
+                |key: &str| canonical_key(key) == "label" || canonical_key(key).starts_with("env.");
+            let (ours, flags): (Vec<_>, Vec<_>) = as_map(node)?
+                .entries()?
+                .iter()
+                .cloned()
+                .partition(|(key, _)| is_ours(key));
+            // Today's keys are not needed to measure today's flags.
+            let mut reader = Reader {
+                dir,
+                secrets: &mut Secrets::default(),
+                warnings: reader.warnings,
+            };
+            let mut given =
+                reader.resolve(None, vec![read_flags(&node.with(Kind::Map(flags)))?])?;
+            for (key, node) in &ours {
+                given.extend([swept_setting(key, node)?]);
+            }
+            given
+        }
     };
     let mut point: Point = others
         .iter()

@@ -1,33 +1,123 @@
-//! vLLM's flags in one form, however they were typed.
+//! One of vLLM's flags in one form, however its value was typed.
 
 use anyhow::Result;
 use serde_json::Value;
 
 use super::node::{Kind, Node};
-use super::units;
+use super::secret_signs::{credential_in, holds_password};
+use super::{references, units};
 use crate::domain::Flags;
 use crate::vllm::flags;
-use crate::vllm::flags::setting_name;
+use crate::vllm::names::{self, Takes};
 
 /// One flag as its setting's name and value.
 pub fn setting(typed: &str, node: &Node) -> Result<(String, Value)> {
-    let (name, setting) = (flags::canonical_name(typed), setting_name(typed));
+    let (name, negated) = names::resolve(typed);
     let spelled = |c: char| c.is_ascii_alphanumeric() || "-_.+".contains(c);
-    if setting.is_empty() || !name.chars().all(spelled) {
+    if name.is_empty() || !name.chars().all(spelled) {
         return Err(node.error(format!(
             "`{typed}` is not the name of a flag; write one `flag: value` on each line"
         )));
     }
-    let value = match value(&name, node)? {
-        Value::Bool(on) if name != setting => Value::Bool(!on),
+    let value = match value(&name, negated, node)? {
+        Value::Bool(on) => Value::Bool(on != negated),
         Value::Null => Value::Null,
-        _ if name != setting => return Err(node.expected("true or false")),
+        _ if negated => return Err(node.expected("true or false")),
         value => value,
     };
-    Ok((setting, value))
+    let field = name.rsplit_once('.').map_or("", |(_, field)| field);
+    let credential = credential_in(field, &value)
+        .or(holds_password(&flags::word(&value)).then_some("the password"));
+    if let Some(key) = credential {
+        return Err(node.error(format!(
+            "`{key}` in `{name}` would be stored with the results; export it, and write \"${{NAME}}\" there"
+        )));
+    }
+    Ok((name, value))
 }
 
-fn value(name: &str, node: &Node) -> Result<Value> {
+fn value(name: &str, negated: bool, node: &Node) -> Result<Value> {
+    let is_counted = name == flags::MAX_SEQS || flags::PARALLELISM.contains(&name);
+    let typed = node.text().unwrap_or_default();
+    let (text, takes) = (typed.trim(), names::takes(name));
+    let is_switch = match takes {
+        Some(takes) => matches!(takes, Takes::Switch | Takes::Bare),
+        None => {
+            negated
+                || ["true", "false"].contains(&text.to_lowercase().as_str())
+                || flags::SWITCH_PREFIXES
+                    .iter()
+                    .any(|prefix| name.starts_with(prefix))
+        }
+    };
+    match &node.kind {
+        _ if node.is_null() => Ok(Value::Null),
+        _ if is_counted || name == flags::MEMORY || flags::SIZES.contains(&name) => {
+            amount(name, node)
+        }
+        Kind::List(items)
+            if items.is_empty() && matches!(takes, Some(Takes::List | Takes::Repeated)) =>
+        {
+            Ok(Value::Null)
+        }
+        // vLLM splits these at commas, and keeps each part as text.
+        Kind::List(items) if name.ends_with('+') => items
+            .iter()
+            .map(|item| item.text().map(Value::from))
+            .collect(),
+        Kind::Scalar(_) if name.ends_with('+') => Ok(typed.split(',').collect()),
+        Kind::Scalar(_) if is_switch && let Some(on) = units::switch(text) => Ok(on.into()),
+        _ if is_switch && takes.is_some() => {
+            Err(node.expected("true or false, or on a command line nothing"))
+        }
+        Kind::List(_) if takes == Some(Takes::Value) => {
+            Err(node.error(format!("`{name}` takes one value, but has several")))
+        }
+        Kind::Scalar(Value::String(_)) if text.starts_with('{') => match serde_json::from_str(text)
+        {
+            Ok(object) => Ok(object),
+            Err(error) if takes == Some(Takes::Json) => Err(node.error(format!(
+                "not valid JSON ({error}); it may also be written as a YAML map"
+            ))),
+            Err(_) => Ok(typed.into()),
+        },
+        Kind::Scalar(Value::String(_)) if name.contains('.') => Ok(field_value(&typed)),
+        Kind::Scalar(Value::String(_)) => Ok(number_or_text(&typed)),
+        Kind::List(items)
+            if takes == Some(Takes::List) || (takes.is_none() && !name.contains('.')) =>
+        {
+            let item = |item: &Node| {
+                item.text()
+                    .map_or(item.json(), |text| number_or_text(&text))
+            };
+            Ok(items.iter().map(item).collect())
+        }
+        _ => Ok(node.json()),
+    }
+}
+
+/// Only a number that prints back the same becomes one, so that a revision such as 1e5 stays as typed.
+fn number_or_text(text: &str) -> Value {
+    match text.parse::<serde_json::Number>() {
+        Ok(number) if number.to_string() == text => Value::Number(number),
+        _ => text.into(),
+    }
+}
+
+/// A dotted flag's value as vLLM reads it, so that it means the same inside a whole JSON value.
+fn field_value(text: &str) -> Value {
+    match serde_json::from_str(text) {
+        Ok(Value::String(_) | Value::Null) => text.into(),
+        Ok(value) => value,
+        Err(_) => flags::size(text).map_or(text.into(), Value::from),
+    }
+}
+
+/// A flag that servetune computes with. A variable in it is read now, because the ranking depends on it.
+fn amount(name: &str, node: &Node) -> Result<Value> {
+    let typed = node.text()?;
+    let text = references::whole_value(typed.trim()).map_err(|error| node.error(error))?;
+    let node = node.with(Kind::Scalar(text.as_str().into()));
     let whole = |wanted: &str, read: fn(&str) -> Option<u64>| {
         node.read(wanted, |text| {
             read(text)
@@ -35,24 +125,10 @@ fn value(name: &str, node: &Node) -> Result<Value> {
                 .map(Value::from)
         })
     };
-    let text = node.text().unwrap_or_default();
-    let text = text.trim();
-    match &node.kind {
-        _ if node.is_null() => Ok(Value::Null),
-        _ if name == flags::MAX_LEN && ["-1", "auto"].contains(&text) => Ok("auto".into()),
-        _ if flags::SIZES.contains(&name) => whole(
-            "a whole number above zero, such as 8192, 8K or 8k",
-            units::count,
-        ),
-        _ if name == flags::MAX_SEQS || flags::PARALLELISM.contains(&name) => {
-            whole("a whole number above zero", |text| {
-                units::number(text)
-                    .and(units::count(text))
-                    .filter(|count| *count <= 1 << 20)
-            })
-        }
-        _ if name == flags::MEMORY && text.eq_ignore_ascii_case("auto") => Ok("auto".into()),
-        _ if name == flags::MEMORY => node.read("a share such as 0.9 or 90%, or `auto`", |text| {
+    match name {
+        flags::MAX_LEN if ["-1", "auto"].contains(&text.as_str()) => Ok("auto".into()),
+        flags::MEMORY if text.eq_ignore_ascii_case("auto") => Ok("auto".into()),
+        flags::MEMORY => node.read("a share such as 0.9 or 90%, or `auto`", |text| {
             let share = text
                 .strip_suffix('%')
                 .map_or(units::number(text), |percent| {
@@ -62,91 +138,16 @@ fn value(name: &str, node: &Node) -> Result<Value> {
                 .filter(|share| *share > 0.0 && *share <= 1.0)
                 .map(|share| crate::domain::text::significant(share, 6).into())
         }),
-        Kind::Scalar(Value::String(_)) if text.starts_with('{') => serde_json::from_str(text)
-            .map_err(|error| {
-                node.error(format!(
-                    "not valid JSON ({error}); it may also be written as a YAML map"
-                ))
-            }),
-        Kind::Scalar(Value::String(_)) => {
-            let is_switch = flags::SWITCH_PREFIXES
-                .iter()
-                .any(|prefix| name.starts_with(prefix))
-                || ["true", "false"].contains(&text.to_lowercase().as_str());
-            // Only a number that prints back the same becomes one, so that a revision such as 1e5 stays as typed.
-            let number = text
-                .parse::<serde_json::Number>()
-                .ok()
-                .filter(|number| number.to_string() == text);
-            let switch = if is_switch { units::switch(text) } else { None };
-            Ok(switch
-                .map(Value::Bool)
-                .or(number.map(Value::Number))
-                .unwrap_or_else(|| text.into()))
-        }
-        Kind::List(items) => items.iter().map(|item| value("", item)).collect(),
-        _ => Ok(node.json()),
+        _ if flags::SIZES.contains(&name) => whole(
+            "a whole number above zero, such as 8192, 8K or 8k",
+            units::count,
+        ),
+        _ => whole("a whole number above zero", |text| {
+            units::number(text)
+                .and(units::count(text))
+                .filter(|count| *count <= 1 << 20)
+        }),
     }
-}
-
-/// Flags written as a command line, as a map.
-pub fn as_map(node: &Node) -> Result<Node> {
-    if node.is_null() || matches!(node.kind, Kind::Map(_)) {
-        return Ok(node.clone());
-    }
-    let stray = |_| {
-        node.error(
-            "expected flags as typed after `vllm serve MODEL`, such as --max-model-len \
-             4096, or a map of them",
-        )
-    };
-    let words: Vec<String> = match &node.kind {
-        // A list may hold "--flag value" in one item.
-        Kind::List(items) => items
-            .iter()
-            .map(|item| {
-                if item.text()?.starts_with('-') {
-                    item.words()
-                } else {
-                    Ok(vec![item.text()?])
-                }
-            })
-            .collect::<Result<Vec<_>>>()?
-            .concat(),
-        _ => node.words()?,
-    };
-    let mut entries: Vec<(String, Node)> = Vec::new();
-    for (name, values) in flags::split_words(&words).map_err(stray)? {
-        let mut values: Vec<Node> = values
-            .into_iter()
-            .map(|value| node.with(Kind::Scalar(value.into())))
-            .collect();
-        let value = match values.len() {
-            0 => node.with(Kind::Scalar(true.into())),
-            1 => values.remove(0),
-            _ => node.with(Kind::List(values)),
-        };
-        // On a command line the last of repeated flags wins.
-        entries.retain(|(other, _)| setting_name(other) != setting_name(&name));
-        entries.push((name, value));
-    }
-    Ok(node.with(Kind::Map(entries)))
-}
-
-pub fn read_flags(node: &Node) -> Result<Flags> {
-    let mut flags = Flags::new();
-    for (typed, node) in as_map(node)?.entries()? {
-        let (name, value) = setting(typed, node)?;
-        if flags
-            .insert(name.clone(), value.clone())
-            .is_some_and(|earlier| earlier != value)
-        {
-            return Err(node.error(format!(
-                "`{name}` is set twice, to different values; keep one"
-            )));
-        }
-    }
-    Ok(flags)
 }
 
 /// Lays `upper` over `lower`. A whole JSON value replaces dotted keys, and a dotted key goes inside a whole value,
@@ -156,7 +157,7 @@ pub fn overlay(lower: &mut Flags, upper: &Flags) {
         let parts: Vec<&str> = name.split('.').collect();
         match lower
             .get_mut(parts[0])
-            .filter(|whole| parts.len() > 1 && whole.is_object() && !name.ends_with('+'))
+            .filter(|whole| parts.len() > 1 && whole.is_object())
         {
             Some(whole) => set_field(whole, &parts[1..], value),
             None => {
@@ -178,7 +179,18 @@ fn set_field(target: &mut Value, path: &[&str], value: &Value) {
     }
     match (path, target.as_object_mut()) {
         ([last], Some(object)) if value.is_null() => drop(object.shift_remove(*last)),
-        ([last], Some(object)) => drop(object.insert((*last).to_owned(), value.clone())),
+        ([last], Some(object)) => match last.strip_suffix('+') {
+            Some(list) => {
+                let list = object.entry(list).or_insert(Value::Null);
+                *list = [&*list, value]
+                    .into_iter()
+                    .filter_map(Value::as_array)
+                    .flatten()
+                    .cloned()
+                    .collect();
+            }
+            None => drop(object.insert((*last).to_owned(), value.clone())),
+        },
         ([first, rest @ ..], Some(object)) => {
             set_field(object.entry(*first).or_insert(Value::Null), rest, value)
         }

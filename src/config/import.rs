@@ -7,8 +7,9 @@ use serde_json::{Map, Value};
 
 use super::auto_tune::{RESULT_KEYS, Variables, batch_entries, is_variable, variable_name};
 use super::node::{Node, read_text};
+use crate::vllm::names;
 
-use super::secrets::is_secret_name;
+use super::secret_signs::is_secret_name;
 use super::shell_variables;
 use super::yaml_text::{self as yaml, item, section};
 use crate::vllm::flags;
@@ -149,9 +150,10 @@ fn from_serve_params<'a>(
         let label = label
             .or(own_label.as_deref())
             .map(|label| format!("label: {}", yaml::text(label)));
-        let named = fields
-            .iter()
-            .map(|(key, value)| (flags::canonical_name(key), value));
+        let named = fields.iter().map(|(key, value)| match names::resolve(key) {
+            (name, true) => (format!("no-{name}"), value),
+            (name, false) => (name, value),
+        });
         let public = named.filter(|(name, _)| {
             crate::vllm::flags::SECRET
                 .iter()

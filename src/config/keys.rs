@@ -79,7 +79,7 @@ pub const SERVER: &[Key] = &[
     Key(
         "command",
         Types("string array"),
-        "Default: vllm serve. May hold {port}, {gpus} and {id}.",
+        "Default: vllm serve. May hold {port}, {gpus}, {id} and {env}.",
     ),
     Key(
         "stop-command",
@@ -101,6 +101,16 @@ pub const SERVER: &[Key] = &[
         "gpus",
         Types("array string integer"),
         "The GPUs to use. Default: every visible one.",
+    ),
+    Key(
+        "hardware",
+        Of(HARDWARE),
+        "The GPUs, where NVML cannot tell them. Default: what it reports.",
+    ),
+    Key(
+        "share-gpus",
+        SWITCH,
+        "Whether to use GPUs that hold someone else's process. Default: false.",
     ),
     Key(
         "parallel",
@@ -130,6 +140,20 @@ pub const SERVER: &[Key] = &[
         "reset-cache",
         SWITCH,
         "Whether a running server's prefix cache may be reset. Default: false.",
+    ),
+];
+
+pub const HARDWARE: &[Key] = &[
+    Key("gpu", TEXT, "Its model, such as H100."),
+    Key(
+        "count",
+        Types("integer"),
+        "How many one machine has. Default: 1.",
+    ),
+    Key(
+        "memory",
+        TEXT,
+        "Of each, such as 96GiB. Needed for a model that servetune does not know.",
     ),
 ];
 

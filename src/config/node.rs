@@ -5,9 +5,11 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 use std::rc::Rc;
+use std::sync::LazyLock;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use regex::Regex;
 use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
@@ -125,8 +127,17 @@ pub fn canonical_key(key: &str) -> String {
 
 impl Node {
     pub fn parse(yaml: &str, origin: &str) -> Result<Node> {
+        Node::parse_with(&super::folded::clean_commands(yaml), origin, true)
+    }
+
+    /// As YAML 1.1, in which `no` and `off` are false.
+    pub fn parse_as_vllm_does(yaml: &str, origin: &str) -> Result<Node> {
+        Node::parse_with(yaml, origin, false)
+    }
+
+    fn parse_with(yaml: &str, origin: &str, strict_booleans: bool) -> Result<Node> {
         let options = serde_saphyr::options! {
-            strict_booleans: true,
+            strict_booleans: strict_booleans,
             leading_zero_numbers_as_strings: true,
             non_finite_float_policy: NonFiniteFloatPolicy::PassThrough,
             // A snippet would print the lines around the error, secrets included.
@@ -285,10 +296,13 @@ impl Node {
 
     /// A list of words, or one string that is split as a shell would split it.
     pub fn words(&self) -> Result<Vec<String>> {
+        // Where YAML has joined lines, a closing backslash is left standing before a space.
+        static CONTINUATION: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(r"\\[ \t]*(\n|$)|\\( +-)|( )\\ ").expect("the pattern is valid")
+        });
         match &self.kind {
             Kind::List(items) => items.iter().map(Node::text).collect(),
-            // In a folded YAML block, a line's closing backslash is left standing before a space.
-            _ => shlex::split(&self.text()?.replace(" \\ ", " "))
+            _ => shlex::split(&CONTINUATION.replace_all(&self.text()?, "$1$2$3"))
                 .ok_or_else(|| self.error("a quote is not closed")),
         }
     }
@@ -368,7 +382,7 @@ impl Node {
         let same = |a: &str, b: &str| match parent {
             "env" | "extra-body" => a == b,
             "args" | "sweep" | "baseline" => {
-                crate::vllm::flags::setting_name(a) == crate::vllm::flags::setting_name(b)
+                crate::vllm::names::setting_name(a) == crate::vllm::names::setting_name(b)
             }
             _ => canonical_key(a) == canonical_key(b),
         };

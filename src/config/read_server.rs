@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use indexmap::IndexMap;
 
-use super::flag_values::{overlay, read_flags};
+use super::flag_values::overlay;
 use super::keys::{self, Section};
-use super::node::{Kind, Node, read_text};
-use super::secrets::{
-    Secrets, assigned_secret, credential_in, holds_password, is_secret_name, references,
-};
+use super::node::{Kind, Node};
+use super::read_flags::{Reader, read_flags};
+use super::secret_signs::{assigned_secret, is_secret, is_secret_name};
+use super::secrets::Secrets;
 use super::sweep::{Endpoint, Slurm, Target};
+use super::{read_command, references};
 use crate::domain::Flags;
 use crate::vllm::flags;
 use crate::vllm::variables;
@@ -55,7 +56,8 @@ pub fn variable(name: &str, node: &Node) -> Result<String> {
     }
 }
 
-pub fn target(server: &Section, dir: &Path, secrets: &mut Secrets) -> Result<Target> {
+/// With the flags that stood in the command.
+pub fn target(server: &Section, dir: &Path, secrets: &mut Secrets) -> Result<(Target, Flags)> {
     let chosen: Vec<(&str, &Node)> = ["command", "simulate", "url"]
         .into_iter()
         .filter_map(|key| Some((key, server.get(key)?)))
@@ -71,62 +73,40 @@ pub fn target(server: &Section, dir: &Path, secrets: &mut Secrets) -> Result<Tar
         )));
     } else if let Some(url) = server.get("url") {
         misplaced(
-            &["args", "config", "env", "gpus", "stop-command"],
+            &[
+                "args",
+                "config",
+                "env",
+                "gpus",
+                "share-gpus",
+                "stop-command",
+            ],
             "this has no effect on a server that is already running; remove it, or remove `url`",
         )?;
-        return endpoint(server, url, dir, secrets).map(Target::Url);
+        return Ok((
+            Target::Url(endpoint(server, url, dir, secrets)?),
+            Flags::new(),
+        ));
     }
     misplaced(
         &["headers", "ca-cert", "reset-cache", "api-key-env"],
         "this applies only to `server.url`",
     )?;
     if let Some(profile) = server.get("simulate") {
-        return Ok(Target::Simulate(if profile.switch().is_ok_and(|on| on) {
+        let name = if profile.switch().is_ok_and(|on| on) {
             "h100-8b".to_owned()
         } else {
             profile.text()?.to_lowercase()
-        }));
+        };
+        return Ok((Target::Simulate(name), Flags::new()));
     }
-    let command = |node: &Node| {
-        let mut words = node.words()?;
-        if let Some((flag, _)) = flags::SECRET.iter().find(|(flag, _)| {
-            words
-                .iter()
-                .any(|word| word.replace('_', "-").starts_with(&format!("--{flag}")))
-        }) {
-            return Err(node.error(format!(
-                "the command is stored with the results; move --{flag} to \
-                 `server.args`, where it is kept secret"
-            )));
-        }
-        // As in `docker run -e HF_TOKEN=...`, which passes the variable on just as well without its value.
-        for word in &mut words {
-            let typed = word.clone();
-            let assignment = typed.strip_prefix("--env=").unwrap_or(&typed);
-            if let Some((name, value)) = assignment
-                .split_once('=')
-                .filter(|(name, _)| is_secret_name(name) && !name.starts_with('-'))
-            {
-                keep_secret(secrets, name, value.to_owned());
-                *word = format!("{}${{{name}}}", &typed[..typed.len() - value.len()]);
-            }
-        }
-        let program = words
-            .first_mut()
-            .ok_or_else(|| node.error("the command is empty"))?;
-        if program.contains('/') {
-            *program = locate(program, dir).to_string_lossy().into_owned();
-        }
-        Ok(words)
-    };
-    let mut command = command;
-    let words = server
-        .read("command", &mut command)?
-        .unwrap_or_else(|| vec!["vllm".to_owned(), "serve".to_owned()]);
-    Ok(Target::Command {
-        words,
-        stop_words: server.read("stop-command", &mut command)?,
-    })
+    let (words, flags) = server
+        .read("command", |node| read_command::command(node, dir, secrets))?
+        .unwrap_or_else(|| (vec!["vllm".to_owned(), "serve".to_owned()], Flags::new()));
+    let stop_words = server.read("stop-command", |node| {
+        read_command::stop_command(node, dir, secrets)
+    })?;
+    Ok((Target::Command { words, stop_words }, flags))
 }
 
 fn endpoint(server: &Section, url: &Node, dir: &Path, secrets: &mut Secrets) -> Result<Endpoint> {
@@ -156,14 +136,14 @@ fn endpoint(server: &Section, url: &Node, dir: &Path, secrets: &mut Secrets) -> 
                 "a header's name may hold only letters, digits and dashes, and its \
                      value no line break",
             ));
-        } else if references(&value).is_empty() && is_secret_name(name) {
+        } else if references::all(&value).next().is_none() && is_secret_name(name) {
             let variable = format!("SERVETUNE_HEADER_{}", name.to_uppercase().replace('-', "_"));
             secrets.keep(
                 &variable,
                 std::mem::replace(&mut value, format!("${{{variable}}}")),
             );
         }
-        references(&value)
+        references::needed(&value)
             .iter()
             .for_each(|name| secrets.need(name));
         headers.insert(name.clone(), value);
@@ -194,65 +174,20 @@ fn endpoint(server: &Section, url: &Node, dir: &Path, secrets: &mut Secrets) -> 
     })
 }
 
-/// `args` over `config`, and the model if either names one.
+/// `args` over the command's own flags over `config`, and the model if any of them names one.
 pub fn base_flags(
     server: &Section,
-    dir: &Path,
-    secrets: &mut Secrets,
-    warnings: &mut Vec<String>,
+    in_command: Flags,
+    reader: &mut Reader,
 ) -> Result<(Flags, Option<String>)> {
-    let mut args = server.read("args", read_flags)?.unwrap_or_default();
-    let in_args = args.shift_remove("config").map(|path| flags::word(&path));
-    let mut merged = Flags::new();
-    if let Some(path) = server.read("config", Node::text)?.or(in_args) {
-        let path = locate(&path, dir);
-        let file = Node::parse(&read_text(&path)?, &path.display().to_string())?;
-        file.entries()?;
-        overlay(&mut merged, &read_flags(&file)?);
-    }
-    overlay(&mut merged, &args);
-    for flag in flags::RESERVED
-        .into_iter()
-        .filter(|flag| merged.shift_remove(*flag).is_some())
-    {
-        warnings.push(format!(
-            "`{flag}` is ignored: each server gets a free port on 127.0.0.1, without TLS"
-        ));
-    }
-    for (flag, variable) in flags::SECRET {
-        match merged.shift_remove(flag) {
-            None | Some(serde_json::Value::Bool(_)) => {}
-            Some(value) => keep_secret(
-                secrets,
-                variable,
-                flags::word(value.get(0).unwrap_or(&value)),
-            ),
-        }
-    }
-    if let Some((flag, key)) = merged
-        .iter()
-        .find_map(|(flag, value)| Some((flag, credential_in(&value.to_string())?)))
-    {
-        anyhow::bail!(
-            "`{key}` in `{flag}` would be stored with the results; export it, and \
-             write \"${{NAME}}\" there"
-        );
-    }
-    let model = merged
-        .shift_remove("model")
-        .map(|model| flags::word(&model));
-    Ok((merged, model))
-}
-
-fn keep_secret(secrets: &mut Secrets, name: &str, value: String) {
-    let whole_reference = value
-        .strip_prefix('$')
-        .map(|name| name.trim_matches(['{', '}']));
-    match whole_reference.map(|other| secrets.get(other)) {
-        Some(None) => secrets.need(name),
-        Some(Some(found)) => secrets.keep(name, found),
-        None => secrets.keep(name, value),
-    }
+    let args = server.read("args", read_flags)?.unwrap_or_default();
+    let mut flags = Flags::new();
+    overlay(
+        &mut flags,
+        &reader.resolve(server.read("config", Node::text)?, vec![in_command, args])?,
+    );
+    let model = flags.shift_remove("model").map(|model| flags::word(&model));
+    Ok((flags, model))
 }
 
 pub fn base_env(server: &Section, secrets: &mut Secrets) -> Result<IndexMap<String, String>> {
@@ -269,8 +204,8 @@ pub fn base_env(server: &Section, secrets: &mut Secrets) -> Result<IndexMap<Stri
             );
         }
         let value = variable(name, node)?;
-        if is_secret_name(name) || holds_password(&value) {
-            keep_secret(secrets, name, value);
+        if is_secret(name, &value) {
+            secrets.keep_or_need(name, value);
         } else {
             env.insert(name.clone(), value);
         }

@@ -6,10 +6,11 @@ use anyhow::{Context, Result};
 
 use super::keys::{self, Section};
 use super::node::{Kind, Node, read_text};
+use super::read_flags::{Reader, as_map};
 use super::read_server::{self, locate, locate_model};
 use super::secrets::Secrets;
 use super::sweep::{Sweep, Target};
-use super::{candidates, flag_values, read_search, read_workload};
+use super::{candidates, container, hardware, read_search, read_workload};
 use crate::domain::{Candidate, Loads};
 
 /// Reads a sweep file, with `--set` assignments laid over it.
@@ -39,7 +40,7 @@ pub fn parse(
     for assignment in assignments {
         root.set(assignment, &|key, node| {
             if key == "args" {
-                *node = flag_values::as_map(node)?;
+                *node = as_map(node)?;
             }
             Ok(())
         })?;
@@ -51,10 +52,14 @@ pub fn parse(
     );
 
     let (mut secrets, mut warnings) = (Secrets::default(), Vec::new());
-    let target = read_server::target(&server, dir, &mut secrets)?;
-    let (flags, configured_model) =
-        read_server::base_flags(&server, dir, &mut secrets, &mut warnings)?;
+    let (target, in_command) = read_server::target(&server, dir, &mut secrets)?;
     let env = read_server::base_env(&server, &mut secrets)?;
+    let mut reader = Reader {
+        dir,
+        secrets: &mut secrets,
+        warnings: &mut warnings,
+    };
+    let (flags, configured_model) = read_server::base_flags(&server, in_command, &mut reader)?;
     let model = top
         .read("model", Node::text)?
         .or(configured_model)
@@ -66,7 +71,7 @@ pub fn parse(
         env,
         ..Candidate::default()
     };
-    let candidates = candidates::expand(&base, top.get("sweep"), top.get("baseline"), dir)?;
+    let candidates = candidates::expand(&base, top.get("sweep"), top.get("baseline"), &mut reader)?;
     if candidates
         .iter()
         .any(|candidate| candidate.model.is_empty() || candidate.model.starts_with('-'))
@@ -82,7 +87,7 @@ pub fn parse(
     let slurm = slurm.map(|(_, node)| node).filter(|node| {
         !(node.is_null() && assignments.iter().any(|set| set.starts_with("slurm=")))
     });
-    let sweep = Sweep {
+    let mut sweep = Sweep {
         name: top
             .read("name", Node::text)?
             .unwrap_or_else(|| default_name.to_owned()),
@@ -93,6 +98,8 @@ pub fn parse(
         },
         dir: dir.to_owned(),
         gpus: server.read("gpus", read_server::gpus)?,
+        hardware: server.read("hardware", hardware::read)?,
+        share_gpus: server.read("share-gpus", Node::switch)?.unwrap_or(false),
         parallel: server
             .read("parallel", |node| node.count(1..=1024))?
             .map(|count| count as usize),
@@ -106,6 +113,7 @@ pub fn parse(
             } else {
                 1200.0
             }),
+        memory_ceiling: None,
         workloads: read_workload::workloads(&top, &root, dir)?,
         search: read_search::settings(&search)?,
         stall_timeout_s: search
@@ -126,7 +134,13 @@ pub fn parse(
         secrets,
         warnings,
     };
+    for workload in &mut sweep.workloads {
+        sweep.secrets.keep_from(&mut workload.spec.extra_body);
+    }
     check_combinations(&sweep, &top, &server, &search)?;
+    if let Some(command) = server.get("command") {
+        container::check_variables(&mut sweep).map_err(|problem| command.error(problem))?;
+    }
     Ok(sweep)
 }
 

@@ -7,73 +7,38 @@ use std::{env, fmt};
 use anyhow::{Result, anyhow};
 use regex::{Captures, Regex};
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
-static REFERENCE: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new(r"\$\{(\w+)\}").expect("the pattern is valid"));
+use super::references;
+use super::secret_signs::{URL_PASSWORD, holds_password, is_credential, is_secret, password_in};
+use crate::domain::mask;
 
-/// Whether a variable or header of this name holds a secret.
-pub fn is_secret_name(name: &str) -> bool {
-    const WORDS: [&str; 9] = [
-        "token",
-        "key",
-        "apikey",
-        "secret",
-        "password",
-        "passwd",
-        "credentials",
-        "authorization",
-        "cookie",
-    ];
-    let name = name.to_lowercase();
-    let points_elsewhere = ["_path", "_file", "_dir"]
-        .iter()
-        .any(|ending| name.ends_with(ending));
-    // vLLM's own settings speak of tokens and keys in another sense.
-    let telling_words = if name.starts_with("vllm_") {
-        1
-    } else {
-        usize::MAX
-    };
-    !points_elsewhere
-        && name
-            .rsplit(['_', '-'])
-            .take(telling_words)
-            .any(|word| WORDS.contains(&word))
+/// Servers inherit our environment, and may print it.
+pub fn mask_inherited() {
+    for (name, value) in env::vars_os() {
+        let value = value.to_string_lossy();
+        // A short value that nobody has called a secret is more likely an ordinary word.
+        match password_in(&value) {
+            Some(password) => mask::add(password),
+            None if value.len() >= 8 && is_secret(&name.to_string_lossy(), &value) => {
+                mask::add(&value)
+            }
+            None => {}
+        }
+    }
 }
 
-/// Whether a value is a URL with a password in it, as a proxy's may be.
-pub fn holds_password(value: &str) -> bool {
-    reqwest::Url::parse(value).is_ok_and(|url| url.password().is_some())
-        && references(value).is_empty()
-}
-
-/// A key of a JSON flag that is given a credential, and not a reference to one.
-pub fn credential_in(json: &str) -> Option<String> {
-    static CREDENTIAL: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(
-            r#"(?i)"(\w*(?:secret|password|api_key|access_key|access_token|hf_token)\w*)":"[^$"]"#,
-        )
-        .expect("the pattern is valid")
-    });
-    CREDENTIAL.captures(json).map(|found| found[1].to_owned())
-}
-
-/// The name of a secret to which shell text gives a literal value, one that is no variable, command or path.
-pub fn assigned_secret(text: &str) -> Option<String> {
-    static LITERAL: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r#"(\w+)=["']?[^\s"'$`/~]"#).expect("the pattern is valid"));
-    LITERAL
-        .captures_iter(text)
-        .map(|found| found[1].to_owned())
-        .find(|name| is_secret_name(name))
-}
-
-/// The variables that a text refers to as `${NAME}`.
-pub fn references(text: &str) -> Vec<String> {
-    REFERENCE
-        .captures_iter(text)
-        .map(|found| found[1].to_owned())
-        .collect()
+fn for_each_text(key: &str, value: &mut Value, visit: &mut dyn FnMut(&str, &mut String)) {
+    match value {
+        Value::Object(fields) => fields
+            .iter_mut()
+            .for_each(|(key, value)| for_each_text(key, value, visit)),
+        Value::Array(items) => items
+            .iter_mut()
+            .for_each(|item| for_each_text(key, item, visit)),
+        Value::String(text) => visit(key, text),
+        _ => {}
+    }
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -93,20 +58,96 @@ impl fmt::Debug for Secrets {
 
 impl Secrets {
     pub fn keep(&mut self, name: &str, value: String) {
+        mask::add(&value);
         self.needed.insert(name.to_owned());
         self.given.insert(name.to_owned(), value);
+    }
+
+    /// For a value that may itself be `$OTHER`, or hold references.
+    pub fn keep_or_need(&mut self, name: &str, value: String) {
+        let found = match value.strip_prefix('$') {
+            Some(other) if !other.starts_with('{') => self.get(other),
+            _ => Some(self.expand(&value)).filter(|found| references::needed(found).is_empty()),
+        };
+        match found {
+            Some(found) => self.keep(name, found),
+            None => self.need(name),
+        }
+    }
+
+    /// Keeps a secret that has no variable of its own, and returns the reference to it.
+    fn keep_as(&mut self, stem: &str, value: &str) -> String {
+        let (value, mut name) = (
+            self.expand(value),
+            format!("SERVETUNE_{}", stem.to_uppercase()),
+        );
+        name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+        while self.given.get(&name).is_some_and(|other| *other != value) {
+            name.push('_');
+        }
+        self.keep(&name, value);
+        format!("${{{name}}}")
+    }
+
+    /// One word of a command, with references for its secrets: `NAME=value`, a URL's password, or a field of JSON.
+    pub fn keep_from_word(&mut self, word: &str) -> String {
+        static NAMED: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(r#"((?:^-e|^|[\s,=])(\w+)=["']?|"(\w+)": ?")((?:Bearer )?[^\s,;"']+)"#)
+                .expect("the pattern is valid")
+        });
+        let word = URL_PASSWORD.replace_all(word, |found: &Captures| match &found[2] {
+            password if password.starts_with('$') => found[0].to_owned(),
+            password => format!("{}{}@", &found[1], self.keep_as("url-password", password)),
+        });
+        let replace = |found: &Captures| {
+            let (front, value) = (&found[1], &found[4]);
+            match (found.get(2).map(|name| name.as_str()), found.get(3)) {
+                (Some(name), _) if is_secret(name, value) => {
+                    self.keep_or_need(name, value.to_owned());
+                    format!("{front}${{{name}}}")
+                }
+                (_, Some(key)) if is_credential(key.as_str(), &value.into()) => {
+                    format!("{front}{}", self.keep_as(key.as_str(), value))
+                }
+                _ => found[0].to_owned(),
+            }
+        };
+        NAMED.replace_all(&word, replace).into_owned()
+    }
+
+    /// Replaces the credentials in a request's fields by references.
+    pub fn keep_from(&mut self, fields: &mut Map<String, Value>) {
+        for (key, value) in fields {
+            for_each_text(key, value, &mut |key, text| {
+                if is_credential(key, &text.as_str().into()) || holds_password(text) {
+                    *text = self.keep_as(&format!("body-{key}"), text);
+                }
+            });
+        }
+    }
+
+    pub fn expand_in(&self, fields: &mut Map<String, Value>) {
+        for (key, value) in fields {
+            for_each_text(key, value, &mut |_, text| *text = self.expand(text));
+        }
     }
 
     pub fn need(&mut self, name: &str) {
         self.needed.insert(name.to_owned());
     }
 
+    /// Whatever is handed out as a secret is masked from then on.
     pub fn get(&self, name: &str) -> Option<String> {
-        self.given
+        let value = self
+            .given
             .get(name)
             .cloned()
-            .or_else(|| env::var(name).ok())
-            .filter(|value| !value.is_empty())
+            .or_else(|| env::var(name).ok());
+        let value = value.filter(|value| !value.is_empty())?;
+        if self.needed.contains(name) || is_secret(name, &value) {
+            mask::add(&value);
+        }
+        Some(value)
     }
 
     pub fn names(&self) -> impl Iterator<Item = &String> {
@@ -131,40 +172,15 @@ impl Secrets {
         })
     }
 
-    /// Replaces each `${NAME}` that is set.
     pub fn expand(&self, text: &str) -> String {
-        REFERENCE
-            .replace_all(text, |found: &Captures| {
-                self.get(&found[1]).unwrap_or_else(|| found[0].to_owned())
-            })
-            .into_owned()
+        references::expand(text, |name| self.get(name))
     }
 
     /// The references in a text that `expand` would replace, as they are written.
     pub fn expandable(&self, text: &str) -> BTreeSet<String> {
-        references(text)
-            .into_iter()
-            .filter(|name| self.get(name).is_some())
-            .map(|name| format!("${{{name}}}"))
-            .collect()
-    }
-
-    /// Everything that must be kept out of files and messages, inherited variables included.
-    pub fn values(&self) -> Vec<String> {
-        let inherited = env::vars_os()
-            .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-        let inherited = inherited.filter(|(name, value)| is_secret_name(name) && value.len() >= 8);
-        let values = self
-            .variables()
-            .into_iter()
-            .chain(inherited)
-            .map(|(_, value)| value);
-        // A server that rejects "Bearer abc" may quote just the "abc".
-        values
-            .flat_map(|value| [value.rsplit(' ').next().map(str::to_owned), Some(value)])
-            .flatten()
-            .collect::<BTreeSet<_>>()
-            .into_iter()
+        references::all(text)
+            .filter(|reference| self.expand(reference) != *reference)
+            .map(str::to_owned)
             .collect()
     }
 }

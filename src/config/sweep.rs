@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use indexmap::{IndexMap, IndexSet};
 use serde::{Deserialize, Serialize};
 
+use super::hardware::Hardware;
 use super::secrets::Secrets;
 use crate::domain::{Candidate, Slo};
 use crate::rate::Settings;
@@ -68,9 +69,15 @@ pub struct Sweep {
     pub dir: PathBuf,
     pub target: Target,
     pub gpus: Option<Vec<String>>,
+    #[serde(default)]
+    pub hardware: Option<Hardware>,
+    #[serde(default)]
+    pub share_gpus: bool,
     pub parallel: Option<usize>,
     pub wait_for_gpus_s: f64,
     pub startup_timeout_s: f64,
+    /// Where `gpu-memory-utilization: auto` begins, if not at all of the memory.
+    pub memory_ceiling: Option<f64>,
     pub candidates: Vec<Candidate>,
     pub workloads: Vec<NamedWorkload>,
     pub search: Settings,

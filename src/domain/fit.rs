@@ -2,12 +2,17 @@
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct EngineLimits {
     pub max_seqs: u32,
     pub max_tokens: u32,
     pub kv_tokens: Option<u64>,
     pub block_size: u32,
+    /// Under speculation, what a decoding sequence takes from the token budget beyond its own token.
+    #[serde(default)]
+    pub drafts: u32,
+    /// See `ServerInfo`.
+    pub unusual_graph: Option<u32>,
 }
 
 /// The time of one engine step, in seconds.

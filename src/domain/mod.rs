@@ -7,6 +7,7 @@ mod fit;
 
 mod histogram;
 mod job;
+pub mod mask;
 mod record;
 mod seam;
 mod slo;

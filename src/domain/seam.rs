@@ -95,6 +95,14 @@ pub struct ServerInfo {
     pub gpus: Vec<String>,
     pub gpu_model: Option<String>,
     pub driver: Option<String>,
+    /// Tokens drafted for each sequence in a step.
+    #[serde(default)]
+    pub drafts: u32,
+    /// The tokens in its largest CUDA graph, where that does not follow from its limits by vLLM's usual rule.
+    pub unusual_graph: Option<u32>,
+    /// The part of this start that went on fetching the model.
+    #[serde(default)]
+    pub download_s: f64,
 }
 
 impl ServerInfo {
@@ -106,6 +114,8 @@ impl ServerInfo {
             max_tokens: self.max_tokens?.max(max_seqs),
             kv_tokens: self.kv_tokens,
             block_size,
+            drafts: self.drafts,
+            unusual_graph: self.unusual_graph,
         })
     }
 }
@@ -215,6 +225,10 @@ pub enum Cause {
     /// These flags do not take their values.
     FlagValues(Vec<String>),
     NotReady,
+    /// The weights alone do not fit the GPUs.
+    Weights,
+    /// Someone else held the GPUs, so nothing is known of the candidate.
+    GpusBusy,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
@@ -233,7 +247,7 @@ impl Fault {
         Fault {
             kind,
             cause: Cause::Unknown,
-            message: message.into(),
+            message: super::mask::masked(&message.into()),
             log_excerpt: None,
         }
     }

@@ -13,6 +13,8 @@ pub struct WorkloadState {
 
 #[derive(Clone, Debug, Default)]
 pub struct CandidateState {
+    /// The lines of its journal.
+    pub entries: usize,
     pub starts: usize,
     /// Each start that became ready, with the seconds it took.
     pub ready: Vec<(ServerInfo, f64)>,
@@ -37,6 +39,7 @@ pub struct CandidateState {
 
 impl CandidateState {
     pub fn apply(&mut self, entry: Entry<Event>) {
+        self.entries += 1;
         // A start that follows no stop follows a kill, and the time in between was not spent on a server.
         if let Some((since, starting)) = self.holding
             && !matches!(entry.event, Event::Starting { .. } | Event::Retry)
@@ -120,6 +123,11 @@ impl CandidateState {
             .values()
             .flat_map(|workload| &workload.finding);
         self.failure.is_some() || findings.any(|finding| finding.status == super::Status::Failed)
+    }
+
+    /// Whether its journal ends while a server is up.
+    pub fn is_holding(&self) -> bool {
+        self.holding.is_some()
     }
 
     pub fn finding(&self, workload: usize) -> Option<&Finding> {

@@ -23,12 +23,20 @@ pub fn duration(seconds: f64) -> String {
     }
 }
 
+pub fn bytes(count: u64) -> String {
+    match count as f64 / f64::from(1 << 20) {
+        mib if mib < 1024.0 => format!("{} MiB", figure(mib)),
+        mib => format!("{} GiB", figure(mib / 1024.0)),
+    }
+}
+
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// The start of someone else's text on one line, without control characters that a terminal would obey.
+/// The start of someone else's text on one line, without secrets or control characters that a terminal would obey.
 pub fn excerpt(text: &str, max_chars: usize) -> String {
+    let text = super::mask::masked(text);
     let line = text
         .split(|c: char| c.is_whitespace() || c.is_control())
         .filter(|word| !word.is_empty());
@@ -64,13 +72,4 @@ pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Opt
         .filter(|(score, _)| *score > 0.7)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, word)| word)
-}
-
-/// Replaces every secret in a text.
-pub fn redact(text: &str, secrets: &[String]) -> String {
-    // A shorter value cannot be told from ordinary text, and masking it would give it away.
-    let maskable = secrets.iter().filter(|secret| secret.len() >= 4);
-    maskable.fold(text.to_owned(), |text, secret| {
-        text.replace(secret, "[secret]")
-    })
 }

@@ -27,6 +27,8 @@ const UNLIMITED: EngineLimits = EngineLimits {
     max_tokens: 1 << 14,
     kv_tokens: None,
     block_size: 16,
+    drafts: 0,
+    unusual_graph: None,
 };
 
 /// All that an estimate depends on.

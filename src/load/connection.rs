@@ -1,9 +1,11 @@
 //! How a server is reached: its address, headers, certificates and proxy.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use regex::Regex;
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Certificate, Client, ClientBuilder, Url};
 
@@ -13,8 +15,10 @@ use crate::workload::Api;
 
 #[derive(Clone)]
 pub struct Connection {
-    /// Without `/v1` and without a closing slash.
+    /// Without the API's version and without a closing slash.
     root: String,
+    /// What follows the root in OpenAI's routes, such as `/v1`.
+    version: String,
     /// The full URL of the one route to use, where that is not the usual one.
     route: Option<String>,
     headers: HeaderMap,
@@ -22,7 +26,6 @@ pub struct Connection {
     loopback: bool,
     /// Whether to accept any certificate.
     pub insecure: bool,
-    pub secrets: Vec<String>,
 }
 
 fn builder() -> ClientBuilder {
@@ -41,7 +44,7 @@ pub fn hub_client() -> Option<Client> {
 }
 
 impl Connection {
-    /// The URL may end at the host, at `/v1`, or at a completion route.
+    /// The URL may end at the host, at a version such as `/v1`, or at a completion route.
     pub fn new(endpoint: &Endpoint, secrets: &Secrets) -> Result<Connection> {
         let url = Url::parse(&endpoint.url)
             .ok()
@@ -57,9 +60,18 @@ impl Connection {
             "the URL may hold no password; send it in a header"
         );
         let mut root = url.as_str().trim_end_matches('/');
-        for ending in ["/completions", "/chat", "/v1"] {
+        for ending in ["/completions", "/chat"] {
             root = root.strip_suffix(ending).unwrap_or(root);
         }
+        static VERSION: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(r"^(\w+://.+)(/v\d+((alpha|beta)\d*)?(/openai)?)$")
+                .expect("the pattern is valid")
+        });
+        let (root, version) = VERSION
+            .captures(root)
+            .map_or((root.to_owned(), "/v1".to_owned()), |found| {
+                (found[1].to_owned(), found[2].to_owned())
+            });
         let mut headers =
             HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
         let key = endpoint
@@ -89,7 +101,8 @@ impl Connection {
         });
         let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
         Ok(Connection {
-            root: root.to_owned(),
+            root,
+            version,
             route: url
                 .path()
                 .ends_with("/completions")
@@ -102,7 +115,6 @@ impl Connection {
                     .parse::<std::net::IpAddr>()
                     .is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified()),
             insecure: false,
-            secrets: secrets.values(),
         })
     }
 
@@ -115,7 +127,10 @@ impl Connection {
     }
 
     pub fn url(&self, path: &str) -> String {
-        format!("{}{path}", self.root)
+        match path.strip_prefix("/v1") {
+            Some(route) => format!("{}{}{route}", self.root, self.version),
+            None => format!("{}{path}", self.root),
+        }
     }
 
     pub fn generation_url(&self, api: Api) -> String {

@@ -15,6 +15,7 @@ use super::connection::Connection;
 use super::request::{Failure, send};
 use super::stream::StreamReader;
 use super::tally::{Batch, Detail, Extras, Open, Tally};
+use crate::domain::mask;
 use crate::domain::{Measurement, Outcome, Record, Watch, text};
 use crate::workload::{Bodies, Drawn};
 
@@ -100,7 +101,7 @@ impl LoadRun {
         let sender = Rc::new(Sender {
             client: self.connection.client()?,
             url: Url::parse(&self.url)?,
-            secrets: self.connection.secrets,
+
             bodies: self.bodies,
             keys: (self.trial_key, self.first_serial),
             ramp_s: self.ramp_s,
@@ -131,7 +132,7 @@ impl LoadRun {
 struct Sender {
     client: Client,
     url: Url,
-    secrets: Vec<String>,
+
     bodies: Arc<Bodies>,
     keys: (u64, u64),
     ramp_s: f64,
@@ -237,7 +238,7 @@ impl Sender {
             }
             Err(failure) => {
                 (record.outcome, record.e2el_s) = (Outcome::Failed, since_scheduled(self.now_s()));
-                detail.error = text::redact(&failure.to_string(), &self.secrets);
+                detail.error = mask::masked(&failure.to_string());
                 tally.close(index, record, Some(&detail.error));
                 if matches!(failure, Failure::Exhausted(_)) {
                     tally.exhausted = Some(failure);

@@ -7,6 +7,7 @@ use crate::domain::{
 };
 
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "only one exists at a time")]
 pub enum Step {
     /// Run this, and `record` it.
     Trial(TrialPlan),

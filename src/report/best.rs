@@ -1,13 +1,12 @@
 //! The winner as something to deploy: a config file, its variables and a command.
 
 use anyhow::Result;
-use serde_json::Value;
 
 use super::row::Row;
 use super::summary::Summary;
 use crate::config::{Sweep, Target, slug};
 use crate::domain::{Flags, text};
-use crate::vllm::flags;
+use crate::vllm::command_line;
 
 /// Without what served only the measurement.
 fn deployed_flags(row: &Row) -> Flags {
@@ -35,7 +34,7 @@ fn assignments(sweep: &Sweep, row: &Row) -> Vec<String> {
 
 /// A running server has no flags of ours.
 pub fn command(sweep: &Sweep, row: &Row) -> Option<String> {
-    let words = flags::command_words(&deployed_flags(row));
+    let words = command_line::words(&deployed_flags(row));
     let line = shell_line(
         sweep,
         ["vllm", "serve", &row.candidate.model]
@@ -47,22 +46,8 @@ pub fn command(sweep: &Sweep, row: &Row) -> Option<String> {
 }
 
 fn config_file(summary: &Summary, row: &Row) -> Result<String> {
-    let mut file = Flags::from([("model".to_owned(), row.candidate.model.as_str().into())]);
-    for (name, value) in deployed_flags(row) {
-        match value {
-            // Every release reads JSON from a string, and only later ones from a map.
-            Value::Bool(_) | Value::Object(_) if name.contains('.') || value.is_object() => {
-                file.extend([(name, value.to_string().into())])
-            }
-            // vLLM drops `false` from a file.
-            Value::Bool(false) => {
-                file.extend(flags::negation(&name).map(|name| (name, true.into())))
-            }
-            _ => file.extend([(name, value)]),
-        }
-    }
     let source = text::excerpt(&summary.source(), 200);
-    let body = serde_saphyr::to_string(&file)?;
+    let body = command_line::config_file(&row.candidate.model, &deployed_flags(row))?;
     let references = summary.run.sweep().secrets.expandable(&body);
     let advice: String = references
         .iter()

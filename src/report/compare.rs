@@ -9,6 +9,7 @@ use super::ranking::Ranking;
 use super::row::Row;
 use super::summary::Summary;
 use crate::config::{NamedWorkload, Sweep};
+use crate::domain::Cause;
 use crate::domain::{Basis, Candidate, Status, text};
 use crate::estimate::{Change, Outcome};
 use crate::vllm::flags;
@@ -172,6 +173,20 @@ fn verdict(old: &Ranking, new: &Ranking, threshold: f64) -> (Outcome, String) {
     };
     let limit = text::figure(100.0 * threshold);
     match (now.status, change(was, now)) {
+        _ if now
+            .state
+            .failure
+            .as_ref()
+            .is_some_and(|fault| fault.cause == Cause::GpusBusy) =>
+        {
+            (
+                Outcome::Inconclusive,
+                format!(
+                    "No verdict: the old winner {id} was not measured: {}",
+                    now.note
+                ),
+            )
+        }
         (Status::Failed | Status::Invalid, _) => {
             regression(format!("no longer runs: {}", now.note))
         }

@@ -4,11 +4,14 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use indexmap::IndexMap;
 use serde_json::Value;
 
+use super::guardian::Orders;
+use super::process::Process;
 use crate::config::{Sweep, Target};
-use crate::domain::{Candidate, text};
-use crate::vllm::flags;
+use crate::domain::{Candidate, mask, text};
+use crate::vllm::{self, command_line, flags};
 
 /// What differs from one start to the next.
 pub struct Placement<'a> {
@@ -27,7 +30,7 @@ pub fn words(
 ) -> Vec<String> {
     let mut flags = candidate.flags.clone();
     let mut words = match &sweep.target {
-        Target::Command { words, .. } => fill(words, placement),
+        Target::Command { words, .. } => fill(words, placement, &variables(sweep, candidate)),
         Target::Simulate(profile) => {
             flags
                 .entry("sim-profile".to_owned())
@@ -43,20 +46,101 @@ pub fn words(
     names.push(placement.id.into());
     flags.insert(flags::SERVED_NAME.to_owned(), names.into());
     words.push(candidate.model.clone());
-    words.extend(flags::command_words(&flags));
+    words.extend(command_line::words(&flags));
     words.extend(["--host", "127.0.0.1", "--port", placement.port].map(str::to_owned));
     words
 }
 
-pub fn fill(words: &[String], placement: &Placement) -> Vec<String> {
-    words
-        .iter()
-        .map(|word| {
-            word.replace("{port}", placement.port)
-                .replace("{gpus}", placement.gpus)
-                .replace("{id}", placement.id)
-        })
+/// What the server gets on top of our own variables. Secrets are there as references.
+fn variables(sweep: &Sweep, candidate: &Candidate) -> IndexMap<String, String> {
+    let ours =
+        vllm::variables::FOR_MEASURING.map(|(name, value)| (name.to_owned(), value.to_owned()));
+    let secrets = sweep
+        .secrets
+        .names()
+        .map(|name| (name.clone(), format!("${{{name}}}")));
+    ours.into_iter()
+        .chain(candidate.env.clone())
+        .chain(secrets)
         .collect()
+}
+
+pub fn fill(
+    words: &[String],
+    placement: &Placement,
+    variables: &IndexMap<String, String>,
+) -> Vec<String> {
+    let mut filled = Vec::new();
+    for word in words {
+        if word == "{env}" {
+            filled.extend(
+                variables
+                    .keys()
+                    .flat_map(|name| ["-e".to_owned(), name.clone()]),
+            );
+        } else {
+            filled.push(
+                word.replace("{port}", placement.port)
+                    .replace("{gpus}", placement.gpus)
+                    .replace("{id}", placement.id),
+            );
+        }
+    }
+    filled
+}
+
+/// Runs `words` below a guardian, with the candidate's variables. `devices` are the GPUs to confine it to.
+pub async fn spawn(
+    sweep: &Sweep,
+    candidate: &Candidate,
+    placement: &Placement<'_>,
+    words: &[String],
+    devices: Option<&str>,
+    log: &Path,
+) -> std::io::Result<Process> {
+    let expand = |words: &[String]| {
+        words
+            .iter()
+            .map(|word| sweep.secrets.expand(word))
+            .collect()
+    };
+    let variables = variables(sweep, candidate);
+    let stop_words = match &sweep.target {
+        Target::Command {
+            stop_words: Some(words),
+            ..
+        } => Some(expand(&fill(words, placement, &variables))),
+        _ => None,
+    };
+    let mut env: Vec<(String, String)> = variables
+        .into_iter()
+        .map(|(name, value)| (name, sweep.secrets.expand(&value)))
+        .collect();
+    if let Some(devices) = devices {
+        env.extend([
+            ("CUDA_VISIBLE_DEVICES".to_owned(), devices.to_owned()),
+            ("CUDA_DEVICE_ORDER".to_owned(), "PCI_BUS_ID".to_owned()),
+        ]);
+    }
+    let orders = Orders {
+        words: expand(words),
+        stop_words,
+        log: std::path::absolute(log)?,
+        secrets: mask::secrets(),
+    };
+    // A variable swept to null must not be inherited.
+    let swept_away = candidate
+        .swept
+        .iter()
+        .filter(|(_, value)| value.is_null())
+        .filter_map(|(key, _)| key.strip_prefix("env."));
+    let unset: Vec<&str> = swept_away.chain([vllm::variables::PORT]).collect();
+    let dir = if sweep.dir.is_dir() {
+        &sweep.dir
+    } else {
+        Path::new(".")
+    };
+    Process::spawn(&orders, dir, &env, &unset).await
 }
 
 /// The line that `plan` shows.

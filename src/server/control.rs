@@ -99,10 +99,7 @@ impl Control {
     }
 
     pub fn refusal(&self, message: String) -> Fault {
-        Fault::new(
-            FaultKind::SetUp,
-            text::redact(&message, &self.connection.secrets),
-        )
+        Fault::new(FaultKind::SetUp, message)
     }
 
     /// Waits until the server answers, and returns the models that it lists. A server without that route lists none.
@@ -147,7 +144,7 @@ impl Control {
             Ok(reply) => format!(
                 "answered {}: {}; {}",
                 reply.status,
-                text::excerpt(&text::redact(&reply.text(), &self.connection.secrets), 200),
+                text::excerpt(&reply.text(), 200),
                 cure(reply.status)
             ),
             Err(error) => describe(&error),
@@ -221,14 +218,17 @@ impl Control {
             )
     }
 
-    pub async fn info(&self) -> ServerInfo {
-        let (version, gauges, config) = tokio::join!(
-            self.get(routes::VERSION),
-            self.gauges(),
-            self.get(routes::SERVER_INFO)
-        );
+    /// With the server's whole configuration, if it tells that.
+    pub async fn info(&self) -> (ServerInfo, Value) {
+        /// vLLM lists every installed package for this route, which is slow on a shared file system.
+        const PATIENCE: Duration = Duration::from_secs(120);
+        // It may answer nothing else meanwhile.
+        let (version, gauges) = tokio::join!(self.get(routes::VERSION), self.gauges());
+        let config = self
+            .call(Method::GET, routes::SERVER_INFO, None, PATIENCE)
+            .await;
         let config = config.map(|reply| reply.json()).unwrap_or_default();
-        ServerInfo {
+        let info = ServerInfo {
             version: version.and_then(|reply| {
                 reply.json()["version"]
                     .as_str()
@@ -237,7 +237,8 @@ impl Control {
             kv_tokens: gauges.as_ref().and_then(|gauges| gauges.kv_tokens),
             block_size: gauges.and_then(|gauges| gauges.block_size),
             ..routes::read_server_info(&config)
-        }
+        };
+        (info, config)
     }
 
     /// Each text's tokens by the server's own tokenizer, if it offers that.

@@ -3,6 +3,8 @@
 use std::sync::LazyLock;
 
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
+use nvml_wrapper::enum_wrappers::device::{P2pCapabilitiesIndex, P2pStatus, TopologyLevel};
+use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::{Device, Nvml};
 
 use crate::domain::GpuUse;
@@ -10,7 +12,20 @@ use crate::domain::GpuUse;
 static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| Nvml::init().ok());
 
 /// The driver and a desktop hold less than this on a GPU that is otherwise free.
-const IDLE_BYTES: u64 = 1536 << 20;
+pub const IDLE_BYTES: u64 = 1536 << 20;
+/// A process that computes holds more than this for its CUDA context alone. The MPS daemon and a desktop hold less.
+const BYSTANDER_BYTES: u64 = 300 << 20;
+
+/// How two GPUs reach each other, from the slowest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Link {
+    /// Also where NVML does not say.
+    AcrossSockets,
+    ThroughCpu,
+    PcieSwitch,
+    /// NVLink, with or without a switch.
+    Direct,
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gpu {
@@ -49,20 +64,58 @@ impl Gpu {
         Some(self.device()?.memory_info().ok()?.total)
     }
 
+    pub fn used_bytes(&self) -> Option<u64> {
+        Some(self.device()?.memory_info().ok()?.used)
+    }
+
     /// Who is using it. A process in another container shows only in the memory that it holds.
     pub fn occupant(&self) -> Option<String> {
         let device = self.device()?;
-        let process = device
+        let drawing = device.running_graphics_processes().unwrap_or_default();
+        let mut computing = device
             .running_compute_processes()
-            .ok()
-            .and_then(|processes| processes.first().map(|process| process.pid));
-        let held = device
-            .memory_info()
-            .ok()
-            .map(|memory| memory.used)
-            .filter(|used| *used > IDLE_BYTES);
-        let by_process = process.map(|pid| format!("GPU {} is in use by process {pid}", self.id));
-        by_process.or(held.map(|bytes| format!("GPU {} has {} MiB in use", self.id, bytes >> 20)))
+            .unwrap_or_default()
+            .into_iter();
+        let neighbour = computing.find(|process| {
+            let is_small = matches!(
+                process.used_gpu_memory,
+                UsedGpuMemory::Used(1..BYSTANDER_BYTES)
+            );
+            !is_small && drawing.iter().all(|other| other.pid != process.pid)
+        });
+        match (neighbour, self.used_bytes()) {
+            (Some(process), _) => Some(format!(
+                "GPU {} is in use by process {}",
+                self.id, process.pid
+            )),
+            (_, Some(bytes)) if bytes > IDLE_BYTES => {
+                Some(format!("GPU {} has {} MiB in use", self.id, bytes >> 20))
+            }
+            _ => None,
+        }
+    }
+
+    pub fn link(&self, other: &Gpu) -> Link {
+        /// The most that NVML numbers.
+        const NVLINKS: u32 = 18;
+        let Some((own, other)) = self.device().zip(other.device()) else {
+            return Link::AcrossSockets;
+        };
+        let address = other.pci_info().map(|pci| pci.bus_id).ok();
+        let mut peers =
+            (0..NVLINKS).filter_map(|number| own.link_wrapper_for(number).remote_pci_info().ok());
+        let by_switch = own.p2p_status(&other, P2pCapabilitiesIndex::NvLink);
+        if matches!(by_switch, Ok(P2pStatus::Ok)) || peers.any(|peer| Some(peer.bus_id) == address)
+        {
+            return Link::Direct;
+        }
+        match own.topology_common_ancestor(other) {
+            Ok(TopologyLevel::Internal | TopologyLevel::Single | TopologyLevel::Multiple) => {
+                Link::PcieSwitch
+            }
+            Ok(TopologyLevel::HostBridge | TopologyLevel::Node) => Link::ThroughCpu,
+            _ => Link::AcrossSockets,
+        }
     }
 }
 

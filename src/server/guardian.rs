@@ -20,7 +20,7 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use super::tree::descendants;
-use crate::domain::text;
+use crate::domain::mask;
 
 /// How long a server has between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(5);
@@ -29,7 +29,18 @@ const STOP_COMMAND_TIME: Duration = Duration::from_secs(30);
 const KILL_TIME: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(10);
 
-/// The first line on the guardian's standard input. The next asks it to stop, and one more hurries it.
+pub const HURRY: &str = "hurry";
+/// The longest that a guardian may take to end its server.
+pub const LONGEST_STOP: Duration = STOP_COMMAND_TIME.saturating_add(KILL_TIME);
+
+/// A service manager signals every process at once, so a second request to stop is no reason to hurry.
+#[derive(PartialEq)]
+enum Request {
+    Stop,
+    Hurry,
+}
+
+/// The first line on the guardian's standard input. Any other asks it to stop, and `HURRY` to do so without grace.
 #[derive(Serialize, Deserialize)]
 pub struct Orders {
     pub words: Vec<String>,
@@ -65,6 +76,7 @@ pub fn run() -> Result<()> {
     let mut first_line = String::new();
     io::stdin().read_line(&mut first_line)?;
     let orders: Orders = serde_json::from_str(&first_line)?;
+    orders.secrets.iter().for_each(|secret| mask::add(secret));
     prctl::set_child_subreaper(true)?;
     // Under servetune's own name, `pkill -9 servetune` would take the guardian too.
     prctl::set_name(c"server-guardian")?;
@@ -90,8 +102,10 @@ pub fn run() -> Result<()> {
                 }
             )
     };
-    while ending.as_ref().is_none_or(detached) && requests.recv_timeout(5 * POLL).is_err() {
+    let mut was_asked = false;
+    while ending.as_ref().is_none_or(detached) && !was_asked {
         reap(leader, &mut ending);
+        was_asked = requests.recv_timeout(5 * POLL).is_ok();
     }
     let asked_at = Instant::now();
     // Once the leader has been reaped, its number may belong to someone else.
@@ -104,10 +118,10 @@ pub fn run() -> Result<()> {
         .stop_words
         .iter()
         .for_each(|words| run_stop_command(words));
-    let grace = if ending.is_some() { GRACE / 10 } else { GRACE };
+    let grace = if was_asked { GRACE } else { GRACE / 10 };
     while reap(leader, &mut None)
         && asked_at.elapsed() < grace
-        && requests.recv_timeout(POLL).is_err()
+        && requests.recv_timeout(POLL) != Ok(Request::Hurry)
     {}
     while reap(leader, &mut None) && asked_at.elapsed() < KILL_TIME {
         signal_all(Signal::SIGKILL, &[]);
@@ -123,21 +137,23 @@ pub fn run() -> Result<()> {
 }
 
 /// Yields once for each reason to stop: a line from servetune, its end, or a signal.
-fn stop_requests() -> Result<Receiver<()>> {
+fn stop_requests() -> Result<Receiver<Request>> {
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]);
     signals.thread_block()?;
     let (by_signal, requests) = channel();
     let by_pipe = by_signal.clone();
-    std::thread::spawn(move || while signals.wait().is_ok() && by_signal.send(()).is_ok() {});
+    std::thread::spawn(
+        move || while signals.wait().is_ok() && by_signal.send(Request::Stop).is_ok() {},
+    );
     std::thread::spawn(move || {
-        let lines = io::stdin()
-            .lines()
-            .map_while(Result::ok)
-            .take_while(|_| by_pipe.send(()).is_ok())
-            .count();
-        if lines == 0 {
-            let _ = by_pipe.send(());
+        for line in io::stdin().lines().map_while(Result::ok) {
+            let _ = by_pipe.send(if line == HURRY {
+                Request::Hurry
+            } else {
+                Request::Stop
+            });
         }
+        let _ = by_pipe.send(Request::Stop);
     });
     Ok(requests)
 }
@@ -173,7 +189,7 @@ fn spawn(orders: &Orders) -> Result<(Pid, Receiver<()>)> {
     );
 
     let (copied, log_copy) = channel();
-    let secrets = orders.secrets.clone();
+
     std::thread::spawn(move || {
         let (mut output, mut line) = (BufReader::new(output), Vec::new());
         while output
@@ -183,8 +199,7 @@ fn spawn(orders: &Orders) -> Result<(Pid, Receiver<()>)> {
             .is_ok_and(|bytes| bytes > 0)
         {
             // On a full disk the pipe must still be drained, or the server would block.
-            let _ =
-                log.write_all(text::redact(&String::from_utf8_lossy(&line), &secrets).as_bytes());
+            let _ = log.write_all(mask::masked(&String::from_utf8_lossy(&line)).as_bytes());
             line.clear();
         }
         let _ = copied.send(());

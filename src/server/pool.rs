@@ -1,6 +1,7 @@
 //! Hands out disjoint sets of GPUs, and never one that someone else is using.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
@@ -8,8 +9,9 @@ use std::rc::Rc;
 
 use anyhow::{Result, ensure};
 
-use super::gpus::{self, Gpu};
-use crate::config::{Sweep, Target};
+use super::gpus::{self, Gpu, IDLE_BYTES};
+use super::links::Links;
+use crate::config::{Hardware, Sweep, Target};
 use crate::domain::text;
 
 #[derive(Default)]
@@ -20,8 +22,11 @@ struct Taken {
 
 pub struct Pool {
     /// With none, there is one slot and device variables are left alone.
-    gpus: Vec<Gpu>,
+    pub(super) gpus: Vec<Gpu>,
+    pub(super) links: Links,
     most_servers: usize,
+    /// Whether a GPU that someone else is using may be taken when no other is free.
+    shares: bool,
     /// Absent where the GPUs are only pretended.
     lock_dir: Option<PathBuf>,
     taken: Rc<RefCell<Taken>>,
@@ -34,6 +39,10 @@ pub struct Lease {
     pub(super) gpus: Vec<Gpu>,
     /// Whether the server is to be told which GPUs are its own.
     pub(super) sets_devices: bool,
+    /// Who else was using them, under `share-gpus`.
+    pub(super) neighbours: Vec<String>,
+    /// What each GPU held before, in bytes.
+    held: Vec<Option<u64>>,
     _locks: Vec<File>,
     taken: Option<Rc<RefCell<Taken>>>,
 }
@@ -49,7 +58,7 @@ pub enum Claim {
 
 impl Lease {
     /// The GPUs that a scheduler has already chosen for this process.
-    pub fn inherited() -> Lease {
+    pub fn inherited(hardware: Option<&Hardware>) -> Lease {
         let (found, visible) = (gpus::discover(), visible_devices());
         // Where the scheduler hides the other GPUs, NVML numbers ours from 0 whatever the variable says.
         let gpus = match visible {
@@ -59,7 +68,21 @@ impl Lease {
         };
         let mut lease = Lease::default();
         lease.gpus = gpus;
+        for gpu in lease.gpus.iter_mut().filter(|gpu| gpu.model.is_none()) {
+            gpu.model = hardware.map(|hardware| hardware.gpu.clone());
+        }
         lease
+    }
+
+    /// Whether the driver has freed what a server of ours held.
+    pub(super) fn has_memory_back(&self) -> bool {
+        let mut gpus = self.gpus.iter().zip(&self.held);
+        gpus.all(|(gpu, before)| match before {
+            Some(before) if !self.neighbours.is_empty() => {
+                gpu.used_bytes() <= Some(before + IDLE_BYTES)
+            }
+            _ => gpu.occupant().is_none(),
+        })
     }
 }
 
@@ -104,27 +127,60 @@ fn select(found: &[Gpu], names: &[String]) -> Result<Vec<Gpu>> {
 }
 
 impl Pool {
+    /// The GPUs that NVML finds, or else those of `server.hardware`.
     pub fn new(sweep: &Sweep) -> Result<Pool> {
         let real = matches!(sweep.target, Target::Command { .. });
-        let (found, visible) = if real {
-            (gpus::discover(), visible_devices())
-        } else {
-            (Vec::new(), None)
+        let found = if real { gpus::discover() } else { Vec::new() };
+        let mut pool = match &sweep.hardware {
+            Some(hardware) if found.is_empty() => {
+                Pool::declared(sweep, hardware, real.then(visible_devices).flatten())?
+            }
+            _ => Pool::from_found(
+                found,
+                real.then(visible_devices).flatten(),
+                sweep.gpus.as_deref(),
+                sweep.parallel,
+            )?,
         };
-        let lock_dir = real
+        if let Some((hardware, model)) = sweep.hardware.as_ref().zip(pool.gpu_model())
+            && !model.to_lowercase().contains(&hardware.gpu.to_lowercase())
+        {
+            pool.warning = Some(format!(
+                "server.hardware names {}, but the {model} GPUs of this machine are used",
+                hardware.gpu
+            ));
+        }
+        pool.shares = sweep.share_gpus;
+        pool.lock_dir = real
             .then(|| std::env::var_os("SERVETUNE_LOCK_DIR").map_or("/tmp".into(), PathBuf::from));
+        Ok(pool)
+    }
+
+    /// For a run that may take place on another machine, which `server.hardware` describes.
+    pub fn for_planning(sweep: &Sweep) -> Result<Pool> {
+        match &sweep.hardware {
+            Some(hardware) => Pool::declared(sweep, hardware, None),
+            None if sweep.slurm.is_some() => Pool::from_found(Vec::new(), None, None, None),
+            None => Pool::new(sweep),
+        }
+    }
+
+    fn declared(sweep: &Sweep, hardware: &Hardware, visible: Option<Vec<String>>) -> Result<Pool> {
+        let gpu = |index: usize| Gpu {
+            model: Some(hardware.gpu.clone()),
+            ..Gpu::on_trust(&index.to_string())
+        };
         Pool::from_found(
-            found,
+            (0..hardware.count).map(gpu).collect(),
             visible,
             sweep.gpus.as_deref(),
             sweep.parallel,
-            lock_dir,
         )
     }
 
     /// The GPUs that a sweep with no `server.gpus` would use, and the memory of each in bytes.
     pub fn survey() -> (usize, Option<u64>) {
-        Pool::from_found(gpus::discover(), visible_devices(), None, None, None).map_or(
+        Pool::from_found(gpus::discover(), visible_devices(), None, None).map_or(
             (0, None),
             |pool| {
                 (
@@ -140,7 +196,6 @@ impl Pool {
         visible: Option<Vec<String>>,
         wanted: Option<&[String]>,
         parallel: Option<usize>,
-        lock_dir: Option<PathBuf>,
     ) -> Result<Pool> {
         let visible = visible.map(|names| select(&found, &names)).transpose()?;
         let mut gpus = match wanted {
@@ -179,8 +234,10 @@ impl Pool {
         };
         Ok(Pool {
             most_servers: parallel.unwrap_or(usize::MAX).min(gpus.len().max(1)),
+            links: Links::between(&gpus),
             gpus,
-            lock_dir,
+            shares: false,
+            lock_dir: None,
             taken: Rc::default(),
             warning,
         })
@@ -196,16 +253,25 @@ impl Pool {
             1
         } else {
             self.most_servers
-                .min(self.gpus.len() / gpus_each.max(1) as usize)
+                .min(self.links.groups(gpus_each as usize).len())
         }
     }
 
-    pub fn has_room(&self, count: u32) -> bool {
+    fn unclaimed(&self) -> Vec<usize> {
         let taken = self.taken.borrow();
-        taken.servers < self.most_servers
-            && (self.gpus.is_empty()
-                || self.gpus.len() - taken.gpus.len() >= count as usize
-                || self.slots(count) == 0)
+        (0..self.gpus.len())
+            .filter(|place| !taken.gpus.contains(&self.gpus[*place].id))
+            .collect()
+    }
+
+    /// Whether none of our own servers is in the way.
+    pub fn has_room(&self, count: u32) -> bool {
+        self.taken.borrow().servers < self.most_servers
+            && (self.gpus.len() < count as usize
+                || self
+                    .links
+                    .choose(&self.unclaimed(), count as usize)
+                    .is_some())
     }
 
     /// Makes the candidates that can never run here invalid.
@@ -220,7 +286,7 @@ impl Pool {
     }
 
     fn misfit(&self, count: u32) -> Option<String> {
-        (self.slots(count) == 0).then(|| {
+        (1..count as usize).contains(&self.gpus.len()).then(|| {
             format!(
                 "it needs {count} GPUs, and the sweep has {}",
                 self.gpus.len()
@@ -231,54 +297,56 @@ impl Pool {
     pub fn claim(&self, count: u32) -> Claim {
         if let Some(reason) = self.misfit(count) {
             return Claim::Impossible(reason);
-        }
-        let (count, mut taken) = (
-            if self.gpus.is_empty() {
-                0
-            } else {
-                count as usize
-            },
-            self.taken.borrow_mut(),
-        );
-        let unclaimed: Vec<&Gpu> = self
-            .gpus
-            .iter()
-            .filter(|gpu| !taken.gpus.contains(&gpu.id))
-            .collect();
-        if taken.servers >= self.most_servers || unclaimed.len() < count {
+        } else if !self.has_room(count) {
             return Claim::Full;
         }
-        let (mut gpus, mut locks, mut obstacle) = (Vec::new(), Vec::new(), String::new());
-        for gpu in unclaimed {
-            if gpus.len() == count {
+        let count = (count as usize).min(self.gpus.len());
+        let (mut locks, mut free, mut obstacle) = (BTreeMap::new(), Vec::new(), String::new());
+        for place in self.unclaimed() {
+            if self.links.choose(&free, count).is_some() {
                 break;
             }
-            match self
-                .lock(gpu)
-                .and_then(|lock| gpu.occupant().map_or(Ok(lock), Err))
-            {
-                Ok(lock) => {
-                    gpus.push(gpu.clone());
-                    locks.extend(lock);
-                }
-                Err(reason) => obstacle = reason,
+            let locked = self
+                .lock(&self.gpus[place])
+                .map(|lock| locks.insert(place, lock));
+            match locked.err().or_else(|| self.gpus[place].occupant()) {
+                Some(reason) => obstacle = reason,
+                None => free.push(place),
             }
         }
-        if gpus.len() < count {
+        let shared = || {
+            self.links
+                .choose(&locks.keys().copied().collect::<Vec<_>>(), count)
+        };
+        let group = match self.links.choose(&free, count) {
+            None if self.shares => shared(),
+            group => group,
+        };
+        let Some(group) = group else {
             return Claim::Occupied(obstacle);
-        }
+        };
+        let gpus: Vec<Gpu> = group
+            .iter()
+            .map(|place| self.gpus[*place].clone())
+            .collect();
+        let mut taken = self.taken.borrow_mut();
         taken.gpus.extend(gpus.iter().map(|gpu| gpu.id.clone()));
         taken.servers += 1;
         Claim::Granted(Lease {
             sets_devices: !gpus.is_empty(),
+            neighbours: gpus.iter().filter_map(Gpu::occupant).collect(),
+            held: gpus.iter().map(Gpu::used_bytes).collect(),
             gpus,
-            _locks: locks,
+            _locks: group
+                .iter()
+                .filter_map(|place| locks.remove(place)?)
+                .collect(),
             taken: Some(Rc::clone(&self.taken)),
         })
     }
 
     /// A starting server holds no memory for its first minute, so only a lock keeps a second servetune away.
-    fn lock(&self, gpu: &Gpu) -> Result<Option<File>, String> {
+    pub(super) fn lock(&self, gpu: &Gpu) -> Result<Option<File>, String> {
         let Some(dir) = &self.lock_dir else {
             return Ok(None);
         };
@@ -335,7 +403,6 @@ mod tests {
             visible.clone(),
             None,
             None,
-            None,
         )
         .unwrap();
         assert_eq!(ids(&pool), ["2", "3"]);
@@ -344,7 +411,6 @@ mod tests {
             machine(&["H100"; 4]),
             visible,
             Some(&["1".to_owned()]),
-            None,
             None,
         );
         assert!(hidden.is_err_and(|error| error.to_string().contains("hides")));
@@ -355,7 +421,6 @@ mod tests {
         let pool = Pool::from_found(
             Vec::new(),
             Some(vec!["0".to_owned(), "1".to_owned()]),
-            None,
             None,
             None,
         )

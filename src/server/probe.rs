@@ -16,6 +16,8 @@ use crate::workload::{
 pub(super) enum Unanswered {
     Failed(Failure),
     Stalled,
+    /// Its stream went on far beyond the tokens asked for.
+    Endless,
 }
 
 impl Session {
@@ -32,6 +34,12 @@ impl Session {
             let failure = match self.find_style(workload, lexicon).await {
                 Ok(bodies) => return Ok(Arc::new(bodies)),
                 Err(Unanswered::Stalled) => return Err(self.stalled()),
+                Err(Unanswered::Endless) => {
+                    return Err(self.control.refusal(format!(
+                        "POST {url}: timed out, because the answer's stream never ends; the server ignores max_tokens, or a \
+                         proxy keeps the stream open"
+                    )));
+                }
                 Err(Unanswered::Failed(failure)) => failure,
             };
             let not_ready = matches!(failure, Failure::Connect(_) | Failure::Status(502..=504, _));

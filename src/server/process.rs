@@ -2,13 +2,15 @@
 
 use std::path::Path;
 use std::process::Stdio;
+use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, killpg};
+use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 
-use super::guardian::{Notice, Orders};
+use super::guardian::{HURRY, LONGEST_STOP, Notice, Orders};
+use super::tree::descendants;
 use crate::domain::Stop;
 
 /// Dropping it closes the guardian's pipe, which ends the server too.
@@ -133,13 +135,24 @@ impl Process {
     /// Returns the processes that could not be ended.
     pub async fn stop(mut self, stop: &Stop) -> Vec<i32> {
         let _ = self.orders.write_all(b"stop\n").await;
-        let hurried = tokio::select! {
-            _ = self.ended() => false,
-            () = stop.hurried() => true,
-        };
-        if hurried {
-            let _ = self.orders.write_all(b"hurry\n").await;
-            self.ended().await;
+        let (guardian, asked_at, mut hurried) = (self.guardian.id(), Instant::now(), false);
+        // It is our child and has not been waited for, so its number is still its own.
+        while let Some(guardian) = guardian.map(|pid| pid as i32) {
+            if asked_at.elapsed() > LONGEST_STOP {
+                for pid in descendants(guardian).into_iter().chain([guardian]) {
+                    let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
+                }
+            }
+            // Someone may have stopped it.
+            let _ = kill(Pid::from_raw(guardian), Signal::SIGCONT);
+            tokio::select! {
+                _ = self.ended() => break,
+                () = stop.hurried(), if !hurried => {
+                    hurried = true;
+                    let _ = self.orders.write_all(format!("{HURRY}\n").as_bytes()).await;
+                }
+                () = tokio::time::sleep(Duration::from_secs(1)) => {}
+            }
         }
         let _ = self.guardian.wait().await;
         self.survivors

@@ -10,9 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::control::Control;
 use super::probe::Unanswered;
-use crate::domain::{
-    Fault, FaultKind, Load, Measurement, ServerCounts, TrialPlan, Watch, mix, text,
-};
+use crate::domain::{Fault, FaultKind, Load, Measurement, ServerCounts, TrialPlan, Watch, mix};
 use crate::load::{self, Breakdown, LoadRun, Pace};
 use crate::vllm::routes;
 use crate::workload::{Bodies, Drawn, Workload};
@@ -59,8 +57,7 @@ impl Session {
     }
 
     pub(super) fn warn(&mut self, text: String) {
-        self.warnings
-            .push(text::redact(&text, &self.control.connection.secrets));
+        self.warnings.push(text);
     }
 
     /// Call after a load run, so that no later prompt repeats one of its `sent`.
@@ -105,9 +102,19 @@ impl Session {
                 sleep(Duration::from_millis(100)).await;
             }
         };
+        // Tokens beyond the longest answer are no sign of progress.
+        let (longest, mut chunks) = (2 * u64::from(workload.longest().1) + 100, 0);
+        let endless = Cell::new(false);
+        let on_token = || {
+            chunks += 1;
+            endless.set(chunks > longest);
+            if !endless.get() {
+                last_token.set(Instant::now());
+            }
+        };
         tokio::select! {
-            outcome = load::send_once(&self.control.client, &url, body, || last_token.set(Instant::now())) => outcome.map_err(Unanswered::Failed),
-            () = stalled => Err(Unanswered::Stalled),
+            outcome = load::send_once(&self.control.client, &url, body, on_token) => outcome.map_err(Unanswered::Failed),
+            () = stalled => Err(if endless.get() { Unanswered::Endless } else { Unanswered::Stalled }),
         }
     }
 

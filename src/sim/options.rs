@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use super::profiles::Profile;
 use crate::domain::EngineLimits;
-use crate::vllm::flags;
+use crate::vllm::{command_line, flags, names};
 
 /// vLLM's flags that the simulator does not model are accepted too, and have no effect.
 const OWN_FLAGS: &str = "sim-profile sim-speed sim-start-time sim-version sim-crash-after sim-hang-after \
@@ -27,6 +27,10 @@ pub struct Options {
     /// With the flags' effects on speed worked in.
     pub profile: Profile,
     pub limits: EngineLimits,
+    /// Data-parallel engines, of which `limits` is the sum.
+    pub ranks: u32,
+    /// `max-num-seqs` and `max-num-batched-tokens` as given, which other flags may have lowered.
+    pub given_limits: [Option<u32>; 2],
     pub context: u32,
     pub chunked_prefill: bool,
     pub prefix_caching: bool,
@@ -48,24 +52,30 @@ struct Given(HashMap<String, Vec<String>>);
 
 impl Given {
     fn parse(words: &[String]) -> Result<Given, Refusal> {
-        let unrecognized =
-            |word: &str| Refusal(2, format!("vllm: error: unrecognized arguments: {word}"));
         let mut given = Given(HashMap::new());
-        for (typed, values) in flags::split_words(words).map_err(|word| unrecognized(&word))? {
-            let name = flags::canonical_name(&typed);
-            let (name, values) = name
-                .strip_prefix("no-")
-                .map_or((name.clone(), values), |name| {
-                    (name.to_owned(), vec!["false".to_owned()])
-                });
-            let known = flags::ALL
-                .split_whitespace()
-                .chain(OWN_FLAGS.split(' '))
-                .any(|known| Some(known) == name.split('.').next());
-            if !known {
-                return Err(unrecognized(&typed));
+        let (mut unrecognized, groups) = command_line::split(words);
+        for (typed, values) in groups {
+            let (name, negated) = names::resolve(&typed);
+            if !names::is_known(&name) && !OWN_FLAGS.split(' ').any(|own| own == name) {
+                unrecognized.push(typed);
             }
-            given.0.insert(name, values);
+            given.0.insert(
+                name,
+                if negated {
+                    vec!["false".to_owned()]
+                } else {
+                    values
+                },
+            );
+        }
+        if !unrecognized.is_empty() {
+            return Err(Refusal(
+                2,
+                format!(
+                    "vllm: error: unrecognized arguments: {}",
+                    unrecognized.join(" ")
+                ),
+            ));
         }
         if let Some(path) = given.value::<PathBuf>("config")? {
             let file = crate::config::read_text(&path)
@@ -73,7 +83,7 @@ impl Given {
             let mut file = file.map_err(|error| Refusal(2, format!("vllm: error: {error:#}")))?;
             // As in vLLM, `false` in a file does nothing.
             file.retain(|_, value| *value != false);
-            for (name, values) in Given::parse(&flags::command_words(&file))?.0 {
+            for (name, values) in Given::parse(&command_line::words(&file))?.0 {
                 given.0.entry(name).or_insert(values);
             }
         }
@@ -222,6 +232,8 @@ impl Options {
                 .unwrap_or("0.35.0+simulated".to_owned()),
             profile,
             limits,
+            ranks: given.size("data-parallel-size")?.unwrap_or(1),
+            given_limits: [given.size(flags::MAX_SEQS)?, given.size(flags::MAX_TOKENS)?],
             context: context.min(kv_tokens.min(u32::MAX.into()) as u32),
             chunked_prefill,
             prefix_caching: given.switch("enable-prefix-caching", true),
@@ -315,6 +327,7 @@ fn machine(given: &Given, base: Profile, context: u32) -> Result<(Profile, Engin
         max_tokens: max_tokens.saturating_mul(replicas),
         kv_tokens: Some(kv_tokens as u64),
         block_size,
+        ..EngineLimits::default()
     };
     Ok((profile, limits))
 }

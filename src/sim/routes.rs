@@ -45,7 +45,7 @@ pub async fn serve(words: &[String]) -> i32 {
     };
     eprintln!(
         "INFO GPU KV cache size: {} tokens",
-        options.limits.kv_tokens.unwrap_or(0)
+        options.limits.kv_tokens.unwrap_or(0) / u64::from(options.ranks)
     );
     if let Ok(address) = listener.local_addr() {
         eprintln!("INFO Starting vLLM server on http://{address}");
@@ -172,10 +172,17 @@ async fn reset(State(engine): Shared) -> Json<Value> {
 }
 
 async fn server_info(State(engine): Shared) -> Json<Value> {
-    let limits = engine.options.limits;
-    Json(
-        json!({"vllm_config": {"scheduler_config": {"max_num_seqs": limits.max_seqs, "max_num_batched_tokens": limits.max_tokens}}}),
-    )
+    let options = &engine.options;
+    let [seqs, tokens] =
+        [options.limits.max_seqs, options.limits.max_tokens].map(|all| all / options.ranks);
+    let scheduler = json!({
+        "max_num_seqs": options.given_limits[0].unwrap_or(seqs),
+        "max_num_batched_tokens": options.given_limits[1].unwrap_or(tokens),
+        "max_num_active_seqs": seqs,
+        "max_num_scheduled_tokens": tokens,
+    });
+    let parallel = json!({"data_parallel_size": options.ranks});
+    Json(json!({"vllm_config": {"scheduler_config": scheduler, "parallel_config": parallel}}))
 }
 
 async fn save_trace(State(engine): Shared) -> StatusCode {

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::domain::Candidate;
-use crate::vllm::{flags, largest_graph};
+use crate::vllm::flags;
 
 /// The swept keys that change the server, in the order of the sweep.
 pub fn keys(candidates: &[Candidate]) -> Vec<&str> {
@@ -80,14 +80,6 @@ pub fn lowest_along(candidates: &[Candidate], centre: usize, key: &str) -> Optio
         .map(|(_, index)| index)
 }
 
-/// Whether its token budget is so small that prefills run in CUDA graphs too.
-pub fn is_all_graphed(candidate: &Candidate) -> bool {
-    let limits = candidate
-        .number(flags::MAX_SEQS)
-        .zip(candidate.number(flags::MAX_TOKENS));
-    !candidate.is_eager() && limits.is_some_and(|(seqs, tokens)| tokens <= largest_graph(seqs))
-}
-
 /// How unlike two candidates are. Any difference that the twin cannot model outweighs all that it can.
 pub fn distance(a: &Candidate, b: &Candidate) -> f64 {
     let apart = |flag| match (a.number(flag), b.number(flag)) {
@@ -101,7 +93,7 @@ pub fn distance(a: &Candidate, b: &Candidate) -> f64 {
         .filter(|key| is_unknown(key) && a.swept_value(key) != b.swept_value(key));
     apart(flags::MAX_SEQS)
         + 1.5 * apart(flags::MAX_TOKENS)
-        + 2.0 * f64::from(is_all_graphed(a) != is_all_graphed(b))
+        + 2.0 * f64::from(a.is_all_graphed(None) != b.is_all_graphed(None))
         + 10.0 * unlike.count() as f64
 }
 

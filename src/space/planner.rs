@@ -1,6 +1,7 @@
 //! Which candidate to start next, and what its search is told.
 
 use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
@@ -63,28 +64,32 @@ pub fn background(
     pooled
 }
 
-pub struct Planner<'a> {
-    candidates: &'a [Candidate],
-    demands: &'a [Demand],
+/// Cheap to clone, so that it can work on another thread.
+#[derive(Clone)]
+pub struct Planner {
+    candidates: Arc<[Candidate]>,
+    demands: Arc<[Demand]>,
     strategy: Strategy,
-    hints: &'a [Hint],
-    /// The twin's capacity by workload, by the candidate whose fit it is, and by the two limits.
-    capacities: HashMap<(usize, usize, u32, u32), f64>,
+    hints: Arc<[Hint]>,
+    capacities: Arc<Mutex<Capacities>>,
 }
 
-impl<'a> Planner<'a> {
+/// The twin's capacity by workload, by the candidate whose fit it is, and by the two limits.
+type Capacities = HashMap<(usize, usize, u32, u32), f64>;
+
+impl Planner {
     pub fn new(
-        candidates: &'a [Candidate],
-        demands: &'a [Demand],
+        candidates: &[Candidate],
+        demands: &[Demand],
         strategy: Strategy,
-        hints: &'a [Hint],
-    ) -> Planner<'a> {
+        hints: &[Hint],
+    ) -> Planner {
         Planner {
-            candidates,
-            demands,
+            candidates: candidates.into(),
+            demands: demands.into(),
             strategy,
-            hints,
-            capacities: HashMap::new(),
+            hints: hints.into(),
+            capacities: Arc::default(),
         }
     }
 
@@ -102,7 +107,7 @@ impl<'a> Planner<'a> {
     }
 
     /// The candidates worth starting now, most promising first. `taken` are running, or have had their turn.
-    pub fn queue(&mut self, states: &[CandidateState], taken: &BTreeSet<usize>) -> Vec<usize> {
+    pub fn queue(&self, states: &[CandidateState], taken: &BTreeSet<usize>) -> Vec<usize> {
         let is_open = |index: &usize| {
             !taken.contains(index) && !self.open_workloads(*index, &states[*index]).is_empty()
         };
@@ -116,7 +121,7 @@ impl<'a> Planner<'a> {
             .iter()
             .copied()
             .filter(|index| {
-                self.candidates[*index].baseline || states[*index].starts > 0 || won_before(*index)
+                self.candidates[*index].baseline || states[*index].entries > 0 || won_before(*index)
             })
             .collect();
 
@@ -126,7 +131,7 @@ impl<'a> Planner<'a> {
             .collect();
         let centrality = self.centrality(&open, taken);
         // If the scout wins, the present leader's neighbours need never be started.
-        let scout = match ranking(self.candidates, states, 0).first() {
+        let scout = match ranking(&self.candidates, states, 0).first() {
             Some(leader) if self.strategy == Strategy::Guided => self.scout(states, 0, *leader),
             _ => None,
         };
@@ -160,7 +165,7 @@ impl<'a> Planner<'a> {
 
     /// Whether this candidate, if it led, would have no neighbour left to measure.
     pub fn is_surrounded(&self, states: &[CandidateState], index: usize) -> bool {
-        neighbours::neighbours(self.candidates, index)
+        neighbours::neighbours(&self.candidates, index)
             .into_iter()
             .all(|other| self.open_workloads(other, &states[other]).is_empty())
     }
@@ -201,24 +206,24 @@ impl<'a> Planner<'a> {
 
     /// Who must be measured before the leader may be declared. `open` is in order of promise.
     fn challengers(
-        &mut self,
+        &self,
         states: &[CandidateState],
         workload: usize,
         open: &[usize],
         taken: &BTreeSet<usize>,
     ) -> Vec<usize> {
-        let candidates = self.candidates;
+        let candidates = &*self.candidates;
         let Some(&leader) = ranking(candidates, states, workload).first() else {
             return open.to_vec();
         };
         let best = self.rate_per_gpu(states, leader, workload).unwrap_or(0.0);
         let mut wanted = neighbours::neighbours(candidates, leader);
-        let mut promising = |index: &usize| {
+        let promising = |index: &usize| {
             let predicted = self.predict(states, *index, workload);
             predicted
                 .is_some_and(|rate| rate / f64::from(candidates[*index].gpus()) > PROMISING * best)
         };
-        wanted.extend(open.iter().copied().filter(&mut promising).take(1));
+        wanted.extend(open.iter().copied().filter(promising).take(1));
         wanted.extend(self.scout(states, workload, leader));
 
         for key in neighbours::keys(candidates)
@@ -254,21 +259,17 @@ impl<'a> Planner<'a> {
 
     /// A candidate whose steps are unlike any that the twin was fitted on, until one such has been started: the most
     /// promising of those that run wholly in CUDA graphs, or else the leader with the smallest token budget.
-    fn scout(
-        &mut self,
-        states: &[CandidateState],
-        workload: usize,
-        leader: usize,
-    ) -> Option<usize> {
-        let candidates = self.candidates;
+    fn scout(&self, states: &[CandidateState], workload: usize, leader: usize) -> Option<usize> {
+        let candidates = &*self.candidates;
         let kin = || {
             (0..candidates.len()).filter(|index| {
                 candidates[*index].invalid.is_none()
                     && candidates[*index].same_apart_from_limits(&candidates[leader])
             })
         };
+        let reported = states[leader].info().and_then(|info| info.unusual_graph);
         let graphed: Vec<usize> = kin()
-            .filter(|index| neighbours::is_all_graphed(&candidates[*index]))
+            .filter(|index| candidates[*index].is_all_graphed(reported))
             .collect();
         let (class, doubt) = if graphed.is_empty() {
             let lowest = neighbours::lowest_along(candidates, leader, flags::MAX_TOKENS)?;
@@ -306,7 +307,7 @@ impl<'a> Planner<'a> {
     }
 
     /// The predicted rate per GPU, multiplied over the workloads.
-    fn promise(&mut self, states: &[CandidateState], index: usize) -> Option<f64> {
+    fn promise(&self, states: &[CandidateState], index: usize) -> Option<f64> {
         let gpus = f64::from(self.candidates[index].gpus());
         let rates: Option<Vec<f64>> = (0..self.demands.len())
             .map(|workload| Some(self.predict(states, index, workload)? / gpus))
@@ -319,7 +320,7 @@ impl<'a> Planner<'a> {
         )
     }
 
-    fn hint(&self, index: usize, workload: usize) -> Option<&'a Hint> {
+    fn hint(&self, index: usize, workload: usize) -> Option<&Hint> {
         self.hints
             .iter()
             .find(|hint| hint.candidate == index && hint.workload == workload)
@@ -357,12 +358,7 @@ impl<'a> Planner<'a> {
     }
 
     /// The capacity expected of a candidate that has not been measured.
-    pub fn predict(
-        &mut self,
-        states: &[CandidateState],
-        index: usize,
-        workload: usize,
-    ) -> Option<f64> {
+    pub fn predict(&self, states: &[CandidateState], index: usize, workload: usize) -> Option<f64> {
         if let Some(hint) = self.hint(index, workload) {
             return Some(hint.rate);
         }
@@ -383,9 +379,12 @@ impl<'a> Planner<'a> {
             max_tokens: limit(flags::MAX_TOKENS, fit.limits.max_tokens),
             ..fit.limits
         };
-        let mut capacity = |limits: EngineLimits| {
-            *self
+        let capacity = |limits: EngineLimits| {
+            let mut known = self
                 .capacities
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner);
+            *known
                 .entry((workload, source, limits.max_seqs, limits.max_tokens))
                 .or_insert_with(|| {
                     Forecast::new(&demand.slo, &demand.traffic, fit, Precision::Rough).capacity(
@@ -403,7 +402,7 @@ impl<'a> Planner<'a> {
     }
 
     pub fn task(
-        &mut self,
+        &self,
         states: &[CandidateState],
         index: usize,
         workload: usize,
@@ -451,7 +450,7 @@ impl<'a> Planner<'a> {
                 && goal == Goal::Search
                 && !exempt,
             prior,
-            background: background(self.candidates, states, index, workload),
+            background: background(&self.candidates, states, index, workload),
             gate: self.hint(index, workload).and_then(|hint| hint.gate),
         }
     }

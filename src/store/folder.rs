@@ -28,8 +28,20 @@ impl Folder {
         }
     }
 
+    /// The folder's full path is handed to other processes, and stored, as text.
+    pub fn check_path(&self) -> Result<()> {
+        let path = std::path::absolute(&self.path)?;
+        ensure!(
+            path.to_str().is_some(),
+            "the path {} is not valid UTF-8; choose another folder",
+            path.display()
+        );
+        Ok(())
+    }
+
     /// Fails unless the folder is new or empty.
     pub fn check_unused(&self) -> Result<()> {
+        self.check_path()?;
         let path = self.path.display();
         ensure!(
             !self.path.join(Folder::RUN_JOURNAL).exists(),

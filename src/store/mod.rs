@@ -1,5 +1,6 @@
 //! The run folder: journals, per-request records, and the format's version.
 
+mod damage;
 mod folder;
 mod journal;
 mod records;

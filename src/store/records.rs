@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::folder::{Folder, write_atomically};
-use crate::domain::{CandidateState, Measurement, Trial, TrialRun};
+use crate::domain::{CandidateState, Measurement, Record, Trial, TrialRun};
 
 impl Folder {
     fn trial_file(&self, id: &str, number: usize, extension: &str) -> PathBuf {
@@ -43,20 +43,35 @@ impl Folder {
         })
     }
 
+    /// Whether the table has a line for each request that ended, and the summary can be read.
+    pub(super) fn has_records(&self, id: &str, trial: &Trial) -> bool {
+        let read = |extension| std::fs::read(self.trial_file(id, trial.number, extension));
+        let rows =
+            read("csv").map(|table| memchr::memchr_iter(b'\n', &table).count().saturating_sub(1));
+        rows.is_ok_and(|rows| rows >= trial.completed + trial.failed)
+            && read("json")
+                .is_ok_and(|summary| serde_json::from_slice::<Measurement>(&summary).is_ok())
+    }
+
     pub fn load_run(&self, id: &str, trial: &Trial) -> Result<TrialRun> {
         let (summary, table) = (
             self.trial_file(id, trial.number, "json"),
             self.trial_file(id, trial.number, "csv"),
         );
         let read = || -> Result<Measurement> {
-            let records = csv::Reader::from_path(&table)?
+            let records: Vec<Record> = csv::Reader::from_path(&table)?
                 .into_deserialize()
                 .collect::<Result<_, _>>()?;
+            ensure!(
+                records.len() >= trial.completed + trial.failed,
+                "it is cut short; `servetune resume` measures it again"
+            );
             Ok(Measurement {
                 records,
                 ..serde_json::from_slice(&std::fs::read(&summary)?)?
             })
         };
+
         let measurement = read()
             .with_context(|| format!("cannot read {} and the .json beside it", table.display()))?;
         Ok(TrialRun {

@@ -1,38 +1,25 @@
-//! Recognises a failure that every remaining candidate would repeat.
+//! Recognises a failure that other candidates would repeat.
+
+use serde_json::Value;
 
 use crate::domain::{Candidate, CandidateState, Cause, Fault, FaultKind, text};
 use crate::vllm::flags;
 
-/// The cause, if the candidates in `waiting` are bound to fail as others have, and nothing has worked so far.
-pub fn common_failure(
-    candidates: &[Candidate],
-    states: &[CandidateState],
-    waiting: &[usize],
-) -> Option<String> {
-    if waiting.is_empty()
-        || states
-            .iter()
-            .any(|state| state.trials.iter().any(|trial| trial.completed > 0))
-    {
-        return None;
-    }
-    let failures = candidates
-        .iter()
-        .zip(states)
-        .filter_map(|(candidate, state)| Some((candidate, state.failure.as_ref()?)));
-    let failures: Vec<(&Candidate, &Fault)> = failures
-        .filter(|(_, fault)| matches!(fault.kind, FaultKind::SetUp | FaultKind::Crash))
-        .collect();
-    let &(failed, fault) = failures.last()?;
-    let waiting = || waiting.iter().map(|index| &candidates[*index]);
-
+/// Whether `other` has what made `failed` fail.
+pub fn shares_cause(failed: &Candidate, fault: &Fault, other: &Candidate) -> bool {
     let is_set = |flag: &&String| failed.flags.contains_key(*flag);
-    let shares_culprit = |other: &Candidate| match &fault.cause {
+    match &fault.cause {
         Cause::Program | Cause::Model => {
+            // Text or JSON may name another repository, such as a draft model, or change the config.
+            let matters = |(name, value): &(&String, &Value)| {
+                *name == flags::MAX_LEN || !(value.is_number() || value.is_boolean())
+            };
+            let mut telling = failed.flags.iter().chain(&other.flags).filter(matters);
             other.model == failed.model
                 && other.env == failed.env
-                && other.flags.get(flags::MAX_LEN) == failed.flags.get(flags::MAX_LEN)
+                && telling.all(|(name, _)| other.flags.get(name) == failed.flags.get(name))
         }
+        Cause::Weights => other.has_same_weights(failed),
         Cause::UnknownFlags(named) => named.iter().any(|flag| other.flags.contains_key(flag)),
         Cause::FlagValues(named) => {
             named.iter().any(|flag| is_set(&flag))
@@ -41,24 +28,55 @@ pub fn common_failure(
                     .filter(is_set)
                     .all(|flag| other.flags.get(flag) == failed.flags.get(flag))
         }
-        Cause::Unknown | Cause::NotReady => false,
-    };
+        Cause::Unknown | Cause::NotReady | Cause::GpusBusy => false,
+    }
+}
 
-    // Otherwise it takes equal failures of candidates that share no swept value which a waiting one lacks.
-    let equal: Vec<&Candidate> = failures
+/// Whether each swept value of `other` has failed, or lies between two that have. A cause that we do not know may well
+/// be a floor or a ceiling on one of them.
+fn is_bracketed(failed: &[&Candidate], other: &Candidate) -> bool {
+    let keys = failed
         .iter()
-        .filter(|(_, other)| text::gist(&other.message) == text::gist(&fault.message))
-        .map(|(it, _)| *it)
+        .chain([&other])
+        .flat_map(|candidate| candidate.swept.keys());
+    keys.into_iter().all(|key| {
+        let (value, tried) = (other.swept_value(key), || {
+            failed.iter().map(|it| it.swept_value(key))
+        });
+        let steps = || tried().filter_map(|tried| Some(tried.as_f64()? - value.as_f64()?));
+        tried().any(|tried| tried == value)
+            || (steps().any(|step| step < 0.0) && steps().any(|step| step > 0.0))
+    })
+}
+
+/// The cause, if the candidates in `waiting` are bound to fail as others have, and nothing has worked so far.
+pub fn common_failure(
+    candidates: &[Candidate],
+    states: &[CandidateState],
+    waiting: &[usize],
+) -> Option<String> {
+    let has_worked = |state: &CandidateState| state.trials.iter().any(|trial| trial.completed > 0);
+    if waiting.is_empty() || states.iter().any(has_worked) {
+        return None;
+    }
+    let failures = candidates
+        .iter()
+        .zip(states)
+        .filter_map(|(candidate, state)| Some((candidate, state.failure.as_ref()?)));
+    let failures: Vec<(&Candidate, &Fault)> = failures
+        .filter(|(_, fault)| {
+            matches!(fault.kind, FaultKind::SetUp | FaultKind::Crash)
+                || fault.cause == Cause::Weights
+        })
         .collect();
-    let is_suspect = |key: &String| {
-        let value = failed.swept_value(key);
-        equal.iter().all(|other| other.swept_value(key) == value)
-            && waiting().any(|other| other.swept_value(key) != value)
+    let &(failed, fault) = failures.last()?;
+    let equal = failures
+        .iter()
+        .filter(|(_, other)| text::gist(&other.message) == text::gist(&fault.message));
+    let equal: Vec<&Candidate> = equal.map(|(candidate, _)| *candidate).collect();
+    let is_doomed = |index: &usize| {
+        shares_cause(failed, fault, &candidates[*index])
+            || is_bracketed(&equal, &candidates[*index])
     };
-    let independent = equal.len() >= 2
-        && !waiting()
-            .chain([failed])
-            .flat_map(|candidate| candidate.swept.keys())
-            .any(is_suspect);
-    (waiting().all(shares_culprit) || independent).then(|| fault.message.clone())
+    waiting.iter().all(is_doomed).then(|| fault.message.clone())
 }

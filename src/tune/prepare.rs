@@ -171,9 +171,11 @@ async fn build(
             "workload".to_owned()
         }
     };
+    let mut spec = named.spec.clone();
+    sweep.secrets.expand_in(&mut spec.extra_body);
     let Some(path) = &named.spec.dataset else {
         return Ok((
-            Workload::synthetic(named.spec.clone(), named.context).with_context(place)?,
+            Workload::synthetic(spec, named.context).with_context(place)?,
             Vec::new(),
         ));
     };
@@ -202,12 +204,7 @@ async fn build(
             .map(|(model, control)| (control, model.as_str())),
     )
     .await
-    .and_then(|(dataset, warnings)| {
-        Ok((
-            Workload::from_dataset(named.spec.clone(), dataset)?,
-            warnings,
-        ))
-    })
+    .and_then(|(dataset, warnings)| Ok((Workload::from_dataset(spec, dataset)?, warnings)))
     .with_context(place)
 }
 

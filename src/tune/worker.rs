@@ -5,16 +5,13 @@ use anyhow::Result;
 use super::workspace::{Update, Workspace};
 use crate::domain::{
     Entry, Event, Fault, FaultKind, Job, Load, Purpose, Server, ServerInfo, Task, TrialPlan,
-    TrialRun, mix, text,
+    TrialRun, mask, mix, text,
 };
 use crate::rate::{CandidateSearch, Context, Step, Stopper};
 use crate::stats::summarize;
 use crate::store::CandidateJournal;
+use crate::vllm::memory_steps;
 
-/// The values that `gpu-memory-utilization: auto` tries.
-const MEMORY_STEPS: [f64; 11] = [
-    0.98, 0.97, 0.96, 0.95, 0.94, 0.93, 0.92, 0.91, 0.90, 0.85, 0.80,
-];
 const MOST_PORT_CLASHES: usize = 3;
 const PROFILED_REQUESTS: usize = 20;
 
@@ -94,7 +91,9 @@ impl<S: Server> Worker<'_, S> {
         if repeated {
             Ok(())
         } else {
-            self.record(Event::Warning { text })
+            self.record(Event::Warning {
+                text: mask::masked(&text),
+            })
         }
     }
 
@@ -105,8 +104,12 @@ impl<S: Server> Worker<'_, S> {
             .try_for_each(|text| self.warn(text))
     }
 
+    fn memory_steps(&self) -> &'static [f64] {
+        memory_steps(self.job.version.as_deref())
+    }
+
     fn memory_utilization(&self) -> Option<f64> {
-        let first = self.job.memory_ceiling.unwrap_or(MEMORY_STEPS[0]);
+        let first = self.job.memory_ceiling.unwrap_or(self.memory_steps()[0]);
         self.job
             .candidate
             .finds_memory()
@@ -125,9 +128,12 @@ impl<S: Server> Worker<'_, S> {
             fault: fault.clone(),
         })?;
         let state = &self.journal.state;
-        let lower = self
-            .memory_utilization()
-            .and_then(|now| MEMORY_STEPS.into_iter().find(|step| *step < now - 1e-9));
+        let lower = self.memory_utilization().and_then(|now| {
+            self.memory_steps()
+                .iter()
+                .copied()
+                .find(|step| *step < now - 1e-9)
+        });
         let again = match (fault.kind, lower) {
             (FaultKind::Changed, _) => return Ok(false),
             (FaultKind::OutOfMemory, Some(memory_utilization)) => {
@@ -186,7 +192,8 @@ impl<S: Server> Worker<'_, S> {
         }
         let earlier_kv = self.journal.state.info().and_then(|info| info.kv_tokens);
         let has_trials = self.journal.state.superseded < self.journal.state.trials.len();
-        let startup_s = clock.now() - began;
+        // The next start will find the model on disk.
+        let startup_s = clock.now() - began - info.download_s;
         self.record(Event::Ready {
             info: info.clone(),
             startup_s,

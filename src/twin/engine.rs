@@ -153,7 +153,9 @@ pub fn simulate(
 impl Engine<'_> {
     fn run(&mut self, mut stalls: &[Silence], keep: Keep) {
         let cost = self.fit.cost;
-        let graphed = largest_graph(self.fit.limits.max_seqs.into()) as f64;
+        let limits = self.fit.limits;
+        let graphed =
+            largest_graph(limits.max_seqs.into(), limits.drafts, limits.unusual_graph) as f64;
         let mut previous_step_s = 0.0;
         let mut prefilled = Vec::new();
         loop {
@@ -325,7 +327,8 @@ impl Engine<'_> {
         prefilled: &mut Vec<Prefill>,
     ) -> (f64, f64) {
         let limits = self.fit.limits;
-        let mut budget = f64::from(limits.max_tokens.saturating_sub(self.decoding));
+        let decode_tokens = self.decoding.saturating_mul(1 + limits.drafts);
+        let mut budget = f64::from(limits.max_tokens.saturating_sub(decode_tokens));
         let mut free = self.free_tokens() - self.growth;
         let (mut tokens, mut pairs) = (0.0, 0.0);
         while budget >= 1.0 {

@@ -144,7 +144,9 @@ impl<T> Scheduler<T> {
                 self.preempt_newest();
                 continue;
             }
-            budget -= self.grant(index, grant, &mut batch);
+            let is_decode = grant == 1 && self.running[index].emitted > 0;
+            let drafts = if is_decode { self.limits.drafts } else { 0 };
+            budget = budget.saturating_sub(self.grant(index, grant, &mut batch) + drafts);
             index += 1;
         }
         while self.counters.preemptions == preemptions

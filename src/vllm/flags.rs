@@ -1,8 +1,6 @@
-//! vLLM's flags: their names, their values and their place on a command line.
+//! The flags of vLLM that mean something to servetune, and their values.
 
 use serde_json::Value;
-
-use crate::domain::Flags;
 
 pub const MAX_SEQS: &str = "max-num-seqs";
 pub const MAX_TOKENS: &str = "max-num-batched-tokens";
@@ -20,8 +18,6 @@ pub const SERVED_NAME: &str = "served-model-name";
 pub const DOWNLOAD_DIR: &str = "download-dir";
 pub const REVISION: &str = "revision";
 pub const TOKENIZER: &str = "tokenizer";
-/// Every flag of `vllm serve`, separated by white space.
-pub const ALL: &str = include_str!("flags.txt");
 
 /// Flags for which vLLM reads `8k` and `8K`.
 pub const SIZES: [&str; 4] = [
@@ -31,7 +27,7 @@ pub const SIZES: [&str; 4] = [
     "max-num-scheduled-tokens",
 ];
 
-/// In other flags, `off` or `no` may be an ordinary value.
+/// How a switch of another release is told from a flag for which `off` or `no` is an ordinary value.
 pub const SWITCH_PREFIXES: [&str; 8] = [
     "enable-", "disable-", "enforce-", "trust-", "skip-", "async-", "use-", "no-",
 ];
@@ -60,43 +56,6 @@ pub const CHANGES_ANSWERS: [&str; 5] = [
     "dtype",
     "revision",
 ];
-
-const SHORT_NAMES: [(&str, &str); 9] = [
-    ("tp", "tensor-parallel-size"),
-    ("pp", "pipeline-parallel-size"),
-    ("dp", "data-parallel-size"),
-    ("pcp", "prefill-context-parallel-size"),
-    ("dcp", "decode-context-parallel-size"),
-    ("ep", "enable-expert-parallel"),
-    ("q", "quantization"),
-    ("cc", "compilation-config"),
-    ("O", "optimization-level"),
-];
-
-/// Flags that are off unless given, and whose `--no-` form some releases refuse.
-const WITHOUT_NEGATION: [&str; 4] = [
-    "disable-log-stats",
-    "disable-log-requests",
-    "headless",
-    "aggregate-engine-logging",
-];
-
-/// One spelling for a flag: no leading dashes, and `-` for `_` up to the first dot, as vLLM reads it.
-pub fn canonical_name(typed: &str) -> String {
-    let typed = typed.trim().trim_start_matches('-');
-    let (head, tail) = typed.split_at(typed.find('.').unwrap_or(typed.len()));
-    let long = SHORT_NAMES
-        .iter()
-        .find(|(short, _)| *short == head)
-        .map(|(_, long)| (*long).to_owned());
-    long.unwrap_or_else(|| head.replace('_', "-").to_lowercase()) + tail
-}
-
-/// The setting that a flag controls: `no-X` and `X` are one.
-pub fn setting_name(typed: &str) -> String {
-    let name = canonical_name(typed);
-    name.strip_prefix("no-").map_or(name.clone(), str::to_owned)
-}
 
 /// A whole number as vLLM reads it: `8k` is 8,000 and `8K` is 8,192.
 pub fn size(text: &str) -> Option<u64> {
@@ -133,58 +92,6 @@ pub fn word(value: &Value) -> String {
     }
 }
 
-/// The name under which a switch is turned off, if it needs turning off.
-pub fn negation(name: &str) -> Option<String> {
-    (!WITHOUT_NEGATION.contains(&name)).then(|| format!("no-{name}"))
-}
-
-pub fn command_words(flags: &Flags) -> Vec<String> {
-    let mut words = Vec::new();
-    for (name, value) in flags {
-        match value {
-            Value::Null => {}
-            // A dotted key sets a field of a JSON flag, which always takes a value.
-            _ if name.contains('.') => words.extend([format!("--{name}"), word(value)]),
-            Value::Bool(true) => words.push(format!("--{name}")),
-            Value::Bool(false) => words.extend(negation(name).map(|name| format!("--{name}"))),
-            Value::Array(items) => {
-                words.push(format!("--{name}"));
-                words.extend(items.iter().map(word));
-            }
-            Value::String(text) if text.starts_with('-') => words.push(format!("--{name}={text}")),
-            _ => words.extend([format!("--{name}"), word(value)]),
-        }
-    }
-    words
-}
-
-/// Splits words as typed after `vllm serve MODEL` into flags and their raw values.
-///
-/// Fails with the first word that belongs to no flag.
-pub fn split_words(words: &[String]) -> Result<Vec<(String, Vec<String>)>, String> {
-    let mut flags: Vec<(String, Vec<String>)> = Vec::new();
-    for word in words {
-        if let Some(level) = word
-            .strip_prefix("-O")
-            .filter(|level| level.parse::<u8>().is_ok())
-        {
-            flags.push(("O".to_owned(), vec![level.to_owned()]));
-        } else if word.starts_with('-') && word.parse::<f64>().is_err() {
-            match word.split_once('=') {
-                Some((name, value)) => flags.push((name.to_owned(), vec![value.to_owned()])),
-                None => flags.push((word.clone(), Vec::new())),
-            }
-        } else {
-            flags
-                .last_mut()
-                .ok_or_else(|| word.clone())?
-                .1
-                .push(word.clone());
-        }
-    }
-    Ok(flags)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -206,14 +113,5 @@ mod tests {
                 None
             ]
         );
-    }
-
-    #[test]
-    fn underscores_survive_after_a_dot() {
-        assert_eq!(
-            canonical_name("--compilation_config.pass_config"),
-            "compilation-config.pass_config"
-        );
-        assert_eq!(canonical_name("-tp"), "tensor-parallel-size");
     }
 }

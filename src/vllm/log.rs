@@ -19,25 +19,48 @@ const NO_MODEL: [&str; 2] = [
 ];
 const CONTEXT_TOO_LONG: &str = "is greater than the derived max_model_len";
 const UNKNOWN_FLAG: &str = "unrecognized arguments";
+const PAST_PARSER: [&str; 2] = ["non-default args", "Starting vLLM server"];
+const KV_SIZE: &str = "KV cache size: ";
+const BAD_VALUE: &str = "error: argument";
 
-/// Words in the log, what they mean, and what to try. The first that occurs wins.
-const CAUSES: [(&[&str], FaultKind, &str); 14] = [
-    // The weights are loaded before the utilisation counts, so lowering that cannot help.
+const OUT_OF_MEMORY: [&str; 7] = [
+    "CUDA out of memory",
+    "CUDA error: out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "HIP out of memory",
+    "HIP error: out of memory",
+    "not enough GPU memory",
+    "RESOURCE_EXHAUSTED",
+];
+/// Signs that the weights are being loaded, in a message or a traceback.
+const LOADING: [&str; 5] = [
+    "to load model",
+    "load_model",
+    "create_weights",
+    "Loading weights",
+    "checkpoint shards",
+];
+/// Signs of what follows the weights. The first is missing from a quiet log.
+const LOADED: [&str; 4] = [
+    "Model loading took",
+    "determine_available_memory",
+    "warm_up_model",
+    "execute_model",
+];
+/// Errors that only pass on another process's.
+const WRAPPERS: [&str; 6] = [
+    "root cause",
+    "initialization failed",
+    "EngineDeadError",
+    "WorkerProc failed",
+    "died unexpectedly",
+    "validation error",
+];
+
+/// Words in the log in any letter case, what they mean, and what to try. The first that occurs wins.
+const CAUSES: [(&[&str], FaultKind, &str); 13] = [
     (
-        &["Failed to load model - not enough GPU memory"],
-        FaultKind::Refused,
-        "raise tensor-parallel-size, or quantise the model",
-    ),
-    (
-        &[
-            "CUDA out of memory",
-            "CUDA error: out of memory",
-            "CUBLAS_STATUS_ALLOC_FAILED",
-            "HIP out of memory",
-            "HIP error: out of memory",
-            "not enough GPU memory",
-            "RESOURCE_EXHAUSTED",
-        ],
+        &OUT_OF_MEMORY,
         FaultKind::OutOfMemory,
         "lower gpu-memory-utilization, or set it to `auto`",
     ),
@@ -74,7 +97,7 @@ const CAUSES: [(&[&str], FaultKind, &str); 14] = [
     ),
     (&[CONTEXT_TOO_LONG], FaultKind::SetUp, "lower max-model-len"),
     (
-        &[UNKNOWN_FLAG, "error: argument"],
+        &[UNKNOWN_FLAG, BAD_VALUE],
         FaultKind::SetUp,
         "check the flag against `vllm serve --help=all`",
     ),
@@ -85,7 +108,7 @@ const CAUSES: [(&[&str], FaultKind, &str); 14] = [
     ),
     (&NO_MODEL, FaultKind::SetUp, "check the model's name"),
     (
-        &["Address already in use"],
+        &["Address already in use", "EADDRINUSE"],
         FaultKind::PortTaken,
         "another port will be tried",
     ),
@@ -104,10 +127,12 @@ const CAUSES: [(&[&str], FaultKind, &str); 14] = [
 /// Colour codes, and the process and time that vLLM puts before a line.
 static DECORATION: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(
-        r"\x1b\[[0-9;]*m|\(\w+ pid=\d+\) ?|(ERROR|CRITICAL) (\d\d-\d\d [\d:.]+ \[[^\]]*\] ?)?",
+        r"\x1b\[[0-9;]*m|\([\w =]+ pid=\d+\) ?|(ERROR|CRITICAL) (\d\d-\d\d [\d:.]+ \[[^\]]*\] ?)?",
     )
     .expect("the pattern is valid")
 });
+static WORKER: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"\(\w*Worker[\w =]* pid=\d+\)").expect("the pattern is valid"));
 static EXCEPTION: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"^\s*(Value error, |[\w.]*(Error|Exception|error): )")
         .expect("the pattern is valid")
@@ -125,54 +150,50 @@ pub fn read_from(path: &Path, start: u64) -> String {
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
-/// `what` says what was observed, and `otherwise` is the kind if the log names no known cause.
+/// Every phrase that we look for, so that it can be checked against vLLM's source.
+pub fn phrases() -> Vec<&'static str> {
+    let causes = CAUSES.iter().flat_map(|(signs, ..)| *signs);
+    causes
+        .chain(&LOADING)
+        .chain(&LOADED)
+        .chain(&WRAPPERS)
+        .chain(&PAST_PARSER)
+        .chain(&[KV_SIZE])
+        .copied()
+        .collect()
+}
+
+fn mentions(line: &str, signs: &[&str]) -> bool {
+    let line = line.to_lowercase();
+    signs.iter().any(|sign| line.contains(&sign.to_lowercase()))
+}
+
+/// The last exception of the first worker that had one, since the processes above it only pass that on. Or the last.
+fn deepest_exception(raw: &[&str], lines: &[String]) -> Option<usize> {
+    let exceptions = || {
+        (0..lines.len()).filter(|&place| {
+            EXCEPTION.is_match(&lines[place]) && !mentions(&lines[place], &WRAPPERS)
+        })
+    };
+    let worker = |place: usize| WORKER.find(raw[place]).map(|tag| tag.as_str());
+    let first_to_fail = exceptions().find_map(worker);
+    exceptions().rfind(|&place| worker(place) == first_to_fail)
+}
+
+/// The one place where a failed start or a crash gets its cause and its cure. `what` says what was observed, and
+/// `otherwise` is the kind if the log names no known cause.
 pub fn explain(log: &str, what: &str, otherwise: FaultKind) -> Fault {
     // Healthy logs have warnings that quote exceptions.
-    let lines: Vec<String> = log
+    let raw: Vec<&str> = log
         .lines()
         .filter(|line| !line.contains("WARNING"))
+        .collect();
+    let lines: Vec<String> = raw
+        .iter()
         .map(|line| DECORATION.replace_all(line, "").into_owned())
         .collect();
-    let known = CAUSES.iter().find_map(|(signs, kind, cure)| {
-        Some((
-            lines
-                .iter()
-                .rposition(|line| signs.iter().any(|sign| line.contains(sign)))?,
-            *kind,
-            format!("; {cure}"),
-        ))
-    });
-    let is_wrapper = |line: &str| {
-        [
-            "Engine core initialization failed",
-            "EngineDeadError",
-            "validation error",
-        ]
-        .iter()
-        .any(|sign| line.contains(sign))
-    };
-    let exception = || {
-        lines
-            .iter()
-            .rposition(|line| EXCEPTION.is_match(line) && !is_wrapper(line))
-    };
-    let last_words = || {
-        if otherwise != FaultKind::SetUp {
-            return None;
-        }
-        lines.iter().rposition(|line| !line.trim().is_empty())
-    };
-    let Some((place, kind, cure)) = known.or_else(|| {
-        exception()
-            .or_else(last_words)
-            .map(|place| (place, otherwise, String::new()))
-    }) else {
-        return Fault {
-            log_excerpt: excerpt(&lines, lines.len()),
-            ..Fault::new(otherwise, what)
-        };
-    };
-    Fault {
+    let last = |signs: &[&str]| lines.iter().rposition(|line| mentions(line, signs));
+    let at = |place: usize, kind, cure: &str| Fault {
         kind,
         cause: cause(&lines[place]),
         message: format!(
@@ -180,21 +201,50 @@ pub fn explain(log: &str, what: &str, otherwise: FaultKind) -> Fault {
             text::excerpt(&lines[place], 300).trim_end_matches('.')
         ),
         log_excerpt: excerpt(&lines, place + 3),
+    };
+    let known = CAUSES
+        .iter()
+        .find_map(|(signs, kind, cure)| Some((last(signs)?, *kind, cure)));
+    let last_words = lines.iter().rposition(|line| !line.trim().is_empty());
+    // The weights are loaded before the utilisation counts, so lowering that cannot help.
+    if let Some(place) = last(&OUT_OF_MEMORY)
+        && last(&LOADING).is_some()
+        && last(&LOADED).is_none()
+    {
+        let cure = "; the model needs more GPUs or quantisation: raise tensor-parallel-size, or use a quantised checkpoint";
+        at(place, FaultKind::Refused, cure).because(Cause::Weights)
+    } else if let Some((place, kind, cure)) = known {
+        at(place, kind, &format!("; {cure}"))
+    } else if let Some(place) = deepest_exception(&raw, &lines) {
+        at(place, otherwise, "")
+    } else if let Some(place) = last_words
+        && otherwise == FaultKind::SetUp
+    {
+        at(place, otherwise, "")
+    } else {
+        Fault {
+            log_excerpt: excerpt(&lines, lines.len()),
+            ..Fault::new(otherwise, what)
+        }
     }
 }
 
-fn cause(line: &str) -> Cause {
+fn named_flags(line: &str) -> Vec<String> {
     let words = line.split([' ', ':', '/', '=', ';', ',']);
-    let named: Vec<String> = words
+    words
         .filter(|word| word.starts_with("--"))
-        .map(super::flags::setting_name)
-        .collect();
+        .map(super::names::setting_name)
+        .collect()
+}
+
+fn cause(line: &str) -> Cause {
+    let named = named_flags(line);
     let mut about_model = GATED.iter().chain(&NO_MODEL).chain(&[CONTEXT_TOO_LONG]);
     if line.contains(UNKNOWN_FLAG) {
         Cause::UnknownFlags(named)
     } else if about_model.any(|sign| line.contains(sign)) {
         Cause::Model
-    } else if named.is_empty() {
+    } else if named.is_empty() || !line.contains(BAD_VALUE) {
         Cause::Unknown
     } else {
         Cause::FlagValues(named)
@@ -210,15 +260,31 @@ fn excerpt(lines: &[String], end: usize) -> Option<String> {
     (!shown.is_empty()).then(|| shown.join("\n"))
 }
 
-/// The size of the KV cache, which older releases give only here.
+/// The size of one engine's KV cache. Blocks times their size is not that, with sliding windows or Mamba.
 pub fn kv_tokens(log: &str) -> Option<u64> {
-    log.rsplit_once("KV cache size: ")?
+    log.rsplit_once(KV_SIZE)?
         .1
         .split(' ')
         .next()?
         .replace(',', "")
         .parse()
         .ok()
+}
+
+/// The flags that the parser did not know, if it got as far as saying so.
+pub fn unknown_flags(log: &str) -> Option<Vec<String>> {
+    let line = log.lines().rfind(|line| line.contains(UNKNOWN_FLAG))?;
+    Some(named_flags(line))
+}
+
+/// The flag whose value the parser refused, and what it said.
+pub fn bad_value(log: &str) -> Option<(String, String)> {
+    let (flag, complaint) = log.rsplit_once(BAD_VALUE)?.1.split_once(": ")?;
+    Some((named_flags(flag).into_iter().next()?, complaint.to_owned()))
+}
+
+pub fn is_past_parser(log: &str) -> bool {
+    mentions(log, &PAST_PARSER)
 }
 
 #[cfg(test)]

@@ -43,8 +43,14 @@ impl Gauges {
                             .ok()
                     })
                 };
-                let tokens = label("kv_cache_size_tokens")
-                    .or_else(|| label("num_gpu_blocks")?.checked_mul(label("block_size")?));
+                let is_uniform = label("sliding_window")
+                    .or(label("mamba_block_size"))
+                    .is_none();
+                let in_blocks = label("num_gpu_blocks")
+                    .zip(label("block_size"))
+                    .and_then(|(blocks, size)| blocks.checked_mul(size));
+                let tokens =
+                    label("kv_cache_size_tokens").or(if is_uniform { in_blocks } else { None });
                 gauges.block_size = label("block_size")
                     .and_then(|size| size.try_into().ok())
                     .filter(|size| *size > 0);
@@ -117,7 +123,7 @@ mod tests {
         let reading = |drafts: u32, accepted: u32| {
             Gauges::parse(&format!(
                 "vllm:num_requests_running{{engine=\"0\",model_name=\"a }} b\"}} 2.0\nvllm:num_requests_running{{engine=\"1\"}} 3.0\n\
-                 vllm:num_requests_waiting 1\nvllm:cache_config_info{{mamba_block_size=\"7\",block_size=\"16\",num_gpu_blocks=\"100\"}} 1.0\n\
+                 vllm:num_requests_waiting 1\nvllm:cache_config_info{{mamba_block_size=\"None\",hash_block_size=\"7\",block_size=\"16\",num_gpu_blocks=\"100\"}} 1.0\n\
                  vllm:spec_decode_num_drafts_total {drafts}\nvllm:spec_decode_num_accepted_tokens_total {accepted}\n"
             ))
         };

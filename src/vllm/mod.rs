@@ -1,8 +1,10 @@
 //! What we believe about vLLM: its flags, defaults, variables, routes, metric names and log phrases.
 
+pub mod command_line;
 pub mod flags;
 pub mod log;
 mod metrics;
+pub mod names;
 mod profiler;
 mod refusals;
 pub mod routes;
@@ -11,6 +13,6 @@ pub mod variables;
 
 pub use metrics::Gauges;
 pub use profiler::enable_profiler;
-pub use refusals::{refusal, refusal_for_model};
+pub use refusals::{KV_CACHE_DTYPES, late_refusal, refusal, refusal_for_model};
 
-pub use settings::largest_graph;
+pub use settings::{largest_graph, memory_steps};

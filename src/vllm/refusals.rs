@@ -56,3 +56,16 @@ pub fn refusal_for_model(
         )
     })
 }
+
+/// Those of vLLM 0.35. Its parser lets any value through, because a plugin may add more.
+pub const KV_CACHE_DTYPES: &str = "auto float16 bfloat16 fp8 fp8_e4m3 fp8_e5m2 fp8_inc fp8_ds_mla nvfp4_ds_mla \
+    turboquant_k8v4 turboquant_4bit_nc turboquant_k3v4_nc turboquant_3bit_nc octave_k3v4 octave_k3v3 \
+    octave_k3v3_compact ultraquant_4bit int4_per_token_head int8_per_token_head fp8_per_token_head nvfp4 \
+    nvfp4_4over6 mxfp4_mla";
+
+/// A value that vLLM 0.35 refuses only after its parser.
+pub fn late_refusal(candidate: &Candidate) -> Option<String> {
+    let dtype = flags::word(candidate.flags.get("kv-cache-dtype")?);
+    let is_known = dtype.contains('$') || KV_CACHE_DTYPES.split(' ').any(|known| known == dtype);
+    (!is_known).then(|| format!("vLLM 0.35 has no kv-cache-dtype `{dtype}`, unless a plugin adds it; use one such as auto or fp8"))
+}

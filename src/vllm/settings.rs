@@ -3,9 +3,30 @@
 use super::flags;
 use crate::domain::Candidate;
 
-/// vLLM captures CUDA graphs for steps of up to twice the sequence cap, and at most 512 tokens.
-pub fn largest_graph(max_seqs: u64) -> u64 {
-    max_seqs.saturating_mul(2).min(512)
+/// vLLM captures CUDA graphs for steps of up to twice the tokens that a full batch decodes, and at most 512. Blackwell
+/// and the user's own flags give other sizes, which only the server can tell.
+pub fn largest_graph(max_seqs: u64, drafts: u32, reported: Option<u32>) -> u64 {
+    let usual = max_seqs
+        .saturating_mul(2 * (1 + u64::from(drafts)))
+        .min(512);
+    reported.map_or(usual, u64::from)
+}
+
+/// The values that `gpu-memory-utilization: auto` tries. From 0.35 vLLM's default is all of the memory, which an
+/// earlier release refuses before it loads anything.
+pub fn memory_steps(version: Option<&str>) -> &'static [f64] {
+    const STEPS: [f64; 12] = [
+        1.0, 0.98, 0.97, 0.96, 0.95, 0.94, 0.93, 0.92, 0.91, 0.90, 0.85, 0.80,
+    ];
+    let minor = version.and_then(|version| {
+        version
+            .strip_prefix("0.")?
+            .split('.')
+            .next()?
+            .parse::<u32>()
+            .ok()
+    });
+    &STEPS[usize::from(minor.is_some_and(|minor| minor < 35))..]
 }
 
 impl Candidate {
@@ -74,6 +95,43 @@ impl Candidate {
             .any(|flag| flag.starts_with("speculative-config"))
     }
 
+    /// Tokens drafted for each sequence in a step, if the flags say.
+    pub fn drafts(&self) -> Option<u32> {
+        let whole = || self.flags.get("speculative-config")?["num_speculative_tokens"].as_u64();
+        let count = self
+            .number("speculative-config.num_speculative_tokens")
+            .or(self.number("spec-tokens"));
+        count.or_else(whole)?.try_into().ok()
+    }
+
+    /// Whether its token budget is so small that prefills run in CUDA graphs too. `reported` is by a server like it.
+    pub fn is_all_graphed(&self, reported: Option<u32>) -> bool {
+        let limits = self
+            .number(flags::MAX_SEQS)
+            .zip(self.number(flags::MAX_TOKENS));
+        let largest = |seqs| largest_graph(seqs, self.drafts().unwrap_or(0), reported);
+        !self.is_eager() && limits.is_some_and(|(seqs, tokens)| tokens <= largest(seqs))
+    }
+
+    /// Whether the two put the same weights on each GPU.
+    pub fn has_same_weights(&self, other: &Candidate) -> bool {
+        const WITHOUT_EFFECT: [&str; 6] = [
+            flags::MAX_SEQS,
+            flags::MAX_TOKENS,
+            flags::MAX_LEN,
+            flags::MEMORY,
+            "kv-cache-dtype",
+            "enable-prefix-caching",
+        ];
+        let mut names = self.flags.keys().chain(other.flags.keys());
+        self.model == other.model
+            && self.env == other.env
+            && names.all(|name| {
+                WITHOUT_EFFECT.contains(&name.as_str())
+                    || self.flags.get(name) == other.flags.get(name)
+            })
+    }
+
     pub fn has_dummy_weights(&self) -> bool {
         self.flags
             .get("load-format")
@@ -85,16 +143,34 @@ impl Candidate {
         self.number("stream-interval") > Some(1)
     }
 
+    fn overrides_config(&self) -> bool {
+        self.flags
+            .keys()
+            .any(|flag| flag.starts_with("hf-overrides") || flag == "rope-scaling")
+    }
+
+    /// Whether vLLM may accept a longer context than the model's config allows.
+    pub fn may_stretch_context(&self) -> bool {
+        const ALLOWING: &str = "VLLM_ALLOW_LONG_MAX_MODEL_LEN";
+        self.overrides_config()
+            || self.env.contains_key(ALLOWING)
+            || std::env::var_os(ALLOWING).is_some()
+    }
+
+    /// Whether all of the checkpoint goes to the GPUs, at its stored size.
+    pub fn loads_weights_as_stored(&self) -> bool {
+        let changes = |flag: &String| {
+            flag.starts_with("quantization") || flag.contains("offload") || flag == "dtype"
+        };
+        !self.overrides_config() && !self.flags.keys().any(changes)
+    }
+
     /// Its context length, if that can be known before it starts. `model_context` is what the model's config allows.
     pub fn context(&self, model_context: Option<u32>) -> Option<u32> {
-        let overridden = self
-            .flags
-            .keys()
-            .any(|flag| flag.starts_with("hf-overrides") || flag == "rope-scaling");
         let given = self
             .number(flags::MAX_LEN)
             .map(|length| length.min(u32::MAX.into()) as u32);
-        if overridden {
+        if self.overrides_config() {
             given
         } else {
             given.or(model_context)

@@ -56,7 +56,8 @@ impl ModelFiles {
             .or_else(|| Some(cache()?.join("huggingface")))
     }
 
-    fn cached(&self, file: &str) -> Option<PathBuf> {
+    /// Where the model lies in the Hugging Face cache, or will. `None` for a model that is a folder.
+    pub fn repository(&self) -> Option<PathBuf> {
         let named = self
             .variable("HF_HUB_CACHE")
             .or_else(|| self.variable("HUGGINGFACE_HUB_CACHE"));
@@ -64,6 +65,11 @@ impl ModelFiles {
             .map(PathBuf::from)
             .or_else(|| Some(self.home()?.join("hub")))?
             .join(format!("models--{}", self.model.replace('/', "--")));
+        (!Path::new(&self.model).exists()).then_some(repository)
+    }
+
+    fn cached(&self, file: &str) -> Option<PathBuf> {
+        let repository = self.repository()?;
         let revision = self.revision.as_deref().unwrap_or("main");
         let commit = std::fs::read_to_string(repository.join("refs").join(revision))
             .unwrap_or_else(|_| revision.to_owned());
@@ -154,6 +160,13 @@ impl ModelFiles {
             .with_truncation(None)
             .map_err(unreadable)?;
         Ok(tokenizer)
+    }
+
+    /// The size of a checkpoint in several files, by its own index.
+    pub async fn checkpoint_bytes(&self) -> Option<u64> {
+        let index: Value =
+            serde_json::from_slice(&self.read("model.safetensors.index.json").await.ok()?).ok()?;
+        index["metadata"]["total_size"].as_u64()
     }
 
     pub async fn config(&self) -> Result<ModelConfig> {

@@ -2,11 +2,10 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::{QUICK, Scratch, number};
+use crate::support::{QUICK, SERVE, Scratch, number};
 
 const ONE_RATE: &str = "--set 'search.rates=[20]' --set slo.p90-e2el=5s";
 const TWO_GPUS: &str = "--set 'sweep={tensor-parallel-size: 2}'";
-const SERVE: &str = "exec $SERVETUNE sim serve \"$@\"";
 
 /// A machine of H100s, whose server is a shell script.
 fn machine(gpus: usize, server: &str) -> Scratch {
@@ -120,4 +119,56 @@ fn resuming_on_other_or_fewer_gpus_is_refused_and_loses_nothing() {
         .says("the GPUs that the run began with");
     scratch.write("nvml/count", "2");
     scratch.run("resume out").exits(0);
+}
+
+#[test]
+fn a_bystander_does_not_block_and_a_neighbour_does_unless_gpus_are_shared() {
+    let scratch = machine(1, SERVE);
+    let run = |out: &str, sets: &str| {
+        scratch.run(&format!(
+            "run sweep.yaml --out {out} {ONE_RATE} --set server.wait-for-gpus=1s {sets}"
+        ))
+    };
+    scratch.write("nvml/0.pid", "4242");
+    scratch.write("nvml/0.pid-mib", "30");
+    run("daemon", "").exits(0).omits("shared");
+    scratch.write("nvml/0.pid-mib", "900");
+    scratch
+        .run("doctor sweep.yaml")
+        .exits(1)
+        .says("GPU 0 is in use by process 4242; free it");
+    run("busy", "--compare-to daemon")
+        .exits(1)
+        .says("was not measured")
+        .omits("REGRESSION");
+    run("shared", "--set server.share-gpus=true").exits(0);
+    assert!(
+        scratch
+            .read("shared/result.json")
+            .contains("measured on a shared GPU")
+    );
+}
+
+#[test]
+fn every_server_gets_gpus_that_are_joined() {
+    let scratch = machine(8, SERVE);
+    for gpu in 0..8 {
+        scratch.write(&format!("nvml/{gpu}.bridge"), (1 + gpu % 4).to_string());
+    }
+    scratch.write("nvml/4.pid", "4242");
+    let sets =
+        format!("{ONE_RATE} --set 'sweep={{tensor-parallel-size: 2, max-num-seqs: [4, 5, 6, 7]}}'");
+
+    scratch.sweep(&sets).exits(0);
+    let given = scratch.read("given");
+    scratch
+        .run(&format!("doctor sweep.yaml {sets}"))
+        .says("0,4 and 1,5 and 2,6 and 3,7, joined by NVLink");
+    assert!(
+        given.lines().count() >= 4
+            && given
+                .lines()
+                .all(|gpus| ["1,5", "2,6", "3,7"].contains(&gpus)),
+        "{given}"
+    );
 }

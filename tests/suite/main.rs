@@ -4,9 +4,12 @@
 
 mod browser;
 mod chaos;
+mod commands;
 mod containers;
+mod damage;
 mod datasets;
 mod decisions;
+mod doctor;
 mod endpoints;
 mod estimator;
 mod formats;
@@ -18,10 +21,13 @@ mod paced_vllm;
 mod real_vllm;
 mod reports;
 mod resume;
+mod secrets;
 mod servers;
 #[path = "../../benches/support/mod.rs"]
 mod simulated;
 mod slurm;
+mod slurm_commands;
+mod starts;
 mod support;
 mod sweep_file;
 mod sweeps;

@@ -1,6 +1,6 @@
 //! vLLM's own scheduler and front end, with a clock for a GPU.
 
-use crate::support::{number, paced};
+use crate::support::{Scratch, number, paced};
 
 #[test]
 #[ignore = "needs paced vLLM"]
@@ -26,4 +26,49 @@ fn a_short_sweep_finds_the_cap_that_binds_and_a_rate_near_the_roofline() {
         "{rows:?}"
     );
     assert!(rows.iter().all(|row| row["basis"] == "calibrated"));
+}
+
+fn sweep_of(model: &str, sweep: &str) -> Scratch {
+    let scratch = paced::scratch();
+    scratch.write("sweep.yaml", format!(
+        "model: {}/models/{model}\nserver: {{command: '{} serve', args: {{max-model-len: 2048, gpu-memory-utilization: auto}}}}\n\
+         workload: {{input-len: 100, output-len: 16}}\nsweep: {sweep}",
+        paced::installation(), paced::PROGRAM));
+    scratch
+}
+
+#[test]
+#[ignore = "needs paced vLLM"]
+fn a_70b_model_on_one_gpu_costs_one_start() {
+    let scratch = sweep_of("llama-70b", "{max-num-seqs: [16, 64]}");
+    let ended = scratch
+        .sweep("")
+        .exits(1)
+        .says("the model needs more GPUs or quantisation");
+    assert_eq!(ended.stderr.matches(": starting").count(), 1);
+    scratch.assert_clean();
+}
+
+#[test]
+#[ignore = "needs paced vLLM"]
+fn doctor_finds_a_mistyped_flag_and_an_impossible_value() {
+    let scratch = sweep_of(
+        "llama-8b",
+        "[{kv-cache-dtype: [auto, fp9]}, {enforce-eagre: true}]",
+    );
+    // On a busy machine an import can outlast doctor's patience.
+    let doctor = |sets: &str, answer: &str| {
+        let mut tries = (0..4).map(|_| scratch.run(&format!("doctor sweep.yaml {sets}")));
+        tries
+            .find(|ended| ended.stdout.contains(answer))
+            .expect(answer)
+            .exits(1)
+    };
+    doctor("", "no flag `enforce-eagre`; did you mean `enforce-eager`?")
+        .says("no kv-cache-dtype `fp9`");
+    doctor(
+        "--set 'sweep={dtype: [half, float17]}'",
+        "dtype-float17: vLLM refuses a value of `dtype`",
+    );
+    scratch.assert_clean();
 }

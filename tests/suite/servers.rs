@@ -2,16 +2,7 @@
 
 use nix::sys::signal::Signal;
 
-use crate::support::{BINARY, QUICK, Scratch, wait_until};
-
-const ONE: &str = "--set sweep=null --set 'search.rates=[50]' --set slo.p90-e2el=5s";
-
-/// A sweep whose server is a shell script.
-fn wrapped(body: &str) -> Scratch {
-    let scratch = Scratch::with(&QUICK.replace("simulate: h100-8b", "command: ./serve"));
-    scratch.script("serve", body);
-    scratch
-}
+use crate::support::{BINARY, ONE, QUICK, SERVE, Scratch, signal, wait_until};
 
 #[test]
 fn a_failed_start_is_recorded_with_its_cause_and_the_sweep_goes_on() {
@@ -31,28 +22,8 @@ fn a_failed_start_is_recorded_with_its_cause_and_the_sweep_goes_on() {
 }
 
 #[test]
-fn the_sweep_stops_when_every_candidate_would_fail_alike() {
-    let gated = wrapped("echo 'OSError: You are trying to access a gated repo.'; exit 1");
-    let misspelled = wrapped("exec $SERVETUNE sim serve \"$@\"");
-    for (scratch, cause) in [
-        (gated, "set HF_TOKEN"),
-        (misspelled, "unrecognized arguments: --max-num-seq"),
-    ] {
-        scratch
-            .sweep("--set server.args.max-num-seq=1 --set 'sweep.max-num-seqs=[1, 2, 3]'")
-            .exits(1)
-            .says("every candidate would fail alike")
-            .says(cause);
-        assert_eq!(
-            scratch.column("out", "status"),
-            ["skipped", "skipped", "failed"]
-        );
-    }
-}
-
-#[test]
 fn no_descendant_is_alive_at_the_next_start_and_a_namesake_is_untouched() {
-    let scratch = wrapped(
+    let scratch = Scratch::wrapped(
         "[ -e worker ] && kill -0 $(cat worker) && touch overlapped\n\
          (trap '' TERM; setsid sleep 600 & echo $! > worker)\nexec $SERVETUNE sim serve \"$@\"",
     );
@@ -66,7 +37,7 @@ fn no_descendant_is_alive_at_the_next_start_and_a_namesake_is_untouched() {
 #[test]
 fn another_server_on_the_port_gets_no_load() {
     // The first start hands its port to the test, which listens there in the server's place.
-    let scratch = wrapped(
+    let scratch = Scratch::wrapped(
         "if [ ! -e port ]; then echo ${@: -1} > new; mv new port; exec sleep 600; \
          fi\nexec $SERVETUNE sim serve \"$@\"",
     );
@@ -95,7 +66,7 @@ fn memory_steps_down_until_it_survives_full_load() {
         .iter()
         .filter_map(|entry| entry["memory_utilization"].as_f64())
         .collect();
-    assert_eq!(tried, [0.98, 0.97, 0.96]);
+    assert_eq!(tried, [1.0, 0.98, 0.97, 0.96]);
 }
 
 #[test]
@@ -128,7 +99,7 @@ fn a_crash_or_hang_costs_one_restart_and_a_second_fails_the_candidate() {
 
 #[test]
 fn a_kv_cache_that_differs_between_starts_is_reported() {
-    let scratch = wrapped(
+    let scratch = Scratch::wrapped(
         "[ -e warm ] && blocks=1000 || blocks=950; touch warm\nexec $SERVETUNE sim \
          serve \"$@\" --num-gpu-blocks-override $blocks --max-model-len 512",
     );
@@ -146,7 +117,7 @@ fn signals_stop_cleanly_and_sigkill_leaves_no_orphan() {
         Signal::SIGHUP,
         Signal::SIGKILL,
     ] {
-        let scratch = wrapped("setsid sleep 600 &\nexec $SERVETUNE sim serve \"$@\"");
+        let scratch = Scratch::wrapped("setsid sleep 600 &\nexec $SERVETUNE sim serve \"$@\"");
         // The tests may themselves be running under nohup.
         let mut run = scratch.launch(
             "env",
@@ -173,7 +144,7 @@ fn signals_stop_cleanly_and_sigkill_leaves_no_orphan() {
 
 #[test]
 fn gpus_are_locked_against_a_second_servetune() {
-    let scratch = wrapped("echo $CUDA_VISIBLE_DEVICES > devices; exec sleep 600");
+    let scratch = Scratch::wrapped("echo $CUDA_VISIBLE_DEVICES > devices; exec sleep 600");
     let sets = format!("{ONE} --set 'server.gpus=[0]' --set server.wait-for-gpus=1s");
     let first = scratch.start(&format!("run sweep.yaml --out first {sets}"));
     wait_until("the first server", || {
@@ -188,7 +159,7 @@ fn gpus_are_locked_against_a_second_servetune() {
 
 #[test]
 fn a_pruned_candidate_is_measured_again_when_the_leader_fails() {
-    let scratch = wrapped(
+    let scratch = Scratch::wrapped(
         "case \"$*\" in *'seqs 4'*) [ -e once ] && exit 1; touch once;; esac\nexec \
          $SERVETUNE sim serve \"$@\"",
     );
@@ -202,7 +173,8 @@ fn a_pruned_candidate_is_measured_again_when_the_leader_fails() {
 
 #[test]
 fn a_stop_command_that_hangs_does_not_keep_the_server_alive() {
-    let scratch = wrapped("(trap '' TERM; exec sleep 601) &\nexec $SERVETUNE sim serve \"$@\"");
+    let scratch =
+        Scratch::wrapped("(trap '' TERM; exec sleep 601) &\nexec $SERVETUNE sim serve \"$@\"");
     scratch.script("stop", "until [ -e released ]; do sleep 0.1; done");
     let mut run = scratch.start("run sweep.yaml --out out --set server.stop-command=./stop");
     run.wait_for("one request at a time");
@@ -213,4 +185,54 @@ fn a_stop_command_that_hangs_does_not_keep_the_server_alive() {
     assert!(scratch.process("/stop").is_some());
     scratch.write("released", "");
     scratch.assert_clean_soon();
+}
+
+#[test]
+fn a_signal_to_every_process_at_once_leaves_the_server_its_grace() {
+    let scratch = Scratch::wrapped(
+        "trap 'trap \"\" TERM; sleep 1; touch tidied; exit' TERM\n$SERVETUNE sim serve \"$@\" & wait",
+    );
+    let mut run = scratch.start("run sweep.yaml --out out");
+    run.wait_for("one request at a time");
+    for (pid, _) in scratch.processes() {
+        signal(pid, Signal::SIGTERM);
+    }
+    run.wait().exits(143).omits("crashed");
+    assert!(scratch.path("tidied").exists());
+    scratch.assert_clean();
+}
+
+#[test]
+fn a_stopped_guardian_does_not_hold_up_the_time_limit() {
+    let scratch = Scratch::wrapped(&format!("kill -STOP $PPID\n{SERVE} --sim-start-time 600"));
+    scratch
+        .sweep("--set search.time-limit=3s")
+        .says("time limit");
+    scratch.assert_clean();
+}
+
+#[test]
+fn a_signal_is_obeyed_while_a_large_sweep_is_planned() {
+    let list = |step: usize| {
+        (1..=100)
+            .map(|place| place * step + 400 * (step - 1))
+            .collect::<Vec<_>>()
+    };
+    let scratch = Scratch::with(&QUICK.replace(
+        "max-num-seqs: [1, 4]",
+        &format!(
+            "max-num-seqs: {:?}, max-num-batched-tokens: {:?}",
+            list(1),
+            list(2)
+        ),
+    ));
+    let mut run = scratch.start("run sweep.yaml --out out --set search.strategy=guided");
+    wait_until("the first candidate to be done", || {
+        scratch.path("out/journals.json").exists()
+    });
+    signal(run.pid(), Signal::SIGTERM);
+    run.wait_for("stopping");
+    // A coordinator that was deaf until its plan was ready would have begun a second candidate.
+    let ended = run.wait().exits(143);
+    assert_eq!(ended.stderr.matches(": starting").count(), 1);
 }

@@ -73,17 +73,20 @@ fn the_quick_engine_agrees_with_the_scheduler_whichever_limit_binds() {
         ..CASES[0]
     }
     .workload();
-    for (max_seqs, max_tokens, kv_tokens, rate) in [
-        (256, 8192, 400_000, 30.0),
-        (8, 8192, 400_000, 12.0),
-        (64, 128, 400_000, 16.0),
-        (256, 2048, 12_000, 16.0),
+    for (max_seqs, max_tokens, kv_tokens, drafts, rate) in [
+        (256, 8192, 400_000, 0, 30.0),
+        (8, 8192, 400_000, 0, 12.0),
+        (64, 128, 400_000, 0, 16.0),
+        (64, 256, 400_000, 7, 14.0),
+        (256, 2048, 12_000, 0, 16.0),
     ] {
         let limits = EngineLimits {
             max_seqs,
             max_tokens,
             kv_tokens: Some(kv_tokens),
             block_size: 16,
+            drafts,
+            unusual_graph: None,
         };
         let plan = TrialPlan::counted(0, Purpose::Decide, Load::Rate(rate), 1, 2000);
         let measurement =
@@ -146,6 +149,7 @@ fn public_data_fitted_on_100_requests_it_predicts_the_rest() {
             max_tokens: limit("max_num_batched_tokens"),
             kv_tokens: run[0]["kv_tokens"].parse().ok(),
             block_size: 16,
+            ..EngineLimits::default()
         };
         let mut observed = observe(
             &Measurement {

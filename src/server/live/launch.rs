@@ -1,15 +1,14 @@
 //! Starting a server's process, and learning what it is.
 
 use super::{LiveServer, set_up};
-use crate::config::{Endpoint, Target};
+use crate::config::Endpoint;
 use crate::domain::{Candidate, Cause, Fault, FaultKind, ServerInfo, text};
 use crate::load::Connection;
 use crate::server::command::{self, Placement};
 use crate::server::control::{Control, Listed};
-use crate::server::guardian::Orders;
-use crate::server::process::Process;
+use crate::server::download::Download;
 use crate::server::{gpus, ports};
-use crate::vllm::{flags, log, variables};
+use crate::vllm::{flags, log, routes, variables};
 
 impl LiveServer {
     /// Returns the port, and the name that only this server has.
@@ -26,63 +25,22 @@ impl LiveServer {
             .map(|gpu| gpu.id.as_str())
             .collect::<Vec<_>>()
             .join(",");
+        let port_text = port.to_string();
         let placement = Placement {
-            port: &port.to_string(),
+            port: &port_text,
             gpus: &gpus,
             id: &id,
         };
-        let expand = |words: Vec<String>| {
-            words
-                .iter()
-                .map(|word| sweep.secrets.expand(word))
-                .collect::<Vec<_>>()
-        };
-        let stop_words = if let Target::Command { stop_words, .. } = &sweep.target {
-            stop_words.as_deref()
-        } else {
-            None
-        };
-        let orders = Orders {
-            words: expand(command::words(
-                sweep,
-                candidate,
-                &placement,
-                &std::env::current_exe()?.to_string_lossy(),
-            )),
-            stop_words: stop_words.map(|words| expand(command::fill(words, &placement))),
-            log: std::path::absolute(&self.log)?,
-            secrets: sweep.secrets.values(),
-        };
-        let mut env = Vec::from(
-            variables::FOR_MEASURING.map(|(name, value)| (name.to_owned(), value.to_owned())),
-        );
-        env.extend(
-            candidate
-                .env
-                .iter()
-                .map(|(name, value)| (name.clone(), sweep.secrets.expand(value)))
-                .chain(sweep.secrets.variables()),
-        );
-        if self.lease.sets_devices {
-            env.extend([
-                ("CUDA_VISIBLE_DEVICES".to_owned(), gpus.clone()),
-                ("CUDA_DEVICE_ORDER".to_owned(), "PCI_BUS_ID".to_owned()),
-            ]);
-        }
-        // A variable swept to null must not be inherited.
-        let swept_away = candidate
-            .swept
-            .iter()
-            .filter(|(_, value)| value.is_null())
-            .filter_map(|(key, _)| key.strip_prefix("env."));
-        let unset: Vec<&str> = swept_away.chain([variables::PORT]).collect();
+        let devices = self.lease.sets_devices.then_some(gpus.as_str());
         self.log_start = self.log.metadata().map_or(0, |file| file.len());
-        let dir = if sweep.dir.is_dir() {
-            &sweep.dir
-        } else {
-            std::path::Path::new(".")
-        };
-        self.process = Some(Process::spawn(&orders, dir, &env, &unset).await?);
+        let words = command::words(
+            sweep,
+            candidate,
+            &placement,
+            &std::env::current_exe()?.to_string_lossy(),
+        );
+        self.process =
+            Some(command::spawn(sweep, candidate, &placement, &words, devices, &self.log).await?);
         Ok((port, id))
     }
 
@@ -106,13 +64,18 @@ impl LiveServer {
         let Some(process) = &mut self.process else {
             return Err(set_up("the server was not started"));
         };
+        let (mut download, note) = (Download::of(sweep, candidate), &self.site.note);
+        let tell = |text: &str| note(&format!("{}: {text}", candidate.id));
         let models = tokio::select! {
-            models = control.wait_for_models(sweep.startup_timeout_s) => models.map_err(|_| {
-                (format!("the server was not ready within {}; raise server.startup-timeout if \
-                     it was still loading", text::duration(sweep.startup_timeout_s)), FaultKind::Refused)
-            }),
+            Ok(models) = control.wait_for_models(f64::INFINITY) => Ok(models),
+            () = download.idle_for(sweep.startup_timeout_s, tell) => Err((
+                format!("the server was not ready within {}; raise server.startup-timeout if \
+                     it was still loading", text::duration(sweep.startup_timeout_s)),
+                FaultKind::Refused,
+            )),
             ending = process.ended() => Err((format!("the server did not start ({})", ending.description), if ending.killed { FaultKind::Crash } else { FaultKind::SetUp })),
         };
+        self.download_s = download.lasted_s();
         let models = models.map_err(|(what, kind)| {
             let fault = log::explain(&log::read_from(&self.log, self.log_start), &what, kind);
             if process.never_ran {
@@ -143,18 +106,31 @@ impl LiveServer {
         control: &Control,
         candidate: &Candidate,
         context: Option<u32>,
-    ) -> ServerInfo {
-        let said = control.info().await;
+    ) -> Result<ServerInfo, Fault> {
+        let (said, config) = control.info().await;
+        if let Some((flag, asked, reported)) = routes::ignored_flag(&config, candidate)
+            && self.process.is_some()
+        {
+            return Err(set_up(format!(
+                "{flag} should be {asked}, but the server reports {reported}; give that value in the sweep file, or \
+                 make server.command pass on its arguments, as \"$@\" does"
+            )));
+        }
+        let logged = log::kv_tokens(&log::read_from(&self.log, self.log_start));
         let ranks = candidate.ranks();
         let flagged = |flag| u32::try_from(candidate.number(flag)?.checked_mul(ranks)?).ok();
         let first_gpu = self.lease.gpus.first();
-        ServerInfo {
+        Ok(ServerInfo {
             max_seqs: said.max_seqs.or(flagged(flags::MAX_SEQS)),
             max_tokens: said.max_tokens.or(flagged(flags::MAX_TOKENS)),
             max_model_len: context,
-            kv_tokens: said
-                .kv_tokens
-                .or_else(|| log::kv_tokens(&log::read_from(&self.log, self.log_start))),
+            kv_tokens: logged
+                .map(|tokens| tokens.saturating_mul(ranks))
+                .or(said.kv_tokens),
+            drafts: said
+                .drafts
+                .max(candidate.drafts().unwrap_or(0).min(1 << 10)),
+            download_s: self.download_s,
             host: self
                 .process
                 .as_ref()
@@ -162,9 +138,9 @@ impl LiveServer {
             gpus: self.lease.gpus.iter().map(|gpu| gpu.id.clone()).collect(),
             gpu_model: first_gpu.and_then(|gpu| gpu.model.clone()),
             driver: first_gpu
-                .and_then(|gpu| gpu.model.as_ref())
+                .and_then(|gpu| gpu.uuid.as_ref())
                 .and_then(|_| gpus::driver_version()),
             ..said
-        }
+        })
     }
 }

@@ -29,6 +29,8 @@ pub struct Site {
     pub workloads: Vec<Workload>,
     pub lexicons: Lexicons,
     pub stop: Stop,
+    /// Shows a line of progress.
+    pub note: Box<dyn Fn(&str)>,
 }
 
 pub struct LiveServer {
@@ -37,6 +39,7 @@ pub struct LiveServer {
     log: PathBuf,
     /// Where the present process's part of the log begins.
     log_start: u64,
+    download_s: f64,
     process: Option<Process>,
     session: Option<Session>,
     info: ServerInfo,
@@ -71,6 +74,7 @@ impl LiveServer {
             lease,
             log,
             log_start: 0,
+            download_s: 0.0,
             process: None,
             session: None,
             info: ServerInfo::default(),
@@ -154,7 +158,11 @@ impl Server for LiveServer {
         };
         let ((control, model), lexicons) = tokio::try_join!(reach, load_lexicons)?;
         self.lexicons = lexicons;
-        self.info = self.describe(&control, candidate, model.context).await;
+        self.info = self.describe(&control, candidate, model.context).await?;
+        self.warnings
+            .extend(self.lease.neighbours.iter().map(|neighbour| {
+                format!("measured on a shared GPU, so the rates may be too low: {neighbour}")
+            }));
         let may_reset = !matches!(&sweep.target, Target::Url(endpoint) if !endpoint.reset_cache);
         let mut session = Session::new(control, model.id, sweep.stall_timeout_s, may_reset);
         session.kv_tokens = self.info.kv_tokens;
@@ -289,10 +297,7 @@ impl Server for LiveServer {
         }
         // The driver frees memory a little after the process has gone, and a restart in this slot needs it.
         for _ in 0..120 {
-            if !self.lease.sets_devices
-                || self.site.stop.signal().is_some()
-                || self.lease.gpus.iter().all(|gpu| gpu.occupant().is_none())
-            {
+            if self.site.stop.signal().is_some() || self.lease.has_memory_back() {
                 break;
             }
             tokio::time::sleep(Duration::from_millis(250)).await;

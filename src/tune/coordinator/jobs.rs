@@ -75,7 +75,9 @@ impl<E: Executor> Coordinator<'_, E> {
                 .into_iter()
                 .map(|workload| self.planner.task(states, index, workload, goal))
                 .collect(),
-            memory_ceiling: needed.reduce(f64::min),
+            memory_ceiling: needed
+                .chain(self.workspace.sweep.memory_ceiling)
+                .reduce(f64::min),
             version: if self.sweeps_release() {
                 None
             } else {

@@ -9,23 +9,28 @@ use anyhow::Result;
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 
-use super::alike::common_failure;
+use super::alike::{common_failure, shares_cause};
 use super::executor::{Executor, Launch};
 use super::timetable::Timetable;
 use super::workspace::{Update, Workspace};
-use crate::domain::{Candidate, Ending, Entry, Event, Fault, FaultKind, Goal, Job, text};
+use crate::domain::{
+    Candidate, CandidateState, Cause, Ending, Entry, Event, Fault, FaultKind, Goal, Job, text,
+};
 use crate::space::Planner;
 use crate::store::{CandidateJournal, Journal, Run, RunEvent};
 
 /// How often GPUs that someone else holds are looked at.
 const OCCUPIED_POLL: Duration = Duration::from_millis(500);
 
+/// What the planner may still take at the time limit, for the predictions in the results.
+const LATE_PLAN_S: f64 = 1.0;
+
 struct Coordinator<'a, E> {
     workspace: &'a Workspace,
     executor: &'a E,
     run: &'a mut Run,
     journal: &'a mut Journal<RunEvent>,
-    planner: Planner<'a>,
+    planner: Planner,
     timetable: Option<Timetable>,
     running: FuturesUnordered<LocalBoxFuture<'a, (usize, Result<()>)>>,
     /// Candidates that have had their search job in this invocation.
@@ -83,7 +88,7 @@ pub async fn coordinate<E: Executor>(
         coordinator.reload(index)?;
     }
     outcome?;
-    coordinator.conclude()
+    coordinator.conclude().await
 }
 
 impl<'a, E: Executor> Coordinator<'a, E> {
@@ -103,7 +108,64 @@ impl<'a, E: Executor> Coordinator<'a, E> {
 
     fn reload(&mut self, index: usize) -> Result<()> {
         self.run.states[index] = self.workspace.folder.state(&self.candidate(index).id)?;
+        self.run.settle(index)
+    }
+
+    /// Asks the planner on another thread, since a large sweep keeps it busy for a minute, and lets the jobs go on
+    /// meanwhile. Asks again if one ends. `None` if a signal or the time limit comes first.
+    async fn plan<T: Send + 'static>(
+        &mut self,
+        question: impl Fn(&Planner, &[CandidateState]) -> T + Clone + Send + 'static,
+    ) -> Result<Option<T>> {
+        loop {
+            let (planner, states, question) = (
+                self.planner.clone(),
+                self.run.states.clone(),
+                question.clone(),
+            );
+            let answer = tokio::task::spawn_blocking(move || question(&planner, &states));
+            let deadline = self.timetable.as_ref().map(|timetable| timetable.deadline);
+            tokio::select! {
+                biased;
+                () = self.workspace.stop.requested() => return Ok(None),
+                answer = answer => return Ok(Some(answer?)),
+                Some((index, outcome)) = self.running.next() => {
+                    outcome?;
+                    self.finished(index)?;
+                }
+                () = self.workspace.clock.reach(deadline.map(|at| at.max(self.workspace.clock.now() + LATE_PLAN_S))) => {
+                    return Ok(None);
+                }
+            }
+        }
+    }
+
+    fn fail(&mut self, index: usize, fault: Fault) -> Result<()> {
+        let (id, event) = (&self.candidate(index).id, Event::Failed { fault });
+        self.workspace.tell(Update::Event(id, &event));
+        let at = self.workspace.clock.now();
+        let mut journal = CandidateJournal::open(&self.workspace.folder, id)?;
+        journal.append(Entry { at, event })?;
+        self.run.states[index] = journal.state;
         Ok(())
+    }
+
+    /// The fault that a start of this candidate would only repeat.
+    fn doom(&self, index: usize) -> Option<Fault> {
+        self.run
+            .states
+            .iter()
+            .enumerate()
+            .find_map(|(other, state)| {
+                let (failed, fault) = (self.candidate(other), state.failure.as_ref()?);
+                let is_doomed = fault.cause == Cause::Weights
+                    && state.starts > 0
+                    && shares_cause(failed, fault, self.candidate(index));
+                is_doomed.then(|| Fault {
+                    message: format!("not started, because of {}: {fault}", failed.id),
+                    ..fault.clone()
+                })
+            })
     }
 
     async fn dispatch(&mut self) -> Result<()> {
@@ -123,8 +185,10 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         }
         let mut profiled = !self.workspace.sweep.profile;
         while !self.workspace.is_interrupted() && self.abandoned.is_none() {
-            let mut obstacle = self.launch_searches();
-            if self.running.is_empty() && obstacle.is_none() && self.abandoned.is_none() {
+            let mut obstacle = self.launch_searches().await?;
+            if self.workspace.is_interrupted() {
+                break;
+            } else if self.running.is_empty() && obstacle.is_none() && self.abandoned.is_none() {
                 let next = self.revival().or_else(|| self.confirmation());
                 let Some((index, job)) = next.or_else(|| self.profiling(&mut profiled)) else {
                     break;
@@ -161,12 +225,19 @@ impl<'a, E: Executor> Coordinator<'a, E> {
     }
 
     /// Starts every wanted candidate that has room. Returns those that someone else is in the way of, and why.
-    fn launch_searches(&mut self) -> Option<(Vec<usize>, String)> {
+    async fn launch_searches(&mut self) -> Result<Option<(Vec<usize>, String)>> {
         let mut obstacle: Option<(Vec<usize>, String)> = None;
         let mut blocked_sizes = BTreeSet::new();
         // The order depends on what is under way, so it is made anew after each launch.
         while self.executor.has_room(1) && self.abandoned.is_none() {
-            let queue = self.planner.queue(&self.run.states, &self.taken);
+            let taken = self.taken.clone();
+            let Some(queue) = self
+                .plan(move |planner, states| planner.queue(states, &taken))
+                .await?
+            else {
+                self.out_of_time = self.timetable.is_some();
+                break;
+            };
             self.workspace.tell(Update::Overall(
                 self.taken.len().saturating_sub(self.running.len()),
                 self.taken.len() + queue.len(),
@@ -177,6 +248,8 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                 self.abandoned = Some(Ending::Abandoned(format!(
                     "every candidate would fail alike: {cause}"
                 )));
+                break;
+            } else if self.abandoned.is_some() {
                 break;
             } else if !queue.is_empty() && !self.has_time_to_search() {
                 self.out_of_time = true;
@@ -189,6 +262,10 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             let Some(&index) = queue.iter().find(fits) else {
                 break;
             };
+            if let Some(fault) = self.doom(index) {
+                self.fail(index, fault)?;
+                continue;
+            }
             let mut job = self.job(
                 index,
                 self.planner.open_workloads(index, &self.run.states[index]),
@@ -211,7 +288,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                 None => drop(self.taken.insert(index)),
             }
         }
-        obstacle
+        Ok(obstacle)
     }
 
     /// Returns why the job could not start now, if someone else is in the way.
@@ -256,7 +333,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         self.occupied_since = Some(since);
         if self.running.is_empty() && now - since >= patience_s {
             let message = format!(
-                "no GPU came free within {}: {reason}; raise server.wait-for-gpus",
+                "no GPU came free within {}: {reason}; raise server.wait-for-gpus, or set server.share-gpus",
                 text::duration(patience_s)
             );
             self.occupied_since = None;
@@ -269,16 +346,10 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                 return Ok(());
             }
             for index in waiting {
-                let (id, event) = (
-                    &self.candidate(index).id,
-                    Event::Failed {
-                        fault: Fault::new(FaultKind::Refused, &message),
-                    },
-                );
-                self.workspace.tell(Update::Event(id, &event));
-                CandidateJournal::open(&self.workspace.folder, id)?
-                    .append(Entry { at: now, event })?;
-                self.reload(index)?;
+                self.fail(
+                    index,
+                    Fault::new(FaultKind::Refused, &message).because(Cause::GpusBusy),
+                )?;
             }
         }
         Ok(())
@@ -301,22 +372,26 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         Ok(())
     }
 
-    fn conclude(mut self) -> Result<Ending> {
+    async fn conclude(mut self) -> Result<Ending> {
         let unstarted = (0..self.run.states.len()).filter(|index| {
             self.run.states[*index].starts == 0 && self.candidate(*index).invalid.is_none()
         });
-        for candidate in unstarted.collect::<Vec<_>>() {
-            for workload in 0..self.workspace.demands.len() {
-                if self.workspace.stop.signal().is_none()
-                    && let Some(rate) = self.planner.predict(&self.run.states, candidate, workload)
-                {
-                    self.record(RunEvent::Predicted {
-                        candidate,
-                        workload,
-                        rate,
-                    })?;
-                }
-            }
+        let workloads = 0..self.workspace.demands.len();
+        let places: Vec<(usize, usize)> = unstarted
+            .flat_map(|index| workloads.clone().map(move |workload| (index, workload)))
+            .collect();
+        let predict = move |planner: &Planner, states: &[CandidateState]| {
+            let predicted = places.iter().filter_map(|&(candidate, workload)| {
+                Some(RunEvent::Predicted {
+                    candidate,
+                    workload,
+                    rate: planner.predict(states, candidate, workload)?,
+                })
+            });
+            predicted.collect::<Vec<_>>()
+        };
+        for event in self.plan(predict).await?.into_iter().flatten() {
+            self.record(event)?;
         }
         let in_order = if self.out_of_time {
             Ending::TimeLimit

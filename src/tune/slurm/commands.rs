@@ -7,6 +7,65 @@ use anyhow::{Context, Result, bail};
 /// The names of our jobs in the queue, with their ids.
 pub type Queue = HashMap<String, String>;
 
+/// vLLM wants a core for its API server, one for its engine and one for each GPU. The load needs two more.
+pub fn cpus_for(gpus: u32) -> u32 {
+    gpus.saturating_add(4)
+}
+
+/// The value of an option among the user's own `sbatch` arguments.
+fn option<'a>(own: &'a [String], short: &str, long: &str) -> Option<&'a str> {
+    (0..own.len()).rev().find_map(|place| {
+        let word = own[place].as_str();
+        match word.strip_prefix(long).or(word.strip_prefix(short))? {
+            "" => own.get(place + 1).map(String::as_str),
+            value if word.starts_with("--") => value.strip_prefix('='),
+            value => Some(value),
+        }
+    })
+}
+
+/// Whether a refusal by `sbatch` may be of the number of CPUs.
+pub fn is_about_size(refusal: &str) -> bool {
+    let refusal = refusal.to_lowercase();
+    ["cpu", "processors", "node configuration"]
+        .iter()
+        .any(|word| refusal.contains(word))
+}
+
+pub fn names_cpus(own: &[String]) -> bool {
+    let others = ["--cpus-per-gpu", "--exclusive", "--mincpus"];
+    option(own, "-c", "--cpus-per-task").is_some()
+        || own
+            .iter()
+            .any(|word| others.iter().any(|name| word.starts_with(name)))
+}
+
+/// What makes `squeue` and `scancel` look where `sbatch` submits: one argument for each cluster, or none.
+fn cluster_arguments(own: &[String]) -> Vec<Option<String>> {
+    let named = option(own, "-M", "--clusters").or(option(own, "-M", "--cluster"));
+    match named
+        .map(str::to_owned)
+        .or(std::env::var("SBATCH_CLUSTERS").ok())
+    {
+        Some(names) => names
+            .split(',')
+            .map(|name| Some(format!("--clusters={name}")))
+            .collect(),
+        None => vec![None],
+    }
+}
+
+/// Another cluster may have a job of the same id, so the name must match too.
+pub async fn cancel(own: &[String], name: &str, id: &str) {
+    for cluster in cluster_arguments(own) {
+        let by_name = cluster.is_some().then(|| format!("--name={name}"));
+        let arguments = cluster.into_iter().chain(by_name).chain([id.to_owned()]);
+        slurm("scancel", arguments.collect(), Vec::new())
+            .await
+            .unwrap_or_default();
+    }
+}
+
 /// Runs one of Slurm's commands, and fails with its own words.
 pub async fn slurm(
     program: &'static str,
@@ -19,6 +78,14 @@ pub async fn slurm(
             .fold(duct::cmd(program, arguments), |command, (name, value)| {
                 command.env(name, value)
             });
+        // The user's defaults for these commands would hide our jobs from us.
+        let names = std::env::vars_os().map(|(name, _)| name);
+        let filters = names.filter(|name| {
+            ["SQUEUE_", "SCANCEL_"]
+                .iter()
+                .any(|start| name.to_string_lossy().starts_with(start))
+        });
+        let command = filters.fold(command, |command, name| command.env_remove(name));
         // In a group of its own, so that Ctrl-C cannot end an sbatch whose job we would then not know of.
         let own_group = |command: &mut std::process::Command| {
             std::os::unix::process::CommandExt::process_group(command, 0);
@@ -44,15 +111,18 @@ pub async fn slurm(
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-pub async fn read_queue(prefix: &str) -> Result<Queue> {
-    let listing = slurm(
-        "squeue",
-        ["--me", "--noheader", "--all", "--format=%i %j"]
-            .map(str::to_owned)
-            .to_vec(),
-        Vec::new(),
-    )
-    .await?;
+/// `own` are the user's `sbatch` arguments.
+pub async fn read_queue(own: &[String], prefix: &str) -> Result<Queue> {
+    let mut listing = String::new();
+    for cluster in cluster_arguments(own) {
+        let arguments = ["--me", "--noheader", "--all", "--format=%i %j"].map(str::to_owned);
+        listing += &slurm(
+            "squeue",
+            arguments.into_iter().chain(cluster).collect(),
+            Vec::new(),
+        )
+        .await?;
+    }
     let jobs = listing
         .lines()
         .filter_map(|line| line.trim().split_once(' '))

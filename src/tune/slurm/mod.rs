@@ -17,7 +17,7 @@ use super::workspace::{Update, Workspace};
 use crate::config::Slurm;
 use crate::domain::{Entry, Event, Fault, FaultKind, Job, mix, text};
 use crate::store::{CandidateJournal, Run, write_atomically};
-use commands::{Queue, read_queue, slurm, with_gpus};
+use commands::{Queue, cancel, cpus_for, is_about_size, names_cpus, read_queue, slurm, with_gpus};
 pub use node::run_submitted_job;
 
 /// How often one job is submitted before its candidate is given up.
@@ -42,8 +42,15 @@ pub struct Cluster<'a> {
 
 impl<'a> Cluster<'a> {
     /// Fails if Slurm cannot be reached.
-    pub async fn check() -> Result<()> {
-        read_queue("").await.map(drop)
+    pub async fn check(settings: &Slurm) -> Result<()> {
+        read_queue(&settings.sbatch_args, "").await.map(drop)
+    }
+
+    /// Fails if a job of this many GPUs would be refused. Submits nothing.
+    pub async fn check_job(settings: &Slurm, gpus: u32) -> Result<()> {
+        let mut arguments = with_gpus(&settings.sbatch_args, gpus);
+        arguments.extend(["--nodes=1", "--test-only", "--wrap=true"].map(str::to_owned));
+        slurm("sbatch", arguments, Vec::new()).await.map(drop)
     }
 
     pub async fn new(
@@ -60,7 +67,10 @@ impl<'a> Cluster<'a> {
                 mix(hash, (*byte).into())
             });
         let prefix = format!("servetune-{:08x}-", identity as u32);
-        let queued: HashSet<String> = read_queue(&prefix).await?.into_keys().collect();
+        let queued: HashSet<String> = read_queue(&settings.sbatch_args, &prefix)
+            .await?
+            .into_keys()
+            .collect();
         let orphans = (0..workspace.sweep.candidates.len())
             .filter(|index| {
                 queued.contains(&format!(
@@ -85,11 +95,39 @@ impl<'a> Cluster<'a> {
     async fn queued(&self, name: &str, since: Instant) -> Result<Option<String>> {
         let mut latest = self.queue.lock().await;
         if latest.as_ref().is_none_or(|(at, _)| *at < since) {
-            *latest = Some((Instant::now(), read_queue(&self.prefix).await?));
+            *latest = Some((
+                Instant::now(),
+                read_queue(&self.settings.sbatch_args, &self.prefix).await?,
+            ));
         }
         Ok(latest
             .as_ref()
             .and_then(|(_, queue)| queue.get(name).cloned()))
+    }
+
+    /// Slurm's default is one CPU for the server and the load together. Small nodes get as many as they have.
+    async fn sbatch(&self, arguments: Vec<String>, gpus: u32) -> Result<String> {
+        let variables = || self.workspace.sweep.secrets.variables();
+        if names_cpus(&self.settings.sbatch_args) {
+            return slurm("sbatch", arguments, variables()).await;
+        }
+        let mut cpus = cpus_for(gpus);
+        loop {
+            let asking = [vec![format!("--cpus-per-task={cpus}")], arguments.clone()].concat();
+            match slurm("sbatch", asking, variables()).await {
+                Err(refusal) if cpus > 1 && is_about_size(&refusal.to_string()) => cpus -= 1,
+                Ok(answer) if cpus < cpus_for(gpus) => {
+                    let text = format!(
+                        "Slurm grants a job {cpus} CPUs of the {} that server and load need, so the rates may be too low",
+                        cpus_for(gpus)
+                    );
+                    self.workspace
+                        .tell(Update::Event("", &Event::Warning { text }));
+                    return Ok(answer);
+                }
+                outcome => return outcome,
+            }
+        }
     }
 
     async fn submit(&self, job: &Job, name: &str, dir: &Path) -> Result<String> {
@@ -128,12 +166,7 @@ impl<'a> Cluster<'a> {
             .map(str::to_owned),
         );
         arguments.push(dir.join("job.sh").display().to_string());
-        let answer = slurm(
-            "sbatch",
-            arguments,
-            self.workspace.sweep.secrets.variables(),
-        )
-        .await?;
+        let answer = self.sbatch(arguments, job.candidate.gpus()).await?;
         Ok(answer
             .trim()
             .split(';')
@@ -167,9 +200,7 @@ impl<'a> Cluster<'a> {
                 && (workspace.is_interrupted()
                     || end.is_some_and(|end| workspace.clock.now() > end))
             {
-                slurm("scancel", vec![id.to_owned()], Vec::new())
-                    .await
-                    .unwrap_or_default();
+                cancel(&self.settings.sbatch_args, name, id).await;
                 cancelled_at = Some(Instant::now());
             }
             let pause = if stopped || cancelled_at.is_some() {
@@ -237,10 +268,7 @@ impl<'a> Cluster<'a> {
             }
         }
         let log = std::fs::read_to_string(dir.join("slurm.log")).unwrap_or_default();
-        let last_words = text::redact(
-            &text::excerpt(log.lines().last().unwrap_or_default(), 300),
-            &workspace.sweep.secrets.values(),
-        );
+        let last_words = text::excerpt(log.lines().last().unwrap_or_default(), 300);
         self.give_up(
             &job,
             Fault::new(

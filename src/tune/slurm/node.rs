@@ -17,6 +17,7 @@ pub async fn run_submitted_job(
     id: &str,
     stop: Stop,
     observer: Box<dyn Fn(Update)>,
+    note: Box<dyn Fn(&str)>,
 ) -> Result<()> {
     let (sweep, dir) = (Run::read_header(&folder)?.sweep, folder.candidate_dir(id));
     let job: Job = serde_json::from_slice(
@@ -26,16 +27,18 @@ pub async fn run_submitted_job(
     let lexicons = Lexicons::default();
     let workloads = restore(&sweep, &lexicons).await?;
     let workspace = Workspace::new(sweep.clone(), &workloads, folder, stop.clone(), observer);
+    let lease = Lease::inherited(sweep.hardware.as_ref());
     let site = Rc::new(Site {
         sweep,
         workloads,
         lexicons,
         stop,
+        note,
     });
     work(
         &workspace,
         &job,
-        &mut LiveServer::new(site, Lease::inherited(), dir.join("server.log")),
+        &mut LiveServer::new(site, lease, dir.join("server.log")),
     )
     .await?;
     if workspace.is_interrupted() {

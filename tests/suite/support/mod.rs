@@ -30,6 +30,12 @@ slo: {p90-e2el: 400ms}
 search: {max-trial-time: 1s, tolerance: 20%}
 ";
 
+/// Makes `QUICK` one candidate at one rate.
+pub const ONE: &str = "--set sweep=null --set 'search.rates=[50]' --set slo.p90-e2el=5s";
+
+/// The end of a wrapper that hands its arguments to the simulator.
+pub const SERVE: &str = "exec $SERVETUNE sim serve \"$@\"";
+
 pub type Row = HashMap<String, String>;
 
 pub fn number(row: &Row, column: &str) -> f64 {
@@ -194,6 +200,27 @@ impl Scratch {
     pub fn with(yaml: &str) -> Scratch {
         let scratch = Scratch::new();
         scratch.write("sweep.yaml", yaml);
+        scratch
+    }
+
+    /// With the files of a folder of `tests/cases`, and `servetune` on PATH.
+    pub fn case(name: &str) -> Scratch {
+        let (scratch, programs) = (Scratch::new(), Path::new(BINARY).parent().unwrap());
+        let files = format!("{}/tests/cases/{name}/.", env!("CARGO_MANIFEST_DIR"));
+        scratch.launch("cp", &["-r", &files, "."]).wait().exits(0);
+        let own = scratch.path("");
+        scratch
+            .set(
+                "PATH",
+                format!("{}:{}", programs.display(), std::env::var("PATH").unwrap()),
+            )
+            .set("TMPDIR", own.display())
+    }
+
+    /// A sweep whose server is a shell script.
+    pub fn wrapped(body: &str) -> Scratch {
+        let scratch = Scratch::with(&QUICK.replace("simulate: h100-8b", "command: ./serve"));
+        scratch.script("serve", body);
         scratch
     }
 

@@ -1,5 +1,6 @@
 /* A stand-in for libnvidia-ml. It reads the machine from the folder $GPUS at each call: `count`, `model`, and for
- * GPU N, `N.pid` (a compute process), `N.mib` (memory in use) and `N.throttle` (NVML's bit mask). */
+ * GPU N, `N.pid` (a compute process), `N.pid-mib` (its memory), `N.mib` (all memory in use), `N.throttle` (NVML's bit
+ * mask) and `N.bridge` (GPUs with the same number above zero are joined by NVLink). */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -67,7 +68,7 @@ int nvmlDeviceGetComputeRunningProcesses_v3(void *device, unsigned *count, Proce
   unsigned room = *count, pid = property(device, "pid");
   *count = pid > 0;
   if (*count > room) return INSUFFICIENT_SIZE;
-  if (pid) processes->pid = pid;
+  if (pid) *processes = (Process){.pid = pid, .used = property(device, "pid-mib") << 20};
   return SUCCESS;
 }
 
@@ -78,5 +79,12 @@ int nvmlDeviceGetPowerUsage(void *device, unsigned *milliwatts) {
 
 int nvmlDeviceGetCurrentClocksThrottleReasons(void *device, u64 *reasons) {
   *reasons = property(device, "throttle");
+  return SUCCESS;
+}
+
+int nvmlDeviceGetP2PStatus(void *one, void *other, int capability, int *status) {
+  enum { NVLINK = 2, OK = 0, NOT_SUPPORTED = 5 };
+  u64 bridge = property(one, "bridge");
+  *status = capability == NVLINK && bridge && bridge == property(other, "bridge") ? OK : NOT_SUPPORTED;
   return SUCCESS;
 }

@@ -1,0 +1,118 @@
+//! Whether each model can be had, and whether it fits the disk, the GPUs and the context asked for.
+
+use indexmap::{IndexMap, IndexSet};
+
+use super::machine::free_bytes;
+use super::{Check, Status, valid};
+use crate::config::{Sweep, Target, container};
+use crate::domain::{Candidate, text};
+use crate::server::{Download, model_files};
+use crate::vllm::flags;
+
+async fn check_model(
+    sweep: &Sweep,
+    candidates: &[&Candidate],
+    gpu_bytes: Option<u64>,
+) -> Vec<Check> {
+    let files = model_files(sweep, candidates[0], true);
+    let config = match files.config().await {
+        Ok(config) => config,
+        Err(error) => {
+            // A container or a node may have the model where we cannot see it.
+            let is_elsewhere = sweep.slurm.is_some()
+                || matches!(&sweep.target, Target::Command { words, .. } if container::engine(words).is_some());
+            let status = if is_elsewhere {
+                Status::Warning
+            } else {
+                Status::Problem
+            };
+            return vec![Check::new(
+                "model",
+                status,
+                format!("{error:#}; check the model's name, HF_TOKEN and the network"),
+            )];
+        }
+    };
+    let exact = files.checkpoint_bytes().await;
+    let weights = exact.or(config.weight_bytes.map(|bytes| bytes as u64));
+    let size = weights.map_or("an unknown size".to_owned(), |bytes| {
+        format!("about {}", text::bytes(bytes))
+    });
+    let mut checks = vec![Check::new(
+        "model",
+        Status::Ok,
+        format!("{} can be read; its weights are of {size}", files.model),
+    )];
+
+    if let Some((cache, weights)) = files.repository().zip(weights)
+        && !candidates
+            .iter()
+            .all(|candidate| candidate.has_dummy_weights())
+    {
+        let (left, free) = (
+            weights.saturating_sub(Download::of(sweep, candidates[0]).bytes()),
+            free_bytes(&cache).unwrap_or(u64::MAX),
+        );
+        let found = format!(
+            "about {} to fetch into {}, which has {} free",
+            text::bytes(left),
+            cache.display(),
+            text::bytes(free)
+        );
+        checks.push(if left > free {
+            Check::new(
+                "download",
+                Status::Problem,
+                format!("{found}; free some, or set HF_HOME or download-dir"),
+            )
+        } else {
+            Check::new("download", Status::Ok, found)
+        });
+    }
+
+    let mut problems = IndexSet::new();
+    for candidate in candidates {
+        if let Some((weights, each)) = weights.zip(gpu_bytes)
+            && candidate.loads_weights_as_stored()
+            && weights > each.saturating_mul(candidate.gpus().into())
+        {
+            problems.insert(format!(
+                "weights of {size} do not fit {} of {}; the model needs more GPUs or quantisation",
+                text::count(candidate.gpus() as usize, "GPU"),
+                text::bytes(each)
+            ));
+        }
+        if let Some((asked, allowed)) = candidate.number(flags::MAX_LEN).zip(config.context)
+            && asked > allowed.into()
+            && !candidate.may_stretch_context()
+        {
+            problems.insert(format!(
+                "max-model-len {asked} is more than the model's {allowed}; lower it"
+            ));
+        }
+    }
+    checks.extend(
+        problems
+            .into_iter()
+            .map(|problem| Check::new("model", Status::Problem, problem)),
+    );
+    checks
+}
+
+pub async fn checks(sweep: &Sweep, gpu_bytes: Option<u64>) -> Vec<Check> {
+    let mut by_model = IndexMap::<&str, Vec<&Candidate>>::new();
+    for candidate in valid(sweep) {
+        by_model
+            .entry(&candidate.model)
+            .or_default()
+            .push(candidate);
+    }
+    let each = by_model
+        .values()
+        .map(|candidates| check_model(sweep, candidates, gpu_bytes));
+    futures_util::future::join_all(each)
+        .await
+        .into_iter()
+        .flatten()
+        .collect()
+}

@@ -1,0 +1,97 @@
+//! Commands that start the server in a container, which does not inherit our variables.
+
+use indexmap::IndexSet;
+
+use super::sweep::{Sweep, Target};
+
+const ISOLATING: [&str; 3] = ["docker", "podman", "nerdctl"];
+const INHERITING: [&str; 2] = ["apptainer", "singularity"];
+
+fn program(word: &str) -> &str {
+    word.rsplit('/').next().unwrap_or(word)
+}
+
+/// The words that call the engine, up to its `run` or `exec`.
+pub fn engine(words: &[String]) -> Option<&[String]> {
+    let action = words
+        .iter()
+        .position(|word| word == "run" || word == "exec")?;
+    let is_engine = |word: &String| {
+        ISOLATING
+            .iter()
+            .chain(&INHERITING)
+            .any(|name| *name == program(word))
+    };
+    words[..action]
+        .iter()
+        .any(is_engine)
+        .then(|| &words[..action])
+}
+
+/// Whether the engine has a daemon or a monitor, and so an `info` command.
+pub fn isolates(engine: &[String]) -> bool {
+    engine.iter().any(|word| ISOLATING.contains(&program(word)))
+}
+
+/// The cure, if a variable that is set for the command does not reach the server.
+fn obstacle(words: &[String], name: &str) -> Option<&'static str> {
+    let has_placeholder = words.iter().any(|word| word == "{env}");
+    // The engine may be called inside `sh -c '...'`.
+    let words: Vec<String> = words
+        .iter()
+        .flat_map(|word| word.split_whitespace())
+        .map(str::to_owned)
+        .collect();
+    let engine = engine(&words)?;
+    let has = |options: &[&str]| words.iter().any(|word| options.contains(&word.as_str()));
+    let is_fixed = words.iter().any(|word| {
+        word.trim_start_matches("--env=")
+            .starts_with(&format!("{name}="))
+    });
+    let is_named = has_placeholder
+        || has(&["--env-host", &format!("-e{name}"), &format!("--env={name}")])
+        || words
+            .windows(2)
+            .any(|pair| ["-e", "--env"].contains(&pair[0].as_str()) && pair[1] == name);
+    let keeps = |word: &String| word == "-E" || word.starts_with("--preserve-env");
+    if is_fixed {
+        Some("remove the value that the command gives it")
+    } else if program(&engine[0]) == "sudo" && !engine.iter().any(keeps) {
+        Some("write `sudo -E`")
+    } else if isolates(engine) {
+        (!is_named).then_some("add {env} before the image")
+    } else if has(&["-e", "--cleanenv", "-C", "--containall", "--compat"]) {
+        (!name.contains("ENV_"))
+            .then_some("remove --cleanenv, or put APPTAINERENV_ in front of the name")
+    } else {
+        None
+    }
+}
+
+/// Fails for a variable that sets candidates apart, because equal servers would then be ranked. Warns of any other.
+pub(super) fn check_variables(sweep: &mut Sweep) -> Result<(), String> {
+    let Target::Command { words, .. } = &sweep.target else {
+        return Ok(());
+    };
+    let names: IndexSet<&String> = sweep
+        .candidates
+        .iter()
+        .flat_map(|candidate| candidate.env.keys())
+        .collect();
+    for name in names {
+        let Some(cure) = obstacle(words, name) else {
+            continue;
+        };
+        let problem = format!("the variable {name} does not reach the container; {cure}");
+        let first = sweep.candidates[0].env.get(name);
+        if sweep
+            .candidates
+            .iter()
+            .any(|other| other.env.get(name) != first)
+        {
+            return Err(problem);
+        }
+        sweep.warnings.push(problem);
+    }
+    Ok(())
+}

@@ -1,0 +1,97 @@
+//! `server.command` and `server.stop-command`.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::node::{Node, read_text};
+use super::read_flags::{from_groups, read_flags};
+use super::read_server::locate;
+use super::secrets::Secrets;
+use crate::domain::Flags;
+use crate::vllm::{command_line, flags, names};
+
+/// The words to run, and the flags that stood after `vllm serve`, which count as if they were in `args`.
+pub fn command(node: &Node, dir: &Path, secrets: &mut Secrets) -> Result<(Vec<String>, Flags)> {
+    let mut words = public_words(node)?;
+    let tail = words.split_off(command_line::program_length(&words).unwrap_or(words.len()));
+    let (leading, groups) = command_line::split(&tail);
+    if leading.len() > 1 {
+        return Err(node
+            .error("only the model and flags can follow `vllm serve`; no shell runs the command"));
+    }
+    let has_placeholder = |word: &String| {
+        ["{port}", "{gpus}", "{id}"]
+            .iter()
+            .any(|it| word.contains(it))
+    };
+    let (per_start, fixed): (Vec<_>, Vec<_>) = groups.into_iter().partition(|(name, values)| {
+        values.iter().any(has_placeholder)
+            && !flags::RESERVED.contains(&names::setting_name(name).as_str())
+    });
+    words.extend(
+        per_start
+            .into_iter()
+            .map(|(name, values)| format!("{name}={}", values.join(" "))),
+    );
+    let flags = read_flags(&from_groups(node, leading.first(), fixed))?;
+
+    // In a wrapper's words we cannot tell vLLM's flags from its own, and a wrong count of GPUs would change the ranking.
+    let inner = words
+        .iter()
+        .flat_map(|word| word.split([' ', '=']))
+        .filter(|word| word.starts_with('-'));
+    let hidden = inner
+        .map(names::setting_name)
+        .find(|name| flags::PARALLELISM.contains(&name.as_str()));
+    if let Some(flag) = hidden {
+        return Err(node.error(format!(
+            "servetune cannot count the GPUs from here; move --{flag} to `server.args`"
+        )));
+    }
+    let configs = words.windows(2).filter(|pair| pair[0] == "--config");
+    let mut files = configs.filter_map(|pair| read_text(&locate(&pair[1], dir)).ok());
+    if files.any(|text| text.replace('_', "-").contains("-parallel-size")) {
+        return Err(node
+            .error("servetune cannot count the GPUs from here; move the file to `server.config`"));
+    }
+    Ok((storable(node, words, dir, secrets)?, flags))
+}
+
+pub fn stop_command(node: &Node, dir: &Path, secrets: &mut Secrets) -> Result<Vec<String>> {
+    storable(node, public_words(node)?, dir, secrets)
+}
+
+fn public_words(node: &Node) -> Result<Vec<String>> {
+    let words = node.words()?;
+    let is_given = |flag: &str| {
+        words
+            .iter()
+            .any(|word| word.replace('_', "-").starts_with(&format!("--{flag}")))
+    };
+    match flags::SECRET.iter().find(|(flag, _)| is_given(flag)) {
+        Some((flag, _)) => Err(node.error(format!(
+            "the command is stored with the results; move --{flag} to `server.args`, where it is kept secret"
+        ))),
+        None => Ok(words),
+    }
+}
+
+/// Without secret variables, and with the program's path in full.
+fn storable(
+    node: &Node,
+    mut words: Vec<String>,
+    dir: &Path,
+    secrets: &mut Secrets,
+) -> Result<Vec<String>> {
+    for word in &mut words {
+        *word = secrets.keep_from_word(word);
+    }
+    let program = words
+        .first_mut()
+        .ok_or_else(|| node.error("the command is empty"))?;
+    if program.contains('/') && !program.starts_with('$') {
+        *program = locate(program, dir).to_string_lossy().into_owned();
+    }
+    Ok(words)
+}
