@@ -6,6 +6,7 @@ mod browser;
 mod chaos;
 mod commands;
 mod containers;
+mod contract;
 mod damage;
 mod datasets;
 mod decisions;
