@@ -12,6 +12,7 @@ mod datasets;
 mod decisions;
 mod doctor;
 mod endpoints;
+mod engines;
 mod estimator;
 mod formats;
 mod gpus;
