@@ -40,9 +40,9 @@ pub struct StepCost {
     /// Added to a step that is too large for any CUDA graph.
     #[serde(default)]
     pub ungraphed: f64,
-    /// For the square root of the sequences in a step that only decodes: in a mixture of experts the first cost most.
+    /// For the logarithm of the sequences in a step that only decodes: in a mixture of experts the first cost most.
     #[serde(default)]
-    pub per_decode_root: f64,
+    pub per_decode_log: f64,
 }
 
 fn whole() -> [f64; 2] {

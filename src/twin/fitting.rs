@@ -9,6 +9,7 @@ use super::observed::Observed;
 use super::step::{COEFFICIENTS, FRONT_END, TIMES, coefficients};
 use crate::domain::{EngineLimits, Fit, Metric, StepCost};
 use crate::stats::sample::quantile;
+use crate::vllm::{GRAPH_BOUNDS, largest_graph};
 
 /// Logarithms, which keep each factor positive: the coefficients, then each trial's slowness.
 type Point = DVector<f64>;
@@ -66,23 +67,31 @@ pub fn first_guess(trial: &Observed, limits: EngineLimits) -> Option<Fit> {
         early_shares: [0.5, 0.8],
         decode_tokens: 1.0,
         ungraphed: 0.3 * step,
-        per_decode_root: 0.02 * step,
+        per_decode_log: 0.03 * step,
     };
     Some(Fit::new(limits, cost))
 }
 
-/// Improves `start` on the trials, with or without pipelining as suits them better, and gives each its slowness.
+/// Improves `start` on the trials, with the pipelining and the cliff that suit them best, and gives each its slowness.
 pub fn fit(start: &Fit, trials: &mut [&mut Observed]) -> Fit {
     let mut best = Descent::new(start, trials);
     best.descend(20);
-    let mut other = best.with(Fit {
+    best.consider(Fit {
         pipelined: !start.pipelined,
         ..best.fit.clone()
     });
-    if other.loss() < 2.0 * best.loss() {
-        other.descend(6);
-        if other.loss() < 0.9 * best.loss() {
-            best = other;
+    let limits = start.limits;
+    let graphed = largest_graph(limits.max_seqs.into(), limits.drafts, limits.unusual_graph);
+    for cliff in GRAPH_BOUNDS {
+        if graphed < u64::from(cliff.min(limits.max_tokens)) {
+            let limits = EngineLimits {
+                unusual_graph: Some(cliff),
+                ..limits
+            };
+            best.consider(Fit {
+                limits,
+                ..best.fit.clone()
+            });
         }
     }
     let (fit, point) = (best.fit, best.point);
@@ -179,13 +188,19 @@ impl<'a> Descent<'a> {
         descent
     }
 
-    fn with(&self, fit: Fit) -> Descent<'a> {
+    /// Moves to a server of another form, if that explains the trials clearly better.
+    fn consider(&mut self, fit: Fit) {
         let mut other = Descent {
             fit,
             ..self.clone()
         };
         other.residuals = other.residuals_at(&other.point);
-        other
+        if other.loss() < 2.0 * self.loss() {
+            other.descend(6);
+            if other.loss() < 0.9 * self.loss() {
+                *self = other;
+            }
+        }
     }
 
     fn loss(&self) -> f64 {

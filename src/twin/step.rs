@@ -19,7 +19,7 @@ pub fn coefficients(cost: &mut StepCost) -> [&mut f64; COEFFICIENTS] {
     let [first, second] = &mut cost.early_shares;
     [
         &mut cost.decode_step,
-        &mut cost.per_decode_root,
+        &mut cost.per_decode_log,
         &mut cost.per_decode,
         &mut cost.per_context_token,
         &mut cost.prefill_step,
@@ -52,7 +52,10 @@ impl Step {
             cost.per_context_token * self.context_tokens,
         );
         if self.prefill_tokens == 0.0 {
-            (work[0], work[1]) = (cost.decode_step, cost.per_decode_root * self.decodes.sqrt());
+            (work[0], work[1]) = (
+                cost.decode_step,
+                cost.per_decode_log * self.decodes.max(1.0).ln(),
+            );
             return work;
         }
         let tokens = self.prefill_tokens + cost.decode_tokens * self.decodes;

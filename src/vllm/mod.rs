@@ -15,4 +15,4 @@ pub use metrics::Gauges;
 pub use profiler::enable_profiler;
 pub use refusals::{KV_CACHE_DTYPES, late_refusal, refusal, refusal_for_model};
 
-pub use settings::{largest_graph, memory_steps};
+pub use settings::{GRAPH_BOUNDS, largest_graph, memory_steps};

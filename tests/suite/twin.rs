@@ -66,7 +66,7 @@ fn the_quick_engine_agrees_with_the_scheduler_whichever_limit_binds() {
         early_shares: [1.0; 2],
         decode_tokens: 0.0,
         ungraphed: 0.0,
-        per_decode_root: 0.0,
+        per_decode_log: 0.0,
     };
     let workload = Case {
         workload: "input-len: 200-1500, output-len: 10-120, cache-hit-pct: 30",
