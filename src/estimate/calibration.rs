@@ -8,7 +8,9 @@ use crate::domain::{
 };
 use crate::stats::sample::{mean, median, quantile};
 use crate::stats::steady_window;
-use crate::twin::{self, Forecast, Observed, Precision, PrefixCache, slowed, with_background};
+use crate::twin::{
+    self, Forecast, Observed, Precision, PrefixCache, Reading, Stretch, slowed, with_background,
+};
 
 /// The form of the step time is fitted on this many of the largest trials, which bounds the computing.
 const FITTED_TRIALS: usize = 4;
@@ -139,7 +141,8 @@ impl<'a> Calibration<'a> {
             .map(|reading| reading.misfit as f32)
             .collect();
         let misfit = quantile(&mut misfits, 0.25)?.max(LEAST_MISFIT);
-        let samples_at = |capacity: f64| {
+        let tail_noise = misfit.hypot(tail_scatter(&readings));
+        let samples_at = |capacity: f64, slowness: fn(&Stretch) -> f64, noise: f64| {
             let mut samples = Vec::new();
             for (place, (trial, reading)) in trials.iter().zip(&readings).enumerate() {
                 let began_s = trial.ended_at - trial.duration_s;
@@ -149,30 +152,44 @@ impl<'a> Calibration<'a> {
                     trial.judgement.arrival_rate
                 };
                 samples.extend(reading.stretches.iter().map(|stretch| Sample {
-                    slowness: stretch.slowness,
+                    slowness: slowness(stretch),
                     trial: place,
                     start: trial.start,
                     span_s: began_s + stretch.span_s.start..began_s + stretch.span_s.end,
                     distance: load(rate) - load(capacity),
-                    noise: misfit * (100.0 / stretch.requests as f64).sqrt(),
+                    noise: noise * (100.0 / stretch.requests as f64).sqrt(),
                 }));
             }
             Some(samples).filter(|samples| !samples.is_empty())
         };
-        let drift = &evidence.elsewhere.drift;
-        let samples = samples_at(rough_rate)?;
-        let slowness =
-            Speed::of(&samples, &vote(&samples, trials.len(), drift), drift).quantile(0.5);
+        // A machine that slows down slows every request, so drift and disturbances are read from the bulk of them. The
+        // statistic that binds has the twin's errors in the tail as well.
+        let speed_at = |capacity: f64| {
+            let bulk = samples_at(capacity, |stretch| stretch.bulk_slowness, misfit)?;
+            let standings = vote(&bulk, trials.len(), &evidence.elsewhere.drift);
+            let drift = Speed::of(&bulk, &standings, &[]).drift_likelihood;
+            let samples = samples_at(capacity, |stretch| stretch.slowness, tail_noise)?;
+            let mut known = Background {
+                drift: drift.clone(),
+                ..Background::default()
+            };
+            known.merge(evidence.elsewhere);
+            Some((
+                Speed::of(&samples, &standings, &known.drift),
+                samples,
+                standings,
+                drift,
+            ))
+        };
+        let slowness = speed_at(rough_rate)?.0.quantile(0.5);
         rough_rate = forecast.capacity(&slowed(&fit, slowness), Some(rough_rate));
-        let samples = samples_at(rough_rate)?;
-        let standings = vote(&samples, trials.len(), drift);
-        let speed = Speed::of(&samples, &standings, drift);
+        let (speed, samples, standings, drift) = speed_at(rough_rate)?;
         for (seen, standing) in observed.iter_mut().zip(&standings) {
             seen.counts = *standing == Standing::Counts;
         }
         fit = with_background(&fit, observed);
         fit.wander = speed.wander(0.5);
-        fit.background.drift.clone_from(&speed.drift_likelihood);
+        fit.background.drift = drift;
         Some(Calibration {
             evidence,
             fit,
@@ -213,6 +230,16 @@ impl<'a> Calibration<'a> {
                 .map(|it| it.slowness),
         )
     }
+}
+
+/// How far the statistic that binds scatters around the bulk, in terms of speed and for a stretch of 100 requests.
+fn tail_scatter(readings: &[Reading]) -> f64 {
+    let stretches = || readings.iter().flat_map(|reading| &reading.stretches);
+    let apart = |stretch: &Stretch| stretch.slowness - stretch.bulk_slowness;
+    let usual = mean(stretches().map(apart)).unwrap_or(0.0);
+    let squares = stretches()
+        .map(|stretch| (apart(stretch) - usual).powi(2) * stretch.requests as f64 / 100.0);
+    mean(squares).unwrap_or(0.0).sqrt()
 }
 
 /// Fits the largest trials that count, and gives every trial its speed and its stalls.

@@ -9,9 +9,9 @@ use crate::twin::{Forecast, Precision, resampled, slowed};
 
 /// The error in speed that no number of trials removes, because the long run has rarer batches than they do: a fixed
 /// part, and a share of the twin's misfit. Set on development seeds, so that intervals hold.
-const FORM_ERROR: (f64, f64) = (0.002, 0.15);
+const FORM_ERROR: (f64, f64) = (0.002, 0.25);
 /// The error in rate that is left with exact speeds. Set on development seeds of steady servers.
-const ENGINE_ERROR: f64 = 0.008;
+const ENGINE_ERROR: f64 = 0.011;
 /// Enough to give a deviation to within a third.
 const RESAMPLES: usize = 5;
 
@@ -30,6 +30,8 @@ pub struct Capacity {
     pub low: f64,
     pub high: f64,
     pub binding: Binding,
+    /// The highest rate with a steady queue, whatever the latency.
+    pub ceiling: f64,
     /// Relative standard errors: from the speed's samples, from the twin's form, and from resampling.
     errors: [f64; 3],
 }
@@ -78,6 +80,7 @@ impl Calibration<'_> {
                 low: 0.0,
                 high: fast,
                 binding,
+                ceiling,
                 errors: [1.0, 0.0, 0.0],
             };
         }
@@ -119,6 +122,7 @@ impl Calibration<'_> {
             low: rate * (-margin(slow)).exp(),
             high: rate.max(coarse / 20.0) * margin(fast).exp(),
             binding,
+            ceiling,
             errors,
         }
     }

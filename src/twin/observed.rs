@@ -44,7 +44,9 @@ pub struct Observed {
 /// The slowness at which the replay gives the latency of some consecutive requests.
 #[derive(Clone, Debug)]
 pub struct Stretch {
+    /// At the statistic that binds, and at the typical E2EL.
     pub slowness: f64,
+    pub bulk_slowness: f64,
     pub requests: usize,
     /// From the start of the trial.
     pub span_s: Range<f64>,
@@ -273,9 +275,23 @@ impl Observed {
             Some(by_gap) => by_gap - by_value(&judged).unwrap_or(0.0),
             None => 0.0,
         };
+        let in_bulk = |ids: &[usize]| {
+            let level = |of: &dyn Fn(usize) -> Option<Timing>| {
+                mean(
+                    ids.iter()
+                        .filter_map(|id| Some(f64::from(of(*id)?.e2el).ln())),
+                )
+            };
+            let twin = replays
+                .each_ref()
+                .map(|replay| level(&|id| Some(replay.timings[id])));
+            offset(level(&|id| self.timings[id]), twin)
+        };
         let stretch = |ids: &[usize]| {
             Some(Stretch {
                 slowness: Some(self.slowness + shift + by_value(ids)?)
+                    .filter(|slowness| slowness.is_finite())?,
+                bulk_slowness: Some(self.slowness + in_bulk(ids)?)
                     .filter(|slowness| slowness.is_finite())?,
                 requests: ids.len(),
                 span_s: self.requests[ids[0]].at..self.requests[ids[ids.len() - 1]].at,
