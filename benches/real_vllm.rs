@@ -149,7 +149,8 @@ fn validation() {
             &scratch,
             &url,
             (&program, &command),
-            recommended, 1000,
+            recommended,
+            1000,
             10 + seed,
         )["p90_e2el_ms"]
             .as_f64()
@@ -240,11 +241,64 @@ fn paced() {
     }
 }
 
+/// A grid of 3 x 4, screened on shared starts and then with a start for each candidate.
+fn shared_starts() {
+    let scratch = paced::scratch();
+    scratch.write("sweep.yaml", format!(
+        "model: {}\nserver: {{command: '{} serve', args: {{max-model-len: 2048}}}}\n\
+         workload: {{input-len: 1000, output-len: 16}}\nslo: {{p90-e2el: 800ms}}\n\
+         sweep: {{max-num-seqs: [4, 8, 64], max-num-batched-tokens: [256, 512, 1024, 2048]}}\nsearch: {{max-trial-time: 30s}}",
+        paced::model(), paced::PROGRAM));
+    let [(shared, starts), (own, _)] = [true, false].map(|reuse| {
+        let ended = scratch
+            .run(&format!(
+                "run sweep.yaml --out {reuse} --set search.reuse-server={reuse}"
+            ))
+            .exits(0);
+        eprint!("{}", ended.stderr);
+        (
+            scratch.table(&format!("{reuse}/results.csv")),
+            ended.stderr.matches(": starting").count(),
+        )
+    });
+    let own_rate = |row: &harness::Row| {
+        number(
+            own.iter()
+                .find(|it| it["candidate"] == row["candidate"])
+                .unwrap(),
+            "max_rate",
+        )
+    };
+    println!(
+        "| Candidate | Measured on | Its rate | On its own start | Difference |\n|---|---|---|---|---|"
+    );
+    for row in &shared {
+        let (id, rate) = (&row["candidate"], number(row, "max_rate"));
+        let difference = 100.0 * (rate / own_rate(row) - 1.0);
+        println!(
+            "| {id} | {} | {rate:.1} | {:.1} | {difference:+.1}% |",
+            row["measured_on"],
+            own_rate(row)
+        );
+        expect(
+            difference.abs() <= 5.0,
+            format!("{id}: within 5% of its own start"),
+        );
+    }
+    let share = own_rate(&shared[0]) / number(&own[0], "max_rate");
+    println!(
+        "\n{starts} starts, and a winner with {:.0}% of the full grid's rate",
+        100.0 * share
+    );
+    expect(starts <= 3 && share >= 0.97, "starts and winner");
+}
+
 fn main() {
     support::run_parts(&[
         ("random", || agreement(RANDOM)),
         ("text", || agreement(TEXT)),
         ("validation", validation),
         ("paced", paced),
+        ("shared", shared_starts),
     ]);
 }

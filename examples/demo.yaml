@@ -3,7 +3,7 @@ model: meta-llama/Llama-3.1-8B-Instruct
 
 server:
   simulate: h100-8b
-  gpus: [0, 1, 2, 3] # pretended, so that candidates run side by side
+  gpus: [0, 1, 2] # pretended, so that servers run side by side
 
 sweep:
   max-num-seqs: [8, 16, 64]
@@ -22,6 +22,7 @@ slo:
   p95-e2el: 400ms
 
 search:
+  reuse-server: true # candidates share starts, and the finalist gets its own
   max-trial-time: 6s # a real sweep leaves this at 10m
 
 capacity:

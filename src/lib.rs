@@ -20,6 +20,8 @@ pub mod report;
 #[doc(hidden)]
 pub mod server;
 #[doc(hidden)]
+pub mod share;
+#[doc(hidden)]
 pub mod sim;
 #[doc(hidden)]
 pub mod space;

@@ -143,9 +143,11 @@ impl Family {
                 ..model
             },
             Family::SlowSpell => {
+                // A sweep may well need no more than two starts, and screens on the first.
+                let server = dice.one_of(&[0, 1]);
                 let spell = Spell {
-                    server: dice.one_of(&[0, 1, 2]),
-                    from_s: dice.between(3.0, 30.0),
+                    server,
+                    from_s: dice.between(3.0, if server == 0 { 90.0 } else { 30.0 }),
                     length_s: 10.0,
                     slowdown: 5.0,
                 };

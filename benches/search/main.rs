@@ -1,7 +1,7 @@
 //! The search against the truth and against `auto_tune.sh`, on the virtual clock. All figures are simulated.
 //!
 //! `SEEDS` (40), `FIRST_SEED` (0) and `CASE` (the index of a family or workload) change the run, and `VERBOSE=1` prints
-//! every sweep. Seeds below 5,000 are for development. It exits 1 if a target is missed.
+//! every sweep. Seeds below 7,000 are for development. It exits 1 if a target is missed.
 
 mod families;
 mod score;
@@ -16,9 +16,12 @@ use servetune::stats::sample::mean;
 use support::cases::{CASES, Case, TIMED, chosen_cases};
 use support::{expect, in_parallel, is_chosen, median, percent, setting};
 
-/// What `guided` may not exceed on the nine workloads: its median error, and its server time over the script's.
+/// What `guided` may not exceed on the nine workloads.
 const MOST_ERROR: f64 = 0.0115;
-const MOST_TIME: f64 = 1.15 * 0.22;
+const MOST_STARTS: f64 = 3.0;
+/// Of the script's server time, with each workload's own time for a start and with `COLD_START_S`.
+const MOST_TIME: (f64, f64) = (1.0 / 7.0, 1.0 / 8.0);
+const COLD_START_S: f64 = 150.0;
 
 fn for_each_seed<T: Send>(work: impl Fn(u64) -> T + Sync) -> Vec<T> {
     in_parallel(setting("SEEDS", 40), |place| {
@@ -71,15 +74,17 @@ fn script() {
     }
 }
 
-/// Returns the median error, and the geometric mean of the server time over the script's.
-fn workloads(strategy: &str) -> (f64, f64) {
+/// Returns the median error, the median number of starts, and the geometric mean of the server time over the script's.
+fn workloads(strategy: &str, start_s: Option<f64>) -> (f64, f64, f64) {
     Tally::print_header();
     let (mut all, mut log_ratios) = (Vec::new(), Vec::new());
     for (index, case) in chosen_cases() {
-        let scores = for_each_seed(|seed| Score::of(case, seed, strategy));
+        let mut timed = *case;
+        timed.model.start_s = start_s.unwrap_or(case.model.start_s);
+        let scores = for_each_seed(|seed| Score::of(&timed, seed, strategy));
         let seconds = mean(scores.iter().map(|score| score.server_s)).unwrap();
         if index < TIMED {
-            let script_s = mean(for_each_seed(|seed| script::run(case, seed).server_s)).unwrap();
+            let script_s = mean(for_each_seed(|seed| script::run(&timed, seed).server_s)).unwrap();
             log_ratios.push((seconds / script_s).ln());
         }
         Tally::of(&scores).print(case.name, &format!("{:.1} min", seconds / 60.0));
@@ -94,13 +99,19 @@ fn workloads(strategy: &str) -> (f64, f64) {
         "\nOwn computing, at most: {:.2}% of server time",
         computing.fold(0.0, f64::max)
     );
-    (tally.median_error, time)
+    (tally.median_error, tally.starts, time)
 }
 
 fn guided() {
-    let (error, time) = workloads("guided");
+    let (error, starts, time) = workloads("guided", None);
     expect(error <= MOST_ERROR, "guided: median error");
-    expect(time <= MOST_TIME, "guided: server time");
+    expect(starts <= MOST_STARTS, "guided: starts");
+    expect(time <= MOST_TIME.0, "guided: server time");
+}
+
+fn cold_starts() {
+    let (.., time) = workloads("guided", Some(COLD_START_S));
+    expect(time <= MOST_TIME.1, "cold: server time");
 }
 
 fn large_space() {
@@ -111,24 +122,18 @@ fn large_space() {
         ..CASES[2]
     };
     let scores = for_each_seed(|seed| Score::of(&wide, seed, "guided"));
-    let starts = || scores.iter().map(|score| score.starts);
     Tally::print_header();
-    Tally::of(&scores).print(
-        wide.name,
-        &format!(
-            "{} started, at most {}",
-            median(starts()),
-            starts().fold(0.0, f64::max)
-        ),
-    );
+    let minutes = median(scores.iter().map(|score| score.server_s)) / 60.0;
+    Tally::of(&scores).print(wide.name, &format!("{minutes:.0} min"));
 }
 
 fn main() {
     support::run_parts(&[
         ("families", families),
         ("guided", guided),
+        ("cold", cold_starts),
         ("grid", || {
-            workloads("grid");
+            workloads("grid", None);
         }),
         ("script", script),
         ("large", large_space),

@@ -5,7 +5,7 @@ use std::time::Instant;
 use servetune::stats::sample::quantile;
 use servetune::store::Run;
 
-use crate::support::cases::{Case, server_s, winner};
+use crate::support::cases::{Case, server_s, starts, winner};
 use crate::support::{median, percent, setting};
 use crate::truth;
 
@@ -32,7 +32,7 @@ impl Score {
             // This includes running the simulated GPU, so it overstates our own share.
             computing_s: began.elapsed().as_secs_f64(),
             server_s: server_s(&run),
-            starts: run.states.iter().filter(|state| state.starts > 0).count() as f64,
+            starts: starts(&run) as f64,
             ..Score::default()
         };
         if let Some((index, estimate)) = winner(&run) {
@@ -55,7 +55,7 @@ impl Score {
 
     fn account(&self, case: &Case, run: &Run) -> String {
         let mut text = format!(
-            "{}: {:+.1}% ±{:.1}%, covered {}, near best {}, recommended {:.2}, {:.0} s; {}; {}\n",
+            "{}: {:+.1}% ±{:.1}%, covered {}, near best {}, recommended {:.2}, {:.0} s, {} starts; {}; {}\n",
             case.name,
             100.0 * (self.ratio - 1.0),
             100.0 * self.half_width,
@@ -63,6 +63,7 @@ impl Score {
             self.near_best,
             self.recommended.unwrap_or(0.0),
             self.server_s,
+            self.starts,
             case.workload,
             case.slo
         );
@@ -86,8 +87,13 @@ impl Score {
                 .collect();
             let estimate = finding.estimate.clone().unwrap_or_default();
             text += &format!(
-                "  {:20} {:6} {:.2} ({:.2} to {:.2}) {:.0} s | {} | {}\n",
+                "  {:20} {} {:6} {:.2} ({:.2} to {:.2}) {:.0} s | {} | {}\n",
                 candidate.id,
+                if state.had_own_start {
+                    "own   "
+                } else {
+                    "shared"
+                },
                 finding.status.name(),
                 estimate.rate,
                 estimate.low.unwrap_or(0.0),
@@ -123,6 +129,8 @@ pub struct Tally {
     near_best: f64,
     safe: f64,
     recommended: f64,
+    pub starts: f64,
+    most_starts: f64,
 }
 
 impl Tally {
@@ -143,6 +151,8 @@ impl Tally {
             near_best: share(|score| score.near_best),
             safe: share(|score| score.recommended.is_some_and(|share| share <= 1.0)),
             recommended: median(scores.iter().map(|score| score.recommended.unwrap_or(0.0))),
+            starts: median(scores.iter().map(|score| score.starts)),
+            most_starts: scores.iter().map(|score| score.starts).fold(0.0, f64::max),
         }
     }
 
@@ -170,14 +180,14 @@ impl Tally {
     pub fn print_header() {
         println!(
             "| | Error: median | p90 | worst | Interval holds | Half-width | 97% of best | Safe \
-                  | Recommended / truth | Server time |"
+                  | Recommended / truth | Starts: median, most | Server time |"
         );
-        println!("|---|---|---|---|---|---|---|---|---|---|");
+        println!("|---|---|---|---|---|---|---|---|---|---|---|");
     }
 
     pub fn print(&self, name: &str, time: &str) {
         println!(
-            "| {name} | {:.1}% | {:.1}% | {:.1}% | {:.0}% | {:.1}% | {:.0}% | {:.0}% | {:.2} | {time} |",
+            "| {name} | {:.1}% | {:.1}% | {:.1}% | {:.0}% | {:.1}% | {:.0}% | {:.0}% | {:.2} | {}, {} | {time} |",
             100.0 * self.median_error,
             100.0 * self.p90_error,
             100.0 * self.worst_error,
@@ -185,7 +195,9 @@ impl Tally {
             100.0 * self.half_width,
             self.near_best,
             self.safe,
-            self.recommended
+            self.recommended,
+            self.starts,
+            self.most_starts
         );
     }
 }

@@ -13,6 +13,13 @@ fn requests(case: &Case) -> usize {
     }
 }
 
+/// The truth does not depend on how long a start takes.
+fn untimed(case: &Case) -> Case {
+    let mut case = *case;
+    case.model.start_s = 0.0;
+    case
+}
+
 fn kept(question: String, work: impl FnOnce() -> f64) -> f64 {
     let sources = [
         include_str!("../support/gpu.rs"),
@@ -36,7 +43,7 @@ fn kept(question: String, work: impl FnOnce() -> f64) -> f64 {
 }
 
 pub fn capacity(case: &Case, candidate: usize) -> f64 {
-    kept(format!("capacity {case:?} {candidate}"), || {
+    kept(format!("capacity {:?} {candidate}", untimed(case)), || {
         let sweep = case.sweep(&[]);
         case.true_capacity(
             &sweep.candidates[candidate],
@@ -48,7 +55,7 @@ pub fn capacity(case: &Case, candidate: usize) -> f64 {
 
 /// Whether a candidate carries at least 97% of what any other does.
 pub fn is_near_best(case: &Case, candidate: usize) -> bool {
-    let better = kept(format!("better {case:?} {candidate}"), || {
+    let better = kept(format!("better {:?} {candidate}", untimed(case)), || {
         let (sweep, rate) = (case.sweep(&[]), capacity(case, candidate).max(0.01) / 0.97);
         let others = sweep
             .candidates

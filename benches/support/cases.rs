@@ -309,6 +309,13 @@ pub fn server_s(run: &Run) -> f64 {
     run.states.iter().map(|state| state.server_s).sum()
 }
 
+pub fn starts(run: &Run) -> usize {
+    run.states
+        .iter()
+        .map(|state| state.starts - state.joined)
+        .sum()
+}
+
 /// The index of rank 1 and its estimate.
 pub fn winner(run: &Run) -> Option<(usize, &servetune::domain::Estimate)> {
     let index = *servetune::space::ranking(&run.sweep().candidates, &run.states, 0).first()?;

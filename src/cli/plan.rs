@@ -1,5 +1,7 @@
 //! `plan`: what a sweep would do. The same each time, and without the network.
 
+use std::path::Path;
+
 use serde_json::{Value, json};
 
 use super::console;
@@ -10,7 +12,7 @@ use crate::domain::{Loads, text};
 use crate::rate::Strategy;
 use crate::server::{Pool, check_program, display_command, strange_flags};
 use crate::stats::sample::{mean, quantile};
-use crate::tune::{expected_duration_s, prepare};
+use crate::tune::{Outlook, expected_duration_s, prepare};
 use crate::workload::Workload;
 use crate::workload::dataset::{Dataset, Row};
 
@@ -128,6 +130,7 @@ fn search_settings(sweep: &Sweep) -> Vec<(&'static str, String)> {
             }
             .to_owned(),
         ),
+        ("reuse-server", sweep.reuse_server.to_string()),
         (
             "tolerance",
             format!("{}%", text::figure(100.0 * sweep.search.tolerance)),
@@ -165,8 +168,10 @@ pub async fn plan(file: SweepFile, json: bool) -> Outcome {
                 .unwrap_or(1),
         )
     };
+    let outlook = Outlook::of(&sweep, Path::new("results"), slots);
+    sweep.warnings.extend(outlook.warning);
     sweep.warnings.iter().for_each(console::warn);
-    let (short_s, long_s) = expected_duration_s(&sweep, slots);
+    let (short_s, long_s) = expected_duration_s(&sweep, slots, outlook.launches);
     let mut sections = Vec::new();
     for (named, workload) in sweep.workloads.iter().zip(&prepared.workloads) {
         let title = if sweep.workloads.len() > 1 {
@@ -195,6 +200,7 @@ pub async fn plan(file: SweepFile, json: bool) -> Outcome {
             "workloads": sweep.workloads.iter().zip(&sections).map(|(named, (_, settings))| (named.name.clone(), object(settings))).collect::<Value>(),
             "search": object(&search_settings(&sweep)),
             "candidates": candidates.collect::<Vec<_>>(),
+            "launches": outlook.launches,
             "expected_duration_s": [short_s, long_s],
             "warnings": sweep.warnings,
         });
@@ -230,6 +236,16 @@ pub async fn plan(file: SweepFile, json: bool) -> Outcome {
                 None => format!("  {}\n    {}", candidate.id, command(candidate)),
             }),
     );
+    let valid = sweep
+        .candidates
+        .iter()
+        .filter(|candidate| candidate.invalid.is_none());
+    if outlook.launches < valid.count() {
+        lines.push(format!(
+            "\nThey are screened on {}. Each finalist then gets its own.",
+            text::count(outlook.launches, "start")
+        ));
+    }
     let (short, long, servers) = (
         text::duration(short_s),
         text::duration(long_s),

@@ -8,7 +8,7 @@ use std::time::Duration;
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 use super::console;
-use crate::domain::{Event, Purpose, Trial, text};
+use crate::domain::{Event, Purpose, Sharing, Trial, text};
 use crate::tune::Update;
 
 pub struct Progress {
@@ -16,6 +16,8 @@ pub struct Progress {
     overall: ProgressBar,
     by_candidate: RefCell<HashMap<String, ProgressBar>>,
     warned: RefCell<HashSet<String>>,
+    /// Candidates on a server that is up already, for which being ready is no news.
+    joining: RefCell<HashSet<String>>,
 }
 
 pub fn bar_style(template: &str) -> ProgressStyle {
@@ -58,7 +60,20 @@ fn trial_line(trial: &Trial) -> String {
 fn event_line(event: &Event) -> Option<String> {
     Some(match event {
         Event::Starting {
+            joins: Some(lead), ..
+        } => format!("screening on the start of {lead}"),
+        Event::Starting {
+            launch: Some(launch),
+            memory_utilization,
+            ..
+        } if launch.sharing == Sharing::Start => {
+            let memory =
+                memory_utilization.map(|share| format!(" at gpu-memory-utilization {share}"));
+            format!("starting a shared server{}", memory.unwrap_or_default())
+        }
+        Event::Starting {
             memory_utilization: Some(share),
+            ..
         } => format!("starting at gpu-memory-utilization {share}"),
         Event::Starting { .. } => "starting".to_owned(),
         Event::Ready { info, startup_s } => {
@@ -103,6 +118,7 @@ impl Progress {
             overall,
             by_candidate: RefCell::default(),
             warned: RefCell::default(),
+            joining: RefCell::default(),
         })
     }
 
@@ -160,7 +176,12 @@ impl Progress {
             Update::Event(id, event) => {
                 match event {
                     Event::Warning { text } => self.warn(text),
+                    Event::Starting { joins: Some(_), .. } => {
+                        self.overall.inc(1);
+                        self.joining.borrow_mut().insert(id.to_owned());
+                    }
                     Event::Starting { .. } => self.activity(id, WAITING, "starting".to_owned()),
+                    Event::Ready { .. } if self.joining.borrow_mut().remove(id) => return,
                     Event::Ready { .. } => self.activity(id, WAITING, "warming up".to_owned()),
                     Event::Stopped { .. } => self
                         .by_candidate

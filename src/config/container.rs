@@ -1,5 +1,7 @@
 //! Commands that start the server in a container, which does not inherit our variables.
 
+use std::path::Path;
+
 use indexmap::IndexSet;
 
 use super::sweep::{Sweep, Target};
@@ -66,6 +68,24 @@ fn obstacle(words: &[String], name: &str) -> Option<&'static str> {
     } else {
         None
     }
+}
+
+/// The cure, if the server would not get `variable`, or would not see `dir` under the same path.
+pub fn cure_for_hidden(words: &[String], variable: &str, dir: &Path) -> Option<&'static str> {
+    let mounts_dir = |mount: &str| {
+        let holding = mount
+            .split([':', ',', '='])
+            .filter(|part| part.starts_with('/') && dir.starts_with(part));
+        matches!(holding.collect::<Vec<_>>()[..], [outside, inside] if Path::new(outside) == Path::new(inside))
+    };
+    let is_mounted = words
+        .iter()
+        .flat_map(|word| word.split_whitespace())
+        .any(mounts_dir);
+    if engine(words).is_some_and(isolates) && !is_mounted {
+        return Some("mount the run folder in the container under the same path");
+    }
+    obstacle(words, variable)
 }
 
 /// Fails for a variable that sets candidates apart, because equal servers would then be ranked. Warns of any other.

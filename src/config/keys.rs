@@ -243,7 +243,12 @@ pub const SEARCH: &[Key] = &[
     Key(
         "strategy",
         OneOf(&["grid", "guided"]),
-        "grid starts every candidate, guided only those that may win.",
+        "grid measures every candidate, guided only those that may win.",
+    ),
+    Key(
+        "reuse-server",
+        SWITCH,
+        "Screens candidates that differ only in batching limits on one start. Default: on for guided.",
     ),
     Key("warm-start", TEXT, "An earlier run's folder to begin from."),
     Key(

@@ -12,6 +12,7 @@ use super::secrets::Secrets;
 use super::sweep::{Sweep, Target};
 use super::{candidates, container, hardware, read_search, read_workload};
 use crate::domain::{Candidate, Loads};
+use crate::rate::Strategy;
 
 /// Reads a sweep file, with `--set` assignments laid over it.
 pub fn load(path: &Path, assignments: &[String]) -> Result<Sweep> {
@@ -87,6 +88,7 @@ pub fn parse(
     let slurm = slurm.map(|(_, node)| node).filter(|node| {
         !(node.is_null() && assignments.iter().any(|set| set.starts_with("slurm=")))
     });
+    let settings = read_search::settings(&search)?;
     let mut sweep = Sweep {
         name: top
             .read("name", Node::text)?
@@ -115,7 +117,10 @@ pub fn parse(
             }),
         memory_ceiling: None,
         workloads: read_workload::workloads(&top, &root, dir)?,
-        search: read_search::settings(&search)?,
+        reuse_server: search
+            .read("reuse-server", Node::switch)?
+            .unwrap_or(settings.strategy == Strategy::Guided),
+        search: settings,
         stall_timeout_s: search
             .read("stall-timeout", Node::positive_duration)?
             .unwrap_or(120.0),

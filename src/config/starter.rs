@@ -67,7 +67,7 @@ slo: # all must hold; remove the section to maximise throughput
   p95-tpot: {tpot}
 
 search:
-  strategy: guided # `grid` starts every candidate
+  strategy: guided # `grid` measures every candidate
 ",
         model = yaml::text(model),
         ttft = if gpus == 0 { "10s" } else { "1s" },

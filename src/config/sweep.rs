@@ -81,6 +81,8 @@ pub struct Sweep {
     pub candidates: Vec<Candidate>,
     pub workloads: Vec<NamedWorkload>,
     pub search: Settings,
+    #[serde(default)]
+    pub reuse_server: bool,
     pub stall_timeout_s: f64,
     pub time_limit_s: Option<f64>,
     pub warm_start: Option<PathBuf>,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, Finding, ServerInfo, Trial};
+use super::{Fault, Finding, Launch, ServerInfo, Setback, Trial};
 
 /// One line of a journal.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -18,6 +18,12 @@ pub struct Entry<E> {
 pub enum Event {
     Starting {
         memory_utilization: Option<f64>,
+        /// Absent for a start with the candidate's own flags.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        launch: Option<Launch>,
+        /// The candidate for which the server was started, if it is up already. Its folder has the log.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        joins: Option<String>,
     },
     Ready {
         info: ServerInfo,
@@ -30,6 +36,15 @@ pub enum Event {
     Found {
         workload: usize,
         finding: Box<Finding>,
+    },
+    /// What finalists showed on their own starts scales the rate that was screened. Replaces any earlier factor.
+    Corrected {
+        workload: usize,
+        factor: f64,
+    },
+    /// Whatever was measured on the launch no longer counts.
+    Withdrawn {
+        setback: Setback,
     },
     Confirmed {
         workload: usize,

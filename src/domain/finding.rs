@@ -82,6 +82,17 @@ pub struct Estimate {
     pub users: Option<u32>,
 }
 
+impl Estimate {
+    pub fn scaled(&self, factor: f64) -> Estimate {
+        Estimate {
+            rate: factor * self.rate,
+            low: self.low.map(|low| factor * low),
+            high: self.high.map(|high| factor * high),
+            ..self.clone()
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Finding {
     pub status: Status,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Background, Candidate, Fit};
+use super::{Background, Candidate, Fit, Launch};
 
 /// Which loads a search may try.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -37,6 +37,7 @@ pub struct Gate {
 
 /// What to do for one workload. Rates are per replica of the job's candidate.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Task {
     pub workload: usize,
     pub goal: Goal,
@@ -47,6 +48,8 @@ pub struct Task {
     pub rate_to_beat: Option<f64>,
     /// Whether a candidate that is shown to lose may be dropped at once.
     pub may_prune: bool,
+    /// Whether the rate only has to put the candidate in order, since a finalist is measured again.
+    pub screens: bool,
     /// The fit of the most similar candidate so far.
     pub prior: Option<Fit>,
     /// Pooled over the other candidates.
@@ -56,9 +59,14 @@ pub struct Task {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Job {
     pub candidate: Candidate,
     pub tasks: Vec<Task>,
+    /// With a value the candidate is only screened, on this launch.
+    pub launch: Option<Launch>,
+    /// The other candidates, by index, that may follow it on the same server. No other job writes their journals.
+    pub variants: Vec<usize>,
     /// Where `gpu-memory-utilization: auto` may begin, given what smaller candidates needed.
     pub memory_ceiling: Option<f64>,
     /// The vLLM release that the run's earlier results came from.
@@ -66,6 +74,7 @@ pub struct Job {
     /// Seconds since the Unix epoch. Searching ends earlier than the job, to leave time for a confirmation.
     pub search_until: Option<f64>,
     pub deadline: Option<f64>,
+    pub time_limit_s: Option<f64>,
     /// Whether to record a profiler trace at this rate in place of measuring.
     pub profile_rate: Option<f64>,
 }

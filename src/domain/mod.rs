@@ -4,9 +4,9 @@ mod candidate;
 mod event;
 mod finding;
 mod fit;
-
 mod histogram;
 mod job;
+mod launch;
 pub mod mask;
 mod record;
 mod seam;
@@ -21,15 +21,15 @@ pub use candidate::{Candidate, Flags};
 pub use event::{Ending, Entry, Event, GpuUse};
 pub use finding::{Basis, Bottleneck, Estimate, Finding, Status};
 pub use fit::{Answer, Background, EngineLimits, Failures, Fit, Ratios, Stalls, StepCost};
-
 pub use histogram::Histogram;
 pub use job::{Gate, Goal, Job, Loads, Task};
+pub use launch::{Launch, Setback, Sharing, Variant};
 pub use record::{Outcome, Record};
 pub use seam::{
     Cause, Clock, Fault, FaultKind, Measurement, Server, ServerCounts, ServerInfo, Silence, Watch,
 };
 pub use slo::{Limit, Metric, Slo, Statistic};
-pub use state::{CandidateState, WorkloadState};
+pub use state::{CandidateState, Screening, WorkloadState};
 pub use stop::Stop;
 pub use traffic::{Shape, Traffic, mix, uniform};
 pub use trial::{

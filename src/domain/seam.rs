@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{Candidate, GpuUse, Histogram, Record, TrialPlan};
+use super::{Candidate, GpuUse, Histogram, Record, TrialPlan, Variant};
 
 /// One instance serves one slot, and is called by one worker at a time. Dropping a call's future cancels it;
 /// only `stop` may follow that.
@@ -13,6 +13,12 @@ use super::{Candidate, GpuUse, Histogram, Record, TrialPlan};
 pub trait Server {
     /// Returns once the server is ready and is known to be ours.
     async fn start(&mut self, candidate: &Candidate) -> Result<ServerInfo, Fault>;
+
+    /// As `start`, with the plugin that `set_limits` needs.
+    async fn start_shared(&mut self, launch: &Candidate) -> Result<ServerInfo, Fault>;
+
+    /// Waits until the server is idle, and returns once it has acknowledged these very limits.
+    async fn set_limits(&mut self, variant: Variant) -> Result<(), Fault>;
 
     /// Sends one real request of the workload.
     async fn probe(&mut self, workload: usize) -> Result<(), Fault>;
@@ -34,6 +40,11 @@ pub trait Server {
     /// Takes what has been worth a warning since the last call.
     fn take_warnings(&mut self) -> Vec<String> {
         Vec::new()
+    }
+
+    /// What the GPUs have shown since the start.
+    fn gpu_use(&self) -> Option<GpuUse> {
+        None
     }
 
     /// Returns once every process is gone. Does nothing if none was started.
@@ -100,6 +111,12 @@ pub struct ServerInfo {
     pub drafts: u32,
     /// The tokens in its largest CUDA graph, where that does not follow from its limits by vLLM's usual rule.
     pub unusual_graph: Option<u32>,
+    /// Whether it says that it has no CUDA graphs.
+    #[serde(default)]
+    pub graphless: bool,
+    /// Whether it compiles the model, and has limits that the compile cache does not depend on.
+    #[serde(default)]
+    pub can_share_compilation: bool,
     /// The part of this start that went on fetching the model.
     #[serde(default)]
     pub download_s: f64,
@@ -229,6 +246,8 @@ pub enum Cause {
     Weights,
     /// Someone else held the GPUs, so nothing is known of the candidate.
     GpusBusy,
+    /// The plugin did not load, or the server did not take the limits that it was given.
+    Plugin,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]

@@ -2,11 +2,24 @@
 
 use std::collections::BTreeMap;
 
-use super::{Entry, Estimate, Event, Fault, FaultKind, Finding, GpuUse, ServerInfo, Trial};
+use super::{
+    Entry, Estimate, Event, Fault, FaultKind, Finding, GpuUse, Launch, ServerInfo, Setback, Trial,
+};
+
+/// What was found on a launch. It is kept when the candidate gets its own start, to compare the two.
+#[derive(Clone, Debug)]
+pub struct Screening {
+    pub launch: Launch,
+    pub estimate: Estimate,
+    pub correction: f64,
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct WorkloadState {
     pub finding: Option<Finding>,
+    /// Absent if the finding comes from a start with the candidate's own flags.
+    pub found_on: Option<Launch>,
+    pub screening: Option<Screening>,
     /// The rate at which it passed its confirmation.
     pub confirmed: Option<f64>,
 }
@@ -15,12 +28,20 @@ pub struct WorkloadState {
 pub struct CandidateState {
     /// The lines of its journal.
     pub entries: usize,
+    /// How often it was put on a server, and how many of those were up already.
     pub starts: usize,
+    pub joined: usize,
+    /// What the latest start was for, and what the trials that count ran on.
+    pub launch: Option<Launch>,
+    trials_launch: Option<Launch>,
+    /// Whether it has ever been started with its own flags.
+    pub had_own_start: bool,
+    pub setbacks: Vec<(Launch, Setback)>,
     /// Each start that became ready, with the seconds it took.
     pub ready: Vec<(ServerInfo, f64)>,
     pub memory_utilization: Option<f64>,
     pub trials: Vec<Trial>,
-    /// How many of the first trials no longer count: their memory utilisation proved too high, or they were retried.
+    /// How many of the first trials no longer count: they ran on another kind of server, or were retried.
     pub superseded: usize,
     pub workloads: BTreeMap<usize, WorkloadState>,
     pub warnings: Vec<String>,
@@ -42,19 +63,31 @@ impl CandidateState {
         self.entries += 1;
         // A start that follows no stop follows a kill, and the time in between was not spent on a server.
         if let Some((since, starting)) = self.holding
-            && !matches!(entry.event, Event::Starting { .. } | Event::Retry)
+            && !matches!(
+                entry.event,
+                Event::Starting { .. } | Event::Retry | Event::Corrected { .. }
+            )
         {
             self.server_s += entry.at - since;
             self.starting_s += if starting { entry.at - since } else { 0.0 };
             self.holding = Some((entry.at, starting));
         }
         match entry.event {
-            Event::Starting { memory_utilization } => {
+            Event::Starting {
+                memory_utilization,
+                launch,
+                joins,
+            } => {
                 self.starts += 1;
-                self.memory_utilization = memory_utilization;
-                self.holding = Some((entry.at, true));
+                self.joined += usize::from(joins.is_some());
+                self.had_own_start |= launch.is_none();
+                (self.memory_utilization, self.launch) = (memory_utilization, launch);
+                self.holding = Some((entry.at, joins.is_none()));
             }
             Event::Ready { info, startup_s } => {
+                if std::mem::replace(&mut self.trials_launch, self.launch) != self.launch {
+                    self.superseded = self.trials.len();
+                }
                 self.ready.push((info, startup_s));
                 self.holding = Some((entry.at, false));
             }
@@ -64,13 +97,33 @@ impl CandidateState {
                 ..*trial
             }),
             Event::Found { workload, finding } => {
-                self.workloads.insert(
-                    workload,
-                    WorkloadState {
-                        finding: Some(*finding),
-                        confirmed: None,
-                    },
-                );
+                let state = self.workloads.entry(workload).or_default();
+                if let Some(launch) = self.trials_launch {
+                    state.screening = finding.estimate.clone().map(|estimate| Screening {
+                        launch,
+                        estimate,
+                        correction: 1.0,
+                    });
+                }
+                (state.finding, state.found_on, state.confirmed) =
+                    (Some(*finding), self.trials_launch, None);
+            }
+            Event::Corrected { workload, factor } => {
+                if let Some(WorkloadState {
+                    finding: Some(finding),
+                    screening: Some(screening),
+                    ..
+                }) = self.workloads.get_mut(&workload)
+                {
+                    screening.correction = factor;
+                    finding.estimate = Some(screening.estimate.scaled(factor));
+                }
+            }
+            Event::Withdrawn { setback } => {
+                self.setbacks
+                    .extend(self.launch.map(|launch| (launch, setback)));
+                self.superseded = self.trials.len();
+                self.workloads.clear();
             }
             Event::Confirmed { workload, rate } => {
                 self.workloads.entry(workload).or_default().confirmed = Some(rate)
@@ -132,6 +185,15 @@ impl CandidateState {
 
     pub fn finding(&self, workload: usize) -> Option<&Finding> {
         self.workloads.get(&workload)?.finding.as_ref()
+    }
+
+    /// The launch that its finding comes from, if that was not its own start.
+    pub fn found_on(&self, workload: usize) -> Option<Launch> {
+        self.workloads.get(&workload)?.found_on
+    }
+
+    pub fn screening(&self, workload: usize) -> Option<&Screening> {
+        self.workloads.get(&workload)?.screening.as_ref()
     }
 
     /// Its estimate, if it may be ranked.

@@ -19,7 +19,6 @@ pub enum Step {
 pub struct CandidateSearch {
     context: Context,
     runs: Vec<TrialRun>,
-
     finding: Option<Finding>,
     /// Whether the finding was made or changed by this search, and whether a confirmation has run since.
     fresh: bool,
@@ -36,12 +35,15 @@ impl CandidateSearch {
         CandidateSearch {
             context,
             runs,
-
             finding,
             fresh: false,
             awaits_review: false,
             confirmed: false,
         }
+    }
+
+    pub fn context(&self) -> &Context {
+        &self.context
     }
 
     pub fn record(&mut self, run: TrialRun) {

@@ -1,9 +1,9 @@
-//! The rate search: each trial goes just below the estimated capacity, until the interval is as narrow as is useful.
+//! The rate search: each trial goes near the estimated capacity, until the interval is as narrow as is useful.
 
 use super::candidate::Step;
 use super::context::{Context, TIE, latency_s, too_short};
 use super::gauges;
-use crate::domain::{Bottleneck, Finding, Load, Purpose, Status, Trial, TrialRun, text};
+use crate::domain::{Bottleneck, Finding, Goal, Load, Purpose, Status, Trial, TrialRun, text};
 use crate::estimate::{Binding, Calibration, Capacity, Change, DRIFT_S, Outcome, Standing};
 use crate::twin::Precision;
 
@@ -11,6 +11,8 @@ use crate::twin::Precision;
 const MOST_TRIALS: usize = 12;
 /// Chosen: trials aim a little under the capacity, so that most of them also show the budget being met.
 const AIM: f64 = 0.95;
+/// Chosen: one of a contender's aims above it, where a short trial meets the crowds that make the long run's tail.
+const BEYOND: f64 = 1.15;
 /// Chosen: hidden limits show only under more load than the capacity. A quarter more fills a queue in a few latencies.
 const OVERLOAD: f64 = 1.25;
 /// Chosen: twice the time is not spent to leave more than this share of the error. Pure noise would leave 0.71.
@@ -152,6 +154,8 @@ impl<'a> Search<'a> {
         let has_passed = self.counted().any(|trial| trial.judgement.within_budget());
         if !has_passed {
             rate *= 0.9f64.powi(self.rates().filter(|tried| *tried < capacity.high).count() as i32);
+        } else if may_win && busiest < capacity.rate {
+            rate = (BEYOND * capacity.rate).min(AIM * capacity.ceiling);
         }
         // One trial is no ground for a leap, and a low rate would take long to show that it was a mistake.
         rate = rate.clamp(latest / 2.0, 4.0 * busiest);
@@ -166,7 +170,15 @@ impl<'a> Search<'a> {
     /// The shortest trial of at least `requests` that would narrow the interval usefully, if it is too wide.
     fn worthwhile(&self, rate: f64, requests: usize, may_win: bool) -> Option<usize> {
         let (context, capacity) = (self.context, &self.capacity);
-        let tolerance = context.settings.tolerance * if may_win { 1.0 } else { 3.0 };
+        // A confirmation that is still to come will narrow the interval by itself.
+        let is_confirmed = self
+            .trials
+            .iter()
+            .any(|trial| trial.plan.purpose == Purpose::Confirm);
+        let is_last_word =
+            !context.task.screens && (context.task.goal == Goal::Search || is_confirmed);
+        let tolerance =
+            context.settings.tolerance * if may_win && is_last_word { 1.0 } else { 3.0 };
         let undecided = context.task.gate.is_some_and(|gate| {
             let error = capacity.own_error().hypot(gate.error);
             Change::new(capacity.rate / gate.rate, error).outcome(gate.threshold)

@@ -32,7 +32,11 @@ fn assignments(sweep: &Sweep, row: &Row) -> Vec<String> {
         .collect()
 }
 
-/// A running server has no flags of ours.
+/// A running server has no flags of ours, and those of a candidate that was only screened have never been started.
+fn is_deployable(sweep: &Sweep, row: &Row) -> bool {
+    !matches!(sweep.target, Target::Url(_)) && row.found_on.is_none()
+}
+
 pub fn command(sweep: &Sweep, row: &Row) -> Option<String> {
     let words = command_line::words(&deployed_flags(row));
     let line = shell_line(
@@ -41,8 +45,7 @@ pub fn command(sweep: &Sweep, row: &Row) -> Option<String> {
             .into_iter()
             .chain(words.iter().map(String::as_str)),
     );
-    (!matches!(sweep.target, Target::Url(_)))
-        .then(|| [assignments(sweep, row), vec![line]].concat().join(" "))
+    is_deployable(sweep, row).then(|| [assignments(sweep, row), vec![line]].concat().join(" "))
 }
 
 fn config_file(summary: &Summary, row: &Row) -> Result<String> {
@@ -72,10 +75,7 @@ pub fn files(summary: &Summary) -> Result<Vec<(String, Option<String>)>> {
     }
     let mut files = Vec::new();
     for (stem, winner) in winners {
-        let winner = match summary.run.sweep().target {
-            Target::Url(_) => None,
-            _ => winner,
-        };
+        let winner = winner.filter(|row| is_deployable(summary.run.sweep(), row));
         let variables = winner
             .map(|row| assignments(summary.run.sweep(), row))
             .filter(|lines| !lines.is_empty());

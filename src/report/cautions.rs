@@ -65,6 +65,9 @@ fn about_ranking(ranking: &Ranking) -> Vec<String> {
         return Vec::new();
     };
     let mut warnings = Vec::new();
+    if winner.found_on.is_some() {
+        warnings.push("the leader was only screened, so there is no best.yaml; `servetune resume`, or a run of a what-if's budget, gives it its own start".to_owned());
+    }
     let differs = |key: &&str| {
         let own = winner.candidate.swept_value(key);
         !own.is_null()

@@ -87,7 +87,10 @@ fn time_spent(run: &Run) -> Value {
     let parts = [
         (
             text::count(
-                run.states.iter().map(|state| state.starts).sum(),
+                run.states
+                    .iter()
+                    .map(|state| state.starts - state.joined)
+                    .sum(),
                 "server start",
             ),
             starting,

@@ -3,7 +3,10 @@
 use indexmap::IndexMap;
 use serde_json::Value;
 
-use crate::domain::{Basis, Candidate, CandidateState, Estimate, Purpose, Status, Trial, Verdict};
+use crate::domain::{
+    Basis, Candidate, CandidateState, Estimate, Launch, Purpose, Sharing, Status, Trial, Verdict,
+};
+use crate::share::same_server;
 use crate::store::Run;
 
 /// Values by column. What was not measured is null.
@@ -18,6 +21,8 @@ pub struct Row<'a> {
     pub recommended: Option<f64>,
     pub tied: Option<bool>,
     pub trial: Option<&'a Trial>,
+    /// Absent unless it was only screened.
+    pub found_on: Option<Launch>,
     pub note: String,
 }
 
@@ -80,7 +85,15 @@ impl<'a> Row<'a> {
                     (
                         Status::Skipped,
                         run.predictions.get(&(index, workload)).map(predicted),
-                        vec!["not started".to_owned()],
+                        vec![
+                            match same_server(&run.sweep().candidates, &run.states, index) {
+                                Some(other) => format!(
+                                    "not started: no trial of {} came near this cap",
+                                    run.sweep().candidates[other].id
+                                ),
+                                None => "not started".to_owned(),
+                            },
+                        ],
                     )
                 }
             };
@@ -89,6 +102,18 @@ impl<'a> Row<'a> {
             notes.push(format!(
                 "its percentiles are under-sampled: {} requests",
                 trial.judgement.judged
+            ));
+        }
+        let found_on = state.found_on(workload);
+        if found_on.is_some_and(|launch| launch.sharing == Sharing::CompileCache) {
+            notes.push("only screened, with the buffers and graphs of larger limits".to_owned());
+        }
+        if let Some(screening) = found_on.and(state.screening(workload))
+            && (screening.correction - 1.0).abs() >= 0.005
+        {
+            notes.push(format!(
+                "corrected by {:+.0}% after the finalists' own starts",
+                100.0 * (screening.correction - 1.0)
             ));
         }
         notes.extend(
@@ -112,6 +137,7 @@ impl<'a> Row<'a> {
             recommended: None,
             tied: None,
             trial,
+            found_on,
             note: notes.join("; "),
         }
     }
@@ -157,6 +183,23 @@ impl<'a> Row<'a> {
 
     pub fn tokens_per_gpu(&self) -> Option<f64> {
         Some(self.rate_per_gpu()? * self.metric("mean_output_tokens")?)
+    }
+
+    fn measured_on(&self) -> Option<&'static str> {
+        if self
+            .found_on
+            .is_some_and(|launch| launch.sharing == Sharing::Start)
+        {
+            Some("shared_start")
+        } else if self
+            .state
+            .launch
+            .is_some_and(|launch| launch.sharing == Sharing::Start)
+        {
+            (self.state.superseded < self.state.trials.len()).then_some("shared_start")
+        } else {
+            (self.state.starts > 0).then_some("own_start")
+        }
     }
 
     /// The candidate with the memory utilisation that was found for it.
@@ -237,6 +280,7 @@ impl<'a> Row<'a> {
                 "throttled_pct",
                 number(gpu_use.and_then(|seen| Some(100.0 * seen.throttled_share?))),
             ),
+            ("measured_on", self.measured_on().into()),
         ];
         let metrics = metric_names
             .iter()

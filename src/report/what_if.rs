@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use crate::domain::{Entry, Event, Slo, Task};
 use crate::rate::{Context, Demand, reconsider};
+use crate::share::without_graph_gain;
 use crate::space::background;
 use crate::stats::summarize;
 use crate::store::{CandidateJournal, Folder, Header, Run, RunEvent};
@@ -64,8 +65,7 @@ pub fn what_if(run: &Run, budgets: Vec<Slo>, out: Folder) -> Result<Run> {
 
         for mut entry in run.folder.tail(id).read()? {
             match &mut entry.event {
-                Event::Found { .. } | Event::Confirmed { .. } => continue,
-
+                Event::Found { .. } | Event::Corrected { .. } | Event::Confirmed { .. } => continue,
                 Event::Trial { trial } => {
                     let measurement = run.folder.load_run(id, trial)?.measurement;
                     **trial = summarize(
@@ -99,11 +99,21 @@ pub fn what_if(run: &Run, budgets: Vec<Slo>, out: Folder) -> Result<Run> {
                 time_left_s: 0.0,
             };
             let own = run.folder.load_runs(id, &copy.state, workload)?;
-            let (finding, confirmed) = reconsider(&context, &own, earlier);
+            let (mut finding, confirmed) = reconsider(&context, &own, earlier);
+            let screening = run.states[index]
+                .found_on(workload)
+                .and(run.states[index].screening(workload));
+            if let Some(screening) = screening {
+                finding = without_graph_gain(finding, &context, candidate, screening.launch);
+            }
             let events = [
                 Some(Event::Found {
                     workload,
                     finding: Box::new(finding),
+                }),
+                screening.map(|screening| Event::Corrected {
+                    workload,
+                    factor: screening.correction,
                 }),
                 confirmed.map(|rate| Event::Confirmed { workload, rate }),
             ];

@@ -198,12 +198,12 @@ impl Monitor {
         crate::stats::sample::mean(self.trial_power_w.drain(..))
     }
 
-    pub fn summary(self) -> Option<GpuUse> {
+    pub fn summary(&self) -> Option<GpuUse> {
         let throttled_share =
             (self.samples > 0).then(|| f64::from(self.throttled) / f64::from(self.samples));
         Some(GpuUse {
             throttled_share,
-            ..self.seen?
+            ..self.seen.clone()?
         })
     }
 }

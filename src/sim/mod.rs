@@ -2,6 +2,7 @@
 
 mod engine;
 mod options;
+mod plugin;
 mod profiles;
 mod routes;
 mod streaming;

@@ -4,13 +4,16 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+use clap::ValueEnum;
+
+use super::plugin::{Conduct, Plugin};
 use super::profiles::Profile;
 use crate::domain::EngineLimits;
-use crate::vllm::{command_line, flags, names};
+use crate::vllm::{command_line, flags, names, plugin};
 
 /// vLLM's flags that the simulator does not model are accepted too, and have no effect.
 const OWN_FLAGS: &str = "sim-profile sim-speed sim-start-time sim-version sim-crash-after sim-hang-after \
-     sim-oom-above sim-fault-once";
+     sim-oom-above sim-fault-once sim-plugin";
 
 /// Why the server does not start, and the status with which vLLM would exit.
 pub struct Refusal(pub i32, pub String);
@@ -39,6 +42,9 @@ pub struct Options {
     pub stream_interval: u32,
     pub max_queued: Option<usize>,
     pub profiler_dir: Option<PathBuf>,
+    pub plugin: Option<Plugin>,
+    /// Whether it says that it compiles the model.
+    pub compiles: bool,
     pub start_s: f64,
     /// Faults for rehearsal, by the number of requests received.
     pub crash_after: Option<u64>,
@@ -210,6 +216,13 @@ impl Options {
             .value::<serde_json::Value>("profiler-config")?
             .and_then(|config| config["torch_profiler_dir"].as_str().map(str::to_owned));
         let utilization = given.share(flags::MEMORY)?.unwrap_or(0.9);
+        let conduct = given.read("sim-plugin", |word| Conduct::from_str(word, true).ok())?;
+        let plugin = match given.value::<String>(flags::SCHEDULER)? {
+            Some(class) if class == plugin::SCHEDULER => {
+                Some(Plugin::import(conduct.unwrap_or_default())?)
+            }
+            _ => None,
+        };
         Ok(Options {
             names: given
                 .0
@@ -244,6 +257,11 @@ impl Options {
             profiler_dir: profiler
                 .or(variable("VLLM_TORCH_PROFILER_DIR"))
                 .map(PathBuf::from),
+            plugin,
+            compiles: given
+                .0
+                .keys()
+                .any(|name| name.starts_with("compilation-config")),
             start_s: given.share("sim-start-time")?.unwrap_or(0.0),
             crash_after: given.value("sim-crash-after")?,
             hang_after: given.value("sim-hang-after")?,
@@ -316,12 +334,10 @@ fn machine(given: &Given, base: Profile, context: u32) -> Result<(Profile, Engin
             .min(seqs.unwrap_or(1024).saturating_mul(context)),
     );
     let max_seqs = given
-        .size("max-num-active-seqs")?
+        .size(flags::ACTIVE_SEQS)?
         .or(seqs)
         .unwrap_or(max_tokens.min(1024));
-    let max_tokens = given
-        .size("max-num-scheduled-tokens")?
-        .unwrap_or(max_tokens);
+    let max_tokens = given.size(flags::SCHEDULED_TOKENS)?.unwrap_or(max_tokens);
     let limits = EngineLimits {
         max_seqs: max_seqs.saturating_mul(replicas),
         max_tokens: max_tokens.saturating_mul(replicas),

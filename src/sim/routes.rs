@@ -168,6 +168,14 @@ async fn reset(State(engine): Shared) -> Json<Value> {
     if engine.state().frozen {
         std::future::pending::<()>().await;
     }
+    if let Some(Err(error)) = engine
+        .options
+        .plugin
+        .as_ref()
+        .map(|plugin| plugin.answer(&engine))
+    {
+        eprintln!("WARNING The limits were not changed: {error}");
+    }
     Json(json!({"success": engine.state().scheduler.reset_prefix_cache()}))
 }
 
@@ -182,7 +190,10 @@ async fn server_info(State(engine): Shared) -> Json<Value> {
         "max_num_scheduled_tokens": tokens,
     });
     let parallel = json!({"data_parallel_size": options.ranks});
-    Json(json!({"vllm_config": {"scheduler_config": scheduler, "parallel_config": parallel}}))
+    let compilation = json!({"mode": u8::from(options.compiles), "max_cudagraph_capture_size": 0});
+    Json(
+        json!({"vllm_config": {"scheduler_config": scheduler, "parallel_config": parallel, "compilation_config": compilation}}),
+    )
 }
 
 async fn save_trace(State(engine): Shared) -> StatusCode {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::domain::{
     Candidate, EngineLimits, Fault, GpuUse, Measurement, Outcome, Record, Server, ServerCounts,
-    ServerInfo, Silence, TrialPlan, Watch, mix,
+    ServerInfo, Silence, TrialPlan, Variant, Watch, mix,
 };
 use crate::twin::scheduler::{Batch, Scheduler};
 use crate::workload::{Drawn, Workload};
@@ -236,6 +236,21 @@ impl<H: Hardware, L> Server for VirtualServer<H, L> {
             block_size: told.map(|limits| limits.block_size),
             ..ServerInfo::default()
         })
+    }
+
+    async fn start_shared(&mut self, launch: &Candidate) -> Result<ServerInfo, Fault> {
+        self.start(launch).await
+    }
+
+    /// The hardware is not told, so it keeps the launch's graphs, as the limits keep its KV cache.
+    async fn set_limits(&mut self, variant: Variant) -> Result<(), Fault> {
+        if let Some(limits) = &mut self.limits {
+            limits.max_seqs = variant.seqs.map_or(limits.max_seqs, |seqs| seqs as u32);
+            limits.max_tokens = variant
+                .tokens
+                .map_or(limits.max_tokens, |tokens| tokens as u32);
+        }
+        self.reset().await
     }
 
     async fn probe(&mut self, workload: usize) -> Result<(), Fault> {

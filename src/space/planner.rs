@@ -1,5 +1,6 @@
 //! Which candidate to start next, and what its search is told.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -11,6 +12,7 @@ use crate::domain::{
     Background, Candidate, CandidateState, EngineLimits, Finding, Fit, Gate, Goal, Task,
 };
 use crate::rate::{Demand, Strategy};
+use crate::share::{finalist_task, same_server};
 use crate::twin::{Forecast, Precision};
 use crate::vllm::flags;
 
@@ -71,6 +73,8 @@ pub struct Planner {
     demands: Arc<[Demand]>,
     strategy: Strategy,
     hints: Arc<[Hint]>,
+    /// Whether a server is up that can measure the next candidate without a start.
+    screens: bool,
     capacities: Arc<Mutex<Capacities>>,
 }
 
@@ -89,8 +93,27 @@ impl Planner {
             demands: demands.into(),
             strategy,
             hints: hints.into(),
+            screens: false,
             capacities: Arc::default(),
         }
+    }
+
+    pub fn screening(self) -> Planner {
+        Planner {
+            screens: true,
+            ..self
+        }
+    }
+
+    /// Whether others are compared with this candidate, so that its rate is needed even if it cannot win.
+    pub fn is_reference(&self, index: usize) -> bool {
+        self.candidates[index].baseline || self.won_before(index)
+    }
+
+    fn won_before(&self, index: usize) -> bool {
+        self.hints
+            .iter()
+            .any(|hint| hint.won && hint.candidate == index)
     }
 
     /// The workloads for which a candidate still lacks a final finding.
@@ -112,19 +135,13 @@ impl Planner {
             !taken.contains(index) && !self.open_workloads(*index, &states[*index]).is_empty()
         };
         let mut open: Vec<usize> = (0..states.len()).filter(is_open).collect();
-        let won_before = |index: usize| {
-            self.hints
-                .iter()
-                .any(|hint| hint.won && hint.candidate == index)
-        };
-        let required: BTreeSet<usize> = open
-            .iter()
-            .copied()
-            .filter(|index| {
-                self.candidates[*index].baseline || states[*index].entries > 0 || won_before(*index)
-            })
-            .collect();
-
+        let is_required = |index: &usize| self.is_reference(*index) || states[*index].entries > 0;
+        if self.strategy == Strategy::Guided {
+            open.retain(|index| {
+                is_required(index) || same_server(&self.candidates, states, *index).is_none()
+            });
+        }
+        let required: BTreeSet<usize> = open.iter().copied().filter(is_required).collect();
         let promise: HashMap<usize, f64> = open
             .iter()
             .filter_map(|index| Some((*index, self.promise(states, *index)?)))
@@ -135,21 +152,21 @@ impl Planner {
             Some(leader) if self.strategy == Strategy::Guided => self.scout(states, 0, *leader),
             _ => None,
         };
-        // Predictions within a percent or two of each other are equal, and the smaller limits would then win.
+        // Among equal predictions the largest cap comes first, since it may show that smaller ones are the same server.
         let best = promise.values().copied().fold(1e-12, f64::max);
         let order = |index: &usize| {
-            let limits = [flags::MAX_SEQS, flags::MAX_TOKENS]
-                .map(|flag| self.candidates[*index].number(flag));
+            let variant = self.candidates[*index].variant();
             let shortfall = promise
                 .get(index)
                 .map(|promise| ((1.0 - promise / best) / 0.01) as u64);
             (
-                !won_before(*index),
+                !self.won_before(*index),
                 states[*index].starts == 0,
                 scout != Some(*index),
                 shortfall.unwrap_or(u64::MAX),
                 shortfall.map_or(centrality[index], |_| 0),
-                limits,
+                Reverse(variant.seqs),
+                variant.tokens,
             )
         };
         open.sort_by_cached_key(order);
@@ -218,10 +235,14 @@ impl Planner {
         };
         let best = self.rate_per_gpu(states, leader, workload).unwrap_or(0.0);
         let mut wanted = neighbours::neighbours(candidates, leader);
+        // A finalist has met those on its shared start, and they are not worth another.
+        if states[leader].had_own_start && states[leader].screening(workload).is_some() {
+            wanted.retain(|other| !candidates[*other].is_variant_of(&candidates[leader]));
+        }
+        let bar = if self.screens { best } else { PROMISING * best };
         let promising = |index: &usize| {
             let predicted = self.predict(states, *index, workload);
-            predicted
-                .is_some_and(|rate| rate / f64::from(candidates[*index].gpus()) > PROMISING * best)
+            predicted.is_some_and(|rate| rate / f64::from(candidates[*index].gpus()) > bar)
         };
         wanted.extend(open.iter().copied().filter(promising).take(1));
         wanted.extend(self.scout(states, workload, leader));
@@ -431,10 +452,11 @@ impl Planner {
         let like_rate = like_rate.and_then(|(_, finding)| Some(finding.estimate.as_ref()?.rate));
         // The baseline's rate is needed whether or not it can win, and so is every rate when workloads are weighed together.
         let exempt = candidate.baseline || self.hint(index, workload).is_some_and(|hint| hint.won);
-        Task {
+        let task = Task {
             workload,
             goal,
             confirm_within_s: 0.0,
+            screens: self.screens,
             start_rate: self
                 .predict(states, index, workload)
                 .filter(|rate| *rate > 0.0)
@@ -452,6 +474,7 @@ impl Planner {
             prior,
             background: background(&self.candidates, states, index, workload),
             gate: self.hint(index, workload).and_then(|hint| hint.gate),
-        }
+        };
+        finalist_task(&self.candidates, states, index, task)
     }
 }

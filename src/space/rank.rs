@@ -14,6 +14,7 @@ struct Standing {
     index: usize,
     rate_per_gpu: f64,
     latency_s: f64,
+    is_screened: bool,
     limits: [u64; 2],
 }
 
@@ -31,6 +32,7 @@ pub fn ranking(candidates: &[Candidate], states: &[CandidateState], workload: us
             index,
             rate_per_gpu: estimate.rate / f64::from(candidate.gpus()),
             latency_s: nearest.map_or(0.0, |trial| trial.judgement.mean_e2el_s),
+            is_screened: state.found_on(workload).is_some(),
             limits: [flags::MAX_SEQS, flags::MAX_TOKENS]
                 .map(|flag| candidate.number(flag).unwrap_or(u64::MAX)),
         })
@@ -47,14 +49,18 @@ pub fn ranking(candidates: &[Candidate], states: &[CandidateState], workload: us
         let equal = &left[..left
             .partition_point(|other| other.rate_per_gpu >= (1.0 - EQUAL_RATE) * top.rate_per_gpu)
             .max(1)];
-        let quickest = equal
-            .iter()
-            .map(|standing| standing.latency_s)
-            .fold(f64::INFINITY, f64::min);
-        let quick = equal
+        // What has had its own start is known better than what was only screened.
+        let all_screened = equal.iter().all(|standing| standing.is_screened);
+        let surest = equal
             .iter()
             .enumerate()
-            .filter(|(_, standing)| standing.latency_s <= (1.0 + EQUAL_LATENCY) * quickest);
+            .filter(|(_, standing)| standing.is_screened == all_screened);
+        let quickest = surest
+            .clone()
+            .map(|(_, standing)| standing.latency_s)
+            .fold(f64::INFINITY, f64::min);
+        let quick =
+            surest.filter(|(_, standing)| standing.latency_s <= (1.0 + EQUAL_LATENCY) * quickest);
         let place = quick
             .min_by_key(|(_, standing)| standing.limits)
             .map_or(0, |(place, _)| place);

@@ -12,8 +12,9 @@ use crate::config::Sweep;
 use crate::domain::{CandidateState, Ending, Entry};
 use crate::space::Hint;
 
-/// Raised whenever an older release could misread a folder.
-pub const FORMAT_VERSION: u64 = 1;
+/// Raised whenever an older release could misread a folder. Version 2 adds shared starts, and a run that cannot have any
+/// is still written as version 1.
+pub const FORMAT_VERSION: u64 = 2;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Header {
@@ -38,7 +39,11 @@ impl Header {
     pub fn new(sweep: Sweep, command: String) -> Header {
         let servetune_version = env!("CARGO_PKG_VERSION").to_owned();
         Header {
-            format_version: FORMAT_VERSION,
+            format_version: if sweep.reuse_server {
+                FORMAT_VERSION
+            } else {
+                1
+            },
             servetune_version,
             sweep,
             hints: Vec::new(),

@@ -5,7 +5,7 @@ use futures_util::future::LocalBoxFuture;
 
 use crate::domain::Job;
 
-pub enum Launch<'a> {
+pub enum Admission<'a> {
     /// Ends once the worker has, and its server is gone. The answer is in the candidate's journal.
     Started(LocalBoxFuture<'a, Result<()>>),
     /// Our own jobs take up the room.
@@ -16,16 +16,16 @@ pub enum Launch<'a> {
 }
 
 pub trait Executor {
-    fn launch(&self, job: Job) -> Launch<'_>;
+    fn launch(&self, job: Job) -> Admission<'_>;
 
     /// Whether a server of this many GPUs could start, were nobody else in the way.
     fn has_room(&self, gpus: u32) -> bool;
 
-    /// Whether at most one job runs at a time.
-    fn is_serial(&self) -> bool;
+    /// How many servers of this many GPUs can run at a time.
+    fn slots(&self, gpus: u32) -> usize;
 
-    /// The candidates, by index, whose jobs from an earlier invocation are still running. Launching one adopts it.
-    fn orphans(&self) -> Vec<usize> {
+    /// The jobs from an earlier invocation that are still running, by their candidate's index. Launching one adopts it.
+    fn orphans(&self) -> Vec<(usize, Job)> {
         Vec::new()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::executor::{Executor, Launch};
+use super::executor::{Admission, Executor};
 use super::replicas::Replicas;
 use super::worker::work;
 use super::workspace::Workspace;
@@ -57,13 +57,13 @@ pub struct Local<'a, F> {
 }
 
 impl<F: Fleet> Executor for Local<'_, F> {
-    fn launch(&self, job: Job) -> Launch<'_> {
+    fn launch(&self, job: Job) -> Admission<'_> {
         let gpus = job.candidate.gpus();
         let mut servers = match self.pool.claim(gpus) {
             Claim::Granted(lease) => vec![self.fleet.server(&job.candidate, lease, 0)],
-            Claim::Full => return Launch::Full,
-            Claim::Occupied(reason) => return Launch::Occupied(reason),
-            Claim::Impossible(reason) => return Launch::Impossible(reason),
+            Claim::Full => return Admission::Full,
+            Claim::Occupied(reason) => return Admission::Occupied(reason),
+            Claim::Impossible(reason) => return Admission::Impossible(reason),
         };
         while self.workspace.sweep.confirm_full_node
             && job.confirms()
@@ -71,7 +71,7 @@ impl<F: Fleet> Executor for Local<'_, F> {
         {
             servers.push(self.fleet.server(&job.candidate, lease, servers.len()));
         }
-        Launch::Started(Box::pin(async move {
+        Admission::Started(Box::pin(async move {
             work(self.workspace, &job, &mut Replicas(servers)).await
         }))
     }
@@ -80,7 +80,7 @@ impl<F: Fleet> Executor for Local<'_, F> {
         self.pool.has_room(gpus)
     }
 
-    fn is_serial(&self) -> bool {
-        self.pool.slots(1) == 1
+    fn slots(&self, gpus: u32) -> usize {
+        self.pool.slots(gpus)
     }
 }

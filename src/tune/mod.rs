@@ -1,4 +1,4 @@
-//! The coordinator, which decides what is measured next, and the worker, which measures one candidate.
+//! The coordinator, which decides what is measured next, and the worker, which measures on one server.
 
 mod alike;
 mod coordinator;
@@ -7,6 +7,7 @@ mod local;
 mod prepare;
 pub mod rehearsal;
 mod replicas;
+mod sharing;
 mod slurm;
 mod timetable;
 mod warm_start;
@@ -17,6 +18,7 @@ pub use coordinator::coordinate;
 pub use executor::Executor;
 pub use local::{LiveFleet, Local};
 pub use prepare::{Prepared, fit_dataset, prepare, restore};
+pub use sharing::Outlook;
 pub use slurm::{Cluster, run_submitted_job};
 pub use timetable::expected_duration_s;
 pub use warm_start::hints;

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use futures_util::future::{join_all, try_join_all};
 
 use crate::domain::{
-    Candidate, Fault, GpuUse, Measurement, Server, ServerInfo, TrialPlan, Watch, mix,
+    Candidate, Fault, GpuUse, Measurement, Server, ServerInfo, TrialPlan, Variant, Watch, mix,
 };
 
 /// Never empty.
@@ -18,6 +18,17 @@ impl<S: Server> Server for Replicas<S> {
                 .await?
                 .swap_remove(0),
         )
+    }
+
+    async fn start_shared(&mut self, launch: &Candidate) -> Result<ServerInfo, Fault> {
+        let starts = self.0.iter_mut().map(|server| server.start_shared(launch));
+        Ok(try_join_all(starts).await?.swap_remove(0))
+    }
+
+    async fn set_limits(&mut self, variant: Variant) -> Result<(), Fault> {
+        try_join_all(self.0.iter_mut().map(|server| server.set_limits(variant)))
+            .await
+            .map(drop)
     }
 
     async fn probe(&mut self, workload: usize) -> Result<(), Fault> {
@@ -60,6 +71,10 @@ impl<S: Server> Server for Replicas<S> {
 
     fn take_warnings(&mut self) -> Vec<String> {
         self.0.iter_mut().flat_map(Server::take_warnings).collect()
+    }
+
+    fn gpu_use(&self) -> Option<GpuUse> {
+        self.0[0].gpu_use()
     }
 
     async fn stop(&mut self) -> Option<GpuUse> {

@@ -1,13 +1,16 @@
 //! How a time limit is shared between searching and confirming, and how long a sweep should take.
 
 use crate::config::Sweep;
-use crate::domain::{CandidateState, Loads};
+use crate::domain::{CandidateState, Job, Loads};
 use crate::rate::{CONFIRM_REQUESTS, Strategy};
 use crate::space::ranking;
 use crate::stats::sample::mean;
 
+/// Of the time that is left for one start's search and a confirmation, the search gets this share. Chosen.
+const SEARCH_SHARE: f64 = 0.3;
+
 pub struct Timetable {
-    limit_s: f64,
+    pub limit_s: f64,
     /// When every job must have ended, in seconds since the Unix epoch.
     pub deadline: f64,
 }
@@ -21,6 +24,13 @@ impl Timetable {
         }
     }
 
+    pub fn of(job: &Job) -> Option<Timetable> {
+        Some(Timetable {
+            limit_s: job.time_limit_s?,
+            deadline: job.deadline?,
+        })
+    }
+
     /// When searching must end, so that each workload's leader can be started again and confirmed.
     pub fn search_until(&self, sweep: &Sweep, states: &[CandidateState]) -> f64 {
         let share_s = 0.25 * self.limit_s / sweep.workloads.len() as f64;
@@ -31,17 +41,53 @@ impl Timetable {
             let rate = leader.and_then(|state| Some(state.finding(workload)?.ranked()?.rate));
             // Half as much again allows for a rate below the capacity, and for a second attempt at times.
             let trial_s = rate.map_or(share_s, |rate| 1.5 * CONFIRM_REQUESTS as f64 / rate + 2.0);
-            1.3 * startup_s(states) + trial_s.min(share_s).min(2.0 * sweep.search.max_trial_s)
+            let confirm_s = trial_s.min(share_s).min(2.0 * sweep.search.max_trial_s);
+            let is_screened = leader.is_some_and(|state| state.found_on(workload).is_some());
+            1.3 * startup_s(states)
+                + if is_screened {
+                    confirm_s / (1.0 - SEARCH_SHARE)
+                } else {
+                    confirm_s
+                }
         };
         self.deadline - (0..sweep.workloads.len()).map(reserve).sum::<f64>()
     }
 
+    /// When the search of a variant that begins now must end. The first needs some time, whatever is left for the rest.
+    pub fn screen_until(&self, now: f64, sweep: &Sweep, states: &[CandidateState]) -> f64 {
+        let (until, left_s) = (
+            self.search_until(sweep, states),
+            self.deadline - now - 1.3 * startup_s(states),
+        );
+        if !ranking(&sweep.candidates, states, 0).is_empty() {
+            until
+        } else if left_s > 0.0 {
+            until.max(now + SEARCH_SHARE * left_s)
+        } else {
+            self.deadline
+        }
+    }
+
+    /// When a finalist that is started now must end its search.
+    pub fn finalist_until(&self, now: f64, states: &[CandidateState]) -> f64 {
+        let ready_at = now + startup_s(states);
+        ready_at + SEARCH_SHARE * (self.deadline - ready_at)
+    }
+
     /// Whether a start now would leave time for some trials before `until`.
     pub fn is_worth_starting(&self, now: f64, until: f64, states: &[CandidateState]) -> bool {
+        now + startup_s(states) + self.shortest_search_s(states) < until
+    }
+
+    pub fn is_worth_screening(&self, now: f64, sweep: &Sweep, states: &[CandidateState]) -> bool {
+        now + self.shortest_search_s(states) < self.screen_until(now, sweep, states)
+    }
+
+    fn shortest_search_s(&self, states: &[CandidateState]) -> f64 {
         let searched = states.iter().filter(|state| !state.trials.is_empty());
         let usual_search_s =
             mean(searched.map(|state| state.server_s - state.starting_s)).unwrap_or(0.0);
-        now + startup_s(states) + (0.3 * usual_search_s).min(0.1 * self.limit_s) < until
+        (0.3 * usual_search_s).min(0.1 * self.limit_s)
     }
 }
 
@@ -50,7 +96,8 @@ fn startup_s(states: &[CandidateState]) -> f64 {
 }
 
 /// A short and a long guess at the sweep's wall time with `slots` servers at once, before anything is measured.
-pub fn expected_duration_s(sweep: &Sweep, slots: usize) -> (f64, f64) {
+/// `launches` is the number of starts that would cover every candidate.
+pub fn expected_duration_s(sweep: &Sweep, slots: usize, launches: usize) -> (f64, f64) {
     let valid = sweep
         .candidates
         .iter()
@@ -61,7 +108,11 @@ pub fn expected_duration_s(sweep: &Sweep, slots: usize) -> (f64, f64) {
     } else {
         valid
     };
-    let rounds = (started / slots.max(1) as f64).ceil();
+    let starts = started.min(launches as f64).max(1.0);
+    let side_by_side = starts.min(slots.max(1) as f64);
+    let start_rounds = (starts / side_by_side).ceil();
+    // A finalist is searched once more.
+    let search_rounds = (started / side_by_side).ceil() + f64::from((launches as f64) < valid);
     let trials = match &sweep.search.loads {
         Loads::Rates { rates, saturate } => (rates.len() + usize::from(*saturate)) as f64,
         Loads::Users(users) => users.len() as f64,
@@ -75,7 +126,8 @@ pub fn expected_duration_s(sweep: &Sweep, slots: usize) -> (f64, f64) {
     };
     let (workloads, longest_s) = (sweep.workloads.len() as f64, sweep.search.max_trial_s);
     let [short, long] = guesses.map(|(start_s, trial_s, confirm_s)| {
-        let total_s = rounds * (start_s + workloads * trials * trial_s.min(longest_s))
+        let total_s = start_rounds * start_s
+            + search_rounds * workloads * trials * trial_s.min(longest_s)
             + workloads * (start_s + confirm_s.min(2.0 * longest_s));
         total_s.min(sweep.time_limit_s.unwrap_or(f64::MAX))
     });

@@ -77,6 +77,11 @@ impl<T> Scheduler<T> {
         }
     }
 
+    /// The KV cache stays as it is.
+    pub fn set_limits(&mut self, max_seqs: u32, max_tokens: u32) {
+        (self.limits.max_seqs, self.limits.max_tokens) = (max_seqs, max_tokens);
+    }
+
     /// The request must fit the KV cache on its own.
     pub fn add(&mut self, tag: T, prompt: u32, max_output: u32, hashes: Vec<u64>) {
         let (emitted, computed, blocks, published, granted, looked_up) = (0, 0, 0, 0, 0, false);

@@ -4,6 +4,11 @@ use serde_json::Value;
 
 pub const MAX_SEQS: &str = "max-num-seqs";
 pub const MAX_TOKENS: &str = "max-num-batched-tokens";
+pub const LONG_PREFILL: &str = "long-prefill-token-threshold";
+/// These lower the first two without changing buffers, graphs or the key of the compile cache.
+pub const ACTIVE_SEQS: &str = "max-num-active-seqs";
+pub const SCHEDULED_TOKENS: &str = "max-num-scheduled-tokens";
+pub const SCHEDULER: &str = "scheduler-cls";
 pub const MAX_LEN: &str = "max-model-len";
 pub const MEMORY: &str = "gpu-memory-utilization";
 pub const PARALLELISM: [&str; 4] = [
@@ -24,7 +29,7 @@ pub const SIZES: [&str; 4] = [
     MAX_TOKENS,
     MAX_LEN,
     "kv-cache-memory-bytes",
-    "max-num-scheduled-tokens",
+    SCHEDULED_TOKENS,
 ];
 
 /// How a switch of another release is told from a flag for which `off` or `no` is an ordinary value.

@@ -2,9 +2,11 @@
 
 pub mod command_line;
 pub mod flags;
+mod launch;
 pub mod log;
 mod metrics;
 pub mod names;
+pub mod plugin;
 mod profiler;
 mod refusals;
 pub mod routes;
@@ -14,5 +16,4 @@ pub mod variables;
 pub use metrics::Gauges;
 pub use profiler::enable_profiler;
 pub use refusals::{KV_CACHE_DTYPES, late_refusal, refusal, refusal_for_model};
-
 pub use settings::{GRAPH_BOUNDS, largest_graph, memory_steps};

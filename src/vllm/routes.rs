@@ -49,6 +49,11 @@ pub fn read_server_info(reply: &Value) -> ServerInfo {
         // Sizes go in steps of up to 16. A server without graphs has no cliff to place.
         unusual_graph: largest
             .filter(|largest| *largest > 0 && u64::from(*largest).abs_diff(usual) >= 16),
+        graphless: largest == Some(0)
+            || graphs["cudagraph_mode"] == 0
+            || graphs["cudagraph_mode"] == "NONE",
+        can_share_compilation: graphs["mode"].as_u64() > Some(0)
+            && scheduler.get("max_num_active_seqs").is_some(),
         device: config["device_config"]["device"]
             .as_str()
             .map(|device| text::excerpt(device, 20)),

@@ -18,7 +18,7 @@ fn damage_is_named_and_resume_measures_again() {
             "sed -i '4,$d' journal.jsonl",
             "its journal is cut short",
         ),
-        ("empty", ": > trial-002.csv", "the records of trial 2"),
+        ("empty", "truncate -s 0 trial-*.csv", "the records of trial"),
         (
             "untallied",
             "sed -i '4,$d' journal.jsonl; rm ../../journals.json",

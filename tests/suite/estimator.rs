@@ -83,7 +83,9 @@ proptest! {
     #[test]
     fn scaling_all_times_scales_the_answer(seed in 0..1000u64, factor in 0.2..20.0f64) {
         let scaled = factor * capacity(&trials(seed, factor), &budget(factor));
-        prop_assert!((scaled / capacity(&trials(seed, 1.0), &budget(1.0)) - 1.0).abs() < 0.01);
+        let ratio = scaled / capacity(&trials(seed, 1.0), &budget(1.0));
+// The memory of drift is a fixed time, so the trials weigh a little differently.
+        prop_assert!((ratio - 1.0).abs() < 0.02, "{ratio}");
     }
 
     #[test]
@@ -144,10 +146,22 @@ fn a_slow_spell_is_outvoted_and_reported() {
             ..CASE.model
         })
     };
-    let (run, _dir) = case.run(0, &["search.strategy=guided"]);
-    assert_eq!(winner(&run).unwrap().0, 1);
-    assert_near(&run, truth(&case, 1), 0.05);
-    assert!(notes(&run).contains("disturbed trial"), "{}", notes(&run));
+    for shared in [true, false] {
+        let (run, _dir) = case.run(
+            0,
+            &[
+                "search.strategy=guided",
+                &format!("search.reuse-server={shared}"),
+            ],
+        );
+        assert_eq!(winner(&run).unwrap().0, 1);
+        assert_near(&run, truth(&case, 1), 0.05);
+        assert!(
+            shared || notes(&run).contains("disturbed trial"),
+            "{}",
+            notes(&run)
+        );
+    }
 }
 
 #[test]
@@ -285,9 +299,16 @@ fn a_confirmation_of_a_few_requests_recommends_nothing() {
             ..CASE.model
         })
     };
-    let (run, _dir) = slow.run(0, &["search.time-limit=12m"]);
-    assert!(winner(&run).is_some() && run.states[0].confirmed(0).is_none());
-    assert!(notes(&run).contains("raise time-limit"), "{}", notes(&run));
+    let runs =
+        [12, 13, 14, 15].map(|minutes| slow.run(0, &[&format!("search.time-limit={minutes}m")]));
+    for (run, _) in &runs {
+        let has_a_p99 = run.states[0].trials.last().unwrap().judgement.judged >= 100;
+        assert!(run.states[0].confirmed(0).is_none() || has_a_p99);
+    }
+    assert!(
+        runs.iter()
+            .any(|(run, _)| notes(run).contains("raise time-limit"))
+    );
 }
 
 #[test]

@@ -164,7 +164,7 @@ fn a_pruned_candidate_is_measured_again_when_the_leader_fails() {
          $SERVETUNE sim serve \"$@\"",
     );
     scratch
-        .sweep("--set search.strategy=guided --set search.confirm=full-node")
+        .sweep("--set search.strategy=guided --set search.reuse-server=false --set search.confirm=full-node")
         .exits(0)
         .says("seqs-1: pruned")
         .says("vllm serve m --max-num-seqs 1");
@@ -226,7 +226,9 @@ fn a_signal_is_obeyed_while_a_large_sweep_is_planned() {
             list(2)
         ),
     ));
-    let mut run = scratch.start("run sweep.yaml --out out --set search.strategy=guided");
+    let mut run = scratch.start(
+        "run sweep.yaml --out out --set search.strategy=guided --set search.reuse-server=false",
+    );
     wait_until("the first candidate to be done", || {
         scratch.path("out/journals.json").exists()
     });

@@ -1,6 +1,7 @@
 //! The `Server` that users get: a process that we start, or a URL that someone else serves.
 
 mod launch;
+mod plugin;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -16,12 +17,14 @@ use super::process::Process;
 use super::session::Session;
 use crate::config::{Sweep, Target};
 use crate::domain::{
-    Candidate, Fault, FaultKind, GpuUse, Measurement, Purpose, Server, ServerInfo, Stop, TrialPlan,
-    Watch,
+    Candidate, Cause, Fault, FaultKind, GpuUse, Measurement, Purpose, Server, ServerInfo, Stop,
+    TrialPlan, Variant, Watch,
 };
 use crate::load::{Connection, count_warnings};
 use crate::vllm::log;
+use crate::vllm::plugin::is_blamed;
 use crate::workload::{Bodies, Workload};
+use plugin::Plugin;
 
 /// What all the servers of one run share.
 pub struct Site {
@@ -41,6 +44,7 @@ pub struct LiveServer {
     log_start: u64,
     download_s: f64,
     process: Option<Process>,
+    plugin: Option<Plugin>,
     session: Option<Session>,
     info: ServerInfo,
     lexicons: Vec<Rc<Lexicon>>,
@@ -76,6 +80,7 @@ impl LiveServer {
             log_start: 0,
             download_s: 0.0,
             process: None,
+            plugin: None,
             session: None,
             info: ServerInfo::default(),
             lexicons: Vec::new(),
@@ -128,6 +133,10 @@ fn not_started() -> Fault {
     set_up("the server has not been started and probed")
 }
 
+fn unwritable(error: std::io::Error) -> Fault {
+    set_up(format!("cannot write the plugin's files: {error}")).because(Cause::Plugin)
+}
+
 impl Server for LiveServer {
     async fn start(&mut self, candidate: &Candidate) -> Result<ServerInfo, Fault> {
         let site = Rc::clone(&self.site);
@@ -169,6 +178,31 @@ impl Server for LiveServer {
         self.session = Some(session);
         self.monitor.sample(&self.lease.gpus);
         Ok(self.info.clone())
+    }
+
+    async fn start_shared(&mut self, launch: &Candidate) -> Result<ServerInfo, Fault> {
+        let (plugin, loading) =
+            Plugin::install(&self.log.with_extension("plugin"), launch).map_err(unwritable)?;
+        self.plugin = Some(plugin);
+        match self.start(&loading).await {
+            Err(fault) if is_blamed(&fault.message) => Err(fault.because(Cause::Plugin)),
+            outcome => outcome,
+        }
+    }
+
+    async fn set_limits(&mut self, variant: Variant) -> Result<(), Fault> {
+        self.plugin
+            .as_mut()
+            .ok_or_else(not_started)?
+            .request(variant)
+            .map_err(unwritable)?;
+        self.reset().await?;
+        let answered = self
+            .plugin
+            .as_ref()
+            .ok_or_else(not_started)?
+            .check_answers();
+        answered.map_err(|reason| set_up(reason).because(Cause::Plugin))
     }
 
     async fn probe(&mut self, index: usize) -> Result<(), Fault> {
@@ -285,9 +319,14 @@ impl Server for LiveServer {
             .collect()
     }
 
+    fn gpu_use(&self) -> Option<GpuUse> {
+        self.monitor.summary()
+    }
+
     async fn stop(&mut self) -> Option<GpuUse> {
         self.warnings = self.take_warnings();
         (self.session, self.bodies) = (None, HashMap::new());
+        let _until_the_server_is_gone = self.plugin.take();
         let survivors = self.process.take()?.stop(&self.site.stop).await;
         if !survivors.is_empty() {
             self.warnings.push(format!(

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::Coordinator;
 use crate::domain::{Candidate, Goal, Job};
 use crate::rate::Strategy;
+use crate::report::Summary;
 use crate::space::{ranking, wrongly_pruned};
 use crate::tune::Executor;
 use crate::vllm::{enable_profiler, flags, variables};
@@ -29,7 +30,7 @@ impl<E: Executor> Coordinator<'_, E> {
         let is_last = queued == 1
             && (self.workspace.sweep.search.strategy == Strategy::Grid
                 || self.planner.is_surrounded(states, index));
-        let quiet = self.running.is_empty() && (is_last || self.executor.is_serial());
+        let quiet = self.running.is_empty() && (is_last || self.executor.slots(1) == 1);
         match states.iter().find_map(|state| state.startup_s()) {
             _ if !quiet || self.workspace.sweep.confirm_full_node => 0.0,
             _ if is_last => f64::MAX,
@@ -59,16 +60,20 @@ impl<E: Executor> Coordinator<'_, E> {
             .candidates
             .iter()
             .zip(states)
-            .filter(|(other, _)| smaller(other))
+            .filter(|(other, state)| state.launch.is_none() && smaller(other))
             .filter_map(|(_, state)| state.memory_utilization);
-        let searching = if goal == Goal::Search {
-            self.timetable.as_ref()
-        } else {
-            None
+        let now = self.workspace.clock.now();
+        let is_finalist = (0..self.workspace.demands.len())
+            .any(|workload| states[index].found_on(workload).is_some());
+        let search_until = match (&self.timetable, goal) {
+            (Some(timetable), Goal::Search) => {
+                Some(timetable.search_until(&self.workspace.sweep, states))
+            }
+            (Some(timetable), Goal::Confirm) if is_finalist => {
+                Some(timetable.finalist_until(now, states))
+            }
+            _ => None,
         };
-        let search_until = searching
-            .map(|timetable| timetable.search_until(&self.workspace.sweep, states))
-            .filter(|until| *until > self.workspace.clock.now());
         Job {
             candidate: candidate.clone(),
             tasks: workloads
@@ -83,7 +88,10 @@ impl<E: Executor> Coordinator<'_, E> {
             } else {
                 self.run.first_info(|info| info.version.clone())
             },
-            search_until,
+            launch: None,
+            variants: Vec::new(),
+            search_until: search_until.filter(|until| *until > now),
+            time_limit_s: self.timetable.as_ref().map(|timetable| timetable.limit_s),
             deadline: self.timetable.as_ref().map(|timetable| timetable.deadline),
             profile_rate: None,
         }
@@ -134,7 +142,45 @@ impl<E: Executor> Coordinator<'_, E> {
             return None;
         }
         self.confirming.insert(index, self.progress(index));
-        Some((index, self.job(index, workloads, Goal::Confirm)))
+        let mut job = self.job(index, workloads.clone(), Goal::Confirm);
+        // Its own start ends what its screening counted for, also where it does not lead.
+        let others = self
+            .screened_workloads(index)
+            .into_iter()
+            .filter(|workload| !workloads.contains(workload));
+        job.tasks.extend(others.map(|workload| {
+            self.planner
+                .task(&self.run.states, index, workload, Goal::Search)
+        }));
+        Some((index, job))
+    }
+
+    fn screened_workloads(&self, index: usize) -> Vec<usize> {
+        (0..self.workspace.demands.len())
+            .filter(|workload| self.run.states[index].found_on(*workload).is_some())
+            .collect()
+    }
+
+    /// The best candidate for all workloads together may lead none of them, and needs its own start all the same.
+    pub(super) fn compromise(&mut self) -> Option<(usize, Job)> {
+        let best = Summary::of(self.run).overall()?.0.candidate.id.clone();
+        let index = self
+            .workspace
+            .sweep
+            .candidates
+            .iter()
+            .position(|candidate| candidate.id == best)?;
+        let workloads = self.screened_workloads(index);
+        if workloads.is_empty() || !self.has_time_to_start(index) || !self.revived.insert(index) {
+            return None;
+        }
+        Some((
+            index,
+            Job {
+                search_until: None,
+                ..self.job(index, workloads, Goal::Search)
+            },
+        ))
     }
 
     fn progress(&self, index: usize) -> usize {

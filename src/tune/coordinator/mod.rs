@@ -1,6 +1,7 @@
 //! Hands out jobs until there is a confirmed winner, time is up, or the user says stop.
 
 mod jobs;
+mod launches;
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
@@ -10,7 +11,8 @@ use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 
 use super::alike::{common_failure, shares_cause};
-use super::executor::{Executor, Launch};
+use super::executor::{Admission, Executor};
+use super::sharing::Outlook;
 use super::timetable::Timetable;
 use super::workspace::{Update, Workspace};
 use crate::domain::{
@@ -33,11 +35,13 @@ struct Coordinator<'a, E> {
     planner: Planner,
     timetable: Option<Timetable>,
     running: FuturesUnordered<LocalBoxFuture<'a, (usize, Result<()>)>>,
-    /// Candidates that have had their search job in this invocation.
+    /// For each running job's candidate, the variants that go with it.
+    variants: HashMap<usize, Vec<usize>>,
+    /// Candidates that are in a running job, or have had their search in this invocation.
     taken: BTreeSet<usize>,
     /// How many trials a candidate had when it was last sent to be confirmed.
     confirming: HashMap<usize, usize>,
-    /// Pruned candidates that have had their second turn.
+    /// Candidates that were pruned or only screened, and have had their second turn.
     revived: BTreeSet<usize>,
     occupied_since: Option<f64>,
     out_of_time: bool,
@@ -75,6 +79,7 @@ pub async fn coordinate<E: Executor>(
             .time_limit_s
             .map(|limit_s| Timetable::new(deadline_from, limit_s)),
         running: FuturesUnordered::new(),
+        variants: HashMap::new(),
         taken: BTreeSet::new(),
         confirming: HashMap::new(),
         revived: BTreeSet::new(),
@@ -106,9 +111,18 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         &self.workspace.sweep.candidates[index]
     }
 
-    fn reload(&mut self, index: usize) -> Result<()> {
-        self.run.states[index] = self.workspace.folder.state(&self.candidate(index).id)?;
-        self.run.settle(index)
+    /// Reads what a job has written, and returns its candidates.
+    fn reload(&mut self, lead: usize) -> Result<Vec<usize>> {
+        let mut members = self.variants.remove(&lead).unwrap_or_default();
+        members.push(lead);
+        for &index in &members {
+            let state = self.workspace.folder.state(&self.candidate(index).id)?;
+            if state.entries > self.run.states[index].entries || index == lead {
+                self.run.states[index] = state;
+                self.run.settle(index)?;
+            }
+        }
+        Ok(members)
     }
 
     /// Asks the planner on another thread, since a large sweep keeps it busy for a minute, and lets the jobs go on
@@ -140,8 +154,9 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         }
     }
 
-    fn fail(&mut self, index: usize, fault: Fault) -> Result<()> {
-        let (id, event) = (&self.candidate(index).id, Event::Failed { fault });
+    /// For a candidate that no job holds.
+    fn append(&mut self, index: usize, event: Event) -> Result<()> {
+        let id = &self.candidate(index).id;
         self.workspace.tell(Update::Event(id, &event));
         let at = self.workspace.clock.now();
         let mut journal = CandidateJournal::open(&self.workspace.folder, id)?;
@@ -169,27 +184,44 @@ impl<'a, E: Executor> Coordinator<'a, E> {
     }
 
     async fn dispatch(&mut self) -> Result<()> {
-        for index in self.executor.orphans() {
-            let goal = if self
-                .planner
-                .open_workloads(index, &self.run.states[index])
-                .is_empty()
-            {
+        let outlook = Outlook::of(&self.workspace.sweep, &self.workspace.folder.path, 1);
+        if let Some(text) = outlook
+            .warning
+            .filter(|text| !self.run.warnings.contains(text))
+        {
+            self.workspace
+                .tell(Update::Event("", &Event::Warning { text: text.clone() }));
+            self.record(RunEvent::Warning { text })?;
+        }
+        for (index, submitted) in self.executor.orphans() {
+            let goal = if submitted.confirms() {
                 Goal::Confirm
             } else {
                 Goal::Search
             };
-            let job = self.job(index, (0..self.workspace.demands.len()).collect(), goal);
+            let job = Job {
+                launch: submitted.launch,
+                variants: submitted.variants,
+                tasks: submitted.tasks,
+                ..self.job(index, Vec::new(), goal)
+            };
             self.launch(index, job);
             self.taken.insert(index);
         }
         let mut profiled = !self.workspace.sweep.profile;
         while !self.workspace.is_interrupted() && self.abandoned.is_none() {
+            if self.running.is_empty() {
+                self.correct_screened()?;
+            }
             let mut obstacle = self.launch_searches().await?;
             if self.workspace.is_interrupted() {
                 break;
             } else if self.running.is_empty() && obstacle.is_none() && self.abandoned.is_none() {
-                let next = self.revival().or_else(|| self.confirmation());
+                self.correct_screened()?;
+                let next = self
+                    .revival()
+                    .or_else(|| self.confirmation())
+                    .or_else(|| self.compromise());
                 let Some((index, job)) = next.or_else(|| self.profiling(&mut profiled)) else {
                     break;
                 };
@@ -238,8 +270,10 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                 self.out_of_time = self.timetable.is_some();
                 break;
             };
+            let under_way =
+                self.running.len() + self.variants.values().map(Vec::len).sum::<usize>();
             self.workspace.tell(Update::Overall(
-                self.taken.len().saturating_sub(self.running.len()),
+                self.taken.len().saturating_sub(under_way),
                 self.taken.len() + queue.len(),
             ));
             if let Some(cause) =
@@ -263,7 +297,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                 break;
             };
             if let Some(fault) = self.doom(index) {
-                self.fail(index, fault)?;
+                self.append(index, Event::Failed { fault })?;
                 continue;
             }
             let mut job = self.job(
@@ -275,6 +309,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             job.tasks
                 .iter_mut()
                 .for_each(|task| task.confirm_within_s = confirm_within_s);
+            self.share(index, &mut job);
             match self.launch(index, job) {
                 Some(reason) => {
                     let gpus = self.candidate(index).gpus();
@@ -293,19 +328,23 @@ impl<'a, E: Executor> Coordinator<'a, E> {
 
     /// Returns why the job could not start now, if someone else is in the way.
     fn launch(&mut self, index: usize, job: Job) -> Option<String> {
+        let variants = job.variants.clone();
         match self.executor.launch(job) {
-            Launch::Started(job) => self
-                .running
-                .push(Box::pin(async move { (index, job.await) })),
+            Admission::Started(job) => {
+                self.running
+                    .push(Box::pin(async move { (index, job.await) }));
+                self.taken.extend(&variants);
+                self.variants.insert(index, variants);
+            }
             // A run begins by making misfits invalid, so this one fitted before `resume`.
-            Launch::Impossible(reason) => {
+            Admission::Impossible(reason) => {
                 let id = &self.candidate(index).id;
                 self.abandoned = Some(Ending::Refused(format!(
                     "{id}: {reason}; resume with the GPUs that the run began with"
                 )));
             }
-            Launch::Occupied(reason) => return Some(reason),
-            Launch::Full => return Some("every slot is taken".to_owned()),
+            Admission::Occupied(reason) => return Some(reason),
+            Admission::Full => return Some("every slot is taken".to_owned()),
         }
         None
     }
@@ -346,33 +385,43 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                 return Ok(());
             }
             for index in waiting {
-                self.fail(
-                    index,
-                    Fault::new(FaultKind::Refused, &message).because(Cause::GpusBusy),
-                )?;
+                let fault = Fault::new(FaultKind::Refused, &message).because(Cause::GpusBusy);
+                self.append(index, Event::Failed { fault })?;
             }
         }
         Ok(())
     }
 
-    fn finished(&mut self, index: usize) -> Result<()> {
-        let faults_before = self.run.states[index].faults.len();
-        self.reload(index)?;
-        let state = &self.run.states[index];
-        if let Some(fault) = state
-            .faults
-            .iter()
-            .skip(faults_before)
-            .find(|fault| fault.kind == FaultKind::Changed)
-        {
+    fn finished(&mut self, lead: usize) -> Result<()> {
+        let before = &self.run.states[lead];
+        let (faults_before, setbacks_before) = (before.faults.len(), before.setbacks.len());
+        for index in self.reload(lead)? {
+            let state = &self.run.states[index];
+            let is_open = !self.planner.open_workloads(index, state).is_empty();
+            let was_cut_short = state
+                .workloads
+                .values()
+                .flat_map(|it| &it.finding)
+                .any(|finding| finding.cut_short);
+            // A variant that the job did not get to, or withdrew, waits for another.
+            if is_open
+                && !was_cut_short
+                && (index != lead || state.setbacks.len() > setbacks_before)
+            {
+                self.taken.remove(&index);
+            } else {
+                self.out_of_time |= self.timetable.is_some() && is_open;
+            }
+        }
+        let mut faults = self.run.states[lead].faults.iter().skip(faults_before);
+        if let Some(fault) = faults.find(|fault| fault.kind == FaultKind::Changed) {
             self.abandoned = Some(Ending::Refused(fault.message.clone()));
         }
-        self.out_of_time |=
-            self.timetable.is_some() && !self.planner.open_workloads(index, state).is_empty();
         Ok(())
     }
 
     async fn conclude(mut self) -> Result<Ending> {
+        self.correct_screened()?;
         let unstarted = (0..self.run.states.len()).filter(|index| {
             self.run.states[*index].starts == 0 && self.candidate(*index).invalid.is_none()
         });

@@ -8,11 +8,11 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::executor::{Executor, Launch};
+use super::executor::{Admission, Executor};
 use super::workspace::{Update, Workspace};
 use crate::config::Slurm;
 use crate::domain::{Entry, Event, Fault, FaultKind, Job, mix, text};
@@ -27,13 +27,19 @@ const JOB_FILE: &str = "job.json";
 const DONE_FILE: &str = "job.done";
 const JOURNAL_POLL: Duration = Duration::from_millis(250);
 
+fn read_job(dir: &Path) -> Result<Job> {
+    let unreadable = || format!("cannot read the job in {}", dir.display());
+    serde_json::from_slice(&std::fs::read(dir.join(JOB_FILE)).with_context(unreadable)?)
+        .with_context(unreadable)
+}
+
 pub struct Cluster<'a> {
     workspace: &'a Workspace,
     settings: &'a Slurm,
     dir: PathBuf,
     /// Begins the name of each of this run's jobs, and of no other's.
     prefix: String,
-    orphans: Vec<usize>,
+    orphans: Vec<(usize, Job)>,
     running: Cell<usize>,
     /// One look at the queue serves all jobs, to spare the controller.
     queue: Mutex<Option<(Instant, Queue)>>,
@@ -71,14 +77,15 @@ impl<'a> Cluster<'a> {
             .await?
             .into_keys()
             .collect();
-        let orphans = (0..workspace.sweep.candidates.len())
-            .filter(|index| {
-                queued.contains(&format!(
-                    "{prefix}{}",
-                    workspace.sweep.candidates[*index].id
-                ))
-            })
-            .collect();
+        let mut orphans = Vec::new();
+        for (index, candidate) in workspace.sweep.candidates.iter().enumerate() {
+            if queued.contains(&format!("{prefix}{}", candidate.id)) {
+                orphans.push((
+                    index,
+                    read_job(&workspace.folder.candidate_dir(&candidate.id))?,
+                ));
+            }
+        }
         Ok(Cluster {
             workspace,
             settings,
@@ -177,21 +184,40 @@ impl<'a> Cluster<'a> {
 
     /// Shows the job's progress until it has left the queue. Cancels it if the run ends first.
     async fn follow(&self, job: &Job, name: &str, id: &str) -> Result<()> {
-        let (workspace, mut journal) = (
-            self.workspace,
-            self.workspace.folder.tail(&job.candidate.id),
-        );
-        journal.read()?;
+        let workspace = self.workspace;
+        let variants = job
+            .variants
+            .iter()
+            .map(|index| &workspace.sweep.candidates[*index]);
+        let mut journals: Vec<_> = [&job.candidate]
+            .into_iter()
+            .chain(variants)
+            .map(|it| (&it.id, workspace.folder.tail(&it.id)))
+            .collect();
+        let mut news = || {
+            let mut entries = Vec::new();
+            // One listing spares a shared file system a look for each variant that has not begun.
+            let listing = std::fs::read_dir(self.dir.join("candidates"))?.flatten();
+            let begun: HashSet<String> = listing
+                .filter_map(|entry| entry.file_name().into_string().ok())
+                .collect();
+            for (id, journal) in journals.iter_mut().filter(|(id, _)| begun.contains(*id)) {
+                entries.extend(journal.read()?.into_iter().map(|entry| (*id, entry)));
+            }
+            entries.sort_by(|a, b| a.1.at.total_cmp(&b.1.at));
+            anyhow::Ok(entries)
+        };
+        news()?;
         let (mut last_look, mut cancelled_at, mut stopped, mut started) =
             (Instant::now(), None, false, false);
         loop {
             tokio::time::sleep(JOURNAL_POLL).await;
-            for entry in journal.read()? {
+            for (id, entry) in news()? {
                 (stopped, started) = (matches!(entry.event, Event::Stopped { .. }), true);
-                workspace.tell(Update::Event(&job.candidate.id, &entry.event));
+                workspace.tell(Update::Event(id, &entry.event));
             }
             // A search that is still in the queue when its time is over would only hold up the confirmation.
-            let end = if started {
+            let end = if started || job.confirms() {
                 job.deadline
             } else {
                 job.search_until.or(job.deadline)
@@ -218,11 +244,10 @@ impl<'a> Cluster<'a> {
                 .is_ok_and(|found| found.is_none());
             last_look = Instant::now();
             if gone || cancelled_at.is_some_and(|at| at.elapsed() > Duration::from_secs(45)) {
-                return journal.read().map(|entries| {
-                    entries.iter().for_each(|entry| {
-                        workspace.tell(Update::Event(&job.candidate.id, &entry.event))
-                    })
-                });
+                for (id, entry) in news()? {
+                    workspace.tell(Update::Event(id, &entry.event));
+                }
+                return Ok(());
             }
         }
     }
@@ -259,10 +284,12 @@ impl<'a> Cluster<'a> {
             };
             workspace.tell(Update::Note(&format!("{id}: {how} Slurm job {slurm_id}")));
             self.follow(&job, &name, &slurm_id).await?;
-            let late = job
-                .search_until
-                .or(job.deadline)
-                .is_some_and(|end| workspace.clock.now() > end);
+            let end = if job.confirms() {
+                job.deadline
+            } else {
+                job.search_until.or(job.deadline)
+            };
+            let late = end.is_some_and(|end| workspace.clock.now() > end);
             if dir.join(DONE_FILE).exists() || workspace.is_interrupted() || late {
                 return Ok(());
             }
@@ -297,9 +324,9 @@ impl<'a> Cluster<'a> {
 }
 
 impl Executor for Cluster<'_> {
-    fn launch(&self, job: Job) -> Launch<'_> {
+    fn launch(&self, job: Job) -> Admission<'_> {
         self.running.set(self.running.get() + 1);
-        Launch::Started(Box::pin(async move {
+        Admission::Started(Box::pin(async move {
             let outcome = self.see_through(job).await;
             self.running.set(self.running.get() - 1);
             outcome
@@ -310,11 +337,11 @@ impl Executor for Cluster<'_> {
         self.running.get() < self.settings.max_jobs
     }
 
-    fn is_serial(&self) -> bool {
-        self.settings.max_jobs == 1
+    fn slots(&self, _gpus: u32) -> usize {
+        self.settings.max_jobs
     }
 
-    fn orphans(&self) -> Vec<usize> {
+    fn orphans(&self) -> Vec<(usize, Job)> {
         self.orphans.clone()
     }
 }

@@ -2,10 +2,10 @@
 
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use super::{DONE_FILE, JOB_FILE};
-use crate::domain::{Job, Stop};
+use super::{DONE_FILE, read_job};
+use crate::domain::Stop;
 use crate::server::{Lease, Lexicons, LiveServer, Site};
 use crate::store::{Folder, Run, write_atomically};
 use crate::tune::worker::work;
@@ -20,10 +20,7 @@ pub async fn run_submitted_job(
     note: Box<dyn Fn(&str)>,
 ) -> Result<()> {
     let (sweep, dir) = (Run::read_header(&folder)?.sweep, folder.candidate_dir(id));
-    let job: Job = serde_json::from_slice(
-        &std::fs::read(dir.join(JOB_FILE))
-            .with_context(|| format!("cannot read the job in {}", dir.display()))?,
-    )?;
+    let job = read_job(&dir)?;
     let lexicons = Lexicons::default();
     let workloads = restore(&sweep, &lexicons).await?;
     let workspace = Workspace::new(sweep.clone(), &workloads, folder, stop.clone(), observer);

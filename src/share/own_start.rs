@@ -1,0 +1,101 @@
+//! A launch has larger CUDA graphs than a variant's own start, which flatters it, and a smaller KV cache.
+
+use crate::domain::{Basis, Candidate, EngineLimits, Finding, Fit, Launch};
+use crate::rate::{Context, TIE};
+use crate::twin::{Forecast, Precision};
+
+/// The launch's KV cache is too small to stand in for the candidate.
+pub struct Cramped;
+
+/// The twin's capacity with other limits, over that with those of its fit.
+fn ratio(context: &Context, fit: &Fit, limits: EngineLimits, near: f64) -> f64 {
+    let capacity = |fit: &Fit| {
+        Forecast::new(
+            &context.demand.slo,
+            &context.demand.traffic,
+            fit,
+            Precision::Coarse,
+        )
+        .capacity(fit, Some(near))
+    };
+    if limits == fit.limits {
+        return 1.0;
+    }
+    let served = capacity(fit);
+    if served > 0.0 {
+        capacity(&Fit {
+            limits,
+            ..fit.clone()
+        }) / served
+    } else {
+        1.0
+    }
+}
+
+/// What was found on a launch, less what the twin puts down to the launch's graphs.
+pub fn without_graph_gain(
+    mut finding: Finding,
+    context: &Context,
+    candidate: &Candidate,
+    launch: Launch,
+) -> Finding {
+    if let Some(fit) = &mut finding.fit
+        && fit.limits.unusual_graph == candidate.usual_graph(launch, fit.limits.drafts)
+        && context
+            .limits
+            .is_some_and(|served| served.unusual_graph == fit.limits.unusual_graph)
+    {
+        let own = EngineLimits {
+            unusual_graph: None,
+            ..fit.limits
+        };
+        // A listed rate or a number of users is what was measured, and cannot be scaled.
+        if let Some(estimate) = &mut finding.estimate
+            && estimate.basis == Basis::Calibrated
+            && candidate.variant().seqs < launch.seqs
+        {
+            // Where the twin sees no rate at all, the order among the variants still matters.
+            let kept = ratio(context, fit, own, estimate.rate).clamp(0.01, 1.0);
+            *estimate = estimate.scaled(kept);
+            if kept < 1.0 - TIE {
+                estimate.low = None;
+                finding.notes.push(format!(
+                    "{:.0}% is taken off for the CUDA graphs that its own start lacks, and it may be more",
+                    100.0 * (1.0 - kept)
+                ));
+            }
+        }
+        fit.limits = own;
+    }
+    finding
+}
+
+/// Fails if the larger KV cache of its own start would raise its rate by more than a tie, and that rate is needed.
+pub fn as_on_own_start(
+    finding: Finding,
+    context: &Context,
+    candidate: &Candidate,
+    launch: Launch,
+) -> Result<Finding, Cramped> {
+    if let (Some(fit), Some(estimate)) = (&finding.fit, &finding.estimate) {
+        let served = fit.limits;
+        let kv_tokens = served
+            .kv_tokens
+            .map(|tokens| tokens.saturating_add(candidate.kv_displaced_by(launch)));
+        let gain = ratio(
+            context,
+            fit,
+            EngineLimits {
+                kv_tokens,
+                ..served
+            },
+            estimate.rate,
+        );
+        let may_win =
+            context.task.rate_to_beat < Some(gain * estimate.high.unwrap_or(estimate.rate));
+        if gain > 1.0 + TIE && (may_win || !context.task.may_prune) {
+            return Err(Cramped);
+        }
+    }
+    Ok(without_graph_gain(finding, context, candidate, launch))
+}

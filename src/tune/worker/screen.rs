@@ -1,0 +1,166 @@
+//! Takes a launch through its variants, and gives it up when it cannot stand in for them.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+use super::{Halt, Worker};
+use crate::domain::{
+    Cause, Entry, Event, Fault, FaultKind, Goal, Launch, Server, ServerInfo, Setback, Sharing, Task,
+};
+use crate::space::Planner;
+use crate::store::{CandidateJournal, Run};
+use crate::tune::Update;
+use crate::tune::timetable::Timetable;
+
+impl<S: Server> Worker<'_, S> {
+    pub(super) async fn screen(
+        &mut self,
+        launch: Launch,
+        info: &ServerInfo,
+        startup_s: f64,
+    ) -> Result<(), Halt> {
+        let (workspace, mut warmed) = (self.workspace, Vec::new());
+        let hints = Run::read_header(&workspace.folder)?.hints;
+        let planner = Planner::new(
+            &workspace.sweep.candidates,
+            &workspace.demands,
+            workspace.sweep.search.strategy,
+            &hints,
+        )
+        .screening();
+        let timetable = Timetable::of(&self.job);
+        loop {
+            if launch.sharing == Sharing::Start {
+                self.server.set_limits(self.job.candidate.variant()).await?;
+            }
+            let served = self.job.candidate.served_on(launch, info);
+            self.note_ready(&served, startup_s)?;
+            // The job was timed before anyone knew how long a start takes, or who leads.
+            if let Some(timetable) = &timetable {
+                let states = Run::read(workspace.folder.clone())?.states;
+                self.job.search_until =
+                    Some(timetable.screen_until(workspace.clock.now(), &workspace.sweep, &states));
+            }
+            self.measure(&served, startup_s, &mut warmed).await?;
+            let Some((index, tasks)) = self.next_variant(&planner, timetable.as_ref()).await?
+            else {
+                return Ok(());
+            };
+            self.move_on(index, tasks)?;
+        }
+    }
+
+    async fn next_variant(
+        &self,
+        planner: &Planner,
+        timetable: Option<&Timetable>,
+    ) -> Result<Option<(usize, Vec<Task>)>> {
+        let (workspace, planner) = (self.workspace, planner.clone());
+        if self.job.variants.is_empty() {
+            return Ok(None);
+        }
+        // Other jobs may have found a better leader meanwhile.
+        let states = Run::read(workspace.folder.clone())?.states;
+        if timetable.is_some_and(|timetable| {
+            !timetable.is_worth_screening(workspace.clock.now(), &workspace.sweep, &states)
+        }) {
+            return Ok(None);
+        }
+        let taken: BTreeSet<usize> = (0..states.len())
+            .filter(|index| !self.job.variants.contains(index))
+            .collect();
+        let choosing = tokio::task::spawn_blocking(move || {
+            let index = *planner.queue(&states, &taken).first()?;
+            let workloads = planner.open_workloads(index, &states[index]).into_iter();
+            Some((
+                index,
+                workloads
+                    .map(|workload| planner.task(&states, index, workload, Goal::Search))
+                    .collect(),
+            ))
+        });
+        // Planning a large sweep takes a minute, which must not come out of the finalist's time.
+        tokio::select! {
+            chosen = choosing => Ok(chosen?),
+            () = workspace.clock.reach(self.job.search_until) => Ok(None),
+        }
+    }
+
+    /// Hands the running server to another variant.
+    fn move_on(&mut self, index: usize, tasks: Vec<Task>) -> Result<()> {
+        let (candidate, memory_utilization) = (
+            &self.workspace.sweep.candidates[index],
+            self.memory_utilization(),
+        );
+        let journal = CandidateJournal::open(&self.workspace.folder, &candidate.id)?;
+        self.record(Event::Stopped {
+            gpu_use: self.server.gpu_use(),
+        })?;
+        self.screened.push(self.job.candidate.id.clone());
+        self.job.variants.retain(|other| *other != index);
+        (self.job.candidate, self.job.tasks, self.journal) = (candidate.clone(), tasks, journal);
+        self.record(Event::Starting {
+            memory_utilization,
+            launch: self.job.launch,
+            joins: Some(self.lead.clone()),
+        })
+    }
+
+    /// Only the variants with the launch's own token budget go on here.
+    pub(super) fn leave_cramped_launch(&mut self) -> Result<()> {
+        let (candidates, budget) = (
+            &self.workspace.sweep.candidates,
+            self.job.launch.and_then(|launch| launch.tokens),
+        );
+        self.job
+            .variants
+            .retain(|index| candidates[*index].variant().tokens == budget);
+        self.workspace.tell(Update::Note(&format!(
+            "{}: the shared start leaves too little KV cache for it, so it gets a smaller one",
+            self.job.candidate.id
+        )));
+        self.record(Event::Withdrawn {
+            setback: Setback::Oversized,
+        })
+    }
+
+    /// `None` if the candidate's own start would meet this fault too, or another try of the launch may not.
+    pub(super) fn setback(&self, fault: &Fault, can_lower_memory: bool) -> Option<Setback> {
+        self.job.launch?;
+        match (fault.kind, &fault.cause) {
+            (_, Cause::Plugin) => Some(Setback::Unsupported),
+            (FaultKind::Changed | FaultKind::PortTaken, _) => None,
+            (FaultKind::OutOfMemory, _) if can_lower_memory => None,
+            (FaultKind::OutOfMemory | FaultKind::Refused, Cause::Unknown) => {
+                Some(Setback::Oversized)
+            }
+            (_, Cause::Unknown) => Some(Setback::Broken),
+            _ => None,
+        }
+    }
+
+    pub(super) fn leave_launch(&mut self, setback: Setback, fault: &Fault) -> Result<()> {
+        match setback {
+            Setback::Oversized => self.workspace.tell(Update::Note(&format!(
+                "{}: the shared start is too large, so it is split: {fault}",
+                self.lead
+            ))),
+            Setback::Broken => self.warn(format!(
+                "a shared start broke down, so its candidates get their own: {fault}"
+            ))?,
+            Setback::Unsupported => {
+                self.warn(format!(
+                    "starts cannot be shared, so each candidate gets its own: {fault}"
+                ))?;
+                // A server that has misled us once may have done so before.
+                for id in &self.screened {
+                    let (at, event) = (self.workspace.clock.now(), Event::Withdrawn { setback });
+                    CandidateJournal::open(&self.workspace.folder, id)?
+                        .append(Entry { at, event })?;
+                }
+            }
+        }
+        self.record(Event::Withdrawn { setback })
+    }
+}

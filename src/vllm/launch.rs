@@ -1,0 +1,127 @@
+//! Which of a candidate's flags need a start, and what a start with larger limits does to the rest of the server.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use super::{flags, largest_graph};
+use crate::domain::{Candidate, Launch, ServerInfo, Sharing, Variant};
+
+/// Tokens of KV cache that the buffers for one more token of budget, and for one more sequence, displace. Derived for
+/// Llama 3 8B: its activations and its logits, over 128 KiB for a token.
+const DISPLACED_KV: (u64, u64) = (1, 4);
+const FIXING_KV: [&str; 2] = ["kv-cache-memory-bytes", "num-gpu-blocks-override"];
+
+impl Candidate {
+    pub fn variant(&self) -> Variant {
+        Variant {
+            seqs: self.number(flags::MAX_SEQS),
+            tokens: self.number(flags::MAX_TOKENS),
+            long_prefill: self.number(flags::LONG_PREFILL),
+        }
+    }
+
+    /// The flag of the user's with which the scheduler is not ours to change.
+    pub fn scheduler_flag(&self) -> Option<&'static str> {
+        [
+            flags::SCHEDULER,
+            flags::ACTIVE_SEQS,
+            flags::SCHEDULED_TOKENS,
+        ]
+        .into_iter()
+        .find(|flag| self.flags.contains_key(*flag))
+    }
+
+    /// The same for all the candidates that one start can serve. A limit that is left to vLLM may be above any that is
+    /// given, or below it, so it matters which are given.
+    pub fn launch_key(&self) -> impl Ord + use<> {
+        let word = |(name, value): (&String, &Value)| match name.as_str() {
+            flags::LONG_PREFILL => None,
+            flags::MAX_SEQS | flags::MAX_TOKENS if value.is_u64() => {
+                Some((name.clone(), String::new()))
+            }
+            _ => Some((name.clone(), value.to_string())),
+        };
+        let flags: BTreeMap<String, String> = self.flags.iter().filter_map(word).collect();
+        (
+            self.model.clone(),
+            BTreeMap::from_iter(self.env.clone()),
+            flags,
+        )
+    }
+
+    pub fn is_variant_of(&self, other: &Candidate) -> bool {
+        self.launch_key() == other.launch_key()
+    }
+
+    /// What is started to screen this candidate.
+    pub fn launched_as(&self, launch: Launch) -> Candidate {
+        let (mut launched, own) = (self.clone(), self.variant());
+        let mut limits = vec![
+            (flags::MAX_SEQS, launch.seqs),
+            (flags::MAX_TOKENS, launch.tokens),
+        ];
+        match launch.sharing {
+            Sharing::Start => drop(launched.flags.shift_remove(flags::LONG_PREFILL)),
+            Sharing::CompileCache => limits.extend([
+                (flags::ACTIVE_SEQS, own.seqs),
+                (flags::SCHEDULED_TOKENS, own.tokens),
+            ]),
+        }
+        for (flag, value) in limits {
+            launched
+                .flags
+                .extend(value.map(|value| (flag.to_owned(), value.into())));
+        }
+        launched
+    }
+
+    /// The server that this candidate meets on a launch which describes itself as `info`.
+    pub fn served_on(&self, launch: Launch, info: &ServerInfo) -> ServerInfo {
+        let in_all = |limit: Option<u64>| u32::try_from(limit?.checked_mul(self.ranks())?).ok();
+        let own = self.variant();
+        let max_tokens = info
+            .max_tokens
+            .map(|told| in_all(own.tokens).unwrap_or(told));
+        let max_seqs = info
+            .max_seqs
+            .map(|told| in_all(own.seqs).unwrap_or(told.min(max_tokens.unwrap_or(told))));
+        let has_graphs = !info.graphless && !self.is_eager();
+        let usual_graph = self.usual_graph(launch, info.drafts);
+        ServerInfo {
+            max_seqs,
+            max_tokens,
+            unusual_graph: info
+                .unusual_graph
+                .or(if has_graphs { usual_graph } else { None }),
+            ..info.clone()
+        }
+    }
+
+    /// The launch's largest graph by vLLM's usual rule.
+    pub fn usual_graph(&self, launch: Launch, drafts: u32) -> Option<u32> {
+        u32::try_from(largest_graph(
+            launch.seqs?.saturating_mul(self.ranks()),
+            drafts,
+            None,
+        ))
+        .ok()
+    }
+
+    /// About how many more tokens the KV cache of its own start would hold than the launch's.
+    pub fn kv_displaced_by(&self, launch: Launch) -> u64 {
+        if FIXING_KV.iter().any(|flag| self.flags.contains_key(*flag)) {
+            return 0;
+        }
+        let own = self.variant();
+        let more = |launch: Option<u64>, own: Option<u64>| {
+            launch
+                .unwrap_or(0)
+                .saturating_sub(own.unwrap_or(0))
+                .min(u32::MAX.into())
+        };
+        let for_each_rank = DISPLACED_KV.0 * more(launch.tokens, own.tokens)
+            + DISPLACED_KV.1 * more(launch.seqs, own.seqs);
+        for_each_rank.saturating_mul(self.ranks())
+    }
+}
