@@ -18,7 +18,7 @@ fn with_image(server: &str, probe: &str) -> Option<Scratch> {
     let store = scratch.path("").canonicalize().unwrap();
     let scratch = scratch.set("STORE", store.display());
     let build = format!(
-        "mkdir -p image/{{tmp,proc,sys,dev}}; cp '{BINARY}' image/servetune; cp -L --parents $(ldd '{BINARY}' | grep -o '/[^ ]*') image"
+        "mkdir -p shared image/{{tmp,proc,sys,dev}}; cp '{BINARY}' image/servetune; cp -L --parents $(ldd '{BINARY}' | grep -o '/[^ ]*') image"
     );
     scratch.launch("bash", &["-ec", &build]).wait().exits(0);
     let tried = scratch
@@ -42,6 +42,14 @@ fn servers_left(scratch: &Scratch) -> Vec<String> {
     let processes = procfs::process::all_processes().unwrap().flatten();
     let lines = processes.filter_map(|process| Some(process.cmdline().ok()?.join(" ")));
     lines.filter(|line| line.contains(&marker)).collect()
+}
+
+fn assert_shares_starts(scratch: &Scratch) {
+    scratch.run("run sweep.yaml --out shared --set search.reuse-server=true --set 'sweep={max-num-seqs: [1, 4]}'").exits(0);
+    assert_eq!(
+        scratch.column("shared", "measured_on"),
+        ["own_start", "shared_start"]
+    );
 }
 
 fn sweep_and_kill(scratch: &Scratch, containers: impl Fn() -> String) {
@@ -86,7 +94,7 @@ fn podman_passes_swept_variables_and_leaves_nothing() {
     // The server is process 1 there and may ignore SIGTERM, and detached it is not in the command's process group.
     for detach in ["", "--detach"] {
         let server = format!(
-            "\n  command: {PODMAN} run {detach} --rm --name {{id}} --network host {{env}} --rootfs ${{STORE}}/image /servetune sim serve\
+            "\n  command: {PODMAN} run {detach} --rm --name {{id}} --network host {{env}} -v ${{STORE}}/shared:${{STORE}}/shared --rootfs ${{STORE}}/image /servetune sim serve\
              \n  stop-command: {PODMAN} rm --force --time 0 {{id}}"
         );
         let Some(scratch) = with_image(
@@ -96,6 +104,7 @@ fn podman_passes_swept_variables_and_leaves_nothing() {
             return;
         };
         scratch.run("doctor sweep.yaml").says("podman answers");
+        assert_shares_starts(&scratch);
         sweep_and_kill(&scratch, || {
             scratch
                 .launch("bash", &["-c", &format!("{PODMAN} ps --all --quiet")])
@@ -115,6 +124,7 @@ fn apptainer_passes_swept_variables_and_leaves_nothing() {
             .run("doctor sweep.yaml")
             .exits(0)
             .says("the parser accepts 4 candidates");
+        assert_shares_starts(&scratch);
         sweep_and_kill(&scratch, String::new);
     }
 }

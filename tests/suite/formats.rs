@@ -53,3 +53,27 @@ fn a_folder_of_format_1_reports_resumes_warm_starts_and_compares() {
         .exits(0)
         .says("No regression: the old winner seqs-4");
 }
+
+#[test]
+fn a_folder_of_format_2_reports_its_shared_starts_unchanged() {
+    let scratch = Scratch::new();
+    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-2");
+    scratch
+        .launch("cp", &["-r", fixture, "old"])
+        .wait()
+        .exits(0);
+    let released = scratch.table("old/results.csv");
+    scratch.run("resume old").exits(0).omits(": starting");
+    assert_eq!(
+        scratch.column("old", "measured_on"),
+        ["own_start", "shared_start"]
+    );
+    for (now, released) in scratch.table("old/results.csv").iter().zip(&released) {
+        assert!(
+            released
+                .iter()
+                .all(|(column, value)| column == "note" || now[column] == *value),
+            "{now:?} was {released:?}"
+        );
+    }
+}

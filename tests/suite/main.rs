@@ -25,6 +25,7 @@ mod reports;
 mod resume;
 mod secrets;
 mod servers;
+mod shared_starts;
 #[path = "../../benches/support/mod.rs"]
 mod simulated;
 mod slurm;

@@ -9,7 +9,7 @@ fn a_short_sweep_finds_the_cap_that_binds_and_a_rate_near_the_roofline() {
     scratch.write("sweep.yaml", format!(
         "model: {}\nserver: {{command: '{} serve', args: {{max-model-len: 2048}}}}\n\
          workload: {{input-len: 1000, output-len: 16}}\nslo: {{p90-e2el: 800ms}}\n\
-         sweep: {{max-num-seqs: [2, 64], max-num-batched-tokens: [2048]}}\nsearch: {{max-trial-time: 20s, tolerance: 10%}}",
+         sweep: {{max-num-seqs: [2, 64], max-num-batched-tokens: [2048]}}\nsearch: {{max-trial-time: 20s, tolerance: 10%, reuse-server: true}}",
         paced::model(), paced::PROGRAM));
     let ended = scratch.sweep("").exits(0);
     println!("{}{}", ended.stderr, ended.stdout);
@@ -26,6 +26,7 @@ fn a_short_sweep_finds_the_cap_that_binds_and_a_rate_near_the_roofline() {
         "{rows:?}"
     );
     assert!(rows.iter().all(|row| row["basis"] == "calibrated"));
+    scratch.assert_shared("AsyncScheduler");
 }
 
 fn sweep_of(model: &str, sweep: &str) -> Scratch {

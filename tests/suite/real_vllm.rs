@@ -26,12 +26,13 @@ fn bench_is_exact(scratch: &Scratch, url: &str, flags: &str) {
 fn a_2x2_sweep_ranks_counts_and_deploys() {
     let scratch = vllm::scratch();
     let ended = scratch
-        .sweep("--set search.max-trial-time=8s --set search.tolerance=20%")
+        .sweep("--set search.max-trial-time=8s --set search.tolerance=20% --set search.reuse-server=true ")
         .exits(0)
         .says("on a CPU")
         .omits("SIMULATED");
     println!("{}{}", ended.stderr, ended.stdout);
     scratch.assert_clean();
+    scratch.assert_shared("Scheduler");
     let rows = scratch.table("out/results.csv");
     // Batching is worth several times the rate. The token budgets are closer than a shared host can always tell.
     assert_eq!(scratch.column("out", "max_num_seqs")[0], "16");

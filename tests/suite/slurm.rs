@@ -67,6 +67,26 @@ fn a_sweep_uses_both_nodes_and_survives_scancel_and_a_killed_submitter() {
 
 #[test]
 #[ignore = "needs Slurm"]
+fn a_job_screens_its_variants_and_is_adopted_with_them() {
+    let scratch = Scratch::with(&QUICK.replace("[1, 4]", "[1, 2, 8]"));
+    let mut run = scratch.start("run sweep.yaml --out out --set search.reuse-server=true --set 'slurm={time: 10m, max-jobs: 1}'");
+    run.wait_for("screening on the start of");
+    run.end_with(Signal::SIGKILL);
+    scratch
+        .run("resume out")
+        .exits(0)
+        .says("adopted")
+        .says("vllm serve m --max-num-seqs 8");
+    assert_eq!(
+        scratch.column("out", "measured_on"),
+        ["own_start", "shared_start", "shared_start"]
+    );
+    assert_eq!(scratch.events("out", "seqs-1", "starting").len(), 1);
+    assert!(queue(&scratch).is_empty());
+}
+
+#[test]
+#[ignore = "needs Slurm"]
 fn ctrl_c_cancels_our_jobs_only_and_a_refusal_is_shown() {
     let (scratch, elsewhere) = (Scratch::with(QUICK), Scratch::new());
     let other = elsewhere

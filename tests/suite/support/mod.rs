@@ -373,6 +373,19 @@ impl Scratch {
         });
     }
 
+    /// The run in `out` was screened on this class of vLLM's scheduler. A cap that was acknowledged and not kept would have
+    /// ended the sharing.
+    #[track_caller]
+    pub fn assert_shared(&self, scheduler: &str) {
+        let measured_on = self.column("out", "measured_on");
+        assert!(
+            measured_on[0] == "own_start" && measured_on.last().unwrap() == "shared_start",
+            "{measured_on:?}"
+        );
+        let logs = self.files_holding("out", &format!("the limits of this {scheduler}"));
+        assert_eq!(logs.lines().count(), 1);
+    }
+
     /// Every file below a folder that holds the text.
     pub fn files_holding(&self, dir: &str, text: &str) -> String {
         self.launch("grep", &["-rlF", text, dir]).wait().stdout
