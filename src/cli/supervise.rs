@@ -156,7 +156,10 @@ fn conclude(run: &Run, ending: &Ending, progress: &Progress, json: bool) -> Outc
         .for_each(|warning| progress.warn(warning));
     report::write_outputs(&summary).map_err(Failure::unable)?;
     let finished = matches!(ending, Ending::Complete | Ending::TimeLimit);
-    if run.header.marks_latest && finished && summary.has_winner() {
+    let is_screened = summary
+        .overall()
+        .is_some_and(|(row, _)| row.found_on.is_some());
+    if run.header.marks_latest && finished && summary.has_winner() && !is_screened {
         run.folder.mark_latest().map_err(Failure::unable)?;
     }
     let against = |(dir, threshold): &(std::path::PathBuf, f64)| {

@@ -139,7 +139,21 @@ impl CandidateState {
             Event::MemoryLowered { memory_utilization } => {
                 self.memory_utilization = Some(memory_utilization);
                 self.superseded = self.trials.len();
-                self.workloads.clear();
+                // What another server showed still holds.
+                let launch = self.launch;
+                self.workloads.retain(|_, state| {
+                    state
+                        .screening
+                        .as_ref()
+                        .is_some_and(|it| Some(it.launch) != launch)
+                });
+                for state in self
+                    .workloads
+                    .values_mut()
+                    .filter(|state| state.found_on == launch)
+                {
+                    (state.finding, state.confirmed) = (None, None);
+                }
                 self.breakdowns = self.breakdowns.saturating_sub(1);
             }
             Event::Failed { fault } => self.failure = Some(fault),

@@ -34,6 +34,22 @@ pub fn warnings(summary: &Summary) -> Vec<String> {
              compared; see the column gpu_model, and constrain the nodes"
         ));
     }
+    let deployed = summary
+        .rankings
+        .iter()
+        .filter_map(Ranking::winner)
+        .chain(summary.overall().map(|(row, _)| row));
+    for row in deployed.filter(|row| row.found_on.is_some()) {
+        let cure = if run.header.derived_from.is_some() {
+            "a run with this budget"
+        } else {
+            "`servetune resume`"
+        };
+        warnings.push(format!(
+            "{} was only screened, so it has no best.yaml; {cure} gives it its own start",
+            row.candidate.id
+        ));
+    }
     for ranking in &summary.rankings {
         let place = if summary.rankings.len() > 1 {
             format!("{}: ", ranking.workload.name)
@@ -65,9 +81,6 @@ fn about_ranking(ranking: &Ranking) -> Vec<String> {
         return Vec::new();
     };
     let mut warnings = Vec::new();
-    if winner.found_on.is_some() {
-        warnings.push("the leader was only screened, so there is no best.yaml; `servetune resume`, or a run of a what-if's budget, gives it its own start".to_owned());
-    }
     let differs = |key: &&str| {
         let own = winner.candidate.swept_value(key);
         !own.is_null()

@@ -165,6 +165,19 @@ fn verdict(old: &Ranking, new: &Ranking, threshold: f64) -> (Outcome, String) {
             format!("No verdict: the old winner {id} is not in the new sweep"),
         );
     };
+    // A screened rate will do only once a finalist has checked it, and if the launch's graphs did not flatter it.
+    let is_doubtful = |ranking: &Ranking, row: &Row| {
+        let is_unchecked = ranking
+            .winner()
+            .is_some_and(|winner| winner.found_on.is_some());
+        row.found_on.is_some() && (is_unchecked || row.interval().is_none())
+    };
+    if is_doubtful(old, was) || (is_doubtful(new, now) && now.status != Status::OverBudget) {
+        return (
+            Outcome::Inconclusive,
+            format!("No verdict: the old winner {id} was only screened; use `run --compare-to`"),
+        );
+    }
     let regression = |what: String| {
         (
             Outcome::Regression,

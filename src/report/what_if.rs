@@ -63,8 +63,11 @@ pub fn what_if(run: &Run, budgets: Vec<Slo>, out: Folder) -> Result<Run> {
             )?,
         );
 
+        let is_screened = run.states[index].found_on(0).is_some();
         for mut entry in run.folder.tail(id).read()? {
             match &mut entry.event {
+                // An own start that came to no finding would set the screening's trials aside.
+                Event::Starting { launch: None, .. } if is_screened => break,
                 Event::Found { .. } | Event::Corrected { .. } | Event::Confirmed { .. } => continue,
                 Event::Trial { trial } => {
                     let measurement = run.folder.load_run(id, trial)?.measurement;
@@ -94,7 +97,7 @@ pub fn what_if(run: &Run, budgets: Vec<Slo>, out: Folder) -> Result<Run> {
                     background: background(&run.sweep().candidates, &run.states, index, workload),
                     ..Task::default()
                 },
-                limits: run.states[index].info().and_then(|info| info.limits()),
+                limits: copy.state.info().and_then(|info| info.limits()),
                 startup_s: 0.0,
                 time_left_s: 0.0,
             };

@@ -25,8 +25,8 @@ impl Standings<'_> {
             .filter(|screening| is_scalable(&screening.estimate))
     }
 
-    /// The factor for `other`, if `finalist` keeps this share of its screened rate on its own start. A loss that noise
-    /// can explain was the shared start's luck, and holds for all. Any more came from the launch's graphs, and holds only
+    /// The factor for `other`, if `finalist` keeps this share of its screened rate on its own start. A change that noise
+    /// can explain was the shared start's luck, and holds for all. Any more came from the launch's graphs or cache, and holds only
     /// for limits that are no larger.
     fn factor(&self, other: usize, finalist: usize, kept: f64) -> Option<f64> {
         let screening = self.states[finalist].screening(self.workload)?;
@@ -41,7 +41,8 @@ impl Standings<'_> {
         } else if theirs.seqs <= its.seqs && theirs.tokens <= its.tokens {
             Some(kept)
         } else {
-            Some(kept.max(1.0 + Change::new(1.0, SQRT_2 * screening.estimate.own_error).low))
+            let noise = Change::new(1.0, SQRT_2 * screening.estimate.own_error);
+            Some(kept.max(1.0 + noise.low).min(1.0 + noise.high))
         }
     }
 

@@ -78,7 +78,15 @@ pub fn same_server(
         (0..states.len()).filter(|other| states[*other].superseded < states[*other].trials.len());
     tried.find(|other| {
         let (state, variant) = (&states[*other], candidates[*other].variant());
-        let trials = &state.trials[state.superseded..];
+        // A finalist's longer trials do not reopen what its screening settled.
+        let is_finalist =
+            state.workloads.values().any(|it| it.screening.is_some()) && state.launch.is_none();
+        let (earlier, latest) = state.trials.split_at(state.superseded);
+        let trials = if is_finalist && !earlier.is_empty() {
+            earlier
+        } else {
+            latest
+        };
         let is_measured = |trial: &Trial| {
             state
                 .finding(trial.plan.workload)

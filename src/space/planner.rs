@@ -235,8 +235,11 @@ impl Planner {
         };
         let best = self.rate_per_gpu(states, leader, workload).unwrap_or(0.0);
         let mut wanted = neighbours::neighbours(candidates, leader);
-        // A finalist has met those on its shared start, and they are not worth another.
-        if states[leader].had_own_start && states[leader].screening(workload).is_some() {
+        // A finalist has met those on its shared start, and they are not worth another. After `resume` it may not have.
+        if taken.contains(&leader)
+            && states[leader].had_own_start
+            && states[leader].screening(workload).is_some()
+        {
             wanted.retain(|other| !candidates[*other].is_variant_of(&candidates[leader]));
         }
         let bar = if self.screens { best } else { PROMISING * best };

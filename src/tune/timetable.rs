@@ -68,10 +68,9 @@ impl Timetable {
         }
     }
 
-    /// When a finalist that is started now must end its search.
-    pub fn finalist_until(&self, now: f64, states: &[CandidateState]) -> f64 {
-        let ready_at = now + startup_s(states);
-        ready_at + SEARCH_SHARE * (self.deadline - ready_at)
+    /// When a finalist's search that begins now must end, with this many workloads still to do.
+    pub fn finalist_until(&self, now: f64, workloads: usize) -> f64 {
+        now + SEARCH_SHARE * (self.deadline - now) / workloads as f64
     }
 
     /// Whether a start now would leave time for some trials before `until`.

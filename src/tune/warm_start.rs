@@ -54,11 +54,13 @@ pub fn hints(sweep: &Sweep, earlier: &Path, threshold: Option<f64>) -> Result<Ve
                     },
                     won,
                     gate: match threshold {
-                        Some(threshold) if won => Some(Gate {
-                            rate: estimate.rate,
-                            error: estimate.own_error,
-                            threshold,
-                        }),
+                        Some(threshold) if won && state.found_on(old_workload).is_none() => {
+                            Some(Gate {
+                                rate: estimate.rate,
+                                error: estimate.own_error,
+                                threshold,
+                            })
+                        }
                         _ => None,
                     },
                 });

@@ -1,7 +1,7 @@
 //! Many candidates on one start: through the binary, and on the virtual clock.
 
 use nix::sys::signal::Signal;
-use servetune::domain::{Setback, Status};
+use servetune::domain::{Ending, Setback, Status};
 use servetune::report::Summary;
 
 use crate::simulated::cases::{CASES, Case, starts, winner};
@@ -155,6 +155,20 @@ fn a_launch_that_runs_out_of_memory_is_split() {
 }
 
 #[test]
+fn a_finalist_finds_its_own_memory_utilisation_and_keeps_its_screening() {
+    let scratch = noting("");
+    scratch
+        .sweep(&format!("{SHARED_GRID} --set 'sweep.max-num-seqs=[2, 16]' --set server.args.gpu-memory-utilization=auto --set server.args.sim-oom-above=0.97"))
+        .exits(0)
+        .says("--gpu-memory-utilization 0.97");
+    assert_eq!(
+        scratch.column("out", "measured_on"),
+        ["own_start", "shared_start"]
+    );
+    assert_eq!(scratch.events("out", "seqs-2", "corrected").len(), 1);
+}
+
+#[test]
 fn a_screened_leader_is_not_deployed_and_resume_goes_on_from_the_trials() {
     let scratch = noting("");
     let mut run = scratch.start(&format!("run sweep.yaml --out out {SHARED_GRID}"));
@@ -166,6 +180,7 @@ fn a_screened_leader_is_not_deployed_and_resume_goes_on_from_the_trials() {
         .says("only screened")
         .omits("vllm serve m");
     assert!(!scratch.path("out/best.yaml").exists());
+    scratch.run("compare out out").says("No verdict");
     let before = scratch.table("out/trials.csv");
     scratch
         .run("resume out")
@@ -335,21 +350,34 @@ fn with_several_workloads_every_deployed_candidate_has_had_its_own_start() {
         tokens: "128, 512, 8192",
         ..FLATTERING
     };
-    let (run, _dir) = case.run(
-        0,
-        &[
-            "search.reuse-server=true",
-            "workload=null",
-            "slo=null",
-            workloads,
-        ],
-    );
-    let summary = Summary::of(&run);
-    assert!(summary.command().is_some());
-    assert!(
-        summary
-            .rankings
+    for limit in ["search.time-limit=null", "search.time-limit=6m"] {
+        let (run, _dir) = case.run(
+            0,
+            &[
+                "search.reuse-server=true",
+                "workload=null",
+                "slo=null",
+                workloads,
+                limit,
+            ],
+        );
+        let summary = Summary::of(&run);
+        assert!(
+            summary
+                .rankings
+                .iter()
+                .all(|ranking| ranking.winner().is_some())
+        );
+        assert!(summary.command().is_some() || run.ending == Some(Ending::TimeLimit));
+        let statuses = run
+            .states
             .iter()
-            .all(|ranking| ranking.winner().unwrap().recommended.is_some())
-    );
+            .flat_map(|state| state.workloads.values())
+            .filter(|it| it.screening.is_some());
+        assert!(
+            statuses
+                .flat_map(|it| &it.finding)
+                .all(|finding| finding.status != Status::Unfinished)
+        );
+    }
 }

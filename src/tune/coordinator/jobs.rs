@@ -63,14 +63,9 @@ impl<E: Executor> Coordinator<'_, E> {
             .filter(|(other, state)| state.launch.is_none() && smaller(other))
             .filter_map(|(_, state)| state.memory_utilization);
         let now = self.workspace.clock.now();
-        let is_finalist = (0..self.workspace.demands.len())
-            .any(|workload| states[index].found_on(workload).is_some());
         let search_until = match (&self.timetable, goal) {
             (Some(timetable), Goal::Search) => {
                 Some(timetable.search_until(&self.workspace.sweep, states))
-            }
-            (Some(timetable), Goal::Confirm) if is_finalist => {
-                Some(timetable.finalist_until(now, states))
             }
             _ => None,
         };
@@ -171,7 +166,10 @@ impl<E: Executor> Coordinator<'_, E> {
             .iter()
             .position(|candidate| candidate.id == best)?;
         let workloads = self.screened_workloads(index);
-        if workloads.is_empty() || !self.has_time_to_start(index) || !self.revived.insert(index) {
+        if workloads.is_empty() {
+            return None;
+        } else if !self.has_time_to_start(index) || !self.revived.insert(index) {
+            self.out_of_time |= self.timetable.is_some();
             return None;
         }
         Some((

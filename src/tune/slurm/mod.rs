@@ -217,7 +217,7 @@ impl<'a> Cluster<'a> {
                 workspace.tell(Update::Event(id, &entry.event));
             }
             // A search that is still in the queue when its time is over would only hold up the confirmation.
-            let end = if started || job.confirms() {
+            let end = if started {
                 job.deadline
             } else {
                 job.search_until.or(job.deadline)
@@ -284,13 +284,18 @@ impl<'a> Cluster<'a> {
             };
             workspace.tell(Update::Note(&format!("{id}: {how} Slurm job {slurm_id}")));
             self.follow(&job, &name, &slurm_id).await?;
-            let end = if job.confirms() {
-                job.deadline
-            } else {
-                job.search_until.or(job.deadline)
-            };
-            let late = end.is_some_and(|end| workspace.clock.now() > end);
-            if dir.join(DONE_FILE).exists() || workspace.is_interrupted() || late {
+            let late = job
+                .search_until
+                .or(job.deadline)
+                .is_some_and(|end| workspace.clock.now() > end);
+            // The coordinator makes a new job of the variants that are left.
+            let lead = workspace.folder.state(id)?;
+            let is_lead_done = job.launch.is_some()
+                && job
+                    .tasks
+                    .iter()
+                    .all(|task| lead.finding(task.workload).is_some());
+            if dir.join(DONE_FILE).exists() || workspace.is_interrupted() || late || is_lead_done {
                 return Ok(());
             }
         }

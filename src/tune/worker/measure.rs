@@ -2,13 +2,14 @@
 
 use super::{Halt, Worker};
 use crate::domain::{
-    Cause, Event, Fault, FaultKind, Load, Measurement, Purpose, Server, ServerInfo, Task,
+    Cause, Event, Fault, FaultKind, Load, Measurement, Purpose, Server, ServerInfo, Status, Task,
     TrialPlan, TrialRun, mix,
 };
 use crate::rate::{CandidateSearch, Context, Step, Stopper};
 use crate::share::{Cramped, as_on_own_start};
 use crate::stats::summarize;
 use crate::tune::Update;
+use crate::tune::timetable::Timetable;
 
 const PROFILED_REQUESTS: usize = 20;
 
@@ -30,20 +31,34 @@ impl<S: Server> Worker<'_, S> {
         startup_s: f64,
         warmed: &mut Vec<usize>,
     ) -> Result<(), Halt> {
-        for task in self.job.tasks.clone() {
+        let tasks = self.job.tasks.clone();
+        for (done, task) in tasks.iter().enumerate() {
             if !warmed.contains(&task.workload) {
                 warmed.push(task.workload);
                 self.server.probe(task.workload).await?;
                 self.pass_on_warnings()?;
                 self.warm_up(task.workload, info, startup_s).await?;
             }
+            if let Some(timetable) = Timetable::of(&self.job)
+                && self.job.confirms()
+                && self.is_finalist(task.workload)
+            {
+                let until =
+                    timetable.finalist_until(self.workspace.clock.now(), tasks.len() - done);
+                self.job.search_until = Some(until);
+            }
             if let Some(rate) = self.job.profile_rate {
                 self.trace(task.workload, rate).await?;
-            } else if let Some(Cramped) = self.search(&task, info, startup_s).await? {
+            } else if let Some(Cramped) = self.search(task, info, startup_s).await? {
                 return Ok(self.leave_cramped_launch()?);
             }
         }
         Ok(())
+    }
+
+    /// Whether this is the own start of a candidate that has only been screened so far.
+    fn is_finalist(&self, workload: usize) -> bool {
+        self.job.launch.is_none() && self.journal.state.found_on(workload).is_some()
     }
 
     /// A fresh server compiles a kernel for each new batch shape, so rounds of growing size come first. They go on until
@@ -168,6 +183,12 @@ impl<S: Server> Worker<'_, S> {
             };
             match step {
                 Step::Trial(plan) => search.record(self.trial(plan, info).await?),
+                // The screening says more than a search that had no time.
+                Step::Found(finding)
+                    if finding.status == Status::Unfinished && self.is_finalist(workload) =>
+                {
+                    return Ok(None);
+                }
                 Step::Found(finding) => self.record(Event::Found {
                     workload,
                     finding: Box::new(finding),

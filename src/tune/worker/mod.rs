@@ -6,9 +6,7 @@ mod screen;
 use anyhow::Result;
 
 use super::workspace::{Update, Workspace};
-use crate::domain::{
-    Entry, Event, Fault, FaultKind, Goal, Job, Server, ServerInfo, Sharing, mask, text,
-};
+use crate::domain::{Entry, Event, Fault, FaultKind, Job, Server, ServerInfo, Sharing, mask, text};
 use crate::store::CandidateJournal;
 use crate::vllm::memory_steps;
 
@@ -142,7 +140,7 @@ impl<S: Server> Worker<'_, S> {
                 .copied()
                 .find(|step| *step < now - 1e-9)
         });
-        if let Some(setback) = self.setback(&fault, lower.is_some()) {
+        if let Some(setback) = self.setback(&fault, lower) {
             return self.leave_launch(setback, &fault).map(|()| false);
         }
         self.record(Event::Fault {
@@ -186,11 +184,8 @@ impl<S: Server> Worker<'_, S> {
         })?;
         let (clock, job) = (self.workspace.clock, &self.job);
         // A challenger that is still starting must not use up the time kept for the leader's confirmation.
-        let is_challenger = job
-            .tasks
-            .iter()
-            .any(|task| task.goal == Goal::Search && task.rate_to_beat.is_some());
-        let too_late = if is_challenger && !job.confirms() {
+        let is_challenger = job.tasks.iter().any(|task| task.rate_to_beat.is_some());
+        let too_late = if is_challenger {
             job.search_until
         } else {
             None

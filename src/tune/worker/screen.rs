@@ -13,6 +13,9 @@ use crate::store::{CandidateJournal, Run};
 use crate::tune::Update;
 use crate::tune::timetable::Timetable;
 
+/// Chosen: below this utilisation a launch would lack more than a few percent of its variants' own KV cache.
+const LEAST_SHARED_MEMORY: f64 = 0.95;
+
 impl<S: Server> Worker<'_, S> {
     pub(super) async fn screen(
         &mut self,
@@ -126,12 +129,12 @@ impl<S: Server> Worker<'_, S> {
     }
 
     /// `None` if the candidate's own start would meet this fault too, or another try of the launch may not.
-    pub(super) fn setback(&self, fault: &Fault, can_lower_memory: bool) -> Option<Setback> {
+    pub(super) fn setback(&self, fault: &Fault, lower_memory: Option<f64>) -> Option<Setback> {
         self.job.launch?;
         match (fault.kind, &fault.cause) {
             (_, Cause::Plugin) => Some(Setback::Unsupported),
             (FaultKind::Changed | FaultKind::PortTaken, _) => None,
-            (FaultKind::OutOfMemory, _) if can_lower_memory => None,
+            (FaultKind::OutOfMemory, _) if lower_memory >= Some(LEAST_SHARED_MEMORY) => None,
             (FaultKind::OutOfMemory | FaultKind::Refused, Cause::Unknown) => {
                 Some(Setback::Oversized)
             }
