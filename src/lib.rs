@@ -14,6 +14,8 @@ pub mod estimate;
 #[doc(hidden)]
 pub mod load;
 #[doc(hidden)]
+pub mod model;
+#[doc(hidden)]
 pub mod rate;
 #[doc(hidden)]
 pub mod report;

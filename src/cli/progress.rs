@@ -100,6 +100,8 @@ fn event_line(event: &Event) -> Option<String> {
             )
         }
         Event::Confirmed { rate, .. } => format!("confirmed at {} req/s", text::figure(*rate)),
+        Event::Scored { score: Some(score) } => format!("quality {score}"),
+        Event::SetAside { reason, .. } => format!("cannot win: {reason}"),
         Event::Fault { fault } => fault.message.clone(),
         Event::Failed { .. } => "failed".to_owned(),
         Event::Profiled { saved: true } => "saved a profiler trace".to_owned(),

@@ -62,13 +62,12 @@ async fn check(run: &Run) -> Result<Site> {
     Ok(site)
 }
 
-/// Sets aside what these candidates have found, so that they are measured again.
-fn retry(run: &mut Run, candidates: BTreeSet<usize>, at: f64) -> Result<()> {
+fn append(run: &mut Run, candidates: BTreeSet<usize>, event: &Event, at: f64) -> Result<()> {
     for index in candidates {
         let mut journal = CandidateJournal::open(&run.folder, &run.sweep().candidates[index].id)?;
         journal.append(Entry {
             at,
-            event: Event::Retry,
+            event: event.clone(),
         })?;
         run.states[index] = journal.state;
         run.settle(index)?;
@@ -95,7 +94,12 @@ pub async fn resume(arguments: Arguments, json: bool) -> Outcome {
         console::warn(format!("{damage}; it is measured again"));
         again.insert(index);
     }
-    retry(&mut run, again, began).map_err(Failure::unable)?;
+    append(&mut run, again, &Event::Retry, began).map_err(Failure::unable)?;
+    // The coordinator sets them aside again if the reason still holds.
+    let set_aside = (0..run.states.len())
+        .filter(|index| run.states[*index].set_aside.is_some())
+        .collect();
+    append(&mut run, set_aside, &Event::Reinstated, began).map_err(Failure::unable)?;
     journal.append(&entry).map_err(Failure::unable)?;
     run.apply(entry);
     let time_limit_s = arguments

@@ -12,7 +12,7 @@ use crate::domain::{Clock, mask, text};
 use crate::report::check_comparable;
 use crate::server::{Lexicons, Pool, refuse_unknown_flags, strange_flags};
 use crate::store::{Folder, Header, Run};
-use crate::tune::{hints, prepare};
+use crate::tune::{hints, inherit_winners, prepare};
 use crate::workload::Workload;
 
 #[derive(clap::Args)]
@@ -61,14 +61,19 @@ impl Checked {
         let began = Clock::default().now();
         let site = Site::check(&sweep).await?;
         let mut prepared = prepare(sweep, true).await?;
+        match &site {
+            Site::Here(pool) => {
+                prepared.fit_to(pool);
+                prepared.sweep.warnings.extend(pool.warning.clone());
+            }
+            Site::Slurm => prepared.fit_to(&Pool::for_planning(&prepared.sweep)?),
+        }
         let sweep = &mut prepared.sweep;
-        if let Site::Here(pool) = &site {
-            pool.mark_misfits(sweep);
-            sweep.warnings.extend(pool.warning.clone());
+        if let Some(dir) = sweep.warm_start.clone() {
+            inherit_winners(sweep, &dir);
         }
         // Under Slurm, this machine may have no vLLM to ask.
         if let Site::Slurm = site {
-            Pool::for_planning(sweep)?.mark_misfits(sweep);
             sweep.warnings.extend(strange_flags(sweep));
         } else if let Some(doubt) = strange_flags(sweep).first() {
             super::console::note(format!("asking the installed vLLM, because {doubt}"));
@@ -180,6 +185,7 @@ pub async fn run(arguments: Arguments, json: bool) -> Outcome {
             &header.sweep,
         )?;
         // The verdict is about the reference's winner, so that one is measured whatever the strategy.
+        inherit_winners(&mut header.sweep, &dir);
         for winner in hints(&header.sweep, &dir, Some(arguments.threshold))
             .unwrap_or_default()
             .into_iter()

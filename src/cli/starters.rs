@@ -2,18 +2,35 @@
 
 use std::path::PathBuf;
 
+use anyhow::{Context, anyhow};
+
 use super::console;
 use super::exit::Outcome;
-use crate::config;
+use crate::config::starter::Starter;
+use crate::config::{self, Hardware, Today};
 use crate::load::hub_client;
 use crate::server::Pool;
 use crate::workload::model_files::ModelFiles;
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  servetune init meta-llama/Llama-3.1-8B-Instruct > sweep.yaml")]
+#[command(after_help = "\
+Examples:
+  servetune init meta-llama/Llama-3.1-8B-Instruct > sweep.yaml
+  servetune init openai/gpt-oss-120b --gpu H100 --gpus 8 > sweep.yaml
+  servetune init --baseline 'vllm serve Qwen/Qwen3-32B -tp 4 --max-num-seqs 64' > sweep.yaml")]
 pub struct InitArguments {
-    /// A hub id or a folder
-    model: String,
+    /// A hub id or a folder [default: the baseline's]
+    #[arg(required_unless_present = "baseline")]
+    model: Option<String>,
+    /// The GPU's model, such as H100 [default: this machine's]
+    #[arg(long, value_name = "NAME")]
+    gpu: Option<String>,
+    /// How many one machine has [default: all of this machine's, or 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=72))]
+    gpus: Option<u8>,
+    /// Today's command, or a script, config, Kubernetes or Compose file that holds it
+    #[arg(long, value_name = "COMMAND", allow_hyphen_values = true)]
+    baseline: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -33,28 +50,55 @@ pub struct ImportArguments {
 }
 
 pub async fn init(arguments: InitArguments) -> Outcome {
+    let today = arguments.baseline.as_deref().map(Today::read).transpose()?;
+    let named = arguments
+        .model
+        .or(today.as_ref().and_then(|today| today.model.clone()));
+    let named = named.context("the baseline names no model; give one after `init`")?;
     // The sweep file may be saved anywhere, so a folder is named in full.
-    let folder = std::path::absolute(&arguments.model)
+    let folder = std::path::absolute(&named)
         .ok()
         .filter(|path| path.is_dir());
-    let model = folder.map_or(arguments.model, |path| path.to_string_lossy().into_owned());
+    let model = folder.map_or(named, |path| path.to_string_lossy().into_owned());
+
+    let (found, ids) = Pool::discover().unzip();
+    let asked = arguments.gpus.map(usize::from);
+    let count = asked
+        .or(found.as_ref().map(|found| found.count))
+        .unwrap_or(1);
+    let is_told = arguments.gpu.is_some() || asked > found.as_ref().map(|found| found.count);
+    let hardware = match (&arguments.gpu, found) {
+        (Some(gpu), _) => Some(Hardware::named(gpu, count).context("--gpu")?),
+        (None, Some(found)) if !is_told => Some(Hardware { count, ..found }),
+        (None, _) if is_told => Err(anyhow!(
+            "this machine has fewer GPUs than --gpus says; add --gpu with their model, such as H100"
+        ))?,
+        (None, _) => None,
+    };
+
     let files = ModelFiles {
         model,
         hub: hub_client(),
         ..ModelFiles::default()
     };
-    let found = files.config().await.inspect_err(|error| {
+    let config = files.config().await.inspect_err(|error| {
         console::warn(format!(
-            "the model's config could not be read, so its context is a guess: {error:#}"
+            "the model's config could not be read, so what fits is not known: {error:#}"
         ))
     });
-    let (gpus, gpu_bytes) = Pool::survey();
-    console::result(config::starter::starter(
-        &files.model,
-        &found.unwrap_or_default(),
-        gpus,
-        gpu_bytes,
-    ))
+    let starter = Starter {
+        model: files.model,
+        config: config.unwrap_or_default(),
+        hardware,
+        is_told,
+        chosen_gpus: ids
+            .filter(|ids| ids.len() > count)
+            .map(|ids| ids[..count].to_vec()),
+        today,
+    };
+    let (file, caution) = starter.write();
+    caution.iter().for_each(console::warn);
+    console::result(file)
 }
 
 pub fn import(arguments: ImportArguments) -> Outcome {

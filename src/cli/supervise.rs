@@ -85,7 +85,13 @@ impl Invocation {
         };
         workspace.tell(Update::Note(&format!(
             "{}{simulated}, in {}",
-            text::count(sweep.candidates.len(), "candidate"),
+            match &sweep.auto {
+                Some(auto) => format!(
+                    "choosing candidates within {}",
+                    text::count(auto.max_starts, "start")
+                ),
+                None => text::count(sweep.candidates.len(), "candidate"),
+            },
             run.folder.path.display()
         )));
         run.warnings
@@ -156,10 +162,10 @@ fn conclude(run: &Run, ending: &Ending, progress: &Progress, json: bool) -> Outc
         .for_each(|warning| progress.warn(warning));
     report::write_outputs(&summary).map_err(Failure::unable)?;
     let finished = matches!(ending, Ending::Complete | Ending::TimeLimit);
-    let is_screened = summary
+    let is_provisional = summary
         .overall()
-        .is_some_and(|(row, _)| row.found_on.is_some());
-    if run.header.marks_latest && finished && summary.has_winner() && !is_screened {
+        .is_some_and(|(row, _)| row.found_on.is_some() || row.awaits_score);
+    if run.header.marks_latest && finished && summary.has_winner() && !is_provisional {
         run.folder.mark_latest().map_err(Failure::unable)?;
     }
     let against = |(dir, threshold): &(std::path::PathBuf, f64)| {

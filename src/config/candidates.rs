@@ -27,7 +27,7 @@ type Point = IndexMap<String, Value>;
 pub fn expand(
     base: &Candidate,
     sweep: Option<&Node>,
-    baseline: Option<&Node>,
+    baseline: &Node,
     reader: &mut Reader,
 ) -> Result<Vec<Candidate>> {
     let dir = reader.dir;
@@ -73,15 +73,21 @@ pub fn expand(
             candidates.push(candidate);
         }
     }
-    if let Some(baseline) = baseline
-        .map(|node| read_baseline(node, base, &candidates, reader))
-        .transpose()?
-        .flatten()
-    {
+    if let Some(baseline) = read_baseline(baseline, base, &candidates, reader)? {
         match places.get(&identity(&baseline)) {
             Some(place) => candidates[*place].baseline = true,
             None => candidates.push(baseline),
         }
+    }
+    let baseline = candidates
+        .iter()
+        .find(|candidate| candidate.baseline)
+        .cloned();
+    for candidate in &mut candidates {
+        candidate.departure = Some(match &baseline {
+            Some(baseline) => candidate.departure_from(baseline),
+            None => candidate.departure_without_baseline(),
+        });
     }
     Ok(candidates)
 }
@@ -182,7 +188,7 @@ fn at(base: &Candidate, point: Point, dir: &Path) -> Candidate {
     candidate
 }
 
-fn read_baseline(
+pub fn read_baseline(
     node: &Node,
     base: &Candidate,
     others: &[Candidate],

@@ -1,31 +1,12 @@
 //! `server.hardware`: the GPUs, where NVML cannot tell them.
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 
 use super::keys::{self, Section};
 use super::node::Node;
 use super::units;
-
-const GIB: f64 = (1u64 << 30) as f64;
-
-/// The makers' figures in GiB, for the largest version of each.
-const MEMORY: [(&str, f64); 14] = [
-    ("B300", 288.0),
-    ("B200", 180.0),
-    ("H200", 141.0),
-    ("H100", 80.0),
-    ("H20", 96.0),
-    ("A100", 80.0),
-    ("A10", 24.0),
-    ("A10G", 24.0),
-    ("L40S", 48.0),
-    ("L40", 48.0),
-    ("L4", 24.0),
-    ("T4", 16.0),
-    ("MI300X", 192.0),
-    ("MI325X", 256.0),
-];
+use crate::model::{Device, GIB, listed_memory};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hardware {
@@ -47,19 +28,40 @@ fn bytes(text: &str) -> Option<f64> {
     Some(units::number(number.trim())? * scale).filter(|bytes| (GIB..1e15).contains(bytes))
 }
 
+/// What a GPU's name says of its memory, or else the data sheet.
+fn memory_of(gpu: &str) -> Option<f64> {
+    gpu.split([' ', '-', '_'])
+        .find_map(bytes)
+        .or(listed_memory(gpu))
+}
+
+impl Hardware {
+    pub fn named(gpu: &str, count: usize) -> Result<Hardware> {
+        let memory = memory_of(gpu).ok_or_else(|| {
+            anyhow!(
+                "the memory of `{gpu}` is not known; add it to the name, such as \"{gpu} 96GB\""
+            )
+        })?;
+        Ok(Hardware {
+            gpu: gpu.to_owned(),
+            count,
+            memory_bytes: memory as u64,
+        })
+    }
+
+    pub fn device(&self) -> Device {
+        Device::new(&self.gpu, self.memory_bytes)
+    }
+}
+
 pub fn read(node: &Node) -> Result<Hardware> {
     let section = Section::new(Some(node), keys::HARDWARE)?;
     let gpu = section
         .read("gpu", Node::text)?
         .ok_or_else(|| node.error("`gpu` is missing; name its model, such as H100"))?;
-    let words = || gpu.split([' ', '-', '_']);
-    let listed = MEMORY
-        .iter()
-        .find(|(name, _)| words().any(|word| word.eq_ignore_ascii_case(name)));
     let memory = section
         .read("memory", |node| node.read("a size such as 96GiB", bytes))?
-        .or(words().find_map(bytes))
-        .or(listed.map(|(_, gib)| gib * GIB))
+        .or(memory_of(&gpu))
         .ok_or_else(|| {
             node.error(format!(
                 "the memory of `{gpu}` is not known; add it, such as `memory: 96GiB`"

@@ -38,8 +38,14 @@ pub const TOP: &[Key] = &[
     ),
     Key(
         "sweep",
-        Types("object array"),
-        "Lists of values by vLLM flag, `model`, `env.NAME` or `label`; or a list of such maps.",
+        Types("object array string"),
+        "`auto` lets servetune choose. Or lists of values by vLLM flag, `model`, `env.NAME` or `label`; or a list of such maps.",
+    ),
+    Key("auto", Of(AUTO), "What `sweep: auto` may change and spend."),
+    Key(
+        "quality",
+        Of(QUALITY),
+        "Your own evaluation, for candidates that may change the model's answers.",
     ),
     Key(
         "baseline",
@@ -126,7 +132,7 @@ pub const SERVER: &[Key] = &[
     Key(
         "simulate",
         TEXT,
-        "A profile of the bundled simulator, in place of a command.",
+        "In place of a command: a profile of the bundled simulator, or `auto` to derive one from the model and `hardware`.",
     ),
     Key("url", TEXT, "A running server, in place of a command."),
     Key("api-key-env", TEXT, "The variable that holds the API key."),
@@ -141,6 +147,33 @@ pub const SERVER: &[Key] = &[
         SWITCH,
         "Whether a running server's prefix cache may be reset. Default: false.",
     ),
+];
+
+pub const AUTO: &[Key] = &[
+    Key(
+        "allow",
+        Types("array string"),
+        "Changes that alter the answers: kv-fp8, weights-fp8. Default: none.",
+    ),
+    Key(
+        "max-starts",
+        Types("integer"),
+        "The most server starts, the winner's included. Default: 10.",
+    ),
+];
+
+pub const QUALITY: &[Key] = &[
+    Key(
+        "command",
+        Types("string array"),
+        "Its last line of output is a score; higher is better. May hold {url} and {model}.",
+    ),
+    Key(
+        "max-drop",
+        AMOUNT,
+        "A candidate that scores this share below the baseline cannot win. Default: 1%.",
+    ),
+    Key("timeout", AMOUNT, "For one evaluation. Default: 2h."),
 ];
 
 pub const HARDWARE: &[Key] = &[
@@ -356,6 +389,8 @@ fn advice(key: &str, keys: &[Key]) -> String {
         ("`workload`", WORKLOAD),
         ("`search`", SEARCH),
         ("`capacity`", CAPACITY),
+        ("`auto`", AUTO),
+        ("`quality`", QUALITY),
     ];
     if let Some((place, _)) = sections
         .iter()

@@ -1,4 +1,4 @@
-//! `server.command` and `server.stop-command`.
+//! `server.command`, `server.stop-command` and `quality.command`.
 
 use std::path::Path;
 
@@ -58,7 +58,8 @@ pub fn command(node: &Node, dir: &Path, secrets: &mut Secrets) -> Result<(Vec<St
     Ok((storable(node, words, dir, secrets)?, flags))
 }
 
-pub fn stop_command(node: &Node, dir: &Path, secrets: &mut Secrets) -> Result<Vec<String>> {
+/// One that is not the server, and is run as it stands.
+pub fn side_command(node: &Node, dir: &Path, secrets: &mut Secrets) -> Result<Vec<String>> {
     storable(node, public_words(node)?, dir, secrets)
 }
 

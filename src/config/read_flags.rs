@@ -15,7 +15,7 @@ use crate::vllm::flags;
 use crate::vllm::names::{self, Takes, setting_name};
 
 /// One item of a Kubernetes or Compose list. People also write a flag and its value in one, or several flags.
-fn item_words(item: &Node) -> Result<Vec<String>> {
+pub fn item_words(item: &Node) -> Result<Vec<String>> {
     let text = item.text()?;
     let (name, rest) = text.split_at(text.find(['=', ' ']).unwrap_or(text.len()));
     let is_json = |value: &str| {

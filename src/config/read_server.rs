@@ -104,7 +104,7 @@ pub fn target(server: &Section, dir: &Path, secrets: &mut Secrets) -> Result<(Ta
         .read("command", |node| read_command::command(node, dir, secrets))?
         .unwrap_or_else(|| (vec!["vllm".to_owned(), "serve".to_owned()], Flags::new()));
     let stop_words = server.read("stop-command", |node| {
-        read_command::stop_command(node, dir, secrets)
+        read_command::side_command(node, dir, secrets)
     })?;
     Ok((Target::Command { words, stop_words }, flags))
 }

@@ -9,8 +9,8 @@ use super::node::{Kind, Node, read_text};
 use super::read_flags::{Reader, as_map};
 use super::read_server::{self, locate, locate_model};
 use super::secrets::Secrets;
-use super::sweep::{Sweep, Target};
-use super::{candidates, container, hardware, read_search, read_workload};
+use super::sweep::{DERIVED, Sweep, Target};
+use super::{Hardware, candidates, container, hardware, read_auto, read_search, read_workload};
 use crate::domain::{Candidate, Loads};
 use crate::rate::Strategy;
 
@@ -72,7 +72,23 @@ pub fn parse(
         env,
         ..Candidate::default()
     };
-    let candidates = candidates::expand(&base, top.get("sweep"), top.get("baseline"), &mut reader)?;
+    let auto = read_auto::auto(&top, &base.flags)?;
+    // Both of these compare with a baseline.
+    let needs_baseline = auto.is_some() || top.get("quality").is_some();
+    let unsaid = root.with(Kind::Scalar(needs_baseline.into()));
+    let baseline = top
+        .get("baseline")
+        .filter(|node| !matches!(node.switch(), Ok(false)))
+        .unwrap_or(&unsaid);
+    let candidates = match auto {
+        Some(_) => Vec::from_iter(candidates::read_baseline(
+            baseline,
+            &base,
+            &[],
+            &mut reader,
+        )?),
+        None => candidates::expand(&base, top.get("sweep"), baseline, &mut reader)?,
+    };
     if candidates
         .iter()
         .any(|candidate| candidate.model.is_empty() || candidate.model.starts_with('-'))
@@ -88,7 +104,11 @@ pub fn parse(
     let slurm = slurm.map(|(_, node)| node).filter(|node| {
         !(node.is_null() && assignments.iter().any(|set| set.starts_with("slurm=")))
     });
-    let settings = read_search::settings(&search)?;
+    let mut settings = read_search::settings(&search)?;
+    if auto.is_some() {
+        settings.strategy = Strategy::Guided;
+    }
+    let derives = target == Target::Simulate(DERIVED.to_owned());
     let mut sweep = Sweep {
         name: top
             .read("name", Node::text)?
@@ -100,7 +120,11 @@ pub fn parse(
         },
         dir: dir.to_owned(),
         gpus: server.read("gpus", read_server::gpus)?,
-        hardware: server.read("hardware", hardware::read)?,
+        hardware: server.read("hardware", hardware::read)?.or(if derives {
+            Some(Hardware::named("H100", 1)?)
+        } else {
+            None
+        }),
         share_gpus: server.read("share-gpus", Node::switch)?.unwrap_or(false),
         parallel: server
             .read("parallel", |node| node.count(1..=1024))?
@@ -134,6 +158,10 @@ pub fn parse(
         capacity: top.read("capacity", read_search::capacity)?,
         profile: top.read("profile", Node::switch)?.unwrap_or(false),
         slurm: slurm.map(read_server::slurm).transpose()?,
+        quality: top.read("quality", |node| {
+            read_auto::quality(node, dir, &mut secrets)
+        })?,
+        auto,
         target,
         candidates,
         secrets,
@@ -158,7 +186,7 @@ fn check_combinations(
     let refuse =
         |node: Option<&Node>, reason: &str| node.map_or(Ok(()), |node| Err(node.error(reason)));
     if matches!(sweep.target, Target::Url(_)) {
-        let starts_servers = ["sweep", "baseline", "slurm"]
+        let starts_servers = ["sweep", "baseline", "quality", "slurm"]
             .iter()
             .find_map(|key| top.get(key))
             .or(if sweep.profile {

@@ -1,62 +1,151 @@
-//! A first sweep file for a model on this machine.
+//! A first sweep file for a model, its GPUs and today's command.
 
-use super::yaml_text as yaml;
+use super::yaml_text::{self as yaml, section};
+use super::{Hardware, Today};
+use crate::domain::{Candidate, text};
+use crate::model::{Memory, Room};
+use crate::space::auto::{Auto, layouts};
+use crate::vllm::flags;
 use crate::workload::model_files::ModelConfig;
 
-/// `gpu_bytes` is the memory of one of the `gpus` GPUs.
-pub fn starter(model: &str, config: &ModelConfig, gpus: usize, gpu_bytes: Option<u64>) -> String {
-    let context = config.context.unwrap_or(2048).min(4096);
-    let (input, output) = ((context / 2).clamp(1, 1024), (context / 4).clamp(1, 128));
-    let known = config.context.map_or(
-        "the model's own limit could not be read".to_owned(),
-        |limit| format!("the model allows {limit}"),
-    );
-    let (seqs, tokens) = if gpus == 0 {
-        ("[8, 32]", "[256, 1024]")
-    } else {
-        ("[64, 128, 256]", "[1024, 2048, 4096, 8192]")
-    };
-    let possible: Vec<u64> = [1, 2, 4, 8]
-        .into_iter()
-        .filter(|size| {
-            *size <= gpus.max(1) as u64
-                && config.attention_heads.is_none_or(|heads| heads % size == 0)
-        })
-        .collect();
-    // A quarter of the memory is left for activations and the KV cache.
-    let holds = |size: &u64| {
-        config
-            .weight_bytes
-            .zip(gpu_bytes)
-            .is_none_or(|(weights, each)| weights < 0.75 * (each * size) as f64)
-    };
-    let sizes: Vec<u64> = possible.iter().copied().filter(holds).take(2).collect();
-    let parallelism = match sizes[..] {
-        [1] => String::new(),
-        [] => format!(
-            "  tensor-parallel-size: {} # the weights may not fit these GPUs\n",
-            yaml::list(possible.last())
-        ),
-        _ => {
-            format!(
-                "  tensor-parallel-size: {} # this machine has {gpus} GPUs; ranks are per GPU\n",
-                yaml::list(sizes)
-            )
+/// vLLM's share before 0.35, so that a context which fits here fits on any release.
+const CAUTIOUS_MEMORY: f64 = 0.9;
+
+pub struct Starter {
+    pub model: String,
+    pub config: ModelConfig,
+    pub hardware: Option<Hardware>,
+    /// Whether the user named the GPUs, and which of this machine's to use if not all.
+    pub is_told: bool,
+    pub chosen_gpus: Option<Vec<String>>,
+    pub today: Option<Today>,
+}
+
+impl Starter {
+    /// A shorter context if the model's own fits no layout, and what the user must know of the fit.
+    fn fit(&self) -> (Option<u64>, Option<String>) {
+        let (Some(hardware), Ok(model), None) =
+            (&self.hardware, &self.config.architecture, &self.today)
+        else {
+            return (None, None);
+        };
+        let auto = Auto {
+            gpus: hardware.count,
+            device: Some(hardware.device()),
+            model: Some(model.clone()),
+            ..Auto::default()
+        };
+        let all = layouts(&auto, &Candidate::default());
+        let memory = |candidate: &Candidate| auto.memory(candidate);
+        if all
+            .iter()
+            .filter_map(memory)
+            .any(|memory| memory.room == Room::Enough)
+        {
+            return (None, None);
         }
-    };
-    format!(
-        "\
-# Check this file with `servetune plan FILE`, then measure with `servetune run FILE`.
+        let longest = |share: Option<f64>| {
+            let each = all
+                .iter()
+                .filter_map(|candidate| memory(&candidate.with_memory(share)));
+            each.map(|memory: Memory| memory.longest_context / 1024 * 1024)
+                .max()
+                .filter(|tokens| *tokens > 0)
+        };
+        let gpus = text::count(hardware.count, &hardware.gpu);
+        match longest(Some(CAUTIOUS_MEMORY)).or(longest(None)) {
+            Some(tokens) => (
+                Some(tokens),
+                Some(format!(
+                    "the model's context of {} tokens does not fit {gpus}, so it is cut to {tokens}; longer requests will be refused",
+                    model.context.unwrap_or(0)
+                )),
+            ),
+            None => (
+                None,
+                Some(format!(
+                    "weights of {} do not fit {gpus}; use more GPUs or a quantised checkpoint, or add weights-fp8 to auto.allow",
+                    text::bytes(model.stored_bytes() as u64)
+                )),
+            ),
+        }
+    }
+
+    fn server_lines(&self, context: Option<u64>, caution: Option<&String>) -> Vec<String> {
+        let mut lines = Vec::new();
+        if let Some(hardware) = self.hardware.as_ref().filter(|_| self.is_told) {
+            lines.push(format!(
+                "hardware: {{gpu: {}, count: {}}}",
+                yaml::text(&hardware.gpu),
+                hardware.count
+            ));
+        }
+        lines.extend(
+            self.chosen_gpus
+                .iter()
+                .map(|ids| format!("gpus: {}", yaml::list(ids.iter().map(|id| yaml::word(id))))),
+        );
+        if let Some((tokens, caution)) = context.zip(caution) {
+            lines.push(format!(
+                "args: # these stay as they are\n  {}: {tokens} # {}",
+                flags::MAX_LEN,
+                text::excerpt(caution, 300)
+            ));
+        }
+        lines
+    }
+
+    fn baseline(&self) -> String {
+        let Some(today) = &self.today else {
+            return "# baseline: --max-num-seqs 64 # today's flags, to state the gain against; else vLLM's defaults\n".to_owned();
+        };
+        let flags = today
+            .flags
+            .iter()
+            .map(|(name, value)| format!("{}: {}", yaml::text(name), yaml::value(value)));
+        let variables = today.env.iter().map(|(name, value)| {
+            format!(
+                "{}: {}",
+                yaml::text(&format!("env.{name}")),
+                yaml::text(value)
+            )
+        });
+        let lines: Vec<String> = flags.chain(variables).collect();
+        if lines.is_empty() {
+            "baseline: {}\n".to_owned()
+        } else {
+            section("baseline", &lines)
+        }
+    }
+
+    /// The file, and what to warn of.
+    pub fn write(&self) -> (String, Option<String>) {
+        let (cut, caution) = self.fit();
+        let given = self
+            .today
+            .as_ref()
+            .and_then(|today| today.flags.get(flags::MAX_LEN)?.as_u64());
+        let context = given
+            .or(cut)
+            .or(self.config.context.map(u64::from))
+            .unwrap_or(2048);
+        let (input, output) = ((context / 2).clamp(1, 1024), (context / 4).clamp(1, 128));
+        let (ttft, tpot) = if self.hardware.is_some() {
+            ("1s", "50ms")
+        } else {
+            ("10s", "500ms")
+        };
+        let gpus = match &self.hardware {
+            Some(hardware) => text::excerpt(&format!("{} x {}", hardware.count, hardware.gpu), 80),
+            None => "a machine without NVIDIA GPUs; `init --gpu H100 --gpus 8` plans for another"
+                .to_owned(),
+        };
+        let file = format!(
+            "\
+# For {gpus}.
+# Edit the traffic and the budget, check with `servetune plan FILE`, and measure with `servetune run FILE`.
 model: {model}
-
-server:
-  args: # flags for every candidate
-    max-model-len: {context} # {known}
-
-sweep: # every combination is a candidate; any flag of `vllm serve` can stand here
-  max-num-seqs: {seqs}
-  max-num-batched-tokens: {tokens}
-{parallelism}
+{server}
 workload: # the answer holds for this traffic only; `dataset: FILE` replays yours
   input-len: {input}
   output-len: {output}
@@ -66,27 +155,16 @@ slo: # all must hold; remove the section to maximise throughput
   p95-ttft: {ttft}
   p95-tpot: {tpot}
 
-search:
-  strategy: guided # `grid` measures every candidate
+{baseline}
+sweep: auto # servetune chooses the layout and the flags
+auto:
+  allow: [] # kv-fp8 and weights-fp8 often carry more, and may change the model's answers
+  max-starts: 10
 ",
-        model = yaml::text(model),
-        ttft = if gpus == 0 { "10s" } else { "1s" },
-        tpot = if gpus == 0 { "500ms" } else { "50ms" },
-    )
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_large_model_gets_enough_gpus() {
-        let config = ModelConfig {
-            attention_heads: Some(64),
-            weight_bytes: Some(140e9),
-            ..ModelConfig::default()
-        };
-        assert!(starter("m", &config, 8, Some(80 << 30)).contains("tensor-parallel-size: [4, 8]"));
-        assert!(starter("m", &config, 2, Some(80 << 30)).contains("may not fit"));
+            model = yaml::text(&self.model),
+            server = section("server", &self.server_lines(cut, caution.as_ref())),
+            baseline = self.baseline(),
+        );
+        (file, caution)
     }
 }

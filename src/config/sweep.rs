@@ -9,7 +9,12 @@ use super::hardware::Hardware;
 use super::secrets::Secrets;
 use crate::domain::{Candidate, Slo};
 use crate::rate::Settings;
+use crate::space::Quality;
+use crate::space::auto::Auto;
 use crate::workload::WorkloadSpec;
+
+/// The simulator's profile that follows from the model's config and the GPU.
+pub const DERIVED: &str = "auto";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -19,7 +24,7 @@ pub enum Target {
         words: Vec<String>,
         stop_words: Option<Vec<String>>,
     },
-    /// The name of a simulator profile.
+    /// The name of a simulator profile, which may be `DERIVED`.
     Simulate(String),
     Url(Endpoint),
 }
@@ -79,6 +84,11 @@ pub struct Sweep {
     /// Where `gpu-memory-utilization: auto` begins, if not at all of the memory.
     pub memory_ceiling: Option<f64>,
     pub candidates: Vec<Candidate>,
+    /// With it, candidates are added during the run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub auto: Option<Auto>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quality: Option<Quality>,
     pub workloads: Vec<NamedWorkload>,
     pub search: Settings,
     #[serde(default)]
@@ -101,6 +111,11 @@ impl Sweep {
             Target::Command { words, .. } => words.windows(2).any(|pair| pair == ["sim", "serve"]),
             Target::Url(_) => false,
         }
+    }
+
+    /// Whether its simulator has a profile of its own, whatever the model and the GPUs are.
+    pub fn has_fixed_profile(&self) -> bool {
+        matches!(&self.target, Target::Simulate(profile) if profile != DERIVED)
     }
 
     /// Every swept key, in the order of the file.

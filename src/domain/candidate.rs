@@ -4,6 +4,8 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::Variant;
+
 /// Flags by canonical name, without dashes in front.
 pub type Flags = IndexMap<String, Value>;
 
@@ -21,6 +23,29 @@ pub struct Candidate {
     pub invalid: Option<String>,
     /// Whether the others' gain is stated against this one.
     pub baseline: bool,
+    /// Absent in a run from before ties were decided by it.
+    #[serde(default)]
+    pub departure: Option<Departure>,
+    /// Present if `sweep: auto` added it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
+}
+
+/// How far a candidate is from the baseline, or else from the flags that all candidates share.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Departure {
+    /// Whether it may change the model's answers.
+    pub lossy: bool,
+    pub changes: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    /// The id of the candidate that it is a change of, and what was seen there that called for the change.
+    pub parent: String,
+    pub why: String,
+    /// The limits that vLLM takes where the flags give none. Knowing them lets it share a start with any other limits.
+    pub defaults: Variant,
 }
 
 impl Candidate {
@@ -30,6 +55,10 @@ impl Candidate {
 
     pub fn switch(&self, flag: &str) -> Option<bool> {
         self.flags.get(flag).and_then(Value::as_bool)
+    }
+
+    pub fn is_lossy(&self) -> bool {
+        self.departure.is_some_and(|departure| departure.lossy)
     }
 
     /// The swept value of a key; a key that this candidate does not sweep counts as null.

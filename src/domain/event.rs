@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Fault, Finding, Launch, ServerInfo, Setback, Trial};
+use super::{Fault, Finding, Launch, ServerInfo, Setback, Status, Trial};
 
 /// One line of a journal.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -50,6 +50,17 @@ pub enum Event {
         workload: usize,
         rate: f64,
     },
+    /// What `quality.command` said of its answers. Absent if the command failed.
+    Scored {
+        score: Option<f64>,
+    },
+    /// It cannot win, whatever its rate.
+    SetAside {
+        status: Status,
+        reason: String,
+    },
+    /// `resume` judges it anew.
+    Reinstated,
     Warning {
         text: String,
     },

@@ -9,6 +9,7 @@ use super::Fit;
 pub enum Status {
     Ok,
     Pruned,
+    LowQuality,
     OverBudget,
     Unfinished,
     Skipped,
@@ -21,6 +22,7 @@ impl Status {
         [
             "ok",
             "pruned",
+            "low_quality",
             "over_budget",
             "unfinished",
             "skipped",

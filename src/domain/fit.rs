@@ -13,6 +13,9 @@ pub struct EngineLimits {
     pub drafts: u32,
     /// See `ServerInfo`.
     pub unusual_graph: Option<u32>,
+    /// The most tokens that one prompt gets in a step. Only the simulator heeds it.
+    #[serde(skip)]
+    pub long_prefill: Option<u32>,
 }
 
 /// The time of one engine step, in seconds.

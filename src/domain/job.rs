@@ -35,6 +35,18 @@ pub struct Gate {
     pub threshold: f64,
 }
 
+/// When a candidate that has no score gets one from `quality.command`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Scoring {
+    #[default]
+    Never,
+    AtOnce,
+    /// Before anything is built on it.
+    IfLeading,
+    BeforeConfirming,
+}
+
 /// What to do for one workload. Rates are per replica of the job's candidate.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -50,6 +62,8 @@ pub struct Task {
     pub may_prune: bool,
     /// Whether the rate only has to put the candidate in order, since a finalist is measured again.
     pub screens: bool,
+    /// Whether it won the run that this one began from, on another start.
+    pub won_before: bool,
     /// The fit of the most similar candidate so far.
     pub prior: Option<Fit>,
     /// Pooled over the other candidates.
@@ -77,6 +91,9 @@ pub struct Job {
     pub time_limit_s: Option<f64>,
     /// Whether to record a profiler trace at this rate in place of measuring.
     pub profile_rate: Option<f64>,
+    pub scoring: Scoring,
+    /// Below this score, nothing more is worth measuring.
+    pub least_score: Option<f64>,
 }
 
 impl Job {

@@ -17,12 +17,12 @@ pub mod text;
 mod traffic;
 mod trial;
 
-pub use candidate::{Candidate, Flags};
+pub use candidate::{Candidate, Departure, Flags, Origin};
 pub use event::{Ending, Entry, Event, GpuUse};
 pub use finding::{Basis, Bottleneck, Estimate, Finding, Status};
 pub use fit::{Answer, Background, EngineLimits, Failures, Fit, Ratios, Stalls, StepCost};
 pub use histogram::Histogram;
-pub use job::{Gate, Goal, Job, Loads, Task};
+pub use job::{Gate, Goal, Job, Loads, Scoring, Task};
 pub use launch::{Launch, Setback, Sharing, Variant};
 pub use record::{Outcome, Record};
 pub use seam::{

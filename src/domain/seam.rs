@@ -37,6 +37,11 @@ pub trait Server {
         ))
     }
 
+    /// Runs `quality.command` against the server. The inner error says why it gave no score.
+    async fn score(&mut self) -> Result<Result<f64, String>, Fault> {
+        Ok(Err("this server gives no answers to score".to_owned()))
+    }
+
     /// Takes what has been worth a warning since the last call.
     fn take_warnings(&mut self) -> Vec<String> {
         Vec::new()
@@ -133,6 +138,7 @@ impl ServerInfo {
             block_size,
             drafts: self.drafts,
             unusual_graph: self.unusual_graph,
+            long_prefill: None,
         })
     }
 }

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Entry, Estimate, Event, Fault, FaultKind, Finding, GpuUse, Launch, ServerInfo, Setback, Trial,
+    Entry, Estimate, Event, Fault, FaultKind, Finding, GpuUse, Launch, ServerInfo, Setback, Status,
+    Trial,
 };
 
 /// What was found on a launch. It is kept when the candidate gets its own start, to compare the two.
@@ -49,6 +50,10 @@ pub struct CandidateState {
     /// Crashes and hangs since the last retry.
     pub breakdowns: usize,
     pub failure: Option<Fault>,
+    /// Whether `quality.command` has run, and its answer if it gave one.
+    pub scored: Option<Option<f64>>,
+    pub scoring_s: f64,
+    pub set_aside: Option<(Status, String)>,
     pub profiled: Option<bool>,
     pub gpu_use: Option<GpuUse>,
     /// Seconds for which it held a server, and how many of them went on starting one.
@@ -61,11 +66,16 @@ pub struct CandidateState {
 impl CandidateState {
     pub fn apply(&mut self, entry: Entry<Event>) {
         self.entries += 1;
+        let previous_at = self.holding.map(|(at, _)| at);
         // A start that follows no stop follows a kill, and the time in between was not spent on a server.
         if let Some((since, starting)) = self.holding
             && !matches!(
                 entry.event,
-                Event::Starting { .. } | Event::Retry | Event::Corrected { .. }
+                Event::Starting { .. }
+                    | Event::Retry
+                    | Event::Corrected { .. }
+                    | Event::SetAside { .. }
+                    | Event::Reinstated
             )
         {
             self.server_s += entry.at - since;
@@ -128,6 +138,12 @@ impl CandidateState {
             Event::Confirmed { workload, rate } => {
                 self.workloads.entry(workload).or_default().confirmed = Some(rate)
             }
+            Event::Scored { score } => {
+                (self.scored, self.scoring_s) =
+                    (Some(score), previous_at.map_or(0.0, |at| entry.at - at))
+            }
+            Event::Reinstated => self.set_aside = None,
+            Event::SetAside { status, reason } => self.set_aside = Some((status, reason)),
             Event::Warning { text } => self.warnings.push(text),
             Event::Fault { fault } => {
                 self.breakdowns += usize::from(!matches!(
@@ -171,6 +187,7 @@ impl CandidateState {
                     (self.superseded, self.workloads) = (self.trials.len(), BTreeMap::new());
                 }
                 (self.failure, self.breakdowns, self.holding) = (None, 0, None);
+                self.scored.take_if(|score| score.is_none());
             }
             Event::Profiled { saved } => self.profiled = Some(saved),
             Event::Stopped { gpu_use } => {
@@ -183,13 +200,20 @@ impl CandidateState {
         }
     }
 
-    /// Whether it ended in a fault, or in errors that do not depend on the load.
+    /// Whether it ended in a fault, in errors that do not depend on the load, or without a score that was due.
     pub fn has_failed(&self) -> bool {
         let mut findings = self
             .workloads
             .values()
             .flat_map(|workload| &workload.finding);
-        self.failure.is_some() || findings.any(|finding| finding.status == super::Status::Failed)
+        self.failure.is_some()
+            || self.scored == Some(None)
+            || findings.any(|finding| finding.status == Status::Failed)
+    }
+
+    /// How often a server was started for it.
+    pub fn launches(&self) -> usize {
+        self.starts - self.joined
     }
 
     /// Whether its journal ends while a server is up.
@@ -212,10 +236,8 @@ impl CandidateState {
 
     /// Its estimate, if it may be ranked.
     pub fn ranked(&self, workload: usize) -> Option<&Estimate> {
-        match self.failure {
-            Some(_) => None,
-            None => self.finding(workload)?.ranked(),
-        }
+        let may_win = self.failure.is_none() && self.set_aside.is_none();
+        self.finding(workload)?.ranked().filter(|_| may_win)
     }
 
     pub fn confirmed(&self, workload: usize) -> Option<f64> {

@@ -25,6 +25,7 @@ pub(super) const OVERALL: Limit = Limit {
 };
 /// Where the fit of hidden limits begins: the largest token budget in common use.
 const UNLIMITED: EngineLimits = EngineLimits {
+    long_prefill: None,
     max_seqs: 1 << 14,
     max_tokens: 1 << 14,
     kv_tokens: None,

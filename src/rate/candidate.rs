@@ -213,7 +213,8 @@ impl CandidateSearch {
             }
             // What is left of a wide interval is mostly the luck of this start, which only another start can show.
             Goal::Search
-                if estimate.high > Some(estimate.rate * (1.0 + context.settings.tolerance)) =>
+                if !context.task.won_before
+                    && estimate.high > Some(estimate.rate * (1.0 + context.settings.tolerance)) =>
             {
                 false
             }

@@ -255,7 +255,7 @@ impl<'a> Search<'a> {
             notes.insert(
                 0,
                 format!(
-                    "below the best so far, which carries {} req/s",
+                    "below the best so far; it would need {} req/s",
                     text::figure(best)
                 ),
             );

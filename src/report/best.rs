@@ -9,7 +9,7 @@ use crate::domain::{Flags, text};
 use crate::vllm::command_line;
 
 /// Without what served only the measurement.
-fn deployed_flags(row: &Row) -> Flags {
+pub fn deployed_flags(row: &Row) -> Flags {
     let mut flags = row.resolved().for_deployment().flags;
     flags.retain(|name, _| !name.starts_with("sim-"));
     flags
@@ -34,7 +34,7 @@ fn assignments(sweep: &Sweep, row: &Row) -> Vec<String> {
 
 /// A running server has no flags of ours, and those of a candidate that was only screened have never been started.
 fn is_deployable(sweep: &Sweep, row: &Row) -> bool {
-    !matches!(sweep.target, Target::Url(_)) && row.found_on.is_none()
+    !matches!(sweep.target, Target::Url(_)) && row.found_on.is_none() && !row.awaits_score
 }
 
 pub fn command(sweep: &Sweep, row: &Row) -> Option<String> {

@@ -39,14 +39,19 @@ pub fn warnings(summary: &Summary) -> Vec<String> {
         .iter()
         .filter_map(Ranking::winner)
         .chain(summary.overall().map(|(row, _)| row));
-    for row in deployed.filter(|row| row.found_on.is_some()) {
+    for row in deployed.filter(|row| row.found_on.is_some() || row.awaits_score) {
+        let lack = if row.found_on.is_some() {
+            "was only screened"
+        } else {
+            "has no quality score"
+        };
         let cure = if run.header.derived_from.is_some() {
             "a run with this budget"
         } else {
             "`servetune resume`"
         };
         warnings.push(format!(
-            "{} was only screened, so it has no best.yaml; {cure} gives it its own start",
+            "{} {lack}, so it has no best.yaml; {cure} gives it its own start",
             row.candidate.id
         ));
     }
@@ -91,7 +96,7 @@ fn about_ranking(ranking: &Ranking) -> Vec<String> {
                 .any(|row| row.candidate.swept_value(key) != own)
     };
     let changed: Vec<&str> = flags::CHANGES_ANSWERS.into_iter().filter(differs).collect();
-    if !changed.is_empty() {
+    if !changed.is_empty() && winner.state.scored.flatten().is_none() {
         warnings.push(format!(
             "the winner's {} may change the model's answers, and accuracy was not measured",
             changed.join(" and ")

@@ -46,6 +46,10 @@ pub fn colour(share: f64) -> (u8, u8, u8) {
 
 impl HeatMap {
     pub fn of(sweep: &Sweep, ranking: &Ranking) -> Option<HeatMap> {
+        // Its candidates lie on a path, and a cell would mix layouts.
+        if sweep.auto.is_some() {
+            return None;
+        }
         let rows: Vec<&Row> = ranking
             .rows
             .iter()

@@ -4,6 +4,7 @@ pub mod auto_tune;
 pub mod bench;
 mod best;
 mod cautions;
+mod changes;
 mod charts;
 mod compare;
 mod curves;
@@ -35,6 +36,7 @@ use crate::store::write_atomically;
 pub fn write_outputs(summary: &Summary) -> Result<()> {
     let mut files = vec![
         ("results.csv".to_owned(), Some(tables::results(summary)?)),
+        ("changes.csv".to_owned(), tables::changes(summary)?),
         ("trials.csv".to_owned(), Some(tables::trials(summary.run)?)),
         (
             "result.json".to_owned(),

@@ -85,16 +85,7 @@ fn time_spent(run: &Run) -> Value {
             (total + state.server_s, starting + state.starting_s)
         });
     let parts = [
-        (
-            text::count(
-                run.states
-                    .iter()
-                    .map(|state| state.starts - state.joined)
-                    .sum(),
-                "server start",
-            ),
-            starting,
-        ),
+        (text::count(run.starts(), "server start"), starting),
         ("trials of the search".to_owned(), trials(false)),
         ("confirming".to_owned(), trials(true)),
         (

@@ -58,6 +58,9 @@ fn top_rows(ranking: &Ranking, most: usize) -> (Vec<Vec<String>>, String) {
             .and_then(|estimate| estimate.limited_by)
             .map(|limit| limit.name().to_owned());
         let (rank, last) = match row.rank {
+            Some(_) if row.found_on.is_some() => {
+                (rank(row), limit.unwrap_or_default() + " (screened)")
+            }
             Some(_) => (rank(row), limit.unwrap_or_default()),
             None if row.estimate.is_some() && row.state.starts == 0 => {
                 (row.status.name().to_owned(), "(predicted)".to_owned())

@@ -1,19 +1,23 @@
 //! One workload's rows in order, and what is said about its winner.
 
+use super::best::deployed_flags;
+use super::changes::{Step, steps};
 use super::row::Row;
 use super::sizing::Sizing;
 use crate::config::NamedWorkload;
 use crate::domain::{Basis, Bottleneck, Status, text};
 use crate::estimate::Change;
+use crate::rate::TIE;
 use crate::space::{edges, ranking, tied};
 use crate::store::Run;
-use crate::vllm::flags;
+use crate::vllm::{command_line, flags};
 
 pub struct Ranking<'a> {
     pub index: usize,
     pub workload: &'a NamedWorkload,
     pub rows: Vec<Row<'a>>,
     pub gain: Option<Change>,
+    pub steps: Vec<Step>,
     pub sizing: Option<Sizing>,
     /// Values worth adding to the sweep.
     pub advice: Vec<String>,
@@ -47,12 +51,15 @@ impl<'a> Ranking<'a> {
                 best.limited_by
                     .is_some_and(|limit| limit.name() == key.replace('-', "_"))
             };
-            let promising = edges(&sweep.candidates, winner).into_iter().filter(|edge| {
-                let inner = &rows[edge.inner];
-                let beaten = inner.tied == Some(false)
-                    || matches!(inner.status, Status::Pruned | Status::OverBudget);
-                beaten || (binds(&edge.key) && edge.beyond[0] > edge.value)
-            });
+            let promising = edges(&sweep.candidates, winner)
+                .into_iter()
+                .filter(|_| sweep.auto.is_none())
+                .filter(|edge| {
+                    let inner = &rows[edge.inner];
+                    let beaten = inner.tied == Some(false)
+                        || matches!(inner.status, Status::Pruned | Status::OverBudget);
+                    beaten || (binds(&edge.key) && edge.beyond[0] > edge.value)
+                });
             advice.extend(promising.map(|edge| {
                 let [near, far] = edge.beyond;
                 format!(
@@ -60,6 +67,18 @@ impl<'a> Ranking<'a> {
                     edge.key, edge.value
                 )
             }));
+        }
+        // What `auto` only considered is no result.
+        rows.retain(|row| row.candidate.origin.is_none() || row.state.entries > 0);
+        let baseline = rows
+            .iter()
+            .find(|row| row.candidate.baseline)
+            .and_then(Row::rate_per_gpu);
+        for row in rows.iter_mut().filter(|row| row.state.starts > 0) {
+            row.gain_over_baseline = row
+                .rate_per_gpu()
+                .zip(baseline)
+                .map(|(own, usual)| 100.0 * (own / usual - 1.0));
         }
         rows.sort_by(|a, b| {
             let rate = |row: &Row| row.rate_per_gpu().unwrap_or(0.0);
@@ -72,6 +91,9 @@ impl<'a> Ranking<'a> {
             workload: &sweep.workloads[index],
             rows,
             gain: None,
+            steps: order
+                .first()
+                .map_or(Vec::new(), |winner| steps(run, *winner, index)),
             sizing: None,
             advice,
         };
@@ -108,6 +130,59 @@ impl<'a> Ranking<'a> {
             winner.rate_per_gpu()? / baseline.rate_per_gpu()?,
             if baseline.rank == Some(1) { 0.0 } else { error },
         ))
+    }
+
+    /// The best that cannot change the answers, where the winner can.
+    pub fn best_lossless(&self) -> Option<&Row<'a>> {
+        self.winner().filter(|winner| winner.candidate.is_lossy())?;
+        self.rows
+            .iter()
+            .find(|row| row.rank.is_some() && !row.candidate.is_lossy())
+    }
+
+    fn nothing_gained(&self) -> String {
+        let mut others = self.rows.iter().filter(|row| !row.candidate.baseline);
+        let comparison = if others.any(|row| row.state.starts > 0) {
+            format!(", and already within {}% of the best found", 100.0 * TIE)
+        } else {
+            String::new()
+        };
+        format!("none: the baseline is the winner{comparison}")
+    }
+
+    fn about_answers(&self, winner: &Row) -> Vec<(&'static str, String)> {
+        if !winner.candidate.is_lossy() {
+            return Vec::new();
+        }
+        let lossless = self.best_lossless().and_then(|row| {
+            let (own, best) = (row.rate_per_gpu()?, winner.rate_per_gpu()?);
+            let words = command_line::words(&deployed_flags(row));
+            let flags = if words.is_empty() {
+                "no flags".to_owned()
+            } else {
+                text::shell_line(words.iter().map(String::as_str))
+            };
+            Some(format!(
+                "{}, with {} req/s per GPU, {:.0}% of the winner's: {flags}",
+                row.candidate.id,
+                text::figure(own),
+                100.0 * own / best
+            ))
+        });
+        let mut facts = vec![(
+            "Best lossless",
+            lossless.unwrap_or("none that was measured meets the budget".to_owned()),
+        )];
+        let scores = winner
+            .state
+            .scored
+            .flatten()
+            .zip(self.baseline().and_then(|row| row.state.scored.flatten()));
+        facts.extend(
+            scores
+                .map(|(own, usual)| ("Quality", format!("{own}, against the baseline's {usual}"))),
+        );
+        facts
     }
 
     /// The traffic and the budget.
@@ -194,11 +269,14 @@ impl<'a> Ranking<'a> {
         )];
         facts.extend(self.baseline().map(|baseline| {
             let gain = match (self.gain, baseline.rate()) {
-                _ if baseline.rank == Some(1) => "none: the baseline is the winner".to_owned(),
+                _ if baseline.rank == Some(1) => self.nothing_gained(),
                 (Some(gain), Some(rate)) => {
+                    let gpus = text::count(baseline.gpus() as usize, "GPU");
+                    let size = (baseline.gpus() != winner.gpus()).then(|| format!(" on {gpus}"));
                     format!(
-                        "{gain} per GPU; the baseline carries {} req/s",
-                        text::figure(rate)
+                        "{gain} per GPU; the baseline carries {} req/s{}",
+                        text::figure(rate),
+                        size.unwrap_or_default()
                     )
                 }
                 _ => format!(
@@ -209,6 +287,13 @@ impl<'a> Ranking<'a> {
             };
             ("Gain over baseline", gain)
         }));
+        facts.extend(
+            self.steps
+                .iter()
+                .skip(1)
+                .map(|step| ("Change", step.sentence())),
+        );
+        facts.extend(self.about_answers(winner));
         let cause = estimate.limited_by.map(|limit| match limit {
             Bottleneck::MaxNumSeqs => flags::MAX_SEQS,
             Bottleneck::MaxNumBatchedTokens => flags::MAX_TOKENS,

@@ -23,6 +23,10 @@ pub struct Row<'a> {
     pub trial: Option<&'a Trial>,
     /// Absent unless it was only screened.
     pub found_on: Option<Launch>,
+    /// In rate per GPU, as a percentage.
+    pub gain_over_baseline: Option<f64>,
+    /// Whether it may change answers, and `quality.command` has yet to compare them with the baseline's.
+    pub awaits_score: bool,
     pub note: String,
 }
 
@@ -62,7 +66,7 @@ impl<'a> Row<'a> {
     /// The row without its place in the ranking.
     pub fn new(run: &'a Run, index: usize, workload: usize) -> Row<'a> {
         let (candidate, state) = (&run.sweep().candidates[index], &run.states[index]);
-        let (status, estimate, mut notes) =
+        let (mut status, estimate, mut notes) =
             match (&candidate.invalid, &state.failure, state.finding(workload)) {
                 (Some(reason), ..) => (Status::Invalid, None, vec![reason.clone()]),
                 (_, Some(fault), _) => (Status::Failed, None, vec![fault.message.clone()]),
@@ -97,6 +101,14 @@ impl<'a> Row<'a> {
                     )
                 }
             };
+        if let Some((set_aside, reason)) = &state.set_aside {
+            status = *set_aside;
+            notes.insert(0, reason.clone());
+        }
+        let awaits_score = run.sweep().quality.as_ref().is_some_and(|quality| {
+            let least = quality.least_score(&run.sweep().candidates, &run.states);
+            candidate.is_lossy() && (least.is_none() || state.scored.is_none())
+        });
         let trial = estimate.as_ref().and(best_trial(state, workload));
         if let Some(trial) = trial.filter(|trial| trial.judgement.under_sampled) {
             notes.push(format!(
@@ -138,6 +150,8 @@ impl<'a> Row<'a> {
             tied: None,
             trial,
             found_on,
+            gain_over_baseline: None,
+            awaits_score,
             note: notes.join("; "),
         }
     }
@@ -152,7 +166,7 @@ impl<'a> Row<'a> {
                 .collect::<Vec<_>>()
                 .join(" · ")
         };
-        if self.candidate.id.len() <= 32 {
+        if self.candidate.id.len() <= 32 || self.candidate.origin.is_some() {
             self.candidate.id.clone()
         } else {
             values()
@@ -281,6 +295,15 @@ impl<'a> Row<'a> {
                 number(gpu_use.and_then(|seen| Some(100.0 * seen.throttled_share?))),
             ),
             ("measured_on", self.measured_on().into()),
+            ("gain_over_baseline_pct", number(self.gain_over_baseline)),
+            (
+                "lossy",
+                self.candidate
+                    .departure
+                    .map(|departure| departure.lossy)
+                    .into(),
+            ),
+            ("quality", self.state.scored.flatten().into()),
         ];
         let metrics = metric_names
             .iter()

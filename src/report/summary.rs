@@ -183,6 +183,8 @@ impl<'a> Summary<'a> {
                 "recommended_rate": ranking.winner().and_then(|row| row.recommended),
                 "max_rate": ranking.winner().and_then(Row::rate),
                 "gain_over_baseline": ranking.gain,
+                "changes": ranking.steps,
+                "best_lossless": ranking.best_lossless().map(|row| &row.candidate.id),
                 "sizing": ranking.sizing,
                 "advice": ranking.advice,
             })

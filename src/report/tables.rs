@@ -75,6 +75,18 @@ pub fn results(summary: &Summary) -> Result<String> {
     csv(rows.iter().take(1).flat_map(Cells::keys), &rows)
 }
 
+/// There is none without a baseline and a winner.
+pub fn changes(summary: &Summary) -> Result<Option<String>> {
+    let mut rows = Vec::new();
+    for ranking in &summary.rankings {
+        let steps = ranking.steps.iter().enumerate();
+        rows.extend(steps.map(|(place, step)| step.cells(place, &ranking.workload.name)));
+    }
+    rows.first()
+        .map(|first| csv(first.keys(), &rows))
+        .transpose()
+}
+
 /// The rate that a trial was asked to offer. A closed loop has none, and full load is `inf`.
 pub fn request_rate(trial: &Trial) -> Value {
     match trial.plan.load {

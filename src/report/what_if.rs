@@ -50,7 +50,7 @@ pub fn what_if(run: &Run, budgets: Vec<Slo>, out: Folder) -> Result<Run> {
         .candidates
         .iter()
         .enumerate()
-        .filter(|(index, _)| run.states[*index].starts > 0)
+        .filter(|(index, _)| run.states[*index].entries > 0)
     {
         let (id, mut copy) = (
             &candidate.id,
@@ -64,10 +64,14 @@ pub fn what_if(run: &Run, budgets: Vec<Slo>, out: Folder) -> Result<Run> {
         );
 
         let is_screened = run.states[index].found_on(0).is_some();
+        let mut is_past_screening = false;
         for mut entry in run.folder.tail(id).read()? {
+            // An own start that came to no finding would set the screening's trials aside.
+            is_past_screening |=
+                is_screened && matches!(entry.event, Event::Starting { launch: None, .. });
             match &mut entry.event {
-                // An own start that came to no finding would set the screening's trials aside.
-                Event::Starting { launch: None, .. } if is_screened => break,
+                Event::Scored { .. } | Event::SetAside { .. } | Event::Reinstated => {}
+                _ if is_past_screening => continue,
                 Event::Found { .. } | Event::Corrected { .. } | Event::Confirmed { .. } => continue,
                 Event::Trial { trial } => {
                     let measurement = run.folder.load_run(id, trial)?.measurement;

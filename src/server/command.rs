@@ -35,6 +35,18 @@ pub fn words(
             flags
                 .entry("sim-profile".to_owned())
                 .or_insert_with(|| profile.as_str().into());
+            if let Some(hardware) = sweep
+                .hardware
+                .as_ref()
+                .filter(|_| !sweep.has_fixed_profile())
+            {
+                flags
+                    .entry("sim-gpu".to_owned())
+                    .or_insert(hardware.gpu.as_str().into());
+                flags
+                    .entry("sim-gpu-bytes".to_owned())
+                    .or_insert(hardware.memory_bytes.into());
+            }
             [own_program, "sim", "serve"].map(str::to_owned).to_vec()
         }
         Target::Url(_) => return Vec::new(),
@@ -43,6 +55,10 @@ pub fn words(
         Some(Value::Array(names)) => names,
         other => other.into_iter().collect(),
     };
+    // The user's evaluation will ask for the model by the name that it has in production.
+    if names.is_empty() && sweep.quality.is_some() {
+        names.push(candidate.model.as_str().into());
+    }
     names.push(placement.id.into());
     flags.insert(flags::SERVED_NAME.to_owned(), names.into());
     words.push(candidate.model.clone());
@@ -135,12 +151,33 @@ pub async fn spawn(
         .filter(|(_, value)| value.is_null())
         .filter_map(|(key, _)| key.strip_prefix("env."));
     let unset: Vec<&str> = swept_away.chain([vllm::variables::PORT]).collect();
-    let dir = if sweep.dir.is_dir() {
+    Process::spawn(&orders, working_dir(sweep), &env, &unset).await
+}
+
+fn working_dir(sweep: &Sweep) -> &Path {
+    if sweep.dir.is_dir() {
         &sweep.dir
     } else {
         Path::new(".")
+    }
+}
+
+/// Runs a command that is no server below a guardian, with the sweep's secrets as variables.
+pub async fn spawn_beside(
+    sweep: &Sweep,
+    words: Vec<String>,
+    log: &Path,
+) -> std::io::Result<Process> {
+    let orders = Orders {
+        words: words
+            .iter()
+            .map(|word| sweep.secrets.expand(word))
+            .collect(),
+        stop_words: None,
+        log: std::path::absolute(log)?,
+        secrets: mask::secrets(),
     };
-    Process::spawn(&orders, dir, &env, &unset).await
+    Process::spawn(&orders, working_dir(sweep), &sweep.secrets.variables(), &[]).await
 }
 
 /// The line that `plan` shows.

@@ -178,17 +178,15 @@ impl Pool {
         )
     }
 
-    /// The GPUs that a sweep with no `server.gpus` would use, and the memory of each in bytes.
-    pub fn survey() -> (usize, Option<u64>) {
-        Pool::from_found(gpus::discover(), visible_devices(), None, None).map_or(
-            (0, None),
-            |pool| {
-                (
-                    pool.gpus.len(),
-                    pool.gpus.first().and_then(Gpu::memory_bytes),
-                )
-            },
-        )
+    /// The GPUs that a sweep with no `server.gpus` would use, with their ids, if NVML finds any.
+    pub fn discover() -> Option<(Hardware, Vec<String>)> {
+        let pool = Pool::from_found(gpus::discover(), visible_devices(), None, None).ok()?;
+        let hardware = Hardware {
+            gpu: pool.gpu_model()?,
+            count: pool.gpu_count(),
+            memory_bytes: pool.gpu_bytes()?,
+        };
+        Some((hardware, pool.gpus.into_iter().map(|gpu| gpu.id).collect()))
     }
 
     fn from_found(
@@ -247,6 +245,15 @@ impl Pool {
         self.gpus.first()?.model.clone()
     }
 
+    /// Of each, by NVML.
+    pub fn gpu_bytes(&self) -> Option<u64> {
+        self.gpus.first()?.memory_bytes()
+    }
+
+    pub fn gpu_count(&self) -> usize {
+        self.gpus.len()
+    }
+
     /// How many servers of this many GPUs can run at once.
     pub fn slots(&self, gpus_each: u32) -> usize {
         if self.gpus.is_empty() {
@@ -274,18 +281,8 @@ impl Pool {
                     .is_some())
     }
 
-    /// Makes the candidates that can never run here invalid.
-    pub fn mark_misfits(&self, sweep: &mut Sweep) {
-        for candidate in sweep
-            .candidates
-            .iter_mut()
-            .filter(|candidate| candidate.invalid.is_none())
-        {
-            candidate.invalid = self.misfit(candidate.gpus());
-        }
-    }
-
-    fn misfit(&self, count: u32) -> Option<String> {
+    /// Why a server of this many GPUs can never run here.
+    pub fn misfit(&self, count: u32) -> Option<String> {
         (1..count as usize).contains(&self.gpus.len()).then(|| {
             format!(
                 "it needs {count} GPUs, and the sweep has {}",

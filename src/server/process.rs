@@ -31,6 +31,7 @@ pub struct Ending {
     pub description: String,
     /// Whether something outside killed it, so that another start may go better.
     pub killed: bool,
+    pub succeeded: bool,
 }
 
 impl Process {
@@ -85,7 +86,15 @@ impl Process {
     /// Returns once the server has ended and its log is complete. May be cancelled and called again.
     pub async fn ended(&mut self) -> Ending {
         while let Ok(Some(line)) = self.notices.next_line().await {
-            let (description, killed) = match serde_json::from_str(&line) {
+            let notice = serde_json::from_str(&line);
+            let succeeded = matches!(
+                notice,
+                Ok(Notice::Ended {
+                    status: Some(0),
+                    ..
+                })
+            );
+            let (description, killed) = match notice {
                 Ok(Notice::Started(pid)) => {
                     self.leader = Some(Pid::from_raw(pid));
                     continue;
@@ -116,6 +125,7 @@ impl Process {
                 Some(Ending {
                     description,
                     killed,
+                    succeeded,
                 }),
                 None,
             );
@@ -128,6 +138,7 @@ impl Process {
             .get_or_insert_with(|| Ending {
                 description: "its guardian was killed".to_owned(),
                 killed: true,
+                succeeded: false,
             })
             .clone()
     }

@@ -91,12 +91,14 @@ pub fn corrections(
     (0..states.len()).filter_map(outdated).collect()
 }
 
-/// `task` for a candidate's own start, which begins from what its screening found.
+/// `task` for a candidate's own start, which begins from what its screening found. `share_needed` is the share of
+/// another's rate that is enough to lead it.
 pub fn finalist_task(
     candidates: &[Candidate],
     states: &[CandidateState],
     index: usize,
     mut task: Task,
+    share_needed: impl Fn(usize) -> f64,
 ) -> Task {
     let (workload, state) = (task.workload, &states[index]);
     let (Some(finding), Some(_)) = (state.finding(workload), state.found_on(workload)) else {
@@ -119,7 +121,10 @@ pub fn finalist_task(
             Some((screening, factor)) => factor * screening.estimate.rate,
             None => now,
         };
-        Some(rate * f64::from(candidates[index].gpus()) / f64::from(candidates[other].gpus()))
+        Some(
+            share_needed(other) * rate * f64::from(candidates[index].gpus())
+                / f64::from(candidates[other].gpus()),
+        )
     };
     if task.rate_to_beat.is_some() {
         task.rate_to_beat = (0..states.len())

@@ -97,9 +97,9 @@ impl Engine {
             state = self.state();
             let interval = self.options.stream_interval;
             state.scheduler.complete(
-                || 1,
-                |sequence, _| {
-                    if (sequence.emitted - 1) % interval == 0 || sequence.is_finished() {
+                || self.options.profile.accepted_tokens(rand::random),
+                |sequence, new| {
+                    if (sequence.emitted - 1) % interval < new || sequence.is_finished() {
                         let _ = sequence.tag.send(sequence.emitted);
                     }
                 },

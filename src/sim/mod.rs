@@ -1,5 +1,6 @@
 //! The model of vLLM's scheduler as a server: behind vLLM's HTTP interface, or on a virtual clock.
 
+mod derived;
 mod engine;
 mod options;
 mod plugin;

@@ -5,15 +5,20 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use clap::ValueEnum;
+use serde_json::Value;
 
+use super::derived::Derived;
 use super::plugin::{Conduct, Plugin};
 use super::profiles::Profile;
-use crate::domain::EngineLimits;
+use crate::config::{DERIVED, Hardware};
+use crate::domain::{Candidate, EngineLimits, Flags};
+use crate::model::Device;
 use crate::vllm::{command_line, flags, names, plugin};
+use crate::workload::model_files::ModelFiles;
 
 /// vLLM's flags that the simulator does not model are accepted too, and have no effect.
 const OWN_FLAGS: &str = "sim-profile sim-speed sim-start-time sim-version sim-crash-after sim-hang-after \
-     sim-oom-above sim-fault-once sim-plugin";
+     sim-oom-above sim-fault-once sim-plugin sim-gpu sim-gpu-bytes";
 
 /// Why the server does not start, and the status with which vLLM would exit.
 pub struct Refusal(pub i32, pub String);
@@ -85,7 +90,7 @@ impl Given {
         }
         if let Some(path) = given.value::<PathBuf>("config")? {
             let file = crate::config::read_text(&path)
-                .and_then(|text| Ok(serde_saphyr::from_str::<crate::domain::Flags>(&text)?));
+                .and_then(|text| Ok(serde_saphyr::from_str::<Flags>(&text)?));
             let mut file = file.map_err(|error| Refusal(2, format!("vllm: error: {error:#}")))?;
             // As in vLLM, `false` in a file does nothing.
             file.retain(|_, value| *value != false);
@@ -136,6 +141,21 @@ impl Given {
         })
     }
 
+    /// As a sweep would hold them.
+    fn flags(&self) -> Flags {
+        let value = |name: &str, words: &[String]| match words {
+            [] => true.into(),
+            [word, ..] if flags::SIZES.contains(&name) => {
+                flags::size(word).map_or("auto".into(), Value::from)
+            }
+            [word, ..] => serde_json::from_str(word).unwrap_or(word.as_str().into()),
+        };
+        self.0
+            .iter()
+            .map(|(name, words)| (name.clone(), value(name, words)))
+            .collect()
+    }
+
     fn switch(&self, name: &str, default: bool) -> bool {
         self.0.get(name).map_or(default, |values| {
             values.first().is_none_or(|value| value != "false")
@@ -145,7 +165,7 @@ impl Given {
 
 impl Options {
     /// `words` follow `serve`.
-    pub fn parse(words: &[String]) -> Result<Options, Refusal> {
+    pub async fn parse(words: &[String]) -> Result<Options, Refusal> {
         // Flags of the simulator's own may stand before the model, as the end of a sweep's `command`.
         let own = words
             .chunks(2)
@@ -163,8 +183,16 @@ impl Options {
             .ok_or_else(|| Refusal(2, "vllm serve: error: a model is required".to_owned()))?;
         let invalid = |message: String| Refusal(1, format!("ValueError: {message}"));
 
-        let base = Profile::named(&given.value("sim-profile")?.unwrap_or("h100-8b".to_owned()))
-            .map_err(|error| Refusal(2, error.to_string()))?;
+        let name = given.value("sim-profile")?.unwrap_or("h100-8b".to_owned());
+        let (base, derived_limits) = match name.as_str() {
+            DERIVED => derive(&given, &model)
+                .await
+                .map(|(profile, limits)| (profile, Some(limits)))?,
+            name => (
+                Profile::named(name).map_err(|error| Refusal(2, error.to_string()))?,
+                None,
+            ),
+        };
         let auto_context = given
             .0
             .get(flags::MAX_LEN)
@@ -175,7 +203,10 @@ impl Options {
             given.size(flags::MAX_LEN)?
         }
         .unwrap_or(base.context);
-        let (profile, limits) = machine(&given, base, context)?;
+        let (profile, limits) = match derived_limits {
+            Some(limits) => (base, limits),
+            None => machine(&given, base, context)?,
+        };
         let chunked_prefill = given.switch("enable-chunked-prefill", true);
         let kv_tokens = limits
             .kv_tokens
@@ -213,7 +244,7 @@ impl Options {
 
         let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
         let profiler = given
-            .value::<serde_json::Value>("profiler-config")?
+            .value::<Value>("profiler-config")?
             .and_then(|config| config["torch_profiler_dir"].as_str().map(str::to_owned));
         let utilization = given.share(flags::MEMORY)?.unwrap_or(0.9);
         let conduct = given.read("sim-plugin", |word| Conduct::from_str(word, true).ok())?;
@@ -271,6 +302,58 @@ impl Options {
             fault_once: given.value("sim-fault-once")?,
         })
     }
+}
+
+async fn derive(given: &Given, model: &str) -> Result<(Profile, EngineLimits), Refusal> {
+    let unusable = |reason: String| {
+        Refusal(
+            2,
+            format!("the profile `{DERIVED}` cannot be derived: {reason}"),
+        )
+    };
+    let files = ModelFiles {
+        model: model.to_owned(),
+        revision: given.value(flags::REVISION)?,
+        ..ModelFiles::default()
+    };
+    let config = files
+        .config()
+        .await
+        .map_err(|error| unusable(format!("{error:#}")))?;
+    let architecture = config.architecture.map_err(unusable)?;
+    let gpu = given.value("sim-gpu")?.unwrap_or("H100".to_owned());
+    let device = match given.value("sim-gpu-bytes")? {
+        Some(bytes) => Device::new(&gpu, bytes),
+        None => Hardware::named(&gpu, 1)
+            .map_err(|error| unusable(error.to_string()))?
+            .device(),
+    };
+    let candidate = Candidate {
+        flags: given.flags(),
+        ..Candidate::default()
+    };
+    let ranks = given.size("data-parallel-size")?.unwrap_or(1);
+    given.size(flags::TENSOR_PARALLEL)?;
+    let pace = given.share("sim-speed")?.unwrap_or(1.0).max(1e-3);
+    let (derived, each) = Derived::new(&architecture, &device, &candidate, pace)?;
+    let limits = EngineLimits {
+        max_seqs: given
+            .size(flags::ACTIVE_SEQS)?
+            .or(given.size(flags::MAX_SEQS)?)
+            .unwrap_or(each.max_seqs)
+            .saturating_mul(ranks),
+        max_tokens: given
+            .size(flags::SCHEDULED_TOKENS)?
+            .unwrap_or(each.max_tokens)
+            .saturating_mul(ranks),
+        kv_tokens: each
+            .kv_tokens
+            .map(|tokens| tokens.saturating_mul(ranks.into())),
+        block_size: given.size("block-size")?.unwrap_or(64),
+        ..each
+    };
+    let context = architecture.context.map_or(4096, |tokens| tokens as u32);
+    Ok((Profile::derived(derived, context), limits))
 }
 
 /// The flags' effects on speed and room. Apart from the scheduler's limits these are plausible guesses, not measurements.

@@ -57,10 +57,11 @@ impl Plugin {
             .clamp(1, most_seqs.min(tokens));
         match self.conduct {
             Conduct::Ignore => return Ok(()),
-            Conduct::Obey => engine
-                .state()
-                .scheduler
-                .set_limits((seqs * ranks) as u32, (tokens * ranks) as u32),
+            Conduct::Obey => engine.state().scheduler.set_limits(
+                (seqs * ranks) as u32,
+                (tokens * ranks) as u32,
+                engine.options.profile.long_prefill(asked.long_prefill),
+            ),
             Conduct::Keep | Conduct::Pretend => {}
         }
         let limits = Variant {

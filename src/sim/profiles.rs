@@ -2,6 +2,8 @@
 
 use anyhow::{Result, anyhow};
 
+use super::derived::Derived;
+use crate::config::DERIVED;
 use crate::twin::scheduler::Batch;
 
 #[derive(Clone, Copy, Debug)]
@@ -14,6 +16,8 @@ pub struct Profile {
     pub kv_bytes_per_token: u64,
     pub gpus: u32,
     pub context: u32,
+    /// In place of `step_ms`.
+    pub(super) derived: Option<Derived>,
 }
 
 /// Fitted to the mean TPOT of public measurements: Llama-3.1-8B on an H100 (llm-inferno/model-trainer), and
@@ -26,6 +30,7 @@ const PROFILES: [Profile; 2] = [
         kv_bytes_per_token: 131_072,
         gpus: 1,
         context: 131_072,
+        derived: None,
     },
     Profile {
         name: "h100x4-70b",
@@ -34,6 +39,7 @@ const PROFILES: [Profile; 2] = [
         kv_bytes_per_token: 81_920,
         gpus: 4,
         context: 131_072,
+        derived: None,
     },
 ];
 
@@ -48,10 +54,37 @@ impl Profile {
         PROFILES
             .into_iter()
             .find(|profile| profile.name == name)
-            .ok_or_else(|| anyhow!("the simulator has no profile `{name}`; it has {}", known()))
+            .ok_or_else(|| anyhow!("the simulator has no profile `{name}`; it has {}, and `{DERIVED}` for your own model", known()))
+    }
+
+    pub(super) fn derived(derived: Derived, context: u32) -> Profile {
+        Profile {
+            name: DERIVED,
+            context,
+            derived: Some(derived),
+            ..PROFILES[0]
+        }
+    }
+
+    /// The threshold that it heeds. The fixed profiles have none.
+    pub(super) fn long_prefill(&self, asked: Option<u64>) -> Option<u32> {
+        self.derived.and(asked?.try_into().ok())
+    }
+
+    /// The tokens that a decoding sequence gains in a step. `draw` gives numbers from 0 to 1.
+    pub(super) fn accepted_tokens(&self, mut draw: impl FnMut() -> f64) -> u32 {
+        let accepted = |derived: Derived| {
+            (0..derived.drafts)
+                .take_while(|_| draw() < derived.acceptance)
+                .count()
+        };
+        1 + self.derived.map_or(0, accepted) as u32
     }
 
     pub fn step_s(&self, batch: &Batch) -> f64 {
+        if let Some(derived) = &self.derived {
+            return derived.step_s(batch);
+        }
         let work = [
             1.0,
             batch.prefill_tokens.into(),

@@ -25,7 +25,7 @@ type Shared = State<Arc<Engine>>;
 /// Serves until a signal ends it. `words` follow `serve`. Returns the exit status.
 pub async fn serve(words: &[String]) -> i32 {
     let started = async {
-        let options = Options::parse(words)?;
+        let options = Options::parse(words).await?;
         eprintln!(
             "INFO Simulated vLLM {} with the profile {}",
             options.version, options.profile.name
@@ -190,7 +190,12 @@ async fn server_info(State(engine): Shared) -> Json<Value> {
         "max_num_scheduled_tokens": tokens,
     });
     let parallel = json!({"data_parallel_size": options.ranks});
-    let compilation = json!({"mode": u8::from(options.compiles), "max_cudagraph_capture_size": 0});
+    let graph = options
+        .profile
+        .derived
+        .map_or(0, |derived| derived.largest_graph);
+    let compilation =
+        json!({"mode": u8::from(options.compiles), "max_cudagraph_capture_size": graph});
     Json(
         json!({"vllm_config": {"scheduler_config": scheduler, "parallel_config": parallel, "compilation_config": compilation}}),
     )

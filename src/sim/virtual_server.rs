@@ -234,6 +234,8 @@ impl<H: Hardware, L> Server for VirtualServer<H, L> {
             max_tokens: told.map(|limits| limits.max_tokens),
             kv_tokens: told.and_then(|limits| limits.kv_tokens),
             block_size: told.map(|limits| limits.block_size),
+            drafts: told.map_or(0, |limits| limits.drafts),
+            unusual_graph: told.and_then(|limits| limits.unusual_graph),
             ..ServerInfo::default()
         })
     }
@@ -249,6 +251,7 @@ impl<H: Hardware, L> Server for VirtualServer<H, L> {
             limits.max_tokens = variant
                 .tokens
                 .map_or(limits.max_tokens, |tokens| tokens as u32);
+            limits.long_prefill = variant.long_prefill.map(|tokens| tokens as u32);
         }
         self.reset().await
     }

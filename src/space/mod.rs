@@ -1,9 +1,12 @@
 //! Which candidate next, and the ranking. Pure.
 
+pub mod auto;
 mod neighbours;
 mod planner;
+mod quality;
 mod rank;
 
 pub use neighbours::{Edge, edges};
 pub use planner::{Hint, Planner, background};
+pub use quality::Quality;
 pub use rank::{ranking, tied, wrongly_pruned};

@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use serde::{Deserialize, Serialize};
 
+use super::auto::{Auto, Explorer, Proposal, Scope};
 use super::neighbours::{self, distance, is_unknown};
-use super::rank::ranking;
+use super::rank::{ranking, share_to_lead};
 use crate::domain::{
     Background, Candidate, CandidateState, EngineLimits, Finding, Fit, Gate, Goal, Task,
 };
@@ -76,6 +77,8 @@ pub struct Planner {
     /// Whether a server is up that can measure the next candidate without a start.
     screens: bool,
     capacities: Arc<Mutex<Capacities>>,
+    /// Under `sweep: auto`.
+    explorer: Option<Explorer>,
 }
 
 /// The twin's capacity by workload, by the candidate whose fit it is, and by the two limits.
@@ -87,6 +90,7 @@ impl Planner {
         demands: &[Demand],
         strategy: Strategy,
         hints: &[Hint],
+        auto: Option<&Auto>,
     ) -> Planner {
         Planner {
             candidates: candidates.into(),
@@ -95,6 +99,7 @@ impl Planner {
             hints: hints.into(),
             screens: false,
             capacities: Arc::default(),
+            explorer: auto.map(|auto| Explorer::new(auto, demands)),
         }
     }
 
@@ -105,12 +110,29 @@ impl Planner {
         }
     }
 
+    /// For a sweep that has grown.
+    pub fn adopt(&mut self, candidates: &[Candidate]) {
+        self.candidates = candidates.into();
+    }
+
+    /// What `auto` would start next.
+    pub fn propose(&self, states: &[CandidateState], scope: &Scope) -> Option<Proposal> {
+        self.explorer
+            .as_ref()?
+            .propose(&self.candidates, states, scope)
+    }
+
+    /// A leader without the changes that seem to give it nothing.
+    pub fn simplify(&self, states: &[CandidateState]) -> Option<Candidate> {
+        self.explorer.as_ref()?.simplify(&self.candidates, states)
+    }
+
     /// Whether others are compared with this candidate, so that its rate is needed even if it cannot win.
     pub fn is_reference(&self, index: usize) -> bool {
         self.candidates[index].baseline || self.won_before(index)
     }
 
-    fn won_before(&self, index: usize) -> bool {
+    pub fn won_before(&self, index: usize) -> bool {
         self.hints
             .iter()
             .any(|hint| hint.won && hint.candidate == index)
@@ -118,7 +140,9 @@ impl Planner {
 
     /// The workloads for which a candidate still lacks a final finding.
     pub fn open_workloads(&self, index: usize, state: &CandidateState) -> Vec<usize> {
-        let possible = self.candidates[index].invalid.is_none() && state.failure.is_none();
+        let possible = self.candidates[index].invalid.is_none()
+            && state.failure.is_none()
+            && state.set_aside.is_none();
         (0..self.demands.len())
             .filter(|workload| {
                 possible
@@ -136,7 +160,13 @@ impl Planner {
         };
         let mut open: Vec<usize> = (0..states.len()).filter(is_open).collect();
         let is_required = |index: &usize| self.is_reference(*index) || states[*index].entries > 0;
-        if self.strategy == Strategy::Guided {
+        if let Some(explorer) = &self.explorer {
+            if self.screens {
+                return explorer.worth_screening(&self.candidates, states, open);
+            }
+            open.retain(|index| is_required(index) || explorer.is_first(*index));
+            return open;
+        } else if self.strategy == Strategy::Guided {
             open.retain(|index| {
                 is_required(index) || same_server(&self.candidates, states, *index).is_none()
             });
@@ -385,6 +415,8 @@ impl Planner {
     pub fn predict(&self, states: &[CandidateState], index: usize, workload: usize) -> Option<f64> {
         if let Some(hint) = self.hint(index, workload) {
             return Some(hint.rate);
+        } else if let Some(explorer) = &self.explorer {
+            return explorer.predict(&self.candidates, states, index, workload);
         }
         let (source, finding) = self.most_similar(states, index, workload, |finding| {
             finding.fit.is_some() && finding.estimate.is_some()
@@ -433,9 +465,16 @@ impl Planner {
         goal: Goal,
     ) -> Task {
         let candidate = &self.candidates[index];
+        // One that would lose a tie is still searched as one, so that the results can say so. It is not confirmed.
+        let share_needed = |other: usize| match share_to_lead(candidate, &self.candidates[other]) {
+            share if goal == Goal::Confirm => share,
+            share => share.min(1.0),
+        };
         let best = (0..states.len())
             .filter(|other| *other != index)
-            .filter_map(|other| self.rate_per_gpu(states, other, workload))
+            .filter_map(|other| {
+                Some(share_needed(other) * self.rate_per_gpu(states, other, workload)?)
+            })
             .reduce(f64::max);
 
         let similar = self
@@ -454,7 +493,7 @@ impl Planner {
         });
         let like_rate = like_rate.and_then(|(_, finding)| Some(finding.estimate.as_ref()?.rate));
         // The baseline's rate is needed whether or not it can win, and so is every rate when workloads are weighed together.
-        let exempt = candidate.baseline || self.hint(index, workload).is_some_and(|hint| hint.won);
+        let exempt = self.is_reference(index);
         let task = Task {
             workload,
             goal,
@@ -474,10 +513,11 @@ impl Planner {
                 && self.demands.len() == 1
                 && goal == Goal::Search
                 && !exempt,
+            won_before: self.won_before(index),
             prior,
             background: background(&self.candidates, states, index, workload),
             gate: self.hint(index, workload).and_then(|hint| hint.gate),
         };
-        finalist_task(&self.candidates, states, index, task)
+        finalist_task(&self.candidates, states, index, task, share_needed)
     }
 }

@@ -1,26 +1,76 @@
 //! The order of the candidates, and which are tied with the best.
 
+use std::cmp::{Ordering, Reverse};
+
 use crate::domain::{Candidate, CandidateState, Estimate, Purpose, Status, Trial};
 use crate::estimate::Change;
 use crate::rate::TIE;
-use crate::vllm::flags;
 
-/// Rates this close count as equal, and latency decides. Chosen: about the error of a good estimate.
+/// Rates this close count as equal, even for the token budget. Chosen: about the error of a good estimate.
 const EQUAL_RATE: f64 = 0.01;
-/// Latencies this close count as equal, and the smaller limits decide. Chosen: the scatter of a short trial.
+/// Latencies this close count as equal. Chosen: the scatter of a short trial.
 const EQUAL_LATENCY: f64 = 0.10;
 
-struct Standing {
+/// Among tied candidates the least comes first: the baseline, what is lossless, the fewest changes, the largest cap.
+fn precedence(candidate: &Candidate) -> impl Ord + Copy + use<> {
+    let cap = candidate.variant().seqs.unwrap_or(u64::MAX);
+    (!candidate.baseline, candidate.departure, Reverse(cap))
+}
+
+/// The share of `other`'s rate per GPU with which `candidate` comes before it.
+pub fn share_to_lead(candidate: &Candidate, other: &Candidate) -> f64 {
+    match precedence(candidate).cmp(&precedence(other)) {
+        Ordering::Less => 1.0 - TIE,
+        Ordering::Equal => 1.0,
+        Ordering::Greater => 1.0 / (1.0 - TIE),
+    }
+}
+
+struct Standing<'a> {
     index: usize,
+    candidate: &'a Candidate,
     rate_per_gpu: f64,
     latency_s: f64,
     is_screened: bool,
-    limits: [u64; 2],
+    /// A run from before the present rule for ties keeps the winner that it confirmed.
+    is_old_winner: bool,
+}
+
+fn keep_least<K: Ord>(standings: &mut Vec<&Standing>, key: impl Fn(&Standing) -> K) {
+    let least = standings.iter().map(|standing| key(standing)).min();
+    standings.retain(|standing| Some(key(standing)) == least);
+}
+
+/// The index of the first of `left`, which is in order of falling rate.
+fn first(left: &[Standing]) -> Option<usize> {
+    let top = left.first()?.rate_per_gpu;
+    let is_tied = |standing: &&Standing| standing.rate_per_gpu >= (1.0 - TIE) * top;
+    let mut tied: Vec<&Standing> = left.iter().take_while(is_tied).collect();
+    keep_least(&mut tied, |standing| {
+        (!standing.is_old_winner, precedence(standing.candidate))
+    });
+    let top = tied.first()?.rate_per_gpu;
+    tied.retain(|standing| standing.rate_per_gpu >= (1.0 - EQUAL_RATE) * top);
+    // What has had its own start is known better than what was only screened.
+    keep_least(&mut tied, |standing| standing.is_screened);
+    // Only listed loads give the very same rate, and only then do latencies compare.
+    if tied.iter().all(|standing| standing.rate_per_gpu == top) {
+        let quickest = tied
+            .iter()
+            .map(|standing| standing.latency_s)
+            .fold(f64::INFINITY, f64::min);
+        tied.retain(|standing| standing.latency_s <= (1.0 + EQUAL_LATENCY) * quickest);
+    }
+    keep_least(&mut tied, |standing| {
+        Reverse(standing.candidate.variant().tokens.unwrap_or(u64::MAX))
+    });
+    Some(tied.first()?.index)
 }
 
 /// The indices of the candidates that have a rank, best first.
 pub fn ranking(candidates: &[Candidate], states: &[CandidateState], workload: usize) -> Vec<usize> {
-    let standing = |(index, (candidate, state)): (usize, (&Candidate, &CandidateState))| {
+    let standing = |index: usize| {
+        let (candidate, state) = (&candidates[index], &states[index]);
         let estimate = state.ranked(workload)?;
         // The confirmation is left out, so that the order does not depend on who has had one.
         let searched = state
@@ -30,41 +80,19 @@ pub fn ranking(candidates: &[Candidate], states: &[CandidateState], workload: us
         let nearest = searched.min_by(|a, b| distance(a).total_cmp(&distance(b)));
         Some(Standing {
             index,
+            candidate,
             rate_per_gpu: estimate.rate / f64::from(candidate.gpus()),
             latency_s: nearest.map_or(0.0, |trial| trial.judgement.mean_e2el_s),
             is_screened: state.found_on(workload).is_some(),
-            limits: [flags::MAX_SEQS, flags::MAX_TOKENS]
-                .map(|flag| candidate.number(flag).unwrap_or(u64::MAX)),
+            is_old_winner: candidate.departure.is_none() && state.confirmed(workload).is_some(),
         })
     };
-    let mut left: Vec<Standing> = candidates
-        .iter()
-        .zip(states)
-        .enumerate()
-        .filter_map(standing)
-        .collect();
+    let mut left: Vec<Standing> = (0..states.len()).filter_map(standing).collect();
     left.sort_by(|a, b| b.rate_per_gpu.total_cmp(&a.rate_per_gpu));
     let mut order = Vec::with_capacity(left.len());
-    while let Some(top) = left.first() {
-        let equal = &left[..left
-            .partition_point(|other| other.rate_per_gpu >= (1.0 - EQUAL_RATE) * top.rate_per_gpu)
-            .max(1)];
-        // What has had its own start is known better than what was only screened.
-        let all_screened = equal.iter().all(|standing| standing.is_screened);
-        let surest = equal
-            .iter()
-            .enumerate()
-            .filter(|(_, standing)| standing.is_screened == all_screened);
-        let quickest = surest
-            .clone()
-            .map(|(_, standing)| standing.latency_s)
-            .fold(f64::INFINITY, f64::min);
-        let quick =
-            surest.filter(|(_, standing)| standing.latency_s <= (1.0 + EQUAL_LATENCY) * quickest);
-        let place = quick
-            .min_by_key(|(_, standing)| standing.limits)
-            .map_or(0, |(place, _)| place);
-        order.push(left.remove(place).index);
+    while let Some(index) = first(&left) {
+        order.push(index);
+        left.retain(|standing| standing.index != index);
     }
     order
 }
@@ -97,6 +125,7 @@ pub fn wrongly_pruned(
         .unwrap_or(0.0);
     let is_pruned = |state: &CandidateState| {
         state.failure.is_none()
+            && state.set_aside.is_none()
             && state
                 .finding(workload)
                 .is_some_and(|finding| finding.status == Status::Pruned)

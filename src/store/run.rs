@@ -9,12 +9,13 @@ use serde::{Deserialize, Serialize};
 use super::folder::Folder;
 use super::journal::{Journal, Tail};
 use crate::config::Sweep;
-use crate::domain::{CandidateState, Ending, Entry};
-use crate::space::Hint;
+use crate::domain::{Candidate, CandidateState, Ending, Entry};
+use crate::rate::Demand;
+use crate::space::{Hint, Planner};
 
-/// Raised whenever an older release could misread a folder. Version 2 adds shared starts, and a run that cannot have any
-/// is still written as version 1.
-pub const FORMAT_VERSION: u64 = 2;
+/// Raised whenever an older release could misread a folder. Version 2 adds shared starts, and version 3 `auto` and
+/// `quality`. A run is written as the lowest version that can hold it.
+pub const FORMAT_VERSION: u64 = 3;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Header {
@@ -39,8 +40,10 @@ impl Header {
     pub fn new(sweep: Sweep, command: String) -> Header {
         let servetune_version = env!("CARGO_PKG_VERSION").to_owned();
         Header {
-            format_version: if sweep.reuse_server {
+            format_version: if sweep.auto.is_some() || sweep.quality.is_some() {
                 FORMAT_VERSION
+            } else if sweep.reuse_server {
+                2
             } else {
                 1
             },
@@ -54,6 +57,17 @@ impl Header {
             fails_inconclusive: false,
         }
     }
+
+    pub fn planner(&self, demands: &[Demand]) -> Planner {
+        let sweep = &self.sweep;
+        Planner::new(
+            &sweep.candidates,
+            demands,
+            sweep.search.strategy,
+            &self.hints,
+            sweep.auto.as_ref(),
+        )
+    }
 }
 
 /// Candidates are named by their index in the sweep.
@@ -62,6 +76,10 @@ impl Header {
 pub enum RunEvent {
     Created(Box<Header>),
     Resumed,
+    /// It takes the next index.
+    Added {
+        candidate: Box<Candidate>,
+    },
     Warning {
         text: String,
     },
@@ -130,12 +148,23 @@ impl Run {
         Run::fold(folder, entries)
     }
 
-    /// The header alone, without the candidates' journals.
+    /// The header with the candidates that were added since, without their journals.
     pub fn read_header(folder: &Folder) -> Result<Header> {
-        Ok(serde_json::from_str(&check_version(folder)?)?)
+        check_version(folder)?;
+        let entries = Tail::new(folder.path.join(Folder::RUN_JOURNAL)).read()?;
+        Ok(Run::without_states(folder.clone(), entries)?.header)
     }
 
     fn fold(folder: Folder, entries: Vec<Entry<RunEvent>>) -> Result<Run> {
+        let mut run = Run::without_states(folder, entries)?;
+        let candidates = run.sweep().candidates.iter();
+        run.states = candidates
+            .map(|candidate| run.folder.state(&candidate.id))
+            .collect::<Result<_>>()?;
+        Ok(run)
+    }
+
+    fn without_states(folder: Folder, entries: Vec<Entry<RunEvent>>) -> Result<Run> {
         let mut entries = entries.into_iter();
         let Some(Entry {
             at,
@@ -147,8 +176,21 @@ impl Run {
                 Folder::RUN_JOURNAL
             )
         };
+        let (predictions, warnings) = (HashMap::new(), header.sweep.warnings.clone());
+        let mut run = Run {
+            folder,
+            header: *header,
+            states: Vec::new(),
+            predictions,
+            warnings,
+            ending: None,
+            created_at: at,
+            updated_at: at,
+            wall_s: 0.0,
+        };
+        entries.for_each(|entry| run.apply(entry));
         let is_plain = |id: &str| !id.is_empty() && !id.contains('/') && !id.starts_with('.');
-        let sweep = &header.sweep;
+        let sweep = run.sweep();
         ensure!(
             !sweep.workloads.is_empty()
                 && sweep
@@ -158,24 +200,6 @@ impl Run {
             "{} is damaged",
             Folder::RUN_JOURNAL
         );
-        let states = sweep
-            .candidates
-            .iter()
-            .map(|candidate| folder.state(&candidate.id))
-            .collect::<Result<_>>()?;
-        let (predictions, warnings) = (HashMap::new(), sweep.warnings.clone());
-        let mut run = Run {
-            folder,
-            header: *header,
-            states,
-            predictions,
-            warnings,
-            ending: None,
-            created_at: at,
-            updated_at: at,
-            wall_s: 0.0,
-        };
-        entries.for_each(|entry| run.apply(entry));
         Ok(run)
     }
 
@@ -188,6 +212,10 @@ impl Run {
         };
         match event {
             RunEvent::Created(_) | RunEvent::Resumed => self.ending = None,
+            RunEvent::Added { candidate } => {
+                self.header.sweep.candidates.push(*candidate);
+                self.states.push(CandidateState::default());
+            }
             RunEvent::Warning { text } => self.warnings.push(text),
             RunEvent::Predicted {
                 candidate,
@@ -198,6 +226,11 @@ impl Run {
             }
             RunEvent::Ended { ending } => self.ending = Some(ending),
         }
+    }
+
+    /// How often a server has been started.
+    pub fn starts(&self) -> usize {
+        self.states.iter().map(CandidateState::launches).sum()
     }
 
     /// The first thing of its kind that any server of the run said about itself.
@@ -212,8 +245,8 @@ impl Run {
     }
 }
 
-/// Looks at the version alone first, because a newer format may not parse at all. Returns the first line.
-fn check_version(folder: &Folder) -> Result<String> {
+/// Looks at the version alone first, because a newer format  may not parse at all.
+fn check_version(folder: &Folder) -> Result<()> {
     #[derive(Deserialize)]
     struct Versioned {
         format_version: u64,
@@ -242,5 +275,5 @@ fn check_version(folder: &Folder) -> Result<String> {
         "{dir} has format_version {version}, and this servetune reads up to \
          {FORMAT_VERSION}; upgrade servetune"
     );
-    Ok(first_line)
+    Ok(())
 }

@@ -3,6 +3,7 @@
 mod alike;
 mod coordinator;
 mod executor;
+mod fitting;
 mod local;
 mod prepare;
 pub mod rehearsal;
@@ -21,5 +22,5 @@ pub use prepare::{Prepared, fit_dataset, prepare, restore};
 pub use sharing::Outlook;
 pub use slurm::{Cluster, run_submitted_job};
 pub use timetable::expected_duration_s;
-pub use warm_start::hints;
+pub use warm_start::{hints, inherit_winners};
 pub use workspace::{Update, Workspace};

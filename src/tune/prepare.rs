@@ -2,15 +2,16 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use crate::config::{NamedWorkload, Sweep, Target, check_against_models};
+use crate::config::{DERIVED, NamedWorkload, Sweep, Target, check_against_models};
 use crate::domain::Candidate;
-use crate::load::Connection;
+use crate::load::{Connection, hub_client};
+use crate::model::Device;
 use crate::server::{Control, Lexicon, Lexicons, model_files};
 use crate::sim::Profile;
 use crate::workload::dataset::Dataset;
-use crate::workload::model_files::ModelConfig;
+use crate::workload::model_files::{ModelConfig, ModelFiles};
 use crate::workload::{Length, Workload, WorkloadSpec};
 
 /// Rows of text beyond this many add tokenising time and nothing to the measurement.
@@ -21,6 +22,10 @@ pub struct Prepared {
     /// Absent, without the network, for one whose lengths depend on a context that only a server or the hub can tell.
     pub workloads: Vec<Option<Workload>>,
     pub lexicons: Lexicons,
+    /// By model.
+    pub configs: HashMap<String, ModelConfig>,
+    /// The GPU that candidates are sized for, once they have been fitted to any.
+    pub device: Option<Device>,
 }
 
 /// Every error is the input's fault. Without `online`, the network is not used.
@@ -77,6 +82,8 @@ pub async fn prepare(mut sweep: Sweep, online: bool) -> Result<Prepared> {
         sweep,
         workloads,
         lexicons,
+        configs,
+        device: None,
     })
 }
 
@@ -117,6 +124,23 @@ async fn model_configs(sweep: &Sweep, online: bool) -> Result<HashMap<String, Mo
             continue;
         }
         let config = match &sweep.target {
+            Target::Simulate(profile) if profile == DERIVED => {
+                let files = ModelFiles {
+                    hub: online.then(hub_client).flatten(),
+                    ..model_files(sweep, candidate, false)
+                };
+                let config = files
+                    .config()
+                    .await
+                    .context("`server.simulate: auto` needs the model's config.json")?;
+                if let Err(reason) = &config.architecture {
+                    bail!(
+                        "{} cannot be simulated: {reason}; choose a profile such as h100-8b",
+                        candidate.model
+                    );
+                }
+                config
+            }
             Target::Simulate(profile) => {
                 let context = Profile::named(profile).context("server.simulate")?.context;
                 let config = model_files(sweep, candidate, false)

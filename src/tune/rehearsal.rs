@@ -50,7 +50,7 @@ pub fn rehearse<H: Hardware>(
     runtime.block_on(async {
         let mut prepared = prepare(sweep, false).await?;
         let pool = Pool::new(&prepared.sweep)?;
-        pool.mark_misfits(&mut prepared.sweep);
+        prepared.fit_to(&pool);
         let workloads: Vec<Workload> = prepared
             .workloads
             .into_iter()

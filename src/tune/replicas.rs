@@ -69,6 +69,10 @@ impl<S: Server> Server for Replicas<S> {
         self.0[0].profile(on).await
     }
 
+    async fn score(&mut self) -> Result<Result<f64, String>, Fault> {
+        self.0[0].score().await
+    }
+
     fn take_warnings(&mut self) -> Vec<String> {
         self.0.iter_mut().flat_map(Server::take_warnings).collect()
     }

@@ -31,7 +31,7 @@ impl Timetable {
         })
     }
 
-    /// When searching must end, so that each workload's leader can be started again and confirmed.
+    /// When searching must end, so that each workload's leader can be started again, scored and confirmed.
     pub fn search_until(&self, sweep: &Sweep, states: &[CandidateState]) -> f64 {
         let share_s = 0.25 * self.limit_s / sweep.workloads.len() as f64;
         let reserve = |workload: usize| {
@@ -43,7 +43,11 @@ impl Timetable {
             let trial_s = rate.map_or(share_s, |rate| 1.5 * CONFIRM_REQUESTS as f64 / rate + 2.0);
             let confirm_s = trial_s.min(share_s).min(2.0 * sweep.search.max_trial_s);
             let is_screened = leader.is_some_and(|state| state.found_on(workload).is_some());
-            1.3 * startup_s(states)
+            let scoring_s = states
+                .iter()
+                .map(|state| state.scoring_s)
+                .fold(0.0, f64::max);
+            1.3 * (startup_s(states) + scoring_s)
                 + if is_screened {
                     confirm_s / (1.0 - SEARCH_SHARE)
                 } else {
@@ -102,7 +106,16 @@ pub fn expected_duration_s(sweep: &Sweep, slots: usize, launches: usize) -> (f64
         .iter()
         .filter(|candidate| candidate.invalid.is_none())
         .count() as f64;
-    let started = if sweep.search.strategy == Strategy::Guided {
+    // `auto` seldom needs all of its starts, screens a few variants on each, and makes most of them one after another.
+    let (valid, launches, slots) = match &sweep.auto {
+        Some(auto) => (
+            3.0 * auto.max_starts.min(7) as f64,
+            auto.max_starts.min(7),
+            slots.min(2),
+        ),
+        None => (valid, launches, slots),
+    };
+    let started = if sweep.search.strategy == Strategy::Guided && sweep.auto.is_none() {
         valid.min(5.0 + 0.1 * valid)
     } else {
         valid

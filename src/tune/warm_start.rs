@@ -5,9 +5,32 @@ use std::path::Path;
 use anyhow::Result;
 
 use crate::config::Sweep;
-use crate::domain::{Basis, Gate};
+use crate::domain::{Basis, Candidate, Gate};
+use crate::space::auto::inherit;
 use crate::space::{Hint, ranking};
 use crate::store::{Folder, Run};
+
+/// Has `auto` begin with an earlier run's winners too. A run that cannot be read is reported by `hints`.
+pub fn inherit_winners(sweep: &mut Sweep, earlier: &Path) {
+    let (Some(auto), Ok(old)) = (&mut sweep.auto, Run::read(Folder::at(earlier))) else {
+        return;
+    };
+    for workload in 0..old.sweep().workloads.len() {
+        let order = ranking(&old.sweep().candidates, &old.states, workload);
+        let heir = order.first().and_then(|winner| {
+            inherit(auto, &sweep.candidates[0], &old.sweep().candidates[*winner])
+        });
+        let is_new = |heir: &Candidate| {
+            sweep
+                .candidates
+                .iter()
+                .all(|other| !other.changes_from(heir).is_empty())
+        };
+        let heir = heir.filter(|heir| is_new(heir) && heir.gpus() as usize <= auto.gpus.max(1));
+        sweep.candidates.extend(heir);
+    }
+    auto.first = sweep.candidates.len();
+}
 
 /// Rates and fits of the candidates and workloads that the two runs have in common. With a `threshold`, the
 /// earlier winners are gates.

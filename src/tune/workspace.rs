@@ -1,11 +1,14 @@
 //! What the coordinator and the workers of one process share.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
+use anyhow::Result;
+
 use crate::config::Sweep;
-use crate::domain::{Clock, Event, Stop, TrialPlan};
+use crate::domain::{Candidate, Clock, Event, Stop, TrialPlan};
 use crate::rate::Demand;
-use crate::store::Folder;
+use crate::store::{Folder, Run};
 use crate::workload::Workload;
 
 /// What a progress display is told. Candidates are named by id.
@@ -56,6 +59,14 @@ impl Workspace {
             halt: Stop::default(),
             observer,
         }
+    }
+
+    /// With those that `auto` has added by now, which `sweep` lacks.
+    pub fn candidates(&self) -> Result<Cow<'_, [Candidate]>> {
+        Ok(match self.sweep.auto {
+            Some(_) => Run::read_header(&self.folder)?.sweep.candidates.into(),
+            None => (&self.sweep.candidates).into(),
+        })
     }
 
     pub fn tell(&self, update: Update) {

@@ -78,7 +78,8 @@ impl<T> Scheduler<T> {
     }
 
     /// The KV cache stays as it is.
-    pub fn set_limits(&mut self, max_seqs: u32, max_tokens: u32) {
+    pub fn set_limits(&mut self, max_seqs: u32, max_tokens: u32, long_prefill: Option<u32>) {
+        self.limits.long_prefill = long_prefill;
         (self.limits.max_seqs, self.limits.max_tokens) = (max_seqs, max_tokens);
     }
 
@@ -135,12 +136,20 @@ impl<T> Scheduler<T> {
 
     pub fn schedule(&mut self) -> Batch {
         let mut budget = self.limits.max_tokens;
+        let is_alone = self.running.len() + self.waiting.len() == 1;
+        let chunk = self
+            .limits
+            .long_prefill
+            .filter(|tokens| *tokens > 0 && !is_alone)
+            .unwrap_or(u32::MAX);
         let mut batch = Batch::default();
         let preemptions = self.counters.preemptions;
         let mut index = 0;
         while index < self.running.len() && budget > 0 {
             let sequence = &self.running[index];
-            let grant = (sequence.known() - sequence.computed).min(budget);
+            let grant = (sequence.known() - sequence.computed)
+                .min(budget)
+                .min(chunk);
             if self
                 .blocks_for(sequence.computed + grant)
                 .saturating_sub(sequence.blocks)
@@ -161,7 +170,11 @@ impl<T> Scheduler<T> {
             let Some(left) = self.admit(budget) else {
                 break;
             };
-            budget -= self.grant(self.running.len() - 1, left.min(budget), &mut batch);
+            budget -= self.grant(
+                self.running.len() - 1,
+                left.min(budget).min(chunk),
+                &mut batch,
+            );
         }
         self.counters.steps += 1;
         self.counters.step_tokens += u64::from(batch.prefill_tokens + batch.decodes);

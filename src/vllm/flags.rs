@@ -5,6 +5,8 @@ use serde_json::Value;
 pub const MAX_SEQS: &str = "max-num-seqs";
 pub const MAX_TOKENS: &str = "max-num-batched-tokens";
 pub const LONG_PREFILL: &str = "long-prefill-token-threshold";
+/// Those that can change on a running server.
+pub const LIMITS: [&str; 3] = [MAX_SEQS, MAX_TOKENS, LONG_PREFILL];
 /// These lower the first two without changing buffers, graphs or the key of the compile cache.
 pub const ACTIVE_SEQS: &str = "max-num-active-seqs";
 pub const SCHEDULED_TOKENS: &str = "max-num-scheduled-tokens";
@@ -19,6 +21,16 @@ pub const PARALLELISM: [&str; 4] = [
 ];
 
 pub const TENSOR_PARALLEL: &str = "tensor-parallel-size";
+pub const PIPELINE_PARALLEL: &str = "pipeline-parallel-size";
+pub const EXPERT_PARALLEL: &str = "enable-expert-parallel";
+pub const LARGEST_GRAPH: &str = "max-cudagraph-capture-size";
+pub const SPECULATION: &str = "speculative-config";
+pub const API_SERVERS: &str = "api-server-count";
+pub const STREAM_INTERVAL: &str = "stream-interval";
+pub const QUANTIZATION: &str = "quantization";
+pub const KV_DTYPE: &str = "kv-cache-dtype";
+/// The values of that which lose nothing.
+pub const PLAIN_KV_DTYPES: [&str; 3] = ["auto", "float16", "bfloat16"];
 pub const SERVED_NAME: &str = "served-model-name";
 pub const DOWNLOAD_DIR: &str = "download-dir";
 pub const REVISION: &str = "revision";

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::Value;
-
 use super::{flags, largest_graph};
 use crate::domain::{Candidate, Launch, ServerInfo, Sharing, Variant};
 
@@ -14,9 +12,16 @@ const FIXING_KV: [&str; 2] = ["kv-cache-memory-bytes", "num-gpu-blocks-override"
 
 impl Candidate {
     pub fn variant(&self) -> Variant {
+        let defaults = self
+            .origin
+            .as_ref()
+            .map(|origin| origin.defaults)
+            .unwrap_or_default();
+        let tokens = self.number(flags::MAX_TOKENS).or(defaults.tokens);
+        let default_seqs = defaults.seqs.map(|seqs| seqs.min(tokens.unwrap_or(seqs)));
         Variant {
-            seqs: self.number(flags::MAX_SEQS),
-            tokens: self.number(flags::MAX_TOKENS),
+            seqs: self.number(flags::MAX_SEQS).or(default_seqs),
+            tokens,
             long_prefill: self.number(flags::LONG_PREFILL),
         }
     }
@@ -33,20 +38,21 @@ impl Candidate {
     }
 
     /// The same for all the candidates that one start can serve. A limit that is left to vLLM may be above any that is
-    /// given, or below it, so it matters which are given.
+    /// given, or below it, so it matters which are known.
     pub fn launch_key(&self) -> impl Ord + use<> {
-        let word = |(name, value): (&String, &Value)| match name.as_str() {
-            flags::LONG_PREFILL => None,
-            flags::MAX_SEQS | flags::MAX_TOKENS if value.is_u64() => {
-                Some((name.clone(), String::new()))
-            }
-            _ => Some((name.clone(), value.to_string())),
-        };
-        let flags: BTreeMap<String, String> = self.flags.iter().filter_map(word).collect();
+        let others = self
+            .flags
+            .iter()
+            .filter(|(name, _)| !flags::LIMITS.contains(&name.as_str()));
+        let flags: BTreeMap<String, String> = others
+            .map(|(name, value)| (name.clone(), value.to_string()))
+            .collect();
+        let own = self.variant();
         (
             self.model.clone(),
             BTreeMap::from_iter(self.env.clone()),
             flags,
+            [own.seqs.is_some(), own.tokens.is_some()],
         )
     }
 

@@ -1,8 +1,10 @@
 //! What we believe about vLLM: its flags, defaults, variables, routes, metric names and log phrases.
 
 pub mod command_line;
+mod departure;
 pub mod flags;
 mod launch;
+mod layout;
 pub mod log;
 mod metrics;
 pub mod names;
@@ -13,7 +15,8 @@ pub mod routes;
 mod settings;
 pub mod variables;
 
+pub use layout::{Layout, default_limits};
 pub use metrics::Gauges;
 pub use profiler::enable_profiler;
 pub use refusals::{KV_CACHE_DTYPES, late_refusal, refusal, refusal_for_model};
-pub use settings::{GRAPH_BOUNDS, largest_graph, memory_steps};
+pub use settings::{GRAPH_BOUNDS, largest_graph, memory_steps, minor_version};

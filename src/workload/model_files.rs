@@ -8,6 +8,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
+use crate::model::Architecture;
+
 /// Larger than any real tokenizer.
 const MOST_BYTES: u64 = 256 << 20;
 
@@ -23,14 +25,29 @@ pub struct ModelFiles {
 }
 
 /// What servetune needs from `config.json`.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct ModelConfig {
     pub context: Option<u32>,
     pub vocab_size: Option<u32>,
     pub attention_heads: Option<u64>,
     pub mixture_of_experts: bool,
-    /// A rough size of the weights.
-    pub weight_bytes: Option<f64>,
+    /// What the safetensors index states.
+    pub checkpoint_bytes: Option<u64>,
+    /// Or why it cannot be sized.
+    pub architecture: Result<Architecture, String>,
+}
+
+impl Default for ModelConfig {
+    fn default() -> ModelConfig {
+        ModelConfig {
+            context: None,
+            vocab_size: None,
+            attention_heads: None,
+            mixture_of_experts: false,
+            checkpoint_bytes: None,
+            architecture: Err("its config.json cannot be read".to_owned()),
+        }
+    }
 }
 
 impl ModelFiles {
@@ -45,15 +62,16 @@ impl ModelFiles {
             .filter(|value| !value.is_empty())
     }
 
+    fn user_cache(&self) -> Option<PathBuf> {
+        self.variable("XDG_CACHE_HOME")
+            .map(PathBuf::from)
+            .or_else(|| Some(Path::new(&self.variable("HOME")?).join(".cache")))
+    }
+
     fn home(&self) -> Option<PathBuf> {
-        let cache = || {
-            self.variable("XDG_CACHE_HOME")
-                .map(PathBuf::from)
-                .or_else(|| Some(Path::new(&self.variable("HOME")?).join(".cache")))
-        };
         self.variable("HF_HOME")
             .map(PathBuf::from)
-            .or_else(|| Some(cache()?.join("huggingface")))
+            .or_else(|| Some(self.user_cache()?.join("huggingface")))
     }
 
     /// Where the model lies in the Hugging Face cache, or will. `None` for a model that is a folder.
@@ -150,6 +168,33 @@ impl ModelFiles {
             .to_vec())
     }
 
+    /// Keeps a copy of what comes from the hub, so that `plan` and the simulator, which use no network, can size a model
+    /// that has not been downloaded.
+    async fn read_json(&self, file: &str) -> Result<Value> {
+        let name = format!(
+            "{}@{}@{file}",
+            self.model,
+            self.revision.as_deref().unwrap_or("main")
+        )
+        .replace('/', "--");
+        let is_remote = self.repository().is_some() && self.cached(file).is_none();
+        let copy = self
+            .user_cache()
+            .filter(|_| is_remote)
+            .map(|cache| cache.join("servetune/models").join(name));
+        let read = match (self.read(file).await, copy) {
+            (Ok(bytes), Some(copy)) => {
+                // A cache that cannot be written costs only the sizes in a later plan.
+                let _ = copy.parent().map(std::fs::create_dir_all);
+                let _ = std::fs::write(copy, &bytes);
+                bytes
+            }
+            (Err(error), Some(copy)) if self.hub.is_none() => std::fs::read(copy).or(Err(error))?,
+            (read, _) => read?,
+        };
+        Ok(serde_json::from_slice(&read)?)
+    }
+
     pub async fn tokenizer(&self) -> Result<Tokenizer> {
         let unreadable = |error| anyhow!("the tokenizer of {} cannot be read: {error}", self.model);
         let mut tokenizer =
@@ -163,14 +208,13 @@ impl ModelFiles {
     }
 
     /// The size of a checkpoint in several files, by its own index.
-    pub async fn checkpoint_bytes(&self) -> Option<u64> {
-        let index: Value =
-            serde_json::from_slice(&self.read("model.safetensors.index.json").await.ok()?).ok()?;
+    async fn checkpoint_bytes(&self) -> Option<u64> {
+        let index = self.read_json("model.safetensors.index.json").await.ok()?;
         index["metadata"]["total_size"].as_u64()
     }
 
     pub async fn config(&self) -> Result<ModelConfig> {
-        let whole: Value = serde_json::from_slice(&self.read("config.json").await?)?;
+        let whole = self.read_json("config.json").await?;
         let config = whole.get("text_config").unwrap_or(&whole);
         let number = |key: &str| config.get(key).and_then(Value::as_u64);
         let length_keys = [
@@ -188,6 +232,7 @@ impl ModelFiles {
             .filter(|scaling| scaling.get("factor").is_some());
         let stretched = scaling
             .is_some_and(|scaling| scaling.get("rope_type").is_none_or(|kind| kind != "llama3"));
+        let checkpoint_bytes = self.checkpoint_bytes().await;
         Ok(ModelConfig {
             context: if stretched {
                 None
@@ -200,34 +245,12 @@ impl ModelFiles {
             },
             vocab_size: number("vocab_size").and_then(|size| size.try_into().ok()),
             attention_heads: number("num_attention_heads"),
-            weight_bytes: weight_bytes(config, &whole["quantization_config"]),
+            checkpoint_bytes,
+            architecture: Architecture::read(&whole, checkpoint_bytes),
             mixture_of_experts: ["num_local_experts", "num_experts", "n_routed_experts"]
                 .into_iter()
                 .filter_map(number)
                 .any(|count| count > 1),
         })
     }
-}
-
-/// Counts the matrices of a Llama-like decoder, which is close enough to choose a number of GPUs.
-fn weight_bytes(config: &Value, quantization: &Value) -> Option<f64> {
-    let number = |keys: &[&str]| keys.iter().find_map(|key| config[key].as_f64());
-    let width = number(&["hidden_size"])?;
-    let shared_heads = number(&["num_key_value_heads"])
-        .zip(number(&["num_attention_heads"]))
-        .map_or(1.0, |(kv, all)| kv / all);
-    let experts = number(&["num_local_experts", "num_experts", "n_routed_experts"])
-        .unwrap_or(1.0)
-        .max(1.0);
-    let layer = width * width * (2.0 + 2.0 * shared_heads)
-        + 3.0 * width * number(&["moe_intermediate_size", "intermediate_size"])? * experts;
-    let bytes_each = if quantization.is_null() {
-        2.0
-    } else {
-        quantization["bits"].as_f64().unwrap_or(8.0) / 8.0
-    };
-    Some(
-        bytes_each
-            * (layer * number(&["num_hidden_layers"])? + 2.0 * width * number(&["vocab_size"])?),
-    )
 }

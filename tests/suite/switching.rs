@@ -239,22 +239,6 @@ fn serve_params_become_explicit_candidates() {
 }
 
 #[test]
-fn init_fits_the_models_context() {
-    let scratch = Scratch::new();
-    scratch.write("tiny/config.json", r#"{"max_position_embeddings": 512}"#);
-    scratch.write("sweep.yaml", scratch.run("init tiny").exits(0).stdout);
-    scratch
-        .run("plan sweep.yaml")
-        .exits(0)
-        .says("--max-model-len 512")
-        .says("+ 128 out = 384");
-    scratch
-        .run("init no/such-model")
-        .exits(0)
-        .says("its context is a guess");
-}
-
-#[test]
 #[ignore = "needs real vLLM, and pandas and seaborn beside it"]
 fn long_real_auto_tune_saves_a_trace_and_vllm_plots_the_run() {
     let variables = [

@@ -15,6 +15,7 @@ use super::console;
 use super::exit::{Exit, Outcome};
 use crate::config::{self, Sweep, Target};
 use crate::domain::{Candidate, mask};
+use crate::server::Pool;
 use crate::tune::prepare;
 
 /// Leaves time to end whatever has not answered.
@@ -97,9 +98,19 @@ async fn sweep_file(sweep: &Sweep) -> Vec<Check> {
         Ok(()) => prepare(sweep.clone(), true).await,
         Err(error) => Err(error),
     };
-    let sweep = match prepared {
-        Ok(prepared) => prepared.sweep,
+    let mut prepared = match prepared {
+        Ok(prepared) => prepared,
         Err(error) => return vec![Check::new("sweep", Status::Problem, error)],
+    };
+    // GPUs that cannot be had are the finding of another check.
+    if let Ok(pool) = Pool::for_planning(sweep) {
+        prepared.fit_to(&pool);
+    }
+    let sweep = prepared.sweep;
+    let status = if valid(&sweep).next().is_some() {
+        Status::Ok
+    } else {
+        Status::Problem
     };
     let counts = format!(
         "{} of {} candidates are valid",
@@ -116,7 +127,7 @@ async fn sweep_file(sweep: &Sweep) -> Vec<Check> {
         .take(5)
         .chain(&sweep.warnings)
         .map(|text| Check::new("sweep", Status::Warning, text));
-    std::iter::once(Check::new("sweep", Status::Ok, counts))
+    std::iter::once(Check::new("sweep", status, counts))
         .chain(remarks)
         .collect()
 }

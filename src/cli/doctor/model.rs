@@ -33,8 +33,12 @@ async fn check_model(
             )];
         }
     };
-    let exact = files.checkpoint_bytes().await;
-    let weights = exact.or(config.weight_bytes.map(|bytes| bytes as u64));
+    let counted = config
+        .architecture
+        .as_ref()
+        .ok()
+        .map(|model| model.stored_bytes() as u64);
+    let weights = counted.or(config.checkpoint_bytes);
     let size = weights.map_or("an unknown size".to_owned(), |bytes| {
         format!("about {}", text::bytes(bytes))
     });
@@ -72,7 +76,9 @@ async fn check_model(
 
     let mut problems = IndexSet::new();
     for candidate in candidates {
+        // A model that can be sized has been, with the sweep.
         if let Some((weights, each)) = weights.zip(gpu_bytes)
+            && counted.is_none()
             && candidate.loads_weights_as_stored()
             && weights > each.saturating_mul(candidate.gpus().into())
         {

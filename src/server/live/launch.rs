@@ -52,9 +52,10 @@ impl LiveServer {
             .spawn(candidate)
             .await
             .map_err(|error| set_up(format!("cannot start the server: {error}")))?;
+        self.url = format!("http://127.0.0.1:{port}");
         let sweep = &self.site.sweep;
         let endpoint = Endpoint {
-            url: format!("http://127.0.0.1:{port}"),
+            url: self.url.clone(),
             api_key_env: Some(variables::API_KEY.to_owned()),
             ..Endpoint::default()
         };
@@ -85,12 +86,20 @@ impl LiveServer {
             }
         })?;
 
+        self.served_name = models
+            .first()
+            .map_or(&candidate.model, |model| &model.id)
+            .clone();
         // A server in a container is not below our guardian, and is known by its name alone.
         let (ours, others) = ports::listeners(port, process.root());
         let named = models.iter().find(|model| model.id == id);
         match (named, ours, others) {
             (Some(model), 0, 0..=1) | (Some(model), 1.., 0) => Ok((control, model.clone())),
-            (Some(model), 0, _) if candidate.ranks() > 1 => Ok((control, model.clone())),
+            (Some(model), 0, _)
+                if candidate.ranks() > 1 || candidate.number(flags::API_SERVERS) > Some(1) =>
+            {
+                Ok((control, model.clone()))
+            }
             (None, 1.., 0) => control
                 .choose_model(&candidate.model, &models)
                 .map(|model| (control, model)),

@@ -2,6 +2,7 @@
 
 mod launch;
 mod plugin;
+mod quality;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -45,6 +46,9 @@ pub struct LiveServer {
     download_s: f64,
     process: Option<Process>,
     plugin: Option<Plugin>,
+    /// Of the process: its address, and the first of its names.
+    url: String,
+    served_name: String,
     session: Option<Session>,
     info: ServerInfo,
     lexicons: Vec<Rc<Lexicon>>,
@@ -81,6 +85,8 @@ impl LiveServer {
             download_s: 0.0,
             process: None,
             plugin: None,
+            url: String::new(),
+            served_name: String::new(),
             session: None,
             info: ServerInfo::default(),
             lexicons: Vec::new(),
@@ -306,6 +312,15 @@ impl Server for LiveServer {
             .control
             .profile(on)
             .await
+    }
+
+    async fn score(&mut self) -> Result<Result<f64, String>, Fault> {
+        let score = self.run_quality_command().await;
+        // A server that died under it is a fault, and says nothing about its answers.
+        match self.autopsy(None).await {
+            Some(fault) => Err(fault),
+            None => Ok(score),
+        }
     }
 
     fn take_warnings(&mut self) -> Vec<String> {

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use anyhow::Result;
+
 use super::Coordinator;
-use crate::domain::{Candidate, Goal, Job};
+use crate::domain::{Candidate, Goal, Job, Scoring};
 use crate::rate::Strategy;
 use crate::report::Summary;
 use crate::space::{ranking, wrongly_pruned};
@@ -15,9 +17,9 @@ impl<E: Executor> Coordinator<'_, E> {
         let (Some(timetable), states) = (&self.timetable, &self.run.states) else {
             return true;
         };
-        let has_leader = !ranking(&self.workspace.sweep.candidates, states, 0).is_empty();
+        let has_leader = !ranking(self.candidates(), states, 0).is_empty();
         let until = if has_leader || !self.running.is_empty() {
-            timetable.search_until(&self.workspace.sweep, states)
+            timetable.search_until(self.run.sweep(), states)
         } else {
             timetable.deadline
         };
@@ -27,13 +29,19 @@ impl<E: Executor> Coordinator<'_, E> {
     /// A confirmation on the server that is already up saves a start, but is wasted if a later candidate wins.
     pub(super) fn confirm_within_s(&self, index: usize, queued: usize) -> f64 {
         let states = &self.run.states;
-        let is_last = queued == 1
-            && (self.workspace.sweep.search.strategy == Strategy::Grid
-                || self.planner.is_surrounded(states, index));
+        let is_last = match self.workspace.sweep.auto {
+            Some(_) => self.spare_starts() <= 1,
+            None => {
+                queued == 1
+                    && (self.workspace.sweep.search.strategy == Strategy::Grid
+                        || self.planner.is_surrounded(states, index))
+            }
+        };
         let quiet = self.running.is_empty() && (is_last || self.executor.slots(1) == 1);
         match states.iter().find_map(|state| state.startup_s()) {
             _ if !quiet || self.workspace.sweep.confirm_full_node => 0.0,
-            _ if is_last => f64::MAX,
+            // An earlier run's winner usually wins again.
+            _ if is_last || self.planner.won_before(index) => f64::MAX,
             startup_s => (0.6 * startup_s.unwrap_or(0.0)).max(1e-3),
         }
     }
@@ -55,9 +63,7 @@ impl<E: Executor> Coordinator<'_, E> {
                 && no_larger(flags::MAX_TOKENS)
         };
         let needed = self
-            .workspace
-            .sweep
-            .candidates
+            .candidates()
             .iter()
             .zip(states)
             .filter(|(other, state)| state.launch.is_none() && smaller(other))
@@ -65,7 +71,7 @@ impl<E: Executor> Coordinator<'_, E> {
         let now = self.workspace.clock.now();
         let search_until = match (&self.timetable, goal) {
             (Some(timetable), Goal::Search) => {
-                Some(timetable.search_until(&self.workspace.sweep, states))
+                Some(timetable.search_until(self.run.sweep(), states))
             }
             _ => None,
         };
@@ -89,7 +95,27 @@ impl<E: Executor> Coordinator<'_, E> {
             time_limit_s: self.timetable.as_ref().map(|timetable| timetable.limit_s),
             deadline: self.timetable.as_ref().map(|timetable| timetable.deadline),
             profile_rate: None,
+            scoring: self.scoring(index, goal),
+            least_score: self
+                .workspace
+                .sweep
+                .quality
+                .as_ref()
+                .and_then(|quality| quality.least_score(self.candidates(), states)),
         }
+    }
+
+    /// What follows once nothing is left to search.
+    pub(super) async fn closing_job(&mut self) -> Result<Option<(usize, Job)>> {
+        if let Some(job) = self.revival() {
+            return Ok(Some(job));
+        } else if let Some(index) = self.simplification().await? {
+            let workloads = (0..self.workspace.demands.len()).collect();
+            return Ok(Some((index, self.job(index, workloads, Goal::Confirm))));
+        } else if self.starts_left() == 0 {
+            return self.pass_over_screened().map(|()| None);
+        }
+        Ok(self.confirmation().or_else(|| self.compromise()))
     }
 
     /// A swept variable such as PATH may well choose between releases.
@@ -101,11 +127,11 @@ impl<E: Executor> Coordinator<'_, E> {
     }
 
     /// Only a sweep of one workload prunes.
-    pub(super) fn revival(&mut self) -> Option<(usize, Job)> {
-        let hopeful = wrongly_pruned(&self.workspace.sweep.candidates, &self.run.states, 0);
+    fn revival(&mut self) -> Option<(usize, Job)> {
+        let hopeful = wrongly_pruned(self.candidates(), &self.run.states, 0);
         let index = hopeful
             .into_iter()
-            .find(|index| !self.revived.contains(index))?;
+            .find(|index| !self.revived.contains(index) && self.has_start_for(*index))?;
         if !self.has_time_to_search() {
             self.out_of_time = true;
             return None;
@@ -115,10 +141,10 @@ impl<E: Executor> Coordinator<'_, E> {
     }
 
     /// The next leader that has yet to pass its confirmation.
-    pub(super) fn confirmation(&mut self) -> Option<(usize, Job)> {
+    fn confirmation(&mut self) -> Option<(usize, Job)> {
         let mut unconfirmed: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
         for workload in 0..self.workspace.demands.len() {
-            let leader = ranking(&self.workspace.sweep.candidates, &self.run.states, workload)
+            let leader = ranking(self.candidates(), &self.run.states, workload)
                 .first()
                 .copied();
             if let Some(leader) =
@@ -157,16 +183,19 @@ impl<E: Executor> Coordinator<'_, E> {
     }
 
     /// The best candidate for all workloads together may lead none of them, and needs its own start all the same.
-    pub(super) fn compromise(&mut self) -> Option<(usize, Job)> {
+    fn compromise(&mut self) -> Option<(usize, Job)> {
+        if self.workspace.demands.len() == 1 {
+            return None;
+        }
         let best = Summary::of(self.run).overall()?.0.candidate.id.clone();
         let index = self
-            .workspace
-            .sweep
-            .candidates
+            .candidates()
             .iter()
             .position(|candidate| candidate.id == best)?;
         let workloads = self.screened_workloads(index);
-        if workloads.is_empty() {
+        let needs_score = self.scoring(index, Goal::Confirm) != Scoring::Never
+            && self.run.states[index].scored.is_none();
+        if workloads.is_empty() && !needs_score {
             return None;
         } else if !self.has_time_to_start(index) || !self.revived.insert(index) {
             self.out_of_time |= self.timetable.is_some();
@@ -176,7 +205,20 @@ impl<E: Executor> Coordinator<'_, E> {
             index,
             Job {
                 search_until: None,
-                ..self.job(index, workloads, Goal::Search)
+                scoring: if needs_score {
+                    Scoring::AtOnce
+                } else {
+                    Scoring::Never
+                },
+                ..self.job(
+                    index,
+                    if workloads.is_empty() {
+                        vec![0]
+                    } else {
+                        workloads
+                    },
+                    Goal::Search,
+                )
             },
         ))
     }
@@ -189,7 +231,7 @@ impl<E: Executor> Coordinator<'_, E> {
             .count()
     }
 
-    fn has_time_to_start(&self, index: usize) -> bool {
+    pub(super) fn has_time_to_start(&self, index: usize) -> bool {
         let ready_at =
             self.workspace.clock.now() + self.run.states[index].startup_s().unwrap_or(0.0);
         self.timetable
@@ -199,10 +241,11 @@ impl<E: Executor> Coordinator<'_, E> {
 
     /// The winner once more, with whichever way of switching the profiler on its release has.
     pub(super) fn profiling(&mut self, done: &mut bool) -> Option<(usize, Job)> {
-        let index = *ranking(&self.workspace.sweep.candidates, &self.run.states, 0).first()?;
+        let index = *ranking(self.candidates(), &self.run.states, 0).first()?;
         if std::mem::replace(done, true)
             || self.run.states[index].profiled == Some(true)
             || !self.has_time_to_start(index)
+            || self.starts_left() == 0
         {
             return None;
         }

@@ -17,13 +17,11 @@ impl<E: Executor> Coordinator<'_, E> {
                 .is_empty()
     }
 
-    /// Has the job screen its candidate on a launch, if another candidate can share that.
-    pub(super) fn share(&self, index: usize, job: &mut Job) {
-        let (sweep, states, candidate) = (
-            &self.workspace.sweep,
-            &self.run.states,
-            self.candidate(index),
-        );
+    /// Has the job screen its candidate on a launch, if another candidate can share that. `proposed` are the
+    /// candidates that `auto` means this start for.
+    pub(super) fn share(&self, index: usize, job: &mut Job, proposed: &[usize]) {
+        let (sweep, states, candidate) =
+            (self.run.sweep(), &self.run.states, self.candidate(index));
         if !sweep.reuse_server || candidate.scheduler_flag().is_some() {
             return;
         }
@@ -34,8 +32,27 @@ impl<E: Executor> Coordinator<'_, E> {
             can_load_plugin.then_some(Sharing::Start),
             compiles.then_some(Sharing::CompileCache),
         ];
+        // `auto` may have added larger variants for another start.
+        let variants = || {
+            proposed
+                .iter()
+                .map(|member| self.candidate(*member).variant())
+        };
+        let bounds = match states[index].launch {
+            _ if sweep.auto.is_none() => None,
+            Some(launch) => Some((launch.seqs, launch.tokens)),
+            None if proposed.len() < 2 => return,
+            None => variants()
+                .map(|it| it.seqs)
+                .max()
+                .zip(variants().map(|it| it.tokens).max()),
+        };
+        let is_within = |other: usize| {
+            let own = self.candidate(other).variant();
+            bounds.is_none_or(|(seqs, tokens)| own.seqs <= seqs && own.tokens <= tokens)
+        };
         // A rate that others are compared with must not be flattered.
-        let may_screen = |other: usize| !self.planner.is_reference(other);
+        let may_screen = |other: usize| !self.planner.is_reference(other) && is_within(other);
         let found = ways
             .into_iter()
             .flatten()
@@ -74,9 +91,7 @@ impl<E: Executor> Coordinator<'_, E> {
     /// No job may hold a screened candidate's journal.
     pub(super) fn correct_screened(&mut self) -> Result<()> {
         for workload in 0..self.workspace.demands.len() {
-            for (index, factor) in
-                corrections(&self.workspace.sweep.candidates, &self.run.states, workload)
-            {
+            for (index, factor) in corrections(self.candidates(), &self.run.states, workload) {
                 self.append(index, Event::Corrected { workload, factor })?;
             }
         }

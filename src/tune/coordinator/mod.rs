@@ -1,7 +1,9 @@
 //! Hands out jobs until there is a confirmed winner, time is up, or the user says stop.
 
+mod growth;
 mod jobs;
 mod launches;
+mod quality;
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
@@ -33,6 +35,9 @@ struct Coordinator<'a, E> {
     run: &'a mut Run,
     journal: &'a mut Journal<RunEvent>,
     planner: Planner,
+    most_starts: usize,
+    /// Jobs that have ended in this invocation.
+    ended: usize,
     timetable: Option<Timetable>,
     running: FuturesUnordered<LocalBoxFuture<'a, (usize, Result<()>)>>,
     /// For each running job's candidate, the variants that go with it.
@@ -62,18 +67,19 @@ pub async fn coordinate<E: Executor>(
         .iter()
         .enumerate()
         .try_for_each(|(index, demand)| run.keep_traffic(index, &demand.traffic))?;
-    let hints = run.header.hints.clone();
+    let planner = run.header.planner(&workspace.demands);
+    // A start that a kill has wasted must not leave a resumed run without its winner.
+    let most_starts = workspace.sweep.auto.as_ref().map_or(usize::MAX, |auto| {
+        auto.max_starts.max(growth::chosen_starts(run) + 1)
+    });
     let mut coordinator = Coordinator {
         workspace,
         executor,
         run,
         journal,
-        planner: Planner::new(
-            &workspace.sweep.candidates,
-            &workspace.demands,
-            workspace.sweep.search.strategy,
-            &hints,
-        ),
+        planner,
+        most_starts,
+        ended: 0,
         timetable: workspace
             .sweep
             .time_limit_s
@@ -107,8 +113,12 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         Ok(())
     }
 
-    fn candidate(&self, index: usize) -> &'a Candidate {
-        &self.workspace.sweep.candidates[index]
+    fn candidates(&self) -> &[Candidate] {
+        &self.run.sweep().candidates
+    }
+
+    fn candidate(&self, index: usize) -> &Candidate {
+        &self.candidates()[index]
     }
 
     /// Reads what a job has written, and returns its candidates.
@@ -213,15 +223,16 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             if self.running.is_empty() {
                 self.correct_screened()?;
             }
+            self.enforce_quality()?;
+            let ended = self.ended;
             let mut obstacle = self.launch_searches().await?;
             if self.workspace.is_interrupted() {
                 break;
+            } else if self.ended > ended {
+                // The planner was asked before that job's results were in.
+                continue;
             } else if self.running.is_empty() && obstacle.is_none() && self.abandoned.is_none() {
-                self.correct_screened()?;
-                let next = self
-                    .revival()
-                    .or_else(|| self.confirmation())
-                    .or_else(|| self.compromise());
+                let next = self.closing_job().await?;
                 let Some((index, job)) = next.or_else(|| self.profiling(&mut profiled)) else {
                     break;
                 };
@@ -263,22 +274,27 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         // The order depends on what is under way, so it is made anew after each launch.
         while self.executor.has_room(1) && self.abandoned.is_none() {
             let taken = self.taken.clone();
-            let Some(queue) = self
+            let Some(mut queue) = self
                 .plan(move |planner, states| planner.queue(states, &taken))
                 .await?
             else {
                 self.out_of_time = self.timetable.is_some();
                 break;
             };
+            queue.retain(|index| self.has_start_for(*index));
+            let proposed = if queue.is_empty() {
+                self.grow().await?
+            } else {
+                Vec::new()
+            };
+            queue.extend(&proposed);
             let under_way =
                 self.running.len() + self.variants.values().map(Vec::len).sum::<usize>();
             self.workspace.tell(Update::Overall(
                 self.taken.len().saturating_sub(under_way),
                 self.taken.len() + queue.len(),
             ));
-            if let Some(cause) =
-                common_failure(&self.workspace.sweep.candidates, &self.run.states, &queue)
-            {
+            if let Some(cause) = common_failure(self.candidates(), &self.run.states, &queue) {
                 self.abandoned = Some(Ending::Abandoned(format!(
                     "every candidate would fail alike: {cause}"
                 )));
@@ -309,7 +325,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             job.tasks
                 .iter_mut()
                 .for_each(|task| task.confirm_within_s = confirm_within_s);
-            self.share(index, &mut job);
+            self.share(index, &mut job, &proposed);
             match self.launch(index, job) {
                 Some(reason) => {
                     let gpus = self.candidate(index).gpus();
@@ -320,7 +336,10 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                             .filter(|other| self.candidate(**other).gpus() == gpus),
                     );
                 }
-                None => drop(self.taken.insert(index)),
+                None => {
+                    self.announce(index);
+                    self.taken.insert(index);
+                }
             }
         }
         Ok(obstacle)
@@ -393,6 +412,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
     }
 
     fn finished(&mut self, lead: usize) -> Result<()> {
+        self.ended += 1;
         let before = &self.run.states[lead];
         let (faults_before, setbacks_before) = (before.faults.len(), before.setbacks.len());
         for index in self.reload(lead)? {
@@ -422,8 +442,11 @@ impl<'a, E: Executor> Coordinator<'a, E> {
 
     async fn conclude(mut self) -> Result<Ending> {
         self.correct_screened()?;
+        self.enforce_quality()?;
         let unstarted = (0..self.run.states.len()).filter(|index| {
-            self.run.states[*index].starts == 0 && self.candidate(*index).invalid.is_none()
+            self.run.states[*index].starts == 0
+                && self.candidate(*index).invalid.is_none()
+                && self.candidate(*index).origin.is_none()
         });
         let workloads = 0..self.workspace.demands.len();
         let places: Vec<(usize, usize)> = unstarted

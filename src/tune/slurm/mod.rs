@@ -185,10 +185,8 @@ impl<'a> Cluster<'a> {
     /// Shows the job's progress until it has left the queue. Cancels it if the run ends first.
     async fn follow(&self, job: &Job, name: &str, id: &str) -> Result<()> {
         let workspace = self.workspace;
-        let variants = job
-            .variants
-            .iter()
-            .map(|index| &workspace.sweep.candidates[*index]);
+        let candidates = workspace.candidates()?;
+        let variants = job.variants.iter().map(|index| &candidates[*index]);
         let mut journals: Vec<_> = [&job.candidate]
             .into_iter()
             .chain(variants)

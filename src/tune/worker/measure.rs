@@ -2,8 +2,8 @@
 
 use super::{Halt, Worker};
 use crate::domain::{
-    Cause, Event, Fault, FaultKind, Load, Measurement, Purpose, Server, ServerInfo, Status, Task,
-    TrialPlan, TrialRun, mix,
+    Cause, Event, Fault, FaultKind, Load, Measurement, Purpose, Scoring, Server, ServerInfo,
+    Status, Task, TrialPlan, TrialRun, mix,
 };
 use crate::rate::{CandidateSearch, Context, Step, Stopper};
 use crate::share::{Cramped, as_on_own_start};
@@ -39,6 +39,9 @@ impl<S: Server> Worker<'_, S> {
                 self.pass_on_warnings()?;
                 self.warm_up(task.workload, info, startup_s).await?;
             }
+            if self.job.scoring == Scoring::AtOnce && !self.passes_quality().await? {
+                return Ok(());
+            }
             if let Some(timetable) = Timetable::of(&self.job)
                 && self.job.confirms()
                 && self.is_finalist(task.workload)
@@ -54,6 +57,30 @@ impl<S: Server> Worker<'_, S> {
             }
         }
         Ok(())
+    }
+
+    /// Gets a score if the job wants one. False if that rules the candidate out, and with it the variants beside it.
+    async fn passes_quality(&mut self) -> Result<bool, Halt> {
+        if self.job.scoring == Scoring::Never {
+            return Ok(true);
+        } else if self.journal.state.scored.is_none() {
+            let id = &self.job.candidate.id;
+            self.workspace
+                .tell(Update::Note(&format!("{id}: running quality.command")));
+            let score = self.server.score().await?;
+            if let Err(reason) = &score {
+                self.warn(format!("quality.command gave no score for {id}: {reason}"))?;
+            }
+            self.record(Event::Scored { score: score.ok() })?;
+        }
+        let score = self.journal.state.scored.flatten();
+        let passes =
+            self.job.candidate.baseline || (score.is_some() && score >= self.job.least_score);
+        self.job.scoring = Scoring::BeforeConfirming;
+        if !passes {
+            self.job.variants.clear();
+        }
+        Ok(passes)
     }
 
     /// Whether this is the own start of a candidate that has only been screened so far.
@@ -182,6 +209,11 @@ impl<S: Server> Worker<'_, S> {
                 return Ok(Some(Cramped));
             };
             match step {
+                Step::Trial(plan)
+                    if plan.purpose == Purpose::Confirm && !self.passes_quality().await? =>
+                {
+                    return Ok(None);
+                }
                 Step::Trial(plan) => search.record(self.trial(plan, info).await?),
                 // The screening says more than a search that had no time.
                 Step::Found(finding)
@@ -189,10 +221,21 @@ impl<S: Server> Worker<'_, S> {
                 {
                     return Ok(None);
                 }
-                Step::Found(finding) => self.record(Event::Found {
-                    workload,
-                    finding: Box::new(finding),
-                })?,
+                Step::Found(finding) => {
+                    let leads = finding
+                        .ranked()
+                        .is_some_and(|estimate| task.rate_to_beat < Some(estimate.rate));
+                    self.record(Event::Found {
+                        workload,
+                        finding: Box::new(finding),
+                    })?;
+                    if leads
+                        && self.job.scoring == Scoring::IfLeading
+                        && !self.passes_quality().await?
+                    {
+                        return Ok(None);
+                    }
+                }
                 Step::Confirmed(rate) => self.record(Event::Confirmed { workload, rate })?,
                 Step::Done => return Ok(None),
             }

@@ -24,14 +24,9 @@ impl<S: Server> Worker<'_, S> {
         startup_s: f64,
     ) -> Result<(), Halt> {
         let (workspace, mut warmed) = (self.workspace, Vec::new());
-        let hints = Run::read_header(&workspace.folder)?.hints;
-        let planner = Planner::new(
-            &workspace.sweep.candidates,
-            &workspace.demands,
-            workspace.sweep.search.strategy,
-            &hints,
-        )
-        .screening();
+        let mut planner = Run::read_header(&workspace.folder)?
+            .planner(&workspace.demands)
+            .screening();
         let timetable = Timetable::of(&self.job);
         loop {
             if launch.sharing == Sharing::Start {
@@ -41,12 +36,12 @@ impl<S: Server> Worker<'_, S> {
             self.note_ready(&served, startup_s)?;
             // The job was timed before anyone knew how long a start takes, or who leads.
             if let Some(timetable) = &timetable {
-                let states = Run::read(workspace.folder.clone())?.states;
+                let run = Run::read(workspace.folder.clone())?;
                 self.job.search_until =
-                    Some(timetable.screen_until(workspace.clock.now(), &workspace.sweep, &states));
+                    Some(timetable.screen_until(workspace.clock.now(), run.sweep(), &run.states));
             }
             self.measure(&served, startup_s, &mut warmed).await?;
-            let Some((index, tasks)) = self.next_variant(&planner, timetable.as_ref()).await?
+            let Some((index, tasks)) = self.next_variant(&mut planner, timetable.as_ref()).await?
             else {
                 return Ok(());
             };
@@ -56,17 +51,19 @@ impl<S: Server> Worker<'_, S> {
 
     async fn next_variant(
         &self,
-        planner: &Planner,
+        planner: &mut Planner,
         timetable: Option<&Timetable>,
     ) -> Result<Option<(usize, Vec<Task>)>> {
-        let (workspace, planner) = (self.workspace, planner.clone());
+        let workspace = self.workspace;
         if self.job.variants.is_empty() {
             return Ok(None);
         }
         // Other jobs may have found a better leader meanwhile.
-        let states = Run::read(workspace.folder.clone())?.states;
+        let Run { header, states, .. } = Run::read(workspace.folder.clone())?;
+        planner.adopt(&header.sweep.candidates);
+        let planner = planner.clone();
         if timetable.is_some_and(|timetable| {
-            !timetable.is_worth_screening(workspace.clock.now(), &workspace.sweep, &states)
+            !timetable.is_worth_screening(workspace.clock.now(), &header.sweep, &states)
         }) {
             return Ok(None);
         }
@@ -93,7 +90,7 @@ impl<S: Server> Worker<'_, S> {
     /// Hands the running server to another variant.
     fn move_on(&mut self, index: usize, tasks: Vec<Task>) -> Result<()> {
         let (candidate, memory_utilization) = (
-            &self.workspace.sweep.candidates[index],
+            self.workspace.candidates()?[index].clone(),
             self.memory_utilization(),
         );
         let journal = CandidateJournal::open(&self.workspace.folder, &candidate.id)?;
@@ -102,7 +99,7 @@ impl<S: Server> Worker<'_, S> {
         })?;
         self.screened.push(self.job.candidate.id.clone());
         self.job.variants.retain(|other| *other != index);
-        (self.job.candidate, self.job.tasks, self.journal) = (candidate.clone(), tasks, journal);
+        (self.job.candidate, self.job.tasks, self.journal) = (candidate, tasks, journal);
         self.record(Event::Starting {
             memory_utilization,
             launch: self.job.launch,
@@ -113,7 +110,7 @@ impl<S: Server> Worker<'_, S> {
     /// Only the variants with the launch's own token budget go on here.
     pub(super) fn leave_cramped_launch(&mut self) -> Result<()> {
         let (candidates, budget) = (
-            &self.workspace.sweep.candidates,
+            self.workspace.candidates()?,
             self.job.launch.and_then(|launch| launch.tokens),
         );
         self.job

@@ -1,5 +1,7 @@
 //! `plan`: what a sweep would do. The same each time, and without the network.
 
+mod expected;
+
 use std::path::Path;
 
 use serde_json::{Value, json};
@@ -123,7 +125,9 @@ fn search_settings(sweep: &Sweep) -> Vec<(&'static str, String)> {
         loads,
         (
             "strategy",
-            if sweep.search.strategy == Strategy::Guided {
+            if sweep.auto.is_some() {
+                "auto"
+            } else if sweep.search.strategy == Strategy::Guided {
                 "guided"
             } else {
                 "grid"
@@ -145,10 +149,10 @@ fn search_settings(sweep: &Sweep) -> Vec<(&'static str, String)> {
 }
 
 pub async fn plan(file: SweepFile, json: bool) -> Outcome {
-    let prepared = prepare(config::load(&file.file, &file.set)?, false).await?;
-    let mut sweep = prepared.sweep;
-    let pool = Pool::for_planning(&sweep)?;
-    pool.mark_misfits(&mut sweep);
+    let mut prepared = prepare(config::load(&file.file, &file.set)?, false).await?;
+    let pool = Pool::for_planning(&prepared.sweep)?;
+    prepared.fit_to(&pool);
+    let mut sweep = prepared.sweep.clone();
     sweep.warnings.extend(strange_flags(&sweep));
     let slots = if let Some(slurm) = &sweep.slurm {
         slurm.max_jobs
@@ -193,7 +197,7 @@ pub async fn plan(file: SweepFile, json: bool) -> Outcome {
                 .map(|(name, value)| (name.replace([' ', '-'], "_"), value.clone()))
                 .collect::<Value>()
         };
-        let candidates = sweep.candidates.iter().map(|it| json!({"candidate": it.id, "swept": it.swept, "gpus": it.gpus(), "invalid": it.invalid, "command": command(it)}));
+        let candidates = sweep.candidates.iter().map(|it| json!({"candidate": it.id, "swept": it.swept, "gpus": it.gpus(), "invalid": it.invalid, "command": command(it), "expected": expected::json(&prepared, it)}));
         let plan = json!({
             "model": sweep.model,
             "simulated": sweep.is_simulated(),
@@ -201,6 +205,7 @@ pub async fn plan(file: SweepFile, json: bool) -> Outcome {
             "search": object(&search_settings(&sweep)),
             "candidates": candidates.collect::<Vec<_>>(),
             "launches": outlook.launches,
+            "auto": expected::auto_json(&prepared),
             "expected_duration_s": [short_s, long_s],
             "warnings": sweep.warnings,
         });
@@ -225,7 +230,14 @@ pub async fn plan(file: SweepFile, json: bool) -> Outcome {
     }
     lines.push(format!(
         "\n{}",
-        text::count(sweep.candidates.len(), "candidate")
+        text::count(
+            sweep.candidates.len(),
+            if sweep.auto.is_some() {
+                "first candidate"
+            } else {
+                "candidate"
+            }
+        )
     ));
     lines.extend(
         sweep
@@ -233,7 +245,16 @@ pub async fn plan(file: SweepFile, json: bool) -> Outcome {
             .iter()
             .map(|candidate| match &candidate.invalid {
                 Some(reason) => format!("  {}\n    invalid: {reason}", candidate.id),
-                None => format!("  {}\n    {}", candidate.id, command(candidate)),
+                None => {
+                    let memory =
+                        expected::line(&prepared, candidate).map(|line| format!("\n    {line}"));
+                    format!(
+                        "  {}\n    {}{}",
+                        candidate.id,
+                        command(candidate),
+                        memory.unwrap_or_default()
+                    )
+                }
             }),
     );
     let valid = sweep
@@ -246,6 +267,7 @@ pub async fn plan(file: SweepFile, json: bool) -> Outcome {
             text::count(outlook.launches, "start")
         ));
     }
+    lines.extend(expected::auto_lines(&prepared));
     let (short, long, servers) = (
         text::duration(short_s),
         text::duration(long_s),

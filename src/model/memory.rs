@@ -1,0 +1,155 @@
+//! How a candidate divides a GPU's memory, and whether it can start.
+
+use super::architecture::Architecture;
+use super::device::{Device, GIB};
+use crate::domain::{Candidate, text};
+use crate::vllm::{Layout, flags};
+
+// These four are read from the logs of vLLM 0.19 on H100s.
+/// The sampler holds each logit of a full batch several times.
+const LOGIT_BYTES: f64 = 14.2;
+/// Outside PyTorch's allocator: alone, and with NCCL's buffers for NVLink.
+const RUNTIME_BYTES: (f64, f64) = (0.25 * GIB, 2.1 * GIB);
+const GRAPH_BYTES: f64 = GIB;
+/// The least share of our count that the weights can be: where we know the family, and where an MLP may lack its gate.
+const LEAST_WEIGHTS: (f64, f64) = (0.97, 0.6);
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Room {
+    Enough,
+    /// By our figures it does not fit, but they may be wrong by as much.
+    Doubtful,
+    Lacking(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct Memory {
+    /// On each GPU.
+    pub weight_bytes: f64,
+    pub kv_bytes: f64,
+    /// For the replica: the requests of full length that fit at once, times that length.
+    pub kv_tokens: u64,
+    /// The longest context that one request could have, up to the one asked for.
+    pub longest_context: u64,
+    pub room: Room,
+}
+
+/// The peak of vLLM's profiling run: a full step through an MLP, or the sampling of a full batch.
+fn activation_bytes(model: &Architecture, layout: &Layout, seqs: f64, tokens: f64) -> f64 {
+    let width = layout.value_bits / 8.0;
+    let forward = tokens * width * (3.0 * model.mlp_width / layout.tensor + 4.0 * model.hidden);
+    let sampling = seqs * model.vocabulary * LOGIT_BYTES + tokens * width * 2.0 * model.hidden;
+    let routing = model.experts.map_or(0.0, |experts| {
+        let widest = model.hidden.max(2.0 * experts.width / layout.tensor);
+        tokens * width * experts.active * (widest + model.hidden)
+    });
+    forward.max(sampling) + routing
+}
+
+fn size(bytes: f64) -> String {
+    text::bytes(bytes.max(0.0) as u64)
+}
+
+impl Memory {
+    /// As on vLLM 0.35. The error names a flag whose effect on memory we cannot tell.
+    pub fn of(
+        model: &Architecture,
+        device: &Device,
+        candidate: &Candidate,
+    ) -> Result<Memory, String> {
+        if let Some(flag) = candidate.unsizable_flag() {
+            return Err(format!("we cannot tell what `{flag}` does to its memory"));
+        } else if candidate.names_stored_quantization()
+            && !model.is_quantized()
+            && model.checkpoint_bytes.is_none()
+        {
+            return Err(
+                "its config does not describe its quantisation, and it has no safetensors index"
+                    .to_owned(),
+            );
+        }
+        let layout = candidate.layout();
+        let (seqs, tokens) = candidate.limits_or(device.default_limits());
+        let (seqs, tokens) = (seqs as f64, tokens as f64);
+        let asked = candidate.number(flags::MAX_LEN).or(model.context);
+        let context = asked.unwrap_or(1 << 12);
+        let need = |context: u64| model.request_bytes(context as f64, tokens, &layout);
+
+        let weight_bytes = model.weight_bytes(&layout);
+        // A share that is given leaves room for the graphs beyond it.
+        let utilization = candidate
+            .flags
+            .get(flags::MEMORY)
+            .and_then(|share| share.as_f64());
+        let allowed = device.memory_bytes * utilization.unwrap_or(1.0);
+        let graphs = if utilization.is_some() || candidate.is_eager() {
+            0.0
+        } else {
+            GRAPH_BYTES
+        };
+        let runtime = if layout.tensor > 1.0 && device.has_fast_link() {
+            RUNTIME_BYTES.1
+        } else {
+            RUNTIME_BYTES.0
+        };
+        let left = allowed
+            - weight_bytes
+            - activation_bytes(model, &layout, seqs, tokens)
+            - runtime
+            - graphs;
+        let fixed = candidate.fixed_kv_bytes();
+        let kv_bytes = fixed.unwrap_or(left).max(0.0);
+
+        let least_weights = weight_bytes
+            * if model.is_weighed() {
+                LEAST_WEIGHTS.0
+            } else {
+                LEAST_WEIGHTS.1
+            };
+        let reach = if fixed.is_some() {
+            device.memory_bytes
+        } else {
+            allowed
+        };
+        let most_kv = fixed.unwrap_or(reach - least_weights);
+        let is_binding = asked.is_some() && !candidate.fits_context_to_memory();
+        let gpu = format!("each {}", device.name);
+        let room = if least_weights > reach {
+            Room::Lacking(format!(
+                "its weights take {} of {gpu}, which gives it {}; the model needs more GPUs or quantisation",
+                size(weight_bytes),
+                size(reach)
+            ))
+        } else if is_binding && model.is_familiar && LEAST_WEIGHTS.0 * need(context) > most_kv {
+            Room::Lacking(format!(
+                "one request of {context} tokens needs {} of KV cache, and {} of weights leave about {} of {gpu}; \
+                 lower max-model-len, or use more GPUs",
+                size(need(context)),
+                size(weight_bytes),
+                size(kv_bytes)
+            ))
+        } else if kv_bytes < need(if is_binding { context } else { 1 }) {
+            Room::Doubtful
+        } else {
+            Room::Enough
+        };
+
+        let (mut longest_context, mut too_long) = (0, context.saturating_add(1));
+        while too_long - longest_context > 1 {
+            let middle = longest_context.midpoint(too_long);
+            *(if need(middle) <= kv_bytes {
+                &mut longest_context
+            } else {
+                &mut too_long
+            }) = middle;
+        }
+        let kv_tokens = (layout.data * kv_bytes / need(context) * context as f64) as u64;
+        Ok(Memory {
+            weight_bytes,
+            kv_bytes,
+            kv_tokens,
+            longest_context,
+            room,
+        })
+    }
+}

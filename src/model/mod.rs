@@ -1,0 +1,14 @@
+//! What a model needs of a GPU, by arithmetic on its config: memory, and the time of a step. Pure.
+
+mod architecture;
+mod device;
+mod families;
+mod memory;
+mod quantization;
+mod read;
+mod speed;
+
+pub use architecture::Architecture;
+pub use device::{Device, GIB, listed_memory};
+pub use memory::{Memory, Room};
+pub use speed::Speed;

@@ -1,0 +1,395 @@
+//! From a model's `config.json` to its matrices and its cache.
+
+use serde_json::{Value, json};
+
+use super::architecture::{Architecture, Cache, Experts, Matrices, Part};
+use super::families::Family;
+use super::quantization::Quantization;
+
+/// Far above any real model's.
+const MOST_LAYERS: f64 = 4096.0;
+
+/// Keys of structures that we cannot count.
+const BEYOND_US: [&str; 8] = [
+    "layers_block_type",
+    "moe_latent_size",
+    "block_configs",
+    "attn_layer_period",
+    "attn_type_list",
+    "linear_attn_config",
+    "num_kv_shared_layers",
+    "encoder_layers",
+];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Layer {
+    Full,
+    Windowed,
+    Recurrent,
+    Mlp,
+    Experts,
+}
+
+/// Where a key is looked for, in order.
+struct Config<'a>(Vec<&'a Value>);
+
+impl Config<'_> {
+    fn get(&self, keys: &[&str]) -> &Value {
+        let mut values = self
+            .0
+            .iter()
+            .flat_map(|place| keys.iter().map(move |key| &place[key]));
+        values
+            .find(|value| !value.is_null())
+            .unwrap_or(&Value::Null)
+    }
+
+    fn size(&self, keys: &[&str]) -> Option<f64> {
+        self.get(keys)
+            .as_f64()
+            .filter(|size| (1.0..1e9).contains(size))
+    }
+
+    fn need(&self, keys: &[&str]) -> Result<f64, String> {
+        self.size(keys)
+            .ok_or_else(|| format!("its config has no `{}`", keys[0]))
+    }
+
+    fn window(&self) -> Option<f64> {
+        self.size(&["sliding_window", "attention_chunk_size"])
+            .filter(|_| self.get(&["use_sliding_window"]) != false)
+    }
+
+    /// What vLLM takes unasked: the least of the stated lengths, and under LongRoPE the one before stretching.
+    fn context(&self) -> Option<f64> {
+        let rope = self.get(&["rope_scaling", "rope_parameters"]);
+        let is_long = [&rope["rope_type"], &rope["type"]]
+            .iter()
+            .any(|kind| *kind == "longrope" || *kind == "su");
+        let original = "original_max_position_embeddings";
+        let unstretched = self
+            .size(&[original])
+            .or(rope[original].as_f64())
+            .filter(|_| is_long);
+        let stated = [
+            "max_position_embeddings",
+            "n_positions",
+            "max_seq_len",
+            "seq_length",
+            "model_max_length",
+        ];
+        stated
+            .iter()
+            .filter_map(|key| self.size(&[key]))
+            .chain(unstretched)
+            .reduce(f64::min)
+    }
+
+    /// How layer `index` mixes tokens.
+    fn mixer(&self, index: usize) -> Result<Layer, String> {
+        let is_nth = |key: &str| {
+            self.size(&[key])
+                .map(|every| (index + 1).is_multiple_of(every as usize))
+        };
+        Ok(match self.get(&["layer_types"])[index].as_str() {
+            Some("full_attention" | "attention") => Layer::Full,
+            Some("linear_attention" | "mamba") => Layer::Recurrent,
+            Some(other) if !other.starts_with("sliding") && !other.starts_with("chunked") => {
+                return Err("its config has a kind of layer that we do not know".to_owned());
+            }
+            None if is_nth("full_attention_interval") == Some(false) => Layer::Recurrent,
+            None if is_nth("sliding_window_pattern") == Some(true) => Layer::Full,
+            _ if self.window().is_some() => Layer::Windowed,
+            _ => Layer::Full,
+        })
+    }
+
+    /// The mixing and the feed-forward part of every layer, each on its own.
+    fn layers(&self, count: usize, has_experts: bool) -> Result<Vec<Layer>, String> {
+        if let Some(pattern) = self.get(&["hybrid_override_pattern"]).as_str() {
+            let layer = |sign: char| match sign {
+                'M' => Layer::Recurrent,
+                '*' => Layer::Full,
+                'E' => Layer::Experts,
+                _ => Layer::Mlp,
+            };
+            return Ok(pattern.chars().take(count).map(layer).collect());
+        }
+        let dense_first = self.size(&["first_k_dense_replace"]).unwrap_or(0.0) as usize;
+        let every = self
+            .size(&["decoder_sparse_step", "interleave_moe_layer_step"])
+            .unwrap_or(1.0) as usize;
+        let mut layers = Vec::new();
+        for index in 0..count {
+            let is_sparse =
+                has_experts && index >= dense_first && (index + 1).is_multiple_of(every);
+            layers.extend([
+                self.mixer(index)?,
+                if is_sparse {
+                    Layer::Experts
+                } else {
+                    Layer::Mlp
+                },
+            ]);
+        }
+        Ok(layers)
+    }
+
+    /// One recurrent layer's parameters, and the bytes of its state.
+    fn recurrence(&self, hidden: f64) -> Result<(f64, f64), String> {
+        let (inner, state, keys) = match self.size(&["linear_num_value_heads"]) {
+            Some(heads) => {
+                let state = self.need(&["linear_key_head_dim"])?;
+                (
+                    heads * self.need(&["linear_value_head_dim"])?,
+                    state,
+                    self.need(&["linear_num_key_heads"])? * state,
+                )
+            }
+            None => {
+                let state = self.need(&["ssm_state_size", "mamba_d_state"])?;
+                let inner = self.need(&["mamba_num_heads", "mamba_n_heads"])?
+                    * self.need(&["mamba_head_dim", "mamba_d_head"])?;
+                (
+                    inner,
+                    state,
+                    self.need(&["n_groups", "mamba_n_groups"])? * state,
+                )
+            }
+        };
+        let width = if self.get(&["mamba_ssm_dtype", "mamba_ssm_cache_dtype"]) == "float32" {
+            4.0
+        } else {
+            2.0
+        };
+        // The convolution remembers three tokens, in 16 bits.
+        Ok((
+            hidden * (3.0 * inner + 2.0 * keys),
+            width * inner * state + 6.0 * (inner + 2.0 * keys),
+        ))
+    }
+
+    /// One attention layer's matrices, with its part of the cache.
+    fn attention(
+        &self,
+        hidden: f64,
+        heads: f64,
+        head_width: f64,
+    ) -> Result<([Matrices; 2], Cache), String> {
+        let (split, for_cache, kv_heads, head_values) = match self.size(&["kv_lora_rank"]) {
+            Some(rank) => {
+                let (plain, rotary, value) = (
+                    self.need(&["qk_nope_head_dim"])?,
+                    self.need(&["qk_rope_head_dim"])?,
+                    self.need(&["v_head_dim"])?,
+                );
+                let query_rank = self.size(&["q_lora_rank"]);
+                let each_head = query_rank.unwrap_or(hidden) * (plain + rotary)
+                    + rank * (plain + value)
+                    + value * hidden;
+                (
+                    heads * each_head,
+                    hidden * (rank + rotary + query_rank.unwrap_or(0.0)),
+                    1.0,
+                    rank + rotary,
+                )
+            }
+            None => {
+                let unsaid = if self.get(&["multi_query"]) == true {
+                    1.0
+                } else {
+                    heads
+                };
+                let kv_heads = self.size(&["num_key_value_heads"]).unwrap_or(unsaid);
+                let projections = if self.get(&["attn_output_gate"]) == true {
+                    3.0
+                } else {
+                    2.0
+                };
+                (
+                    projections * hidden * heads * head_width,
+                    2.0 * hidden * kv_heads * head_width,
+                    kv_heads,
+                    2.0 * head_width,
+                )
+            }
+        };
+        let matrices = |parameters, most_shards| Matrices {
+            part: Part::Attention,
+            parameters,
+            most_shards,
+        };
+        Ok((
+            [matrices(split, None), matrices(for_cache, Some(kv_heads))],
+            Cache {
+                kv_heads,
+                head_values,
+                ..Cache::default()
+            },
+        ))
+    }
+
+    fn experts(&self) -> Option<Experts> {
+        Some(Experts {
+            count: self
+                .size(&["num_local_experts", "num_experts", "n_routed_experts"])
+                .filter(|count| *count > 1.0)?,
+            active: self
+                .size(&["num_experts_per_tok", "experts_per_token"])
+                .unwrap_or(2.0),
+            width: self.size(&["moe_intermediate_size", "intermediate_size"])?,
+        })
+    }
+}
+
+/// A vision tower, counted as a plain transformer.
+fn vision_parameters(config: &Config) -> Option<f64> {
+    let hidden = config.size(&["embed_dim", "hidden_size"])?;
+    let mlp = config.size(&["intermediate_size"]).unwrap_or(4.0 * hidden);
+    let mlp_matrices = if config.get(&["hidden_act"]) == "silu" {
+        3.0
+    } else {
+        2.0
+    };
+    Some(
+        config.size(&["num_hidden_layers", "depth"])?
+            * hidden
+            * (4.0 * hidden + mlp_matrices * mlp),
+    )
+}
+
+impl Architecture {
+    /// `checkpoint_bytes` is what the safetensors index states. The error says why the model cannot be sized.
+    pub fn read(whole: &Value, checkpoint_bytes: Option<u64>) -> Result<Architecture, String> {
+        let text = ["text_config", "llm_config"]
+            .into_iter()
+            .find_map(|key| whole.get(key))
+            .unwrap_or(whole);
+        let family = Family::of(
+            text["model_type"]
+                .as_str()
+                .or(whole["model_type"].as_str())
+                .unwrap_or_default(),
+        );
+        let defaults = family.defaults();
+        let config = Config(vec![text, whole, &defaults]);
+        if let Some(key) = BEYOND_US.iter().find(|key| !config.get(&[key]).is_null()) {
+            return Err(format!(
+                "we cannot count what `{key}` in its config describes"
+            ));
+        }
+        let hidden = config.need(&["hidden_size", "n_embd"])?;
+        let layers = config.need(&["num_hidden_layers", "n_layer"])?;
+        let heads = config.need(&["num_attention_heads", "n_head"])?;
+        let vocabulary = config.need(&["vocab_size"])?;
+        if layers > MOST_LAYERS {
+            return Err(format!("its config has more than {MOST_LAYERS} layers"));
+        }
+        let head_width = config
+            .size(&["head_dim", "v_head_dim"])
+            .unwrap_or(hidden / heads);
+        let mlp_width = config
+            .size(&[
+                "intermediate_size_mlp",
+                "intermediate_size",
+                "ffn_dim",
+                "n_inner",
+            ])
+            .unwrap_or(4.0 * hidden);
+        let experts = config.experts();
+        let kinds = config.layers(layers as usize, experts.is_some())?;
+        let count = |kind: Layer| kinds.iter().filter(|other| **other == kind).count() as f64;
+
+        let (mut attention, cache) = config.attention(hidden, heads, head_width)?;
+        for matrices in &mut attention {
+            matrices.parameters *= count(Layer::Full) + count(Layer::Windowed);
+        }
+        let (recurrence, state_bytes) = if count(Layer::Recurrent) > 0.0 {
+            config.recurrence(hidden)?
+        } else {
+            (0.0, 0.0)
+        };
+        let mlp = |width: f64| family.mlp_matrices() * hidden * width;
+        let (routed, shared) = experts.map_or((0.0, 0.0), |experts| {
+            let stated = config.size(&[
+                "shared_expert_intermediate_size",
+                "moe_shared_expert_intermediate_size",
+                "shared_intermediate_size",
+            ]);
+            let counted = config
+                .size(&["n_shared_experts", "num_shared_experts"])
+                .unwrap_or(0.0)
+                * experts.width;
+            (
+                experts.count * mlp(experts.width),
+                mlp(stated.unwrap_or(counted)),
+            )
+        });
+        let split = [
+            (Part::Embedding, vocabulary * hidden),
+            (Part::Head, vocabulary * hidden),
+            (Part::Recurrence, count(Layer::Recurrent) * recurrence),
+            (Part::Mlp, count(Layer::Mlp) * mlp(mlp_width)),
+            (Part::Experts, count(Layer::Experts) * routed),
+            (Part::SharedExperts, count(Layer::Experts) * shared),
+            (
+                Part::Vision,
+                vision_parameters(&Config(vec![&whole["vision_config"]])).unwrap_or(0.0),
+            ),
+        ];
+        let split = split.map(|(part, parameters)| Matrices {
+            part,
+            parameters,
+            most_shards: None,
+        });
+
+        let quantization = Quantization::read(config.get(&["quantization_config"]), layers);
+        if quantization.is_guess && checkpoint_bytes.is_none() {
+            return Err(
+                "we do not know its quantisation, and it has no safetensors index".to_owned(),
+            );
+        }
+        Ok(Architecture {
+            is_familiar: family.is_familiar(),
+            context: config.context().map(|length| length as u64),
+            draft_layers: config
+                .size(&["num_nextn_predict_layers", "mtp_num_hidden_layers"])
+                .unwrap_or(0.0),
+            layers,
+            hidden,
+            vocabulary,
+            heads,
+            head_width,
+            mlp_width,
+            ties_embeddings: config.get(&["tie_word_embeddings"]) == true,
+            stored_bits: if config.get(&["dtype", "torch_dtype"]) == "float32" {
+                32.0
+            } else {
+                16.0
+            },
+            matrices: split.into_iter().chain(attention).collect(),
+            experts,
+            cache: Cache {
+                full_layers: count(Layer::Full),
+                window_layers: count(Layer::Windowed),
+                window: config.window().unwrap_or(0.0),
+                recurrent_layers: count(Layer::Recurrent),
+                state_bytes,
+                ..cache
+            },
+            quantization,
+            checkpoint_bytes: checkpoint_bytes
+                .filter(|bytes| *bytes > 0)
+                .map(|bytes| bytes as f64),
+        })
+    }
+
+    /// Llama 3 8B, which stands in where only the ratio of two speeds is needed.
+    pub fn typical() -> Architecture {
+        let config = json!({
+            "model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+            "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128_256,
+        });
+        Architecture::read(&config, None).expect("it has every key")
+    }
+}

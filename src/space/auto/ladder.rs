@@ -1,0 +1,270 @@
+//! The batching limits worth measuring for one launch, found by climbing on the twin.
+
+use super::offspring::Lineage;
+use super::prospect::Prospects;
+use super::symptoms::Symptoms;
+use crate::domain::Candidate;
+use crate::rate::TIE;
+use crate::vllm::flags;
+
+/// Under a tight E2EL budget a cap of a few protects requests from each other's prefills, within a narrow range.
+const CAPS: [u64; 15] = [2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512, 1024, 2048];
+/// Under an ITL budget the rate falls off a cliff at one budget, so the small ones lie close together.
+const BUDGETS: [u64; 12] = [
+    128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096, 8192, 16_384,
+];
+/// A limit is changed only for this much: about twice the noise of a rough forecast.
+pub const WORTHWHILE: f64 = 1.02;
+/// A twin knows little of steps unlike those that it has seen, least of all across the end of the CUDA graphs. So budgets
+/// are probed on any launch within this factor of the lead, and a probe may give as much. Set on development seeds.
+const PROBE_HOPE: f64 = 1.15;
+/// Chosen: the twin does not model the threshold at all.
+const THRESHOLD_HOPE: f64 = 1.1;
+
+/// A candidate with its hoped-for rate per GPU.
+#[derive(Clone)]
+pub struct Rung {
+    pub candidate: Candidate,
+    pub rate: f64,
+}
+
+/// Whether its budget is the next to try on its launch whatever the twin says: one beside the best so far, or, while
+/// that is too large to matter, one that splits the usual prefill. Once in a run it is halved until that hurts, because
+/// the rate can be flat for long and then rise.
+pub fn is_probe(prospects: &Prospects, candidate: &Candidate) -> bool {
+    let kin = || {
+        let all = 0..prospects.states.len();
+        let kin =
+            all.filter(|index| prospects.candidates[*index].same_apart_from_limits(candidate));
+        kin.filter_map(|index| Some((index, prospects.measured(index)?)))
+    };
+    let budget_of = |index: usize| {
+        let told = prospects.states[index]
+            .info()
+            .and_then(|info| info.max_tokens);
+        prospects.candidates[index]
+            .variant()
+            .tokens
+            .or(told.map(|tokens| u64::from(tokens) / candidate.ranks()))
+    };
+    let best = kin().reduce(|best, other| {
+        if other.1 > WORTHWHILE.sqrt() * best.1 {
+            other
+        } else {
+            best
+        }
+    });
+    let (Some((index, rate)), Some(own)) = (best, candidate.variant().tokens) else {
+        return false;
+    };
+    if PROBE_HOPE * rate < prospects.rate_to_lead(candidate)
+        || kin().any(|(other, _)| budget_of(other) == Some(own))
+    {
+        return false;
+    }
+    let seen = Symptoms::of(prospects, index);
+    let (budget, step) = (
+        budget_of(index).unwrap_or(own),
+        seen.prefill_step() / candidate.ranks(),
+    );
+    let below = |limit: u64| BUDGETS.into_iter().rfind(|other| *other < limit);
+    let measured = (0..prospects.states.len()).filter(|index| prospects.measured(*index).is_some());
+    let lowest = measured.filter_map(budget_of).min().unwrap_or(u64::MAX);
+    let is_flat = kin()
+        .any(|(other, its)| budget_of(other) == Some(lowest) && its >= (1.0 - 2.0 * TIE) * rate);
+    if is_flat && lowest < step && own == lowest / 2 {
+        true
+    } else if budget > 2 * step {
+        below(step * 3 / 4) == Some(own)
+    } else {
+        below(budget) == Some(own) || BUDGETS.into_iter().find(|other| *other > budget) == Some(own)
+    }
+}
+
+/// What its limits may give beyond the prediction.
+pub fn limit_hope(prospects: &Prospects, candidate: &Candidate) -> f64 {
+    let has_threshold = |candidate: &Candidate| candidate.variant().long_prefill.is_some();
+    let mut measured =
+        (0..prospects.states.len()).filter(|index| prospects.measured(*index).is_some());
+    if has_threshold(candidate)
+        && !measured.any(|index| has_threshold(&prospects.candidates[index]))
+    {
+        THRESHOLD_HOPE
+    } else if is_probe(prospects, candidate) {
+        PROBE_HOPE
+    } else {
+        1.0
+    }
+}
+
+pub struct Ladder<'a> {
+    pub prospects: Prospects<'a>,
+    pub lineage: &'a Lineage<'a>,
+    pub seen: &'a Symptoms,
+}
+
+impl Ladder<'_> {
+    fn variant(&self, from: &Candidate, flag: &'static str, value: u64) -> Option<Candidate> {
+        let (seen, own) = (self.seen, from.variant());
+        let mut changes = vec![(flag, value.into())];
+        let why = match flag {
+            flags::MAX_SEQS if Some(value) > own.seqs => {
+                format!("requests queue at the cap of {}", own.seqs?)
+            }
+            flags::MAX_SEQS => seen.full_kv().unwrap_or_else(|| seen.slow_steps()),
+            flags::MAX_TOKENS if Some(value) > own.tokens => format!(
+                "prompts queue for a budget of {} tokens a step",
+                own.tokens?
+            ),
+            flags::MAX_TOKENS => {
+                changes.extend(
+                    (from.number(flags::MAX_SEQS) > Some(value))
+                        .then(|| (flags::MAX_SEQS, value.into())),
+                );
+                format!(
+                    "{}, and decoding waits for steps of up to {} tokens",
+                    seen.binding, own.tokens?
+                )
+            }
+            _ => format!(
+                "{}, and prompts of {} tokens hold up those of {}",
+                seen.binding,
+                seen.prompt_tokens.1.round(),
+                seen.prompt_tokens.0.round()
+            ),
+        };
+        let candidate = self.lineage.child(from, &changes, &why);
+        (candidate.invalid.is_none() && !self.lineage.auto.fixes(flag)).then_some(candidate)
+    }
+
+    fn rung(&self, candidate: Candidate) -> Option<Rung> {
+        Some(Rung {
+            rate: self.prospects.predict_hopefully(&candidate)?,
+            candidate,
+        })
+    }
+
+    /// Goes through `values` until the rate falls, or, unless `is_patient`, stops rising.
+    fn climb(
+        &self,
+        from: &Rung,
+        flag: &'static str,
+        values: impl Iterator<Item = u64>,
+        is_patient: bool,
+    ) -> Vec<Rung> {
+        let (mut rungs, mut best) = (Vec::new(), from.rate);
+        for rung in
+            values.map_while(|value| self.rung(self.variant(&from.candidate, flag, value)?))
+        {
+            let goes_on = if is_patient {
+                rung.rate >= (1.0 - TIE) * best
+            } else {
+                rung.rate > WORTHWHILE * best
+            };
+            best = best.max(rung.rate);
+            rungs.push(rung);
+            if !goes_on {
+                break;
+            }
+        }
+        rungs
+    }
+
+    /// `from` with the cap that suits it: its own unless another is clearly better, and then the largest that is as good,
+    /// up to vLLM's own. With it come the caps near a lower one, which a better twin may prefer.
+    fn with_best_cap(&self, from: Rung, cap: u64) -> (Rung, Vec<Candidate>) {
+        let higher = || CAPS.into_iter().filter(|other| *other > cap);
+        let binds = self
+            .climb(&from, flags::MAX_SEQS, higher().take(1), false)
+            .iter()
+            .any(|rung| rung.rate > WORTHWHILE * from.rate);
+        let mut rungs = self.climb(&from, flags::MAX_SEQS, higher().filter(|_| binds), true);
+        // A cap that is never reached changes nothing but the memory for sampling.
+        let crowd = self.seen.running + 4.0 * self.seen.running.sqrt() + 2.0;
+        let is_near = |other: &u64| self.seen.full_kv().is_some() || *other as f64 <= crowd;
+        let lower = CAPS
+            .into_iter()
+            .rev()
+            .filter(|other| *other < cap)
+            .filter(is_near);
+        rungs.extend(self.climb(&from, flags::MAX_SEQS, lower, true));
+        let best = rungs.iter().map(|rung| rung.rate).fold(0.0, f64::max);
+        let mut others: Vec<Candidate> = rungs.iter().map(|rung| rung.candidate.clone()).collect();
+        // A lower cap leaves less room to spare and shrinks the graphs, so it must do better than a tie, twice over.
+        let bar = |rung: &Rung| {
+            if rung.candidate.variant().seqs < Some(cap) {
+                1.0 + 2.0 * TIE
+            } else {
+                WORTHWHILE
+            }
+        };
+        rungs.retain(|rung| {
+            rung.rate > bar(rung) * from.rate && WORTHWHILE.sqrt() * rung.rate >= best
+        });
+        let chosen = rungs
+            .into_iter()
+            .max_by_key(|rung| {
+                let own = rung.candidate.variant().seqs;
+                own.filter(|_| own <= self.lineage.defaults.seqs)
+            })
+            .unwrap_or(from);
+        let own = chosen.candidate.variant().seqs.unwrap_or(cap);
+        others.retain(|other| {
+            own < cap
+                && other.id != chosen.candidate.id
+                && other.variant().seqs <= Some((2 * own).min(cap - 1))
+        });
+        (chosen, others)
+    }
+
+    /// The variants of `plain` that look best, in that order, and others for the probes of its launch.
+    pub fn rungs(&self, plain: Rung) -> (Vec<Rung>, Vec<Candidate>) {
+        let own = plain.candidate.variant();
+        let (Some(cap), Some(budget), true) =
+            (own.seqs, own.tokens, plain.candidate.chunks_prefill())
+        else {
+            return (vec![plain], Vec::new());
+        };
+        let (from, near_caps) = self.with_best_cap(plain, cap);
+        let mut rungs = self.climb(
+            &from,
+            flags::MAX_TOKENS,
+            BUDGETS.into_iter().filter(|other| *other > budget),
+            false,
+        );
+        let lower = BUDGETS
+            .into_iter()
+            .rev()
+            .filter(|other| *other < budget.min(4 * self.seen.prefill_step()));
+        rungs.extend(self.climb(&from, flags::MAX_TOKENS, lower, true));
+        let (usual, long) = self.seen.prompt_tokens;
+        if self.seen.limits_ttft
+            && long > 4.0 * usual
+            && own.long_prefill.is_none()
+            && long > budget as f64 / 2.0
+        {
+            rungs.extend(
+                self.variant(&from.candidate, flags::LONG_PREFILL, budget / 2)
+                    .and_then(|it| self.rung(it)),
+            );
+        }
+        let others = BUDGETS.into_iter().filter(|other| *other != budget);
+        let others =
+            others.filter_map(|other| self.variant(&from.candidate, flags::MAX_TOKENS, other));
+        let (probes, spares): (Vec<Candidate>, Vec<Candidate>) = others
+            .filter(|other| rungs.iter().all(|rung| rung.candidate.id != other.id))
+            .partition(|other| is_probe(&self.prospects, other));
+        rungs.extend(probes.into_iter().filter_map(|probe| self.rung(probe)));
+        let merit = |rung: &Rung| {
+            rung.rate
+                / if rung.candidate.id == from.candidate.id {
+                    1.0
+                } else {
+                    WORTHWHILE
+                }
+        };
+        rungs.push(from.clone());
+        rungs.sort_by(|a, b| merit(b).total_cmp(&merit(a)));
+        (rungs, [spares, near_caps].concat())
+    }
+}
