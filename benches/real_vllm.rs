@@ -250,15 +250,10 @@ fn shared_starts() {
          sweep: {{max-num-seqs: [4, 8, 64], max-num-batched-tokens: [256, 512, 1024, 2048]}}\nsearch: {{max-trial-time: 30s}}",
         paced::model(), paced::PROGRAM));
     let [(shared, starts), (own, _)] = [true, false].map(|reuse| {
-        let ended = scratch
-            .run(&format!(
-                "run sweep.yaml --out {reuse} --set search.reuse-server={reuse}"
-            ))
-            .exits(0);
-        eprint!("{}", ended.stderr);
-        (
-            scratch.table(&format!("{reuse}/results.csv")),
-            ended.stderr.matches(": starting").count(),
+        sweep(
+            &scratch,
+            &reuse.to_string(),
+            &format!("--set search.reuse-server={reuse}"),
         )
     });
     let own_rate = |row: &harness::Row| {
@@ -293,6 +288,102 @@ fn shared_starts() {
     expect(starts <= 3 && share >= 0.97, "starts and winner");
 }
 
+/// Runs sweep.yaml, and returns its rows and its starts.
+fn sweep(scratch: &Scratch, out: &str, sets: &str) -> (Vec<harness::Row>, usize) {
+    let ended = scratch
+        .run(&format!("run sweep.yaml --out {out} {sets}"))
+        .exits(0);
+    eprint!("{}{}", ended.stderr, ended.stdout);
+    (
+        scratch.table(&format!("{out}/results.csv")),
+        ended.stderr.matches(": starting").count(),
+    )
+}
+
+/// The model, its GPUs, the traffic with its budget, and a grid over what matters for them.
+const AUTO: [(&str, u32, &str, &str); 2] = [
+    (
+        "llama-8b",
+        1,
+        "workload: {input-len: 1800, output-len: 20}\nslo: {p99-e2el: 500ms}",
+        "{max-num-seqs: [4, 6, 8, 12, 256], max-num-batched-tokens: [512, 2048, 8192]}",
+    ),
+    (
+        "llama-70b",
+        8,
+        "workload: {input-len: 1000, output-len: 30}\nslo: {p90-e2el: 1500ms}",
+        "{tensor-parallel-size: [1, 2, 4, 8], max-num-batched-tokens: [512, 8192]}",
+    ),
+];
+
+fn auto() {
+    println!(
+        "| Model | Search | Starts | Winner | req/s per GPU | vLLM's defaults |\n|---|---|---|---|---|---|"
+    );
+    for (_, (model, gpus, demand, grid)) in AUTO
+        .into_iter()
+        .enumerate()
+        .filter(|(index, _)| is_chosen(*index))
+    {
+        let scratch = paced::scratch();
+        scratch.write("sweep.yaml", format!(
+            "model: {}/models/{model}\nserver: {{command: '{} serve', hardware: {{gpu: H100, count: {gpus}}}, parallel: 1}}\n\
+             {demand}\nsweep: auto\nsearch: {{max-trial-time: 90s}}", paced::installation(), paced::PROGRAM));
+        let searches = [
+            ("auto", String::new()),
+            (
+                "grid",
+                format!("--set 'sweep={grid}' --set search.reuse-server=true"),
+            ),
+        ];
+        let [auto, grid] = searches.map(|(name, sets)| {
+            let (rows, starts) = sweep(&scratch, name, &sets);
+            let baseline = rows.iter().find(|row| row["candidate"] == "baseline");
+            let usual = baseline.map_or("", |row| &row["rate_per_gpu"]);
+            println!(
+                "| {model} | {name} | {starts} | {} | {} | {usual} |",
+                rows[0]["candidate"], rows[0]["rate_per_gpu"]
+            );
+            expect(
+                rows.iter().all(|row| row["status"] != "failed"),
+                format!("{model}, {name}: no start fails"),
+            );
+            (number(&rows[0], "rate_per_gpu"), number(&rows[0], "gpus"))
+        });
+        expect(
+            auto.0 >= 0.95 * grid.0 && auto.1 == grid.1,
+            format!("{model}: the grid's layout, and 95% of its rate"),
+        );
+    }
+}
+
+/// `init` and `run`, with no edit but the traffic and the budget.
+fn first_run() {
+    let scratch = vllm::scratch().set("HF_HUB_OFFLINE", 0);
+    let starter = scratch
+        .run("init HuggingFaceTB/SmolLM2-135M-Instruct")
+        .exits(0)
+        .stdout;
+    let edits = [
+        ("input-len: 1024", "input-len: 64"),
+        ("output-len: 128", "output-len: 4"),
+        ("p95-ttft: 10s\n  p95-tpot: 500ms", "median-e2el: 3s"),
+    ];
+    scratch.write(
+        "sweep.yaml",
+        edits
+            .into_iter()
+            .fold(starter, |file, (old, new)| file.replace(old, new)),
+    );
+    let (rows, starts) = sweep(&scratch, "out", "");
+    let [rate, recommended] = ["max_rate", "recommended_rate"].map(|column| &rows[0][column]);
+    println!(
+        "{} wins after {starts} starts: {rate} req/s, confirmed at {recommended}",
+        rows[0]["candidate"]
+    );
+    expect(!recommended.is_empty(), "a confirmed winner");
+}
+
 fn main() {
     support::run_parts(&[
         ("random", || agreement(RANDOM)),
@@ -300,5 +391,7 @@ fn main() {
         ("validation", validation),
         ("paced", paced),
         ("shared", shared_starts),
+        ("auto", auto),
+        ("init", first_run),
     ]);
 }

@@ -1,7 +1,5 @@
 //! What a case's servers really carry. Kept in the build folder, because the truth takes longer than the search.
 
-use servetune::domain::mix;
-
 use crate::support::cases::Case;
 
 /// Enough for a p99 to within about 1% of the rate. A wandering speed takes longer to average out.
@@ -21,25 +19,7 @@ fn untimed(case: &Case) -> Case {
 }
 
 fn kept(question: String, work: impl FnOnce() -> f64) -> f64 {
-    let sources = [
-        include_str!("../support/gpu.rs"),
-        include_str!("../../src/twin/scheduler.rs"),
-        &question,
-    ];
-    let key = sources
-        .iter()
-        .flat_map(|text| text.bytes())
-        .filter(u8::is_ascii_alphanumeric)
-        .fold(0, |hash, byte| mix(hash, byte.into()));
-    let path = format!("{}/truth-{key:016x}", env!("CARGO_TARGET_TMPDIR"));
-    std::fs::read_to_string(&path)
-        .ok()
-        .and_then(|text| text.parse().ok())
-        .unwrap_or_else(|| {
-            let answer = work();
-            std::fs::write(&path, answer.to_string()).unwrap();
-            answer
-        })
+    super::support::kept(&[include_str!("../support/gpu.rs"), &question], work)
 }
 
 pub fn capacity(case: &Case, candidate: usize) -> f64 {

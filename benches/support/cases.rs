@@ -284,7 +284,7 @@ impl Case {
 }
 
 /// How much longer requests take in the last tenth of a run than in the second.
-fn growth_s(measurement: &Measurement) -> f64 {
+pub fn growth_s(measurement: &Measurement) -> f64 {
     let tenths: Vec<f64> = batches(&measurement.records, 10)
         .filter_map(|tenth| mean(tenth.iter().map(|record| f64::from(record.e2el_s))))
         .collect();
@@ -310,10 +310,7 @@ pub fn server_s(run: &Run) -> f64 {
 }
 
 pub fn starts(run: &Run) -> usize {
-    run.states
-        .iter()
-        .map(|state| state.starts - state.joined)
-        .sum()
+    run.starts()
 }
 
 /// The index of rank 1 and its estimate.

@@ -2,7 +2,9 @@
 #![allow(dead_code)]
 
 pub mod cases;
+pub mod deployments;
 pub mod gpu;
+pub mod machine;
 pub mod steps;
 
 use std::sync::Mutex;
@@ -57,6 +59,26 @@ pub fn is_benchmarking() -> bool {
 /// Whether `CASE` is unset or names this index.
 pub fn is_chosen(index: usize) -> bool {
     setting("CASE", index) == index
+}
+
+/// Keeps a slow answer on disk, for as long as the scheduler and `sources` stay the same.
+pub fn kept(sources: &[&str], work: impl FnOnce() -> f64) -> f64 {
+    let texts = [include_str!("../../src/twin/scheduler.rs")]
+        .into_iter()
+        .chain(sources.iter().copied());
+    let key = texts
+        .flat_map(str::bytes)
+        .filter(u8::is_ascii_alphanumeric)
+        .fold(0, |hash, byte| servetune::domain::mix(hash, byte.into()));
+    let path = format!("{}/truth-{key:016x}", env!("CARGO_TARGET_TMPDIR"));
+    std::fs::read_to_string(&path)
+        .ok()
+        .and_then(|text| text.parse().ok())
+        .unwrap_or_else(|| {
+            let answer = work();
+            std::fs::write(&path, answer.to_string()).unwrap();
+            answer
+        })
 }
 
 static MISSED: Mutex<Vec<String>> = Mutex::new(Vec::new());

@@ -1,0 +1,273 @@
+//! A deployment's possible candidates, and what each really carries. It uses none of the product's statistics.
+
+use serde_json::{Value, json};
+use servetune::domain::{
+    Candidate, Flags, Limit, Load, Measurement, Metric, Purpose, Slo, Statistic, TrialPlan,
+};
+use servetune::sim::{Hardware, VirtualEngine};
+use servetune::tune::prepare;
+use servetune::vllm::flags;
+use servetune::workload::Workload;
+
+use super::support::cases::{growth_s, statistic};
+use super::support::deployments::Drawn;
+use super::support::{kept, setting};
+
+/// Every candidate faces the same ones, so their luck cancels. At high rates a run also lasts 40 s, so that settling
+/// into a slower mode is not taken for a growing queue.
+fn requests(rate: f64) -> usize {
+    (40.0 * rate).max(5000.0) as usize
+}
+
+pub struct Truth<'a> {
+    drawn: &'a Drawn,
+    workload: Workload,
+    slo: Slo,
+    base: Candidate,
+    /// Each flag with its values. The candidates are their product.
+    pub axes: Vec<(&'static str, Vec<Value>)>,
+}
+
+fn axes(drawn: &Drawn, base: &Candidate, slo: &Slo) -> Vec<(&'static str, Vec<Value>)> {
+    let it = &drawn.deployment;
+    let numbers = |values: &[u32]| values.iter().map(|value| json!(value)).collect::<Vec<_>>();
+    let optional = |possible: bool, value: Value| {
+        [Value::Null]
+            .into_iter()
+            .chain(possible.then_some(value))
+            .collect()
+    };
+    vec![
+        (
+            flags::TENSOR_PARALLEL,
+            numbers(&[1, 2, 4, 8][..=it.gpus.ilog2() as usize]),
+        ),
+        (
+            flags::QUANTIZATION,
+            optional(it.allow.contains("weights"), json!("fp8")),
+        ),
+        (
+            flags::KV_DTYPE,
+            optional(it.allow.contains("kv"), json!("fp8")),
+        ),
+        (
+            flags::SPECULATION,
+            optional(
+                it.has_text,
+                json!({"method": "ngram", "num_speculative_tokens": 3}),
+            ),
+        ),
+        (
+            flags::EXPERT_PARALLEL,
+            optional(it.llm.experts.is_some(), json!(true)),
+        ),
+        (
+            flags::LARGEST_GRAPH,
+            vec![Value::Null, json!(1024), json!(2048)],
+        ),
+        (
+            flags::MAX_SEQS,
+            numbers(&[4, 6, 8, 12, 16, 32, 64, 128, 256, 512, 1024]),
+        ),
+        (
+            flags::MAX_TOKENS,
+            numbers(&[
+                128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192, 16_384,
+            ]),
+        ),
+        (
+            flags::LONG_PREFILL,
+            vec![
+                Value::Null,
+                json!(256),
+                json!(512),
+                json!(1024),
+                json!(2048),
+            ],
+        ),
+        // From here on the last value is never worse than another.
+        (flags::API_SERVERS, numbers(&[1, 2, 4])),
+        (
+            flags::STREAM_INTERVAL,
+            optional(!slo.bounds(Metric::Itl), json!(4)),
+        ),
+        (
+            "enforce-eager",
+            base.is_eager()
+                .then_some(json!(true))
+                .into_iter()
+                .chain([Value::Null])
+                .collect(),
+        ),
+        (
+            flags::MEMORY,
+            base.flags
+                .get(flags::MEMORY)
+                .map_or(vec![Value::Null], |given| vec![given.clone(), json!(0.95)]),
+        ),
+    ]
+}
+
+/// The axes whose best value is known beforehand.
+const MONOTONE: usize = 4;
+
+impl<'a> Truth<'a> {
+    pub fn of(drawn: &'a Drawn) -> Truth<'a> {
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .build()
+            .unwrap();
+        let mut prepared = runtime.block_on(prepare(drawn.sweep(&[]), false)).unwrap();
+        let (base, slo) = (
+            prepared.sweep.candidates.remove(0),
+            prepared.sweep.workloads.remove(0).slo,
+        );
+        Truth {
+            drawn,
+            workload: prepared.workloads.remove(0).unwrap(),
+            axes: axes(drawn, &base, &slo),
+            slo,
+            base,
+        }
+    }
+
+    /// `choices` has an index for each axis.
+    pub fn candidate(&self, choices: &[usize]) -> Candidate {
+        let mut candidate = self.base.clone();
+        candidate.flags.extend(
+            self.axes
+                .iter()
+                .zip(choices)
+                .map(|((flag, values), choice)| ((*flag).to_owned(), values[*choice].clone())),
+        );
+        candidate.flags.retain(|_, value| !value.is_null());
+        candidate
+    }
+
+    fn nth(&self, mut place: usize) -> Candidate {
+        let choice = |(_, values): &(&str, Vec<Value>)| {
+            let choice = place % values.len();
+            place /= values.len();
+            choice
+        };
+        self.candidate(&self.axes.iter().map(choice).collect::<Vec<_>>())
+    }
+
+    fn size(axes: &[(&str, Vec<Value>)]) -> usize {
+        axes.iter().map(|(_, values)| values.len()).product()
+    }
+
+    pub fn starts(&self, candidate: &Candidate) -> bool {
+        self.drawn.machine(0).start(candidate).is_ok()
+    }
+
+    /// Those that can start.
+    pub fn count(&self) -> usize {
+        (0..Truth::size(&self.axes))
+            .filter(|place| self.starts(&self.nth(*place)))
+            .count()
+    }
+
+    /// Whether so many requests have broken a limit, or are waiting, that the rest cannot mend it.
+    fn is_lost(&self, so_far: &Measurement, requests: usize) -> bool {
+        let is_broken = |limit: &Limit| {
+            let Statistic::Percentile(percent) = limit.statistic else {
+                return false;
+            };
+            let answered = so_far.records.iter().filter(|record| record.is_ok());
+            let late = answered.filter(|record| {
+                record
+                    .value(limit.metric)
+                    .is_some_and(|value| f64::from(value) > limit.max_s())
+            });
+            late.count() as f64 > (1.0 - percent / 100.0) * requests as f64
+        };
+        self.slo.limits.iter().any(is_broken)
+    }
+
+    pub fn carries(&self, candidate: &Candidate, rate_per_gpu: f64) -> bool {
+        let (mut machine, rate) = (
+            self.drawn.machine(0),
+            rate_per_gpu * f64::from(candidate.gpus()),
+        );
+        machine.start_noise = 0.0;
+        let Ok((_, limits)) = machine.start(candidate) else {
+            return false;
+        };
+        let requests = requests(rate);
+        let plan = TrialPlan::counted(0, Purpose::Decide, Load::Rate(rate), 99, requests);
+        let (mut looked_at, most_open) = (0, limits.max_seqs as usize + requests / 10);
+        let mut give_up = |so_far: &Measurement| {
+            let is_due = so_far.completed >= looked_at + requests / 100;
+            looked_at = if is_due { so_far.completed } else { looked_at };
+            so_far.in_flight() > most_open || (is_due && self.is_lost(so_far, requests))
+        };
+        let (run, _) =
+            VirtualEngine::run(&mut machine, limits, &self.workload, &plan, &mut give_up);
+        run.completed == requests
+            && growth_s(&run) < 0.02 * 0.8 * requests as f64 / rate
+            && self.slo.limits.iter().all(|limit| {
+                let value = match (limit.metric, limit.statistic) {
+                    (Metric::Itl, Statistic::Percentile(percent)) => {
+                        run.gaps.quantile(percent / 100.0).unwrap_or(0.0)
+                    }
+                    _ => statistic(&run, limit.metric, limit.statistic),
+                };
+                value <= limit.max_s()
+            })
+    }
+
+    /// The highest rate per GPU that it carries within this range, to `precision`. 0 if it is below the range.
+    pub fn rate(
+        &self,
+        candidate: &Candidate,
+        (least, mut high): (f64, f64),
+        precision: f64,
+    ) -> f64 {
+        let mut low = least;
+        while high > (1.0 + precision) * low {
+            let middle = (low * high).sqrt();
+            *(if self.carries(candidate, middle) {
+                &mut low
+            } else {
+                &mut high
+            }) = middle;
+        }
+        if low == least { 0.0 } else { low }
+    }
+
+    /// The best rate per GPU of all. Every candidate is tried at 1% above the best so far, in a scattered order.
+    pub fn best(&self) -> f64 {
+        let sources = [
+            include_str!("../support/machine.rs"),
+            include_str!("truth.rs"),
+            &self.drawn.key(),
+        ];
+        kept(&sources, || {
+            let (all, open) = (
+                Truth::size(&self.axes),
+                Truth::size(&self.axes[..self.axes.len() - MONOTONE]),
+            );
+            let mut best = 0.3 * self.rate(&self.nth(all - 1), (0.01, 2000.0), 0.1).max(0.1);
+            let mut holder = Flags::new();
+            for turn in 0..open {
+                let candidate = self.nth(all - open + turn * 7919 % open);
+                let own = candidate.variant();
+                let is_repeat = own.long_prefill
+                    >= own.tokens.min(Some(self.workload.longest().0.into()))
+                    || candidate
+                        .number(flags::LARGEST_GRAPH)
+                        .is_some_and(|graph| Some(graph / 2) >= own.tokens);
+                if !is_repeat && self.carries(&candidate, 1.01 * best) {
+                    best = self
+                        .rate(&candidate, (best, 4.0 * best), 0.005)
+                        .max(1.01 * best);
+                    holder = candidate.flags;
+                }
+            }
+            if setting("VERBOSE", 0) > 0 {
+                eprintln!("the best carries {best:.3}: {}", json!(holder));
+            }
+            best
+        })
+    }
+}

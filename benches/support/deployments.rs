@@ -1,0 +1,282 @@
+//! Deployments with different bottlenecks, for `sweep: auto`. A seed draws each one's traits, lengths and arrivals.
+
+use std::path::Path;
+
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+use serde_json::json;
+use servetune::config::{self, Sweep};
+use servetune::domain::mix;
+use servetune::store::Run;
+use servetune::tune::rehearsal::rehearse;
+use tempfile::TempDir;
+
+use super::machine::{Card, Llm, Machine, Traits};
+
+const fn dense(shape: [u32; 6], size: f64) -> Llm {
+    Llm {
+        shape,
+        experts: None,
+        size: (size, 0.93 * size),
+    }
+}
+
+const SMALL: Llm = dense([28, 2048, 6144, 16, 8, 128_256], 1.9);
+const MEDIUM: Llm = dense([32, 4096, 14_336, 32, 8, 128_256], 8.0);
+const FOURTEEN: Llm = dense([40, 5120, 17_408, 40, 8, 151_936], 14.8);
+const THIRTY_TWO: Llm = dense([64, 5120, 25_600, 64, 8, 151_936], 32.8);
+const LARGE: Llm = dense([80, 8192, 28_672, 64, 8, 128_256], 70.6);
+const SPARSE: Llm = Llm {
+    shape: [48, 2048, 768, 32, 4, 151_936],
+    experts: Some((128, 8)),
+    size: (30.5, 3.0),
+};
+
+const H100: Card = Card {
+    name: "H100",
+    memory_gb: 85.0,
+    bandwidth: 2800.0,
+    compute: 620.0,
+    link: 280.0,
+    default_limits: (1024, 8192),
+};
+const L40S: Card = Card {
+    name: "L40S",
+    memory_gb: 47.6,
+    bandwidth: 720.0,
+    compute: 200.0,
+    link: 18.0,
+    default_limits: (256, 2048),
+};
+const L4: Card = Card {
+    name: "L4",
+    memory_gb: 23.6,
+    bandwidth: 260.0,
+    compute: 60.0,
+    link: 18.0,
+    default_limits: (256, 2048),
+};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Deployment {
+    pub name: &'static str,
+    pub llm: Llm,
+    pub card: Card,
+    pub gpus: u32,
+    pub context: u64,
+    /// The shortest and longest prompt, and the answer.
+    lengths: [f64; 3],
+    pub has_text: bool,
+    slo: &'static str,
+    baseline: &'static str,
+    pub allow: &'static str,
+}
+
+const USUAL: Deployment = Deployment {
+    name: "",
+    llm: MEDIUM,
+    card: H100,
+    gpus: 1,
+    context: 8192,
+    lengths: [1800.0, 1800.0, 20.0],
+    has_text: false,
+    slo: "",
+    baseline: "true",
+    allow: "",
+};
+
+pub const DEPLOYMENTS: [Deployment; 10] = [
+    Deployment {
+        name: "Prefills queue: 8B",
+        slo: "p99-e2el: 500ms",
+        ..USUAL
+    },
+    Deployment {
+        name: "ITL: 8B",
+        lengths: [500.0, 4000.0, 60.0],
+        slo: "p99-itl: 35ms, p95-ttft: 1500ms",
+        ..USUAL
+    },
+    Deployment {
+        name: "Layout: 70B on 8",
+        llm: LARGE,
+        gpus: 8,
+        context: 16_384,
+        lengths: [500.0, 2500.0, 150.0],
+        slo: "p95-ttft: 2s, p95-tpot: 70ms",
+        ..USUAL
+    },
+    Deployment {
+        name: "KV cache: 32B on 4",
+        llm: THIRTY_TWO,
+        gpus: 4,
+        context: 16_384,
+        lengths: [3000.0, 6000.0, 250.0],
+        slo: "p95-ttft: 4s, p95-tpot: 80ms",
+        allow: "kv-fp8",
+        ..USUAL
+    },
+    Deployment {
+        name: "API server: 2B",
+        llm: SMALL,
+        lengths: [50.0, 200.0, 80.0],
+        slo: "p95-ttft: 300ms, p95-tpot: 20ms",
+        ..USUAL
+    },
+    Deployment {
+        name: "Reading weights: 70B on 8",
+        llm: LARGE,
+        gpus: 8,
+        lengths: [200.0, 600.0, 100.0],
+        has_text: true,
+        slo: "p90-tpot: 18ms, p90-ttft: 1s",
+        allow: "weights-fp8",
+        ..USUAL
+    },
+    Deployment {
+        name: "A poor command: 8B on 4",
+        gpus: 4,
+        lengths: [300.0, 1500.0, 100.0],
+        slo: "p95-ttft: 1s, p95-tpot: 50ms",
+        baseline: "-tp 2 --max-num-seqs 32 --enforce-eager --gpu-memory-utilization 0.7",
+        ..USUAL
+    },
+    Deployment {
+        name: "Graphs: 30B of experts on 4",
+        llm: SPARSE,
+        gpus: 4,
+        lengths: [500.0, 1200.0, 40.0],
+        slo: "p95-ttft: 250ms, p95-tpot: 25ms",
+        ..USUAL
+    },
+    Deployment {
+        name: "PCIe: 14B on 4 L40S",
+        llm: FOURTEEN,
+        card: L40S,
+        gpus: 4,
+        lengths: [800.0, 2400.0, 100.0],
+        slo: "p95-ttft: 3s, p95-tpot: 120ms",
+        baseline: "-tp 4",
+        allow: "kv-fp8, weights-fp8",
+        ..USUAL
+    },
+    Deployment {
+        name: "Throughput: 8B on 2 L4",
+        card: L4,
+        gpus: 2,
+        context: 4096,
+        lengths: [200.0, 800.0, 150.0],
+        allow: "kv-fp8",
+        ..USUAL
+    },
+];
+
+/// One deployment as a seed has drawn it, with its files.
+pub struct Drawn {
+    pub deployment: Deployment,
+    traits: Traits,
+    seed: u64,
+    yaml: String,
+    dir: TempDir,
+}
+
+fn write_config(llm: Llm, context: u64, dir: &Path) {
+    let [layers, hidden, mlp, heads, kv_heads, vocabulary] = llm.shape;
+    let config = json!({
+        "model_type": if llm.experts.is_some() { "qwen3_moe" } else { "llama" },
+        "num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": mlp, "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads, "head_dim": 128, "vocab_size": vocabulary, "max_position_embeddings": context,
+        "num_experts": llm.experts.map(|(all, _)| all), "num_experts_per_tok": llm.experts.map(|(_, active)| active),
+    });
+    std::fs::create_dir(dir.join("model")).unwrap();
+    std::fs::write(dir.join("model/config.json"), config.to_string()).unwrap();
+}
+
+impl Deployment {
+    pub fn draw(&self, seed: u64) -> Drawn {
+        let mut rng = ChaCha8Rng::seed_from_u64(
+            self.name
+                .bytes()
+                .fold(seed, |hash, byte| mix(hash, byte.into())),
+        );
+        let (traits, dir) = (Traits::draw(&mut rng), TempDir::new().unwrap());
+        let stretch = rng.random_range(0.8..1.25);
+        let [shortest, longest, answer] = self.lengths.map(|length| (stretch * length) as usize);
+        write_config(self.llm, self.context, dir.path());
+        let workload = if self.has_text {
+            let row = |_| {
+                format!(
+                    "{}\n",
+                    json!({"prompt": "text".repeat(rng.random_range(shortest..=longest))})
+                )
+            };
+            std::fs::write(
+                dir.path().join("text.jsonl"),
+                (0..300).map(row).collect::<String>(),
+            )
+            .unwrap();
+            "dataset: text.jsonl".to_owned()
+        } else {
+            format!("input-len: {shortest}-{longest}")
+        };
+        let Deployment {
+            card,
+            gpus,
+            slo,
+            baseline,
+            allow,
+            ..
+        } = self;
+        let yaml = format!(
+            "model: model\nserver: {{simulate: auto, hardware: {{gpu: {}, count: {gpus}}}}}\nsweep: auto\n\
+             baseline: {baseline}\nauto: {{allow: [{allow}]}}\nworkload: {{{workload}, output-len: {answer}}}\n\
+             slo: {{{slo}}}\nsearch: {{seed: {seed}}}",
+            card.name
+        );
+        Drawn {
+            deployment: *self,
+            traits,
+            seed,
+            yaml,
+            dir,
+        }
+    }
+}
+
+impl Drawn {
+    pub fn sweep(&self, sets: &[&str]) -> Sweep {
+        let sets: Vec<String> = sets.iter().map(|set| (*set).to_owned()).collect();
+        config::parse(
+            &self.yaml,
+            self.deployment.name,
+            "auto",
+            self.dir.path(),
+            &sets,
+        )
+        .unwrap()
+    }
+
+    pub fn machine(&self, server: u64) -> Machine {
+        let Deployment {
+            llm, card, context, ..
+        } = self.deployment;
+        Machine::new(llm, card, self.traits, context, mix(self.seed, server))
+    }
+
+    /// The folder is deleted when the second value is dropped.
+    pub fn run(&self, sets: &[&str]) -> (Run, TempDir) {
+        let out = TempDir::new().unwrap();
+        (
+            rehearse(self.sweep(sets), out.path(), None, |server| {
+                self.machine(server)
+            })
+            .unwrap(),
+            out,
+        )
+    }
+
+    /// Equal for equal questions.
+    pub fn key(&self) -> String {
+        format!("{:?} {:?} {}", self.deployment, self.traits, self.yaml)
+    }
+}
