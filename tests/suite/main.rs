@@ -2,6 +2,7 @@
 //!
 //! Tests that need vLLM, Slurm, Chromium or public data are ignored by default; `.ci/run` shows how to run them.
 
+mod auto;
 mod browser;
 mod chaos;
 mod commands;
@@ -16,10 +17,13 @@ mod engines;
 mod estimator;
 mod formats;
 mod gpus;
+mod init;
 mod lengths;
 mod load;
 mod measuring;
+mod memory;
 mod paced_vllm;
+mod quality;
 mod real_vllm;
 mod reports;
 mod resume;
@@ -35,4 +39,5 @@ mod support;
 mod sweep_file;
 mod sweeps;
 mod switching;
+mod ties;
 mod twin;

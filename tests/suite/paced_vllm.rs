@@ -29,6 +29,41 @@ fn a_short_sweep_finds_the_cap_that_binds_and_a_rate_near_the_roofline() {
     scratch.assert_shared("AsyncScheduler");
 }
 
+#[test]
+#[ignore = "needs paced vLLM"]
+fn auto_sizes_a_70b_model_as_vllm_does_and_lifts_a_cap_that_binds() {
+    let scratch = paced::scratch();
+    scratch.write("sweep.yaml", format!(
+        "model: {}/models/llama-70b\nserver: {{command: '{} serve', hardware: {{gpu: H100, count: 4}}}}\n\
+         workload: {{input-len: 200, output-len: 8}}\nslo: {{p90-e2el: 800ms}}\nbaseline: -tp 4 --max-num-seqs 2\n\
+         sweep: auto\nauto: {{max-starts: 3}}\nsearch: {{max-trial-time: 10s, tolerance: 20%}}",
+        paced::installation(), paced::PROGRAM));
+    let plan = scratch.run("plan sweep.yaml --json").exits(0).json();
+    scratch
+        .sweep("")
+        .exits(0)
+        .says("Change: max-num-seqs from 2 to");
+    scratch.assert_clean();
+    let rows = scratch.table("out/results.csv");
+    assert!(
+        number(&rows[0], "gain_over_baseline_pct") > 50.0
+            && number(&rows[0], "recommended_rate") > 0.0
+    );
+    let told = number(
+        rows.iter()
+            .find(|row| row["candidate"] == "baseline")
+            .unwrap(),
+        "kv_cache_tokens",
+    );
+    let expected = plan["candidates"][0]["expected"]["kv_tokens"]
+        .as_f64()
+        .unwrap();
+    assert!(
+        (expected / told - 1.0).abs() < 0.1,
+        "{expected} against {told}"
+    );
+}
+
 fn sweep_of(model: &str, sweep: &str) -> Scratch {
     let scratch = paced::scratch();
     scratch.write("sweep.yaml", format!(

@@ -36,6 +36,11 @@ pub const ONE: &str = "--set sweep=null --set 'search.rates=[50]' --set slo.p90-
 /// The end of a wrapper that hands its arguments to the simulator.
 pub const SERVE: &str = "exec $SERVETUNE sim serve \"$@\"";
 
+/// The dimensions of Llama 3.1.
+pub const LLAMA_70B: &str = include_str!("../../../examples/models/llama-70b/config.json");
+pub const LLAMA_8B: &str = r#"{"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32,
+    "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 131072}"#;
+
 pub type Row = HashMap<String, String>;
 
 pub fn number(row: &Row, column: &str) -> f64 {
