@@ -217,6 +217,21 @@ impl Ladder<'_> {
         (chosen, others)
     }
 
+    /// `from` with the budgets above and below its own that are worth a forecast.
+    fn budgets(&self, from: &Rung, budget: u64) -> Vec<Rung> {
+        let higher = BUDGETS.into_iter().filter(|other| *other > budget);
+        let lower = BUDGETS
+            .into_iter()
+            .rev()
+            .filter(|other| *other < budget.min(4 * self.seen.prefill_step()));
+        let mut rungs = self.climb(from, flags::MAX_TOKENS, higher, false);
+        // Under an ITL budget, smaller steps are more steps that miss it, until suddenly none does. So all are tried.
+        rungs.extend(lower.filter_map(|tokens| {
+            self.rung(self.variant(&from.candidate, flags::MAX_TOKENS, tokens)?)
+        }));
+        rungs
+    }
+
     /// The variants of `plain` that look best, in that order, and others for the probes of its launch.
     pub fn rungs(&self, plain: Rung) -> (Vec<Rung>, Vec<Candidate>) {
         let own = plain.candidate.variant();
@@ -225,18 +240,17 @@ impl Ladder<'_> {
         else {
             return (vec![plain], Vec::new());
         };
-        let (from, near_caps) = self.with_best_cap(plain, cap);
-        let mut rungs = self.climb(
-            &from,
-            flags::MAX_TOKENS,
-            BUDGETS.into_iter().filter(|other| *other > budget),
-            false,
-        );
-        let lower = BUDGETS
-            .into_iter()
-            .rev()
-            .filter(|other| *other < budget.min(4 * self.seen.prefill_step()));
-        rungs.extend(self.climb(&from, flags::MAX_TOKENS, lower, true));
+        let (mut from, mut near_caps) = self.with_best_cap(plain.clone(), cap);
+        // A low cap hides what a budget would give, so it goes first only if it gives more.
+        if from.candidate.variant().seqs < Some(cap)
+            && self
+                .budgets(&plain, budget)
+                .iter()
+                .any(|rung| rung.rate > from.rate)
+        {
+            (from, near_caps) = (plain, Vec::new());
+        }
+        let mut rungs = self.budgets(&from, budget);
         let (usual, long) = self.seen.prompt_tokens;
         if self.seen.limits_ttft
             && long > 4.0 * usual
