@@ -13,7 +13,7 @@ use harness::stand_in::StandIn;
 use harness::{BINARY, Ended, QUICK, Scratch, number};
 use nix::sys::resource::{UsageWho, getrusage};
 use support::cases::{CASES, Case};
-use support::median;
+use support::{expect, median};
 
 struct Cost {
     ended: Ended,
@@ -246,6 +246,29 @@ fn client() {
     );
 }
 
+/// The client's memory with a thousand live conversations of about 30,000 tokens.
+fn conversations() {
+    let scratch = Scratch::new();
+    let (_server, url) = scratch
+        .simulator("--sim-speed 200 --num-gpu-blocks-override 4000000 --max-model-len 40000");
+    scratch.write("sweep.yaml", format!(
+        "model: m\nserver: {{url: '{url}'}}\nslo: {{p90-e2el: 60s}}\nsearch: {{rates: [20], max-trial-time: 40s}}\n\
+         workload: {{input-len: 24000, output-len: 300, conversations: {{turns: 30, turn-len: 100, think-time: 55s}}}}"));
+    let run = cost(&scratch, BINARY, "run sweep.yaml --out out");
+    let row = &scratch.table("out/results.csv")[0];
+
+    let [live, tokens] =
+        ["mean_conversations", "mean_input_tokens"].map(|column| number(row, column));
+    println!(
+        "{live:.0} conversations of {tokens:.0} tokens: {:.0} MB",
+        run.peak_mb
+    );
+    expect(
+        live > 950.0 && tokens > 29_000.0 && run.peak_mb < 300.0,
+        "a thousand conversations in 300 MB",
+    );
+}
+
 fn main() {
     support::run_parts(&[
         ("slots", slots),
@@ -253,5 +276,6 @@ fn main() {
         ("report", report),
         ("trace", trace),
         ("client", client),
+        ("conversations", conversations),
     ]);
 }

@@ -7,7 +7,9 @@ mod support;
 
 use harness::{BINARY, Scratch, number, paced, vllm};
 use serde_json::Value;
-use servetune::domain::mix;
+use servetune::domain::{Fit, Ratios, Shape, mix};
+use servetune::store::{Folder, Run};
+use servetune::twin::{Forecast, Precision};
 use servetune::workload::COMMON_WORDS;
 use support::{expect, is_chosen, median};
 
@@ -384,6 +386,112 @@ fn first_run() {
     expect(!recommended.is_empty(), "a confirmed winner");
 }
 
+/// Replays the Weka traces on a cache that holds every history, and on one that does not.
+fn agents() {
+    let traces = format!("{}/weka", std::env::var("SERVETUNE_TEST_DATA").unwrap());
+    println!(
+        "| KV tokens | Requests | Implied by the trace | The twin | Measured |\n|---|---|---|---|---|"
+    );
+    for (blocks, is_large) in [(400_000, true), (20_000, false)] {
+        let scratch = paced::scratch().set("PACED_GPU", r#"{"slowdown": 0.5}"#);
+        scratch.write("sweep.yaml", format!(
+            "model: {}\nserver: {{command: '{} serve', args: {{num-gpu-blocks-override: {blocks}}}}}\n\
+             workload: {{dataset: '{traces}', output-len: 16}}\nslo: {{p99-e2el: 100s}}\nsearch: {{rates: [0.8], max-trial-time: 250s}}", paced::model(), paced::PROGRAM));
+        sweep(&scratch, "out", "");
+        let run = Run::read(Folder::at(scratch.path("out"))).unwrap();
+        let (traffic, state) = (run.traffic(0).unwrap(), &run.states[0]);
+        let total = |tokens: fn(&Shape) -> u32| {
+            traffic
+                .shapes
+                .iter()
+                .map(|shape| f64::from(tokens(shape)))
+                .sum::<f64>()
+        };
+        let implied = 100.0 * total(|shape| shape.history) / total(|shape| shape.input);
+        // Without the ratio of hits that it took from these very trials.
+        let fit = Fit {
+            ratios: Ratios::default(),
+            ..state.finding(0).unwrap().fit.clone().unwrap()
+        };
+        let twin = 100.0
+            * Forecast::new(
+                &run.sweep().workloads[0].slo,
+                &traffic,
+                &fit,
+                Precision::Coarse,
+            )
+            .hit_share(&fit, 0.8);
+        let loaded = || {
+            state
+                .trials
+                .iter()
+                .filter(|trial| trial.plan.load.rate().is_some())
+        };
+        let measured = 100.0
+            * loaded()
+                .filter_map(|trial| trial.counts.cache_hits)
+                .sum::<f64>()
+            / loaded()
+                .filter_map(|trial| trial.counts.cache_queries)
+                .sum::<f64>();
+        println!(
+            "| {} | {} | {implied:.1}% | {twin:.1}% | {measured:.1}% |",
+            fit.limits.kv_tokens.unwrap(),
+            loaded().map(|trial| trial.completed).sum::<usize>()
+        );
+        if is_large {
+            expect(
+                (measured - implied).abs() <= 3.0,
+                "a large cache hits as the trace implies",
+            );
+        } else {
+            expect(
+                measured < implied - 5.0 && (measured - twin).abs() <= 5.0,
+                "a small cache hits less, as the twin predicts",
+            );
+        }
+    }
+}
+
+/// Sends known traffic, imports the server's metrics, and sends the imported workload to the same server.
+fn imported() {
+    let scratch = paced::scratch();
+    let (_server, url) = vllm::serve_with(paced::PROGRAM, &scratch, &paced::model());
+    let search = "--set 'search={rates: [20], max-trial-time: 30s}'";
+    scratch.write("sweep.yaml", format!("model: m\nserver: {{url: '{url}'}}\nworkload: {{input-len: {{300-900: 70%, 2100-2600: 30%}}, output-len: 8-30, cache-hit-pct: 40}}"));
+    scratch.write("before", harness::page(&url, "/metrics").unwrap());
+    let known = sweep(&scratch, "known", search).0.remove(0);
+    scratch.write("after", harness::page(&url, "/metrics").unwrap());
+    scratch.write(
+        "sweep.yaml",
+        scratch.run("import before after").exits(0).stdout,
+    );
+    let again = sweep(
+        &scratch,
+        "again",
+        &format!("{search} --set server.url={url} --set search.seed=1"),
+    )
+    .0
+    .remove(0);
+    println!(
+        "{}\n| | Known | Imported |\n|---|---|---|",
+        scratch.read("sweep.yaml")
+    );
+    for column in ["mean_input_tokens", "mean_output_tokens", "cache_hit_pct"] {
+        let (known, again) = (number(&known, column), number(&again, column));
+        println!("| {column} | {known:.1} | {again:.1} |");
+        expect(
+            (again - known).abs()
+                <= if column == "cache_hit_pct" {
+                    3.0
+                } else {
+                    0.05 * known
+                },
+            column,
+        );
+    }
+}
+
 fn main() {
     support::run_parts(&[
         ("random", || agreement(RANDOM)),
@@ -393,5 +501,7 @@ fn main() {
         ("shared", shared_starts),
         ("auto", auto),
         ("init", first_run),
+        ("agents", agents),
+        ("import", imported),
     ]);
 }

@@ -22,8 +22,8 @@ const MOST_STARTS: usize = 10;
 struct Outcome {
     share: f64,
     baseline: f64,
-    /// Its `recommended_rate`, if it was confirmed.
-    recommended: Option<f64>,
+    /// Whether it carries its `recommended_rate`, if it has one.
+    is_safe: Option<bool>,
     starts: usize,
     server_s: f64,
 }
@@ -87,12 +87,12 @@ fn outcome(drawn: &Drawn, seed: u64) -> Outcome {
     Outcome {
         share: won.map_or(0.0, share),
         baseline: share(0),
-        recommended: won.and_then(|index| {
-            Some(
-                run.states[index].confirmed(0)?
-                    / f64::from(run.sweep().candidates[index].gpus())
-                    / best,
-            )
+        is_safe: won.and_then(|index| {
+            let candidate = &run.sweep().candidates[index];
+            Some(truth.carries_for_long(
+                candidate,
+                run.states[index].confirmed(0)? / f64::from(candidate.gpus()),
+            ))
         }),
         starts: run.starts(),
         server_s: server_s(&run),
@@ -107,7 +107,7 @@ fn print_row(name: &str, candidates: &str, outcomes: &[Outcome]) {
         100.0 * median(each(|it| it.share)),
         100.0 * each(|it| it.share).fold(f64::MAX, f64::min),
         percent(outcomes.iter().map(|it| it.share >= GOAL)),
-        percent(outcomes.iter().map(|it| it.recommended <= Some(it.share))),
+        percent(outcomes.iter().map(|it| it.is_safe == Some(true))),
         median(each(|it| it.starts as f64)),
         each(|it| it.starts as f64).fold(0.0, f64::max),
         median(each(|it| it.server_s)) / 60.0,
@@ -146,7 +146,7 @@ fn auto() {
         "never below the baseline",
     );
     expect(
-        all.iter().all(|it| it.recommended.is_some()),
+        all.iter().all(|it| it.is_safe.is_some()),
         "a confirmed winner",
     );
 }

@@ -185,6 +185,15 @@ impl<'a> Truth<'a> {
     }
 
     pub fn carries(&self, candidate: &Candidate, rate_per_gpu: f64) -> bool {
+        self.carries_at_least(candidate, rate_per_gpu, 0)
+    }
+
+    /// The luck of a short run cancels between candidates, but not against a rate that the product has stated.
+    pub fn carries_for_long(&self, candidate: &Candidate, rate_per_gpu: f64) -> bool {
+        self.carries_at_least(candidate, rate_per_gpu, 100_000)
+    }
+
+    fn carries_at_least(&self, candidate: &Candidate, rate_per_gpu: f64, fewest: usize) -> bool {
         let (mut machine, rate) = (
             self.drawn.machine(0),
             rate_per_gpu * f64::from(candidate.gpus()),
@@ -193,7 +202,7 @@ impl<'a> Truth<'a> {
         let Ok((_, limits)) = machine.start(candidate) else {
             return false;
         };
-        let requests = requests(rate);
+        let requests = requests(rate).max(fewest);
         let plan = TrialPlan::counted(0, Purpose::Decide, Load::Rate(rate), 99, requests);
         let (mut looked_at, most_open) = (0, limits.max_seqs as usize + requests / 10);
         let mut give_up = |so_far: &Measurement| {
@@ -210,7 +219,7 @@ impl<'a> Truth<'a> {
                     (Metric::Itl, Statistic::Percentile(percent)) => {
                         run.gaps.quantile(percent / 100.0).unwrap_or(0.0)
                     }
-                    _ => statistic(&run, limit.metric, limit.statistic),
+                    _ => statistic(&run.records, limit.metric, limit.statistic),
                 };
                 value <= limit.max_s()
             })

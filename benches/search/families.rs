@@ -24,9 +24,12 @@ pub enum Family {
     EarlyStops,
     HiddenLimits,
     StepTables,
+    RoomyConversations,
+    CrampedConversations,
+    Mixes,
 }
 
-pub const FAMILIES: [(Family, &str); 10] = [
+pub const FAMILIES: [(Family, &str); 13] = [
     (Family::Steady, "Steady"),
     (Family::Tight, "A tight budget"),
     (Family::Drift, "Drift"),
@@ -37,6 +40,9 @@ pub const FAMILIES: [(Family, &str); 10] = [
     (Family::EarlyStops, "Answers that stop early"),
     (Family::HiddenLimits, "Hidden limits"),
     (Family::StepTables, "Measured step tables"),
+    (Family::RoomyConversations, "Conversations, a large cache"),
+    (Family::CrampedConversations, "Conversations, a small cache"),
+    (Family::Mixes, "Mixes"),
 ];
 
 fn data_folder() -> Option<PathBuf> {
@@ -117,7 +123,23 @@ impl Family {
                 "256, 1024, 4096",
             ]),
         };
-        case.slo = self.budget(&mut dice, &case).leak();
+        if self == Family::Mixes {
+            // The first class always has a budget, and the second half of the time.
+            let (first, second) = (
+                self.budget(&mut dice, &case, 0),
+                self.budget(&mut dice, &case, 1),
+            );
+            let limits = [first, dice.one_of(&[second.as_str(), ""]).to_owned()];
+            let filled = |text: String, limits: &String| {
+                text.replacen("slo: null", &format!("slo: {{{limits}}}"), 1)
+            };
+            (case.workload, case.slo) = (
+                limits.iter().fold(case.workload.to_owned(), filled).leak(),
+                "",
+            );
+        } else {
+            case.slo = self.budget(&mut dice, &case, 0).leak();
+        }
         case
     }
 
@@ -162,6 +184,18 @@ impl Family {
             },
             Family::HiddenLimits => Model {
                 transparent: false,
+                ..model
+            },
+            Family::RoomyConversations => Model {
+                kv_tokens: dice.whole(6e6, 12e6).into(),
+                ..model
+            },
+            Family::CrampedConversations => Model {
+                kv_tokens: dice.whole(80_000.0, 300_000.0).into(),
+                ..model
+            },
+            Family::Mixes => Model {
+                by_priority: dice.0.random(),
                 ..model
             },
             Family::StepTables => Model {
@@ -209,6 +243,25 @@ impl Family {
                     "input-len: {input}, output-len: {output}, cache-hit-pct: {shared}, prefix-groups: {groups:.0}"
                 )
             }
+            Family::RoomyConversations | Family::CrampedConversations => format!(
+                "input-len: {input}, output-len: {output}, cache-hit-pct: {}, conversations: {{turns: 2-{}, turn-len: {}, think-time: {:.1}s}}",
+                dice.one_of(&[0, 30, 60]),
+                dice.whole(5.0, 16.0),
+                dice.length(30.0, 400.0),
+                dice.between(2.0, 15.0)
+            ),
+            Family::Mixes => {
+                let share = dice.whole(50.0, 95.0);
+                format!(
+                    "mix: {{chat: {{share: {share}%, input-len: {}, output-len: {output}, cache-hit-pct: {}, slo: null}}, \
+                     batch: {{share: {}%, input-len: {}, output-len: {}, extra-body: {{priority: 1}}, slo: null}}}}",
+                    dice.length(150.0, 1500.0),
+                    dice.one_of(&[0, 60]),
+                    100 - share,
+                    dice.length(2000.0, 10_000.0),
+                    dice.length(16.0, 300.0)
+                )
+            }
             Family::EarlyStops => format!(
                 "input-len: {input}, output-len: {}, ignore-eos: false",
                 dice.one_of(&[256, 512, 1024])
@@ -220,13 +273,17 @@ impl Family {
         }
     }
 
-    /// Multiples of what requests take when they are sent one at a time to the largest candidate.
-    fn budget(self, dice: &mut Dice, case: &Case) -> String {
+    /// Multiples of what the requests of a class take when they are sent one at a time to the largest candidate.
+    fn budget(self, dice: &mut Dice, case: &Case, class: u8) -> String {
         let largest = case.sweep(&[]).candidates.pop().unwrap();
         let alone = case.load(&largest, Load::Users(1), 2000, 1);
         let percent = dice.one_of(&[90.0, 95.0, 99.0]);
         let limit = |metric: Metric, factor: f64| {
-            let alone_s = statistic(&alone, metric, Statistic::Percentile(percent));
+            let alone_s = statistic(
+                alone.records.iter().filter(|record| record.class == class),
+                metric,
+                Statistic::Percentile(percent),
+            );
             format!(
                 "p{percent}-{}: {:.2}ms",
                 metric.name(),

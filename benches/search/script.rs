@@ -25,7 +25,11 @@ pub fn run(case: &Case, seed: u64) -> Outcome {
             let measurement = case.load(candidate, Load::Rate(rate), requests, mix(seed, 0));
             server_s += pause_s + CLIENT_LAUNCH_S + measurement.elapsed_s;
             (
-                statistic(&measurement, Metric::E2el, Statistic::Percentile(99.0)) <= budget_s,
+                statistic(
+                    &measurement.records,
+                    Metric::E2el,
+                    Statistic::Percentile(99.0),
+                ) <= budget_s,
                 requests as f64 / measurement.elapsed_s,
             )
         };

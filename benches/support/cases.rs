@@ -4,7 +4,7 @@ use std::path::Path;
 
 use servetune::config::{self, Sweep};
 use servetune::domain::{
-    Candidate, Load, Measurement, Metric, Purpose, Slo, Statistic, TrialPlan, mix,
+    Candidate, Load, Measurement, Metric, Purpose, Record, Slo, Statistic, TrialPlan, mix,
 };
 use servetune::sim::{Hardware, VirtualEngine};
 use servetune::stats::sample::{batches, mean, quantile};
@@ -251,7 +251,11 @@ impl Case {
                 && growth_s(&measurement) < 0.01 * 0.8 * requests as f64 / rate;
             keeps_up
                 && slo.limits.iter().all(|limit| {
-                    statistic(&measurement, limit.metric, limit.statistic) <= limit.max_s()
+                    let covered = measurement
+                        .records
+                        .iter()
+                        .filter(|record| limit.covers(record.class));
+                    statistic(covered, limit.metric, limit.statistic) <= limit.max_s()
                 })
         }
     }
@@ -291,10 +295,13 @@ pub fn growth_s(measurement: &Measurement) -> f64 {
     tenths[9] - tenths[1]
 }
 
-pub fn statistic(measurement: &Measurement, metric: Metric, statistic: Statistic) -> f64 {
-    let mut values: Vec<f32> = measurement
-        .records
-        .iter()
+pub fn statistic<'a>(
+    records: impl IntoIterator<Item = &'a Record>,
+    metric: Metric,
+    statistic: Statistic,
+) -> f64 {
+    let mut values: Vec<f32> = records
+        .into_iter()
         .filter_map(|record| record.value(metric))
         .collect();
     match statistic {

@@ -44,6 +44,7 @@ pub struct Model {
     pub start_noise: f64,
     pub stall_every_s: f64,
     pub transparent: bool,
+    pub by_priority: bool,
     /// The deviation of its speed, which wanders with a memory of `DRIFT_S`.
     pub drift: f64,
     pub spell: Option<Spell>,
@@ -73,6 +74,7 @@ pub const LLAMA_8B: Model = Model {
     start_noise: 0.003,
     stall_every_s: 120.0,
     transparent: true,
+    by_priority: false,
     drift: 0.0,
     spell: None,
     stops_at: None,
@@ -210,6 +212,7 @@ impl Hardware for Gpu {
                 max_tokens,
                 kv_tokens: Some(kv_tokens),
                 block_size: 64,
+                by_priority: self.model.by_priority,
                 ..EngineLimits::default()
             },
         ))

@@ -170,6 +170,7 @@ impl Hardware for Machine {
             speed: self.noise(self.start_noise),
         };
         let limits = EngineLimits {
+            by_priority: false,
             max_seqs: seqs as u32,
             max_tokens: tokens as u32,
             kv_tokens: Some(kv_tokens),

@@ -32,7 +32,7 @@ pub fn report(arguments: Arguments, json: bool) -> Outcome {
     let workloads = &run.sweep().workloads;
     let budgets = workloads
         .iter()
-        .map(|workload| override_slo(&workload.slo, &arguments.slo))
+        .map(|workload| override_slo(&workload.spec, &workload.slo, &arguments.slo))
         .collect::<Result<Vec<_>>>()?;
     let changed = workloads
         .iter()

@@ -36,17 +36,28 @@ pub struct InitArguments {
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  servetune import auto_tune.sh > sweep.yaml\n  servetune import \
-         serve_params.json --model Qwen/Qwen3-8B > sweep.yaml"
+         serve_params.json --model Qwen/Qwen3-8B > sweep.yaml\n  servetune import metrics-before.txt metrics-after.txt > sweep.yaml"
 )]
 pub struct ImportArguments {
     /// It is read, and never run
     file: PathBuf,
+    /// A second scrape of /metrics, for the traffic between the two
+    later: Option<PathBuf>,
+    /// The time between the scrapes, such as 10m [default: by their samples' times, or the files' dates]
+    #[arg(long, value_name = "TIME", requires = "later", value_parser = interval)]
+    interval: Option<f64>,
     /// Convert only this entry of a batch file, counting from 1
     #[arg(long, value_name = "N")]
     entry: Option<usize>,
-    /// The model, for a --serve-params file
+    /// The model, for a --serve-params file or for metrics of several
     #[arg(long)]
     model: Option<String>,
+}
+
+fn interval(text: &str) -> Result<f64, &'static str> {
+    config::units::seconds(text, 1.0)
+        .filter(|seconds| *seconds > 0.0)
+        .ok_or("expected a time such as 90s or 10m")
 }
 
 pub async fn init(arguments: InitArguments) -> Outcome {
@@ -103,8 +114,9 @@ pub async fn init(arguments: InitArguments) -> Outcome {
 
 pub fn import(arguments: ImportArguments) -> Outcome {
     console::result(config::import::import(
-        &arguments.file,
+        &Vec::from_iter([arguments.file].into_iter().chain(arguments.later)),
         arguments.entry,
         arguments.model.as_deref(),
+        arguments.interval,
     )?)
 }

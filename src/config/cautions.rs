@@ -94,7 +94,11 @@ pub fn check_against_models(
                 .to_owned(),
         ),
         (
-            dummy && workloads.iter().any(|workload| !workload.spec.ignore_eos),
+            dummy
+                && workloads
+                    .iter()
+                    .flat_map(|workload| workload.spec.classes())
+                    .any(|class| !class.ignore_eos),
             "dummy weights stop at random, so `ignore-eos: false` gives meaningless \
              lengths"
                 .to_owned(),

@@ -1,13 +1,15 @@
 //! Other tools' inputs as sweep files. Nothing in them is ever run.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use serde_json::{Map, Value};
 
 use super::auto_tune::{RESULT_KEYS, Variables, batch_entries, is_variable, variable_name};
-use super::node::{Node, read_text};
+use super::node::{Node, read_text, read_text_up_to};
+use super::scrapes;
 use crate::vllm::names;
+use crate::vllm::scrape::Scrape;
 
 use super::secret_signs::is_secret_name;
 use super::shell_variables;
@@ -22,10 +24,30 @@ const AMBIGUOUS: [&str; 4] = [
     "GPU_MEMORY_UTILIZATION",
 ];
 
-/// `entry` picks one entry of a batch file, counting from 1. `model` is for `--serve-params`, which names none.
-pub fn import(path: &Path, entry: Option<usize>, model: Option<&str>) -> Result<String> {
+/// `entry` picks one entry of a batch file, counting from 1. Only scrapes of `/metrics` come in pairs.
+pub fn import(
+    files: &[PathBuf],
+    entry: Option<usize>,
+    model: Option<&str>,
+    interval_s: Option<f64>,
+) -> Result<String> {
+    let is_scrape =
+        files.len() > 1 || Scrape::is_one(&read_text_up_to(&files[0], scrapes::MOST_MIB)?);
+    let sweep = if is_scrape {
+        scrapes::sweep_file(files, model, interval_s)?
+    } else {
+        from_script(&files[0], entry, model)?
+    };
+    for document in sweep.split("\n---\n") {
+        super::parse(document, "the converted sweep", "", Path::new("."), &[])
+            .with_context(|| files[0].display().to_string())?;
+    }
+    Ok(sweep)
+}
+
+fn from_script(path: &Path, entry: Option<usize>, model: Option<&str>) -> Result<String> {
     let (text, origin) = (read_text(path)?, path.display().to_string());
-    let sweep = if text.trim_start().starts_with(['[', '{']) {
+    Ok(if text.trim_start().starts_with(['[', '{']) {
         from_json(&Node::parse(&text, &origin)?, entry, model)?
     } else {
         let (variables, cautions) = shell_variables::read(&text, &origin)?;
@@ -37,12 +59,7 @@ pub fn import(path: &Path, entry: Option<usize>, model: Option<&str>) -> Result<
             + &without_secrets(variables)
                 .sweep_file()
                 .with_context(|| origin.clone())?
-    };
-    for document in sweep.split("\n---\n") {
-        super::parse(document, "the converted sweep", "", Path::new("."), &[])
-            .with_context(|| origin.clone())?;
-    }
-    Ok(sweep)
+    })
 }
 
 /// A secret stays in the environment, from which the server inherits it.

@@ -13,11 +13,13 @@ pub enum Holds {
     Section(&'static [Key]),
     /// A map from names to sections.
     Sections(&'static [Key]),
+    /// A map from names to workloads that are no mix themselves.
+    Classes,
 }
 
 pub struct Key(&'static str, Holds, &'static str);
 
-use Holds::{OneOf, Section as Of, Sections, Types};
+use Holds::{Classes, OneOf, Section as Of, Sections, Types};
 
 const TEXT: Holds = Types("string");
 const AMOUNT: Holds = Types("string number");
@@ -194,12 +196,12 @@ pub const WORKLOAD: &[Key] = &[
     Key(
         "input-len",
         LENGTH,
-        "The whole prompt in tokens: a number, a range such as 100-2000, or max.",
+        "The whole prompt in tokens: a number, a range such as 100-2000, shares such as {100-500: 70%, 8000: 30%}, or max.",
     ),
     Key(
         "output-len",
         LENGTH,
-        "A number or a range. It overrides a dataset's.",
+        "A number, a range or shares. It overrides a dataset's.",
     ),
     Key(
         "cache-hit-pct",
@@ -211,7 +213,11 @@ pub const WORKLOAD: &[Key] = &[
         Types("integer"),
         "How many different prefixes there are. Default: 1.",
     ),
-    Key("dataset", TEXT, "A traffic file, in place of input-len."),
+    Key(
+        "dataset",
+        TEXT,
+        "A traffic file or a folder of them, in place of input-len.",
+    ),
     Key(
         "columns",
         Of(COLUMNS),
@@ -219,8 +225,8 @@ pub const WORKLOAD: &[Key] = &[
     ),
     Key(
         "api",
-        OneOf(&["completions", "chat"]),
-        "Default: completions, or chat for a chat log.",
+        OneOf(&["completions", "chat", "embeddings", "rerank"]),
+        "Default: completions, or chat for a chat log, conversations and images.",
     ),
     Key(
         "arrivals",
@@ -248,7 +254,69 @@ pub const WORKLOAD: &[Key] = &[
         TEXT,
         "A hub id or a folder. Default: the model's.",
     ),
-    Key("slo", Types("object"), "This workload's own budget."),
+    Key("slo", Types("object"), "Its own budget."),
+    Key(
+        "conversations",
+        Of(CONVERSATIONS),
+        "Each turn follows an answer, and carries the history. With a dataset, all its turns are sent.",
+    ),
+    Key(
+        "images",
+        Of(IMAGES),
+        "Generated images in each request, all different.",
+    ),
+    Key(
+        "adapters",
+        Types("array object string"),
+        "LoRA names: a list for equal shares, or a map of shares.",
+    ),
+    Key(
+        "documents",
+        Types("integer"),
+        "The texts in one request to embed or rerank. Default: 1.",
+    ),
+    Key(
+        "mix",
+        Classes,
+        "In place of the other keys: classes by name that arrive together, each with a `share`.",
+    ),
+    Key(
+        "share",
+        AMOUNT,
+        "In a mix: this class's part of the requests. Default: equal parts.",
+    ),
+];
+
+pub const CONVERSATIONS: &[Key] = &[
+    Key(
+        "turns",
+        LENGTH,
+        "Requests in a conversation: a number, a range or shares.",
+    ),
+    Key("turn-len", LENGTH, "New input tokens in each later turn."),
+    Key(
+        "think-time",
+        AMOUNT,
+        "The mean pause after an answer. Default: as recorded, or 5s.",
+    ),
+    Key(
+        "max-pause",
+        AMOUNT,
+        "Recorded pauses are cut to this. Default: 60s.",
+    ),
+];
+
+pub const IMAGES: &[Key] = &[
+    Key(
+        "count",
+        LENGTH,
+        "In each request: a number or a range. Default: 1.",
+    ),
+    Key(
+        "size",
+        Types("string integer object"),
+        "Width and height, such as 1024x768, or shares of sizes.",
+    ),
 ];
 
 pub const COLUMNS: &[Key] = &[
@@ -373,6 +441,11 @@ impl<'a> Section<'a> {
             .map(|(_, node)| *node)
     }
 
+    /// The first of these keys that is given.
+    pub fn any_of(&self, keys: &[&str]) -> Option<&'a Node> {
+        keys.iter().find_map(|key| self.get(key))
+    }
+
     pub fn read<T>(
         &self,
         key: &str,
@@ -391,6 +464,7 @@ fn advice(key: &str, keys: &[Key]) -> String {
         ("`capacity`", CAPACITY),
         ("`auto`", AUTO),
         ("`quality`", QUALITY),
+        ("`workload.conversations`", CONVERSATIONS),
     ];
     if let Some((place, _)) = sections
         .iter()
@@ -420,15 +494,22 @@ fn advice(key: &str, keys: &[Key]) -> String {
     }
 }
 
-fn section_schema(keys: &[Key]) -> Value {
+fn section_schema<'a>(keys: impl IntoIterator<Item = &'a Key>) -> Value {
     let mut properties = Map::new();
     for Key(name, holds, description) in keys {
         let mut schema = match holds {
             Types(types) => json!({"type": types.split(' ').chain(["null"]).collect::<Vec<_>>()}),
             OneOf(words) => json!({"enum": words}),
-            Of(keys) => section_schema(keys),
+            Of(keys) => section_schema(*keys),
+            Classes => {
+                let keys: Vec<&Key> = WORKLOAD
+                    .iter()
+                    .filter(|key| !matches!(key.1, Classes))
+                    .collect();
+                json!({"type": ["object", "null"], "additionalProperties": section_schema(keys)})
+            }
             Sections(keys) => {
-                json!({"type": "object", "additionalProperties": section_schema(keys)})
+                json!({"type": "object", "additionalProperties": section_schema(*keys)})
             }
         };
         schema["description"] = (*description).into();

@@ -23,17 +23,21 @@ const MOST_NODES: usize = 200_000;
 
 /// Reads a hand-written file, of a size that such a file can have.
 pub fn read_text(path: &Path) -> Result<String> {
+    read_text_up_to(path, MOST_BYTES >> 20)
+}
+
+pub fn read_text_up_to(path: &Path, most_mib: u64) -> Result<String> {
     let read = || -> Result<String> {
         let mut text = String::new();
         DecodeReaderBytesBuilder::new()
             .utf8_passthru(true)
             .strip_bom(true)
             .build(File::open(path)?)
-            .take(MOST_BYTES + 1)
+            .take((most_mib << 20) + 1)
             .read_to_string(&mut text)?;
         ensure!(
-            text.len() as u64 <= MOST_BYTES,
-            "it is larger than the limit of 1 MiB; is it the right file?"
+            text.len() as u64 <= most_mib << 20,
+            "it is larger than the limit of {most_mib} MiB; is it the right file?"
         );
         Ok(text)
     };

@@ -169,6 +169,9 @@ pub fn parse(
     };
     for workload in &mut sweep.workloads {
         sweep.secrets.keep_from(&mut workload.spec.extra_body);
+        for class in &mut workload.spec.mix {
+            sweep.secrets.keep_from(&mut class.spec.extra_body);
+        }
     }
     check_combinations(&sweep, &top, &server, &search)?;
     if let Some(command) = server.get("command") {

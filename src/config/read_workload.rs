@@ -1,4 +1,4 @@
-//! The `workload`, `workloads` and `slo` sections.
+//! The `workload` and `workloads` sections.
 
 use std::path::Path;
 
@@ -6,19 +6,26 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 
 use super::keys::{self, Section};
-use super::node::{Kind, Node, canonical_key};
+use super::node::Node;
+use super::read_lengths::{LONGEST, length, shares};
+use super::read_requests;
 use super::read_server::{locate, locate_model};
+use super::read_slo::{slo, unmeasurable};
 use super::sweep::NamedWorkload;
 use super::units;
-use crate::domain::{Limit, Metric, Slo, Statistic, text};
-use crate::workload::{Api, Arrivals, Columns, Length, Prefix, WorkloadSpec};
+use crate::domain::{Class, Slo, text};
+use crate::workload::{Api, Arrivals, ClassSpec, Columns, Length, Prefix, WorkloadSpec};
 
 const MOST_WORKLOADS: usize = 32;
-const LONGEST: u32 = 16 << 20;
+const MOST_CLASSES: usize = 32;
+const MOST_GROUPS: u32 = 10_000;
+const MOST_DOCUMENTS: u32 = 4096;
+/// A rarer class would have no percentiles, even in a long forecast.
+const LEAST_SHARE: f64 = 0.001;
 
 pub fn workloads(top: &Section, root: &Node, dir: &Path) -> Result<Vec<NamedWorkload>> {
     let shared = top
-        .read("slo", |node| slo(node, Slo::default()))?
+        .read("slo", |node| slo(node, Slo::default(), None))?
         .unwrap_or_default();
     let named = match (top.get("workload"), top.get("workloads")) {
         (Some(one), None) => vec![("default".to_owned(), one.clone())],
@@ -40,42 +47,98 @@ pub fn workloads(top: &Section, root: &Node, dir: &Path) -> Result<Vec<NamedWork
     };
     let read = |(name, node): &(String, Node)| {
         let section = Section::new(Some(node), keys::WORKLOAD)?;
-        let own = section.read("slo", |node| {
-            slo(
-                node,
-                Slo {
-                    limits: Vec::new(),
-                    ..shared
-                },
-            )
-        })?;
-        let workload = NamedWorkload {
-            name: name.clone(),
-            spec: spec(&section, node, dir)?,
-            slo: own.unwrap_or(shared.clone()),
-            context: None,
-            fingerprint: None,
+        if let Some(node) = section.get("share") {
+            return Err(node.error("only a class of a `mix` has a share"));
+        }
+        let unlimited = Slo {
+            error_rate: shared.error_rate,
+            ..Slo::default()
         };
-        let between_tokens = workload
-            .slo
-            .limits
-            .iter()
-            .find(|limit| matches!(limit.metric, Metric::Tpot | Metric::Itl));
-        match between_tokens {
-            Some(limit) if workload.spec.output == Some(Length::Between(1, 1)) => {
-                Err(node.error(format!(
-                    "with one output token there is no {} to judge; raise output-len or \
-                 drop that limit",
-                    limit.key()
-                )))
-            }
-            _ => Ok(workload),
+        let mut slo = section
+            .read("slo", |node| slo(node, unlimited, None))?
+            .unwrap_or(shared.clone());
+        let mut spec = spec(&section, dir, &WorkloadSpec::default())?;
+        if let Some(classes) = section.get("mix") {
+            (spec.mix, slo) = mix(classes, dir, &spec, slo)?;
+            spec.extra_body.clear();
+        }
+        match inconsistency(&section, &spec)
+            .map(str::to_owned)
+            .or(unmeasurable(&spec, &slo))
+        {
+            Some(problem) => Err(node.error(problem)),
+            None => Ok(NamedWorkload {
+                name: name.clone(),
+                spec,
+                slo,
+                context: None,
+                fingerprint: None,
+                has_turns: false,
+            }),
         }
     };
     named.iter().map(read).collect()
 }
 
-fn spec(section: &Section, node: &Node, dir: &Path) -> Result<WorkloadSpec> {
+/// The classes, and `budget` with their limits.
+fn mix(
+    node: &Node,
+    dir: &Path,
+    above: &WorkloadSpec,
+    mut budget: Slo,
+) -> Result<(Vec<ClassSpec>, Slo)> {
+    let entries = node.entries()?;
+    if !(2..=MOST_CLASSES).contains(&entries.len()) {
+        return Err(node.error(format!("expected from 2 to {MOST_CLASSES} classes by name")));
+    }
+    let sections = entries
+        .iter()
+        .map(|(_, node)| Section::new(Some(node), keys::WORKLOAD))
+        .collect::<Result<Vec<_>>>()?;
+    let given: Vec<&Node> = sections
+        .iter()
+        .filter_map(|section| section.get("share"))
+        .collect();
+    let shares = match given.len() {
+        0 => vec![1.0 / entries.len() as f64; entries.len()],
+        count if count == entries.len() => shares(node, given.into_iter())?,
+        _ => return Err(node.error("give every class a `share`, or none for equal shares")),
+    };
+    let mut classes = Vec::new();
+    for (index, ((name, node), section)) in entries.iter().zip(&sections).enumerate() {
+        let spec = spec(section, dir, above)?;
+        if let Some(node) = section.any_of(&["mix", "arrivals", "burstiness", "tokenizer"]) {
+            return Err(node.error("this holds for all classes; move it beside `mix`"));
+        } else if let Some(problem) = inconsistency(section, &spec) {
+            return Err(node.error(problem));
+        } else if shares[index] < LEAST_SHARE {
+            return Err(node.error(format!(
+                "its share must be at least {}%",
+                100.0 * LEAST_SHARE
+            )));
+        }
+        let class = Class {
+            index: index as u8,
+            name: name
+                .as_str()
+                .try_into()
+                .map_err(|_| node.error("the name may have at most 32 bytes"))?,
+        };
+        budget.classes.push(class);
+        if let Some(node) = section.get("slo") {
+            budget = slo(node, budget, Some(class))?;
+        }
+        classes.push(ClassSpec {
+            name: name.clone(),
+            share: shares[index],
+            spec,
+        });
+    }
+    Ok((classes, budget))
+}
+
+/// A class takes `api`, `ignore-eos` and the body's fields from `above`, unless it has its own.
+fn spec(section: &Section, dir: &Path, above: &WorkloadSpec) -> Result<WorkloadSpec> {
     let columns = Section::new(section.get("columns"), keys::COLUMNS)?;
     let arrivals = [
         ("poisson", Arrivals::Gamma(1.0)),
@@ -93,7 +156,9 @@ fn spec(section: &Section, node: &Node, dir: &Path) -> Result<WorkloadSpec> {
         _ => Err(node
             .error("this shapes random arrivals, so it cannot be combined with constant or trace")),
     })?;
-    let mut extra_body = section.read("extra-body", extra_body)?.unwrap_or_default();
+    let own_fields = section.read("extra-body", extra_body)?.unwrap_or_default();
+    let mut extra_body = above.extra_body.clone();
+    extra_body.extend(own_fields);
     let temperature = section.read("temperature", |node| {
         node.read("a number from 0 up", |text| {
             units::number(text).filter(|t| *t >= 0.0)
@@ -102,12 +167,17 @@ fn spec(section: &Section, node: &Node, dir: &Path) -> Result<WorkloadSpec> {
     extra_body
         .extend(temperature.map(|temperature| ("temperature".to_owned(), temperature.into())));
 
-    let spec = WorkloadSpec {
-        input: section.read("input-len", |node| length(node, true))?,
-        output: section.read("output-len", |node| length(node, false))?,
+    let has_dataset = section.get("dataset").is_some();
+    Ok(WorkloadSpec {
+        input: section.read("input-len", |node| {
+            node.choice(&[("max", ())])
+                .map(|()| Length::Max)
+                .or_else(|_| length(node, LONGEST, "tokens (or `max`)"))
+        })?,
+        output: section.read("output-len", |node| length(node, LONGEST, "tokens"))?,
         prefix: Prefix::Percent(section.read("cache-hit-pct", percent)?.unwrap_or(0.0)),
         prefix_groups: section
-            .read("prefix-groups", |node| node.count(1..=10_000))?
+            .read("prefix-groups", |node| node.count(1..=MOST_GROUPS))?
             .unwrap_or(1),
         dataset: section.read("dataset", |node| Ok(locate(&node.text()?, dir)))?,
         columns: Columns {
@@ -115,69 +185,98 @@ fn spec(section: &Section, node: &Node, dir: &Path) -> Result<WorkloadSpec> {
             output: columns.read("output", Node::text)?,
             time: columns.read("time", Node::text)?,
         },
-        api: section.read("api", |node| {
-            node.choice(&[("completions", Api::Completions), ("chat", Api::Chat)])
-        })?,
+        api: section
+            .read("api", |node| node.choice(&Api::NAMES))?
+            .or(above.api),
         arrivals: burstiness.map_or(arrivals, Arrivals::Gamma),
-        ignore_eos: section.read("ignore-eos", Node::switch)?.unwrap_or(true),
+        ignore_eos: section
+            .read("ignore-eos", Node::switch)?
+            .unwrap_or(above.ignore_eos),
         extra_body,
         tokenizer: section.read("tokenizer", |node| Ok(locate_model(&node.text()?, dir)))?,
-    };
-    let problem = match (&spec.dataset, spec.input, spec.output) {
-        (Some(_), Some(_), _) => "`dataset` gives the input lengths; remove `input-len`",
-        (None, None, _) => "`input-len` is missing; give it, or a `dataset`",
-        (None, _, None) => "`output-len` is missing",
-        (None, ..) if arrivals == Arrivals::Trace => {
-            "`arrivals: trace` needs a `dataset` with times"
-        }
-        _ if spec.prefix_groups > 1 && spec.prefix == Prefix::Percent(0.0) => {
-            "`prefix-groups` needs a `cache-hit-pct` above 0"
-        }
-        _ => return Ok(spec),
-    };
-    Err(node.error(problem))
+        conversations: section
+            .read("conversations", |node| {
+                read_requests::conversations(node, has_dataset)
+            })?
+            .flatten(),
+        images: section.read("images", read_requests::images)?,
+        adapters: section
+            .read("adapters", read_requests::adapters)?
+            .unwrap_or_default(),
+        documents: section.read("documents", |node| node.count(1..=MOST_DOCUMENTS))?,
+        ..WorkloadSpec::default()
+    })
 }
 
-fn length(node: &Node, may_be_max: bool) -> Result<Length> {
-    let ends: Vec<Node> = match &node.kind {
-        Kind::List(items) => items.clone(),
-        Kind::Map(entries) if entries.len() == 2 => ["min", "max"]
-            .iter()
-            .filter_map(|end| entries.iter().find(|(key, _)| canonical_key(key) == *end))
-            .map(|(_, node)| node.clone())
-            .collect(),
-        Kind::Scalar(Value::String(text))
-            if may_be_max && text.trim().eq_ignore_ascii_case("max") =>
-        {
-            return Ok(Length::Max);
-        }
-        Kind::Scalar(Value::String(text)) => {
-            match ["..=", "..", "-", "\u{2013}", " to "]
-                .iter()
-                .find_map(|mark| text.split_once(mark))
-            {
-                Some((low, high)) => [low, high]
-                    .map(|end| node.with(Kind::Scalar(end.into())))
-                    .to_vec(),
-                None => vec![node.clone()],
-            }
-        }
-        _ => vec![node.clone()],
-    };
-    let wanted = format!(
-        "a number of tokens from 1 up, or a range such as 100-2000{}",
-        if may_be_max { ", or `max`" } else { "" }
-    );
-    match ends
-        .iter()
-        .map(|end| end.count(1..=LONGEST).ok())
-        .collect::<Option<Vec<_>>>()
-        .as_deref()
-    {
-        Some(&[only]) if !matches!(node.kind, Kind::Map(_)) => Ok(Length::Between(only, only)),
-        Some(&[low, high]) if low <= high => Ok(Length::Between(low, high)),
-        _ => Err(node.expected(&wanted)),
-    }
+fn inconsistency(section: &Section, spec: &WorkloadSpec) -> Option<&'static str> {
+    let of_a_class = [
+        "input-len",
+        "output-len",
+        "cache-hit-pct",
+        "prefix-groups",
+        "dataset",
+        "columns",
+        "conversations",
+        "images",
+        "adapters",
+        "documents",
+    ];
+    let (has_dataset, has_prefix) = (spec.dataset.is_some(), spec.prefix != Prefix::Percent(0.0));
+    let has_parts = spec.api == Some(Api::Rerank) || spec.documents > Some(1);
+    let is_class = spec.mix.is_empty();
+    let problems = [
+        (
+            !is_class && section.any_of(&of_a_class).is_some(),
+            "with `mix`, lengths, datasets and all else about a request belong to its classes",
+        ),
+        (
+            has_dataset && spec.input.is_some(),
+            "`dataset` gives the input lengths; remove `input-len`",
+        ),
+        (
+            is_class && !has_dataset && spec.input.is_none(),
+            "`input-len` is missing; give it, or a `dataset`",
+        ),
+        (
+            is_class && !has_dataset && spec.output.is_none() && spec.generates(),
+            "`output-len` is missing",
+        ),
+        (
+            !has_dataset && spec.arrivals == Arrivals::Trace,
+            "`arrivals: trace` needs a `dataset` with times, and no `mix`",
+        ),
+        (
+            spec.prefix_groups > 1 && !has_prefix,
+            "`prefix-groups` needs a `cache-hit-pct` above 0",
+        ),
+        (
+            spec.prefix_groups as usize * spec.adapters.len() > MOST_GROUPS as usize,
+            "each adapter caches every prefix, and that makes more than 10,000; lower `prefix-groups`",
+        ),
+        (
+            !spec.generates() && (spec.output.is_some() || spec.conversations.is_some()),
+            "embeddings and scores have no output and no turns; remove `output-len` and `conversations`",
+        ),
+        (
+            spec.generates() && spec.documents.is_some(),
+            "`documents` needs `api: embeddings` or `api: rerank`",
+        ),
+        (
+            has_parts && (has_dataset || has_prefix),
+            "documents are generated; give their length as `input-len`, without `dataset` and `cache-hit-pct`",
+        ),
+        (
+            spec.images.is_some() && spec.api.is_some_and(|api| api != Api::Chat),
+            "`images` needs `api: chat`",
+        ),
+        (
+            !spec.adapters.is_empty() && spec.extra_body.contains_key("model"),
+            "`adapters` sets the `model` of each request; remove it from `extra-body`",
+        ),
+    ];
+    problems
+        .into_iter()
+        .find_map(|(applies, problem)| applies.then_some(problem))
 }
 
 pub fn percent(node: &Node) -> Result<f64> {
@@ -217,73 +316,4 @@ fn extra_body(node: &Node) -> Result<Map<String, Value>> {
         ))),
         None => Ok(fields),
     }
-}
-
-fn slo(node: &Node, mut slo: Slo) -> Result<Slo> {
-    let mut seen = Vec::new();
-    for (typed, node) in node.entries()? {
-        let key = canonical_key(typed);
-        if key == "error-rate" {
-            slo.error_rate = if node.is_null() {
-                Slo::default().error_rate
-            } else {
-                node.share(0.0005..=0.2)?.min(1.0)
-            };
-            continue;
-        }
-        let parts = key.trim_end_matches("-ms").split_once('-');
-        let Some((statistic, metric)) = parts
-            .and_then(|(statistic, metric)| Statistic::parse(statistic).zip(Metric::parse(metric)))
-        else {
-            let usual = [
-                "p99-e2el",
-                "p95-ttft",
-                "p99-ttft",
-                "p99-tpot",
-                "p99-itl",
-                "median-ttft",
-                "mean-tpot",
-                "error-rate",
-            ];
-            let nearest = text::nearest(&key, usual)
-                .map(|key| format!("did you mean `{key}`? "))
-                .unwrap_or_default();
-            return Err(node.error(format!(
-                "unknown key; {nearest}A limit is (pNN, median or mean)-(ttft, tpot, itl or e2el)"
-            )));
-        };
-        let mut limit = Limit {
-            statistic,
-            metric,
-            max_ms: 0.0,
-        };
-        if seen.contains(&limit.key()) {
-            return Err(node.error("this limit is given twice; keep one"));
-        }
-        seen.push(limit.key());
-        slo.limits.retain(|other| other.key() != limit.key());
-        if !node.is_null() {
-            let seconds = node.read("a time such as 500ms or 1.5s", |text| {
-                units::seconds(text, 1e-3).filter(|seconds| *seconds > 0.0)
-            })?;
-            limit.max_ms = text::significant(seconds * 1e3, 9);
-            slo.set(limit);
-        }
-    }
-    Ok(slo)
-}
-
-/// Applies `--slo KEY=VALUE` options to a budget. The value `null` removes a limit.
-pub fn override_slo(budget: &Slo, assignments: &[String]) -> Result<Slo> {
-    assignments
-        .iter()
-        .try_fold(budget.clone(), |budget, assignment| {
-            let (key, value) = assignment.split_once(['=', ':']).ok_or_else(|| {
-                anyhow::anyhow!("--slo takes KEY=VALUE, such as --slo p99-e2el=300ms")
-            })?;
-            slo(
-                &Node::parse(&format!("{}: {value}", Value::from(key)), "--slo")?,
-                budget,
-            )
-        })
 }

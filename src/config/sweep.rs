@@ -48,6 +48,9 @@ pub struct NamedWorkload {
     /// Filled in before the run: the context that it was fitted to, and what identifies its dataset's rows.
     pub context: Option<u32>,
     pub fingerprint: Option<String>,
+    /// Whether it has conversations, which a trace may have without a word in the sweep file.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_turns: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

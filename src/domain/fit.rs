@@ -16,6 +16,8 @@ pub struct EngineLimits {
     /// The most tokens that one prompt gets in a step. Only the simulator heeds it.
     #[serde(skip)]
     pub long_prefill: Option<u32>,
+    #[serde(default)]
+    pub by_priority: bool,
 }
 
 /// The time of one engine step, in seconds.
@@ -123,6 +125,9 @@ pub struct Fit {
     pub background: Background,
     #[serde(default)]
     pub ratios: Ratios,
+    /// In a mix, each class's own ratio of prompt tokens, since only some may have images.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub class_prompts: Vec<f64>,
     #[serde(default)]
     pub failures: Option<Failures>,
     /// The standard deviation of the logarithm of its speed, over minutes.
@@ -138,6 +143,7 @@ impl Fit {
             pipelined: false,
             background: Background::default(),
             ratios: Ratios::default(),
+            class_prompts: Vec::new(),
             failures: None,
             wander: 0.0,
         }

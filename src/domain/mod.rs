@@ -26,12 +26,14 @@ pub use job::{Gate, Goal, Job, Loads, Scoring, Task};
 pub use launch::{Launch, Setback, Sharing, Variant};
 pub use record::{Outcome, Record};
 pub use seam::{
-    Cause, Clock, Fault, FaultKind, Measurement, Server, ServerCounts, ServerInfo, Silence, Watch,
+    Cause, ClassTotals, Clock, Fault, FaultKind, Measurement, Server, ServerCounts, ServerInfo,
+    Silence, Watch,
 };
-pub use slo::{Limit, Metric, Slo, Statistic};
+pub use slo::{Class, Limit, Metric, Slo, Statistic};
 pub use state::{CandidateState, Screening, WorkloadState};
 pub use stop::Stop;
 pub use traffic::{Shape, Traffic, mix, uniform};
 pub use trial::{
-    FEWEST_TO_PASS, Flaw, Judgement, Load, Metrics, Purpose, Trial, TrialPlan, TrialRun, Verdict,
+    FEWEST_TO_PASS, Flaw, Judgement, Load, Metrics, Purpose, RAMP_LATENCIES, Trial, TrialPlan,
+    TrialRun, Verdict,
 };

@@ -41,6 +41,17 @@ pub struct Record {
     /// Answers beyond the first that were streamed side by side. `output_tokens` counts them all.
     #[serde(default)]
     pub extra_choices: u16,
+    /// These five are as in `Shape`.
+    #[serde(default)]
+    pub class: u8,
+    #[serde(default)]
+    pub priority: u8,
+    #[serde(default)]
+    pub conversation: u32,
+    #[serde(default)]
+    pub history_tokens: u32,
+    #[serde(default)]
+    pub pause_s: f32,
 }
 
 impl Record {
@@ -53,6 +64,11 @@ impl Record {
             shared_tokens: shape.shared,
             asked_tokens: shape.output,
             prefix_group: shape.group,
+            class: shape.class,
+            priority: shape.priority,
+            conversation: shape.conversation,
+            history_tokens: shape.history,
+            pause_s: shape.pause_s,
             ..Record::default()
         }
     }
@@ -65,9 +81,9 @@ impl Record {
         self.scheduled_s + f64::from(self.e2el_s)
     }
 
-    /// The metric's value, for a request that succeeded.
+    /// The metric's value, for a request that succeeded. An embedding has no first token.
     pub fn value(&self, metric: Metric) -> Option<f32> {
-        if !self.is_ok() {
+        if !self.is_ok() || (metric == Metric::Ttft && self.output_tokens == 0) {
             return None;
         }
         metric.of(self.ttft_s, self.e2el_s, self.answer_tokens())

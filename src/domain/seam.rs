@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::{Candidate, GpuUse, Histogram, Record, TrialPlan, Variant};
+use super::{Candidate, Class, GpuUse, Histogram, Record, Shape, TrialPlan, Variant};
 
 /// One instance serves one slot, and is called by one worker at a time. Dropping a call's future cancels it;
 /// only `stop` may follow that.
@@ -122,6 +122,9 @@ pub struct ServerInfo {
     /// Whether it compiles the model, and has limits that the compile cache does not depend on.
     #[serde(default)]
     pub can_share_compilation: bool,
+    /// Whether it serves requests by their `priority`.
+    #[serde(default)]
+    pub by_priority: bool,
     /// The part of this start that went on fetching the model.
     #[serde(default)]
     pub download_s: f64,
@@ -139,6 +142,7 @@ impl ServerInfo {
             drafts: self.drafts,
             unusual_graph: self.unusual_graph,
             long_prefill: None,
+            by_priority: self.by_priority,
         })
     }
 }
@@ -185,6 +189,13 @@ impl Silence {
     }
 }
 
+/// What a `Measurement` has for all requests, for one class.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ClassTotals {
+    pub gaps: Histogram,
+    pub sent_input: u64,
+}
+
 /// Everything seen in one trial so far.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Measurement {
@@ -208,9 +219,40 @@ pub struct Measurement {
     pub sent_input: u64,
     pub first_error: Option<String>,
     pub counts: ServerCounts,
+    /// Empty unless the traffic is a mix.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub classes: Vec<ClassTotals>,
 }
 
 impl Measurement {
+    pub fn of_classes(count: usize) -> Measurement {
+        Measurement {
+            classes: vec![ClassTotals::default(); count],
+            ..Measurement::default()
+        }
+    }
+
+    pub fn gaps_of(&self, class: Option<Class>) -> &Histogram {
+        let own = class.and_then(|class| self.classes.get(usize::from(class.index)));
+        own.map_or(&self.gaps, |totals| &totals.gaps)
+    }
+
+    /// Counts the lengths of a request that succeeded.
+    pub fn count_asked(&mut self, shape: &Shape) {
+        self.asked_output += u64::from(shape.output);
+        self.sent_input += u64::from(shape.input);
+        if let Some(totals) = self.classes.get_mut(usize::from(shape.class)) {
+            totals.sent_input += u64::from(shape.input);
+        }
+    }
+
+    pub fn count_gap(&mut self, class: u8, gap_s: f32) {
+        self.gaps.add(gap_s, 1);
+        if let Some(totals) = self.classes.get_mut(usize::from(class)) {
+            totals.gaps.add(gap_s, 1);
+        }
+    }
+
     pub fn in_flight(&self) -> usize {
         self.records.len() - self.completed - self.failed
     }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use arrayvec::ArrayString;
 use serde::{Deserialize, Serialize};
 
 use super::text;
@@ -70,11 +71,28 @@ impl Statistic {
     }
 }
 
+/// One class of a mix.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Class {
+    pub index: u8,
+    pub name: ArrayString<32>,
+}
+
+impl Class {
+    /// The name of a limit or a figure for this class alone.
+    pub fn qualify(&self, name: &str) -> String {
+        format!("{}.{name}", self.name)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Limit {
     pub statistic: Statistic,
     pub metric: Metric,
     pub max_ms: f64,
+    /// Absent if it is on all requests together.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub class: Option<Class>,
 }
 
 impl Limit {
@@ -82,14 +100,34 @@ impl Limit {
         self.max_ms / 1e3
     }
 
-    /// As in a sweep file: `p99-e2el`.
-    pub fn key(&self) -> String {
-        format!("{}-{}", self.statistic.name(), self.metric.name())
+    pub fn covers(&self, class: u8) -> bool {
+        self.class.is_none_or(|own| own.index == class)
     }
 
-    /// As in a table: `p99_e2el_ms`.
+    /// The same limit on all requests together.
+    pub fn pooled(self) -> Limit {
+        Limit {
+            class: None,
+            ..self
+        }
+    }
+
+    fn qualify(&self, name: String) -> String {
+        self.class.map(|class| class.qualify(&name)).unwrap_or(name)
+    }
+
+    /// As in a sweep file: `p99-e2el`, or `chat.p99-e2el`.
+    pub fn key(&self) -> String {
+        self.qualify(format!("{}-{}", self.statistic.name(), self.metric.name()))
+    }
+
+    /// As among a trial's figures: `p99_e2el_ms`, or `chat.p99_e2el_ms`.
     pub fn column(&self) -> String {
-        format!("{}_{}_ms", self.statistic.name(), self.metric.name())
+        self.qualify(format!(
+            "{}_{}_ms",
+            self.statistic.name(),
+            self.metric.name()
+        ))
     }
 }
 
@@ -105,6 +143,9 @@ pub struct Slo {
     pub limits: Vec<Limit>,
     /// The share of a trial's requests that may fail, from 0 to 1.
     pub error_rate: f64,
+    /// Those of a mix, with or without limits of their own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub classes: Vec<Class>,
 }
 
 impl Default for Slo {
@@ -112,6 +153,7 @@ impl Default for Slo {
         Slo {
             limits: Vec::new(),
             error_rate: 0.001,
+            classes: Vec::new(),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Requests as a scheduler sees them: lengths and times, without text.
 
 /// One request's lengths in tokens.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Shape {
     pub input: u32,
     pub output: u32,
@@ -9,14 +9,50 @@ pub struct Shape {
     pub shared: u32,
     /// Which of the workload's prefixes it begins with.
     pub group: u32,
+    /// Its place in a mix, and its place in the order of the mix's priorities.
+    pub class: u8,
+    pub priority: u8,
+    /// Equal for the turns of one conversation, and 0 outside any.
+    pub conversation: u32,
+    /// Leading prompt tokens that its conversation's earlier turns had, answers included.
+    pub history: u32,
+    /// Between the previous turn's answer and this request.
+    pub pause_s: f32,
+}
+
+impl Shape {
+    pub fn follows(&self, previous: &Shape) -> bool {
+        self.conversation != 0 && self.conversation == previous.conversation
+    }
 }
 
 /// A long stretch of a workload, on which the twin runs in place of the GPU.
 #[derive(Clone, Debug, Default)]
 pub struct Traffic {
     pub shapes: Vec<Shape>,
-    /// Arrival times at one request a second.
+    /// Arrival times at one request a second. A conversation's turns stand together, each with the time of the first.
     pub unit_times: Vec<f64>,
+}
+
+impl Traffic {
+    pub fn has_conversations(&self) -> bool {
+        self.shapes.iter().any(|shape| shape.conversation != 0)
+    }
+
+    /// Over all requests, whether or not a pause comes before them.
+    pub fn mean_pause_s(&self) -> f64 {
+        self.shapes
+            .iter()
+            .map(|shape| f64::from(shape.pause_s))
+            .sum::<f64>()
+            / self.shapes.len() as f64
+    }
+
+    /// The part of the requests that is of this class.
+    pub fn share_of(&self, class: u8) -> f64 {
+        let own = self.shapes.iter().filter(|shape| shape.class == class);
+        own.count() as f64 / self.shapes.len() as f64
+    }
 }
 
 /// Derives an independent seed or key from two numbers (the SplitMix64 finaliser).

@@ -85,7 +85,15 @@ pub struct TrialPlan {
     pub hurried: bool,
 }
 
+/// The queue starts empty, and takes about this many mean latencies to fill.
+pub const RAMP_LATENCIES: f64 = 1.5;
+
 impl TrialPlan {
+    /// The mean E2EL that it expects.
+    pub fn latency_s(&self) -> f64 {
+        self.ramp_s / RAMP_LATENCIES
+    }
+
     /// A run of exactly `requests` requests.
     pub fn counted(
         workload: usize,

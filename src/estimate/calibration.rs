@@ -9,7 +9,8 @@ use crate::domain::{
 use crate::stats::sample::{mean, median, quantile};
 use crate::stats::steady_window;
 use crate::twin::{
-    self, Forecast, Observed, Precision, PrefixCache, Reading, Stretch, slowed, with_background,
+    self, Binding, Forecast, Observed, Precision, PrefixCache, Reading, Stretch, slowed,
+    with_background,
 };
 
 /// The form of the step time is fitted on this many of the largest trials, which bounds the computing.
@@ -22,10 +23,12 @@ pub(super) const OVERALL: Limit = Limit {
     statistic: Statistic::Percentile(90.0),
     metric: Metric::E2el,
     max_ms: f64::MAX,
+    class: None,
 };
 /// Where the fit of hidden limits begins: the largest token budget in common use.
 const UNLIMITED: EngineLimits = EngineLimits {
     long_prefill: None,
+    by_priority: false,
     max_seqs: 1 << 14,
     max_tokens: 1 << 14,
     kv_tokens: None,
@@ -130,8 +133,10 @@ impl<'a> Calibration<'a> {
         // Near an idle server all rates are alike, so load is measured by the requests in flight and one more.
         let load = |rate: f64| (rate * lone_s).ln_1p();
         let mut rough_rate = forecast.capacity(&usual, None);
-        let (binding, _) = forecast.binding(&usual, rough_rate.max(idle_rate));
-        let limit = binding.unwrap_or(OVERALL);
+        let limit = match forecast.binding(&usual, rough_rate.max(idle_rate)).0 {
+            Binding::Latency(limit) => limit,
+            Binding::Errors | Binding::Saturation => OVERALL,
+        };
         let readings: Vec<_> = observed
             .iter()
             .map(|seen| seen.read(&fit, &limit))

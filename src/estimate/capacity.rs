@@ -2,10 +2,10 @@
 
 use super::calibration::{Calibration, pooled};
 use super::speed::{Sample, Standing};
-use crate::domain::{Basis, Bottleneck, Estimate, Fit, Limit};
+use crate::domain::{Basis, Bottleneck, Estimate, Fit};
 use crate::stats::Z90;
 use crate::stats::sample::standard_error;
-use crate::twin::{Forecast, Precision, resampled, slowed};
+use crate::twin::{Binding, Forecast, Precision, resampled, slowed};
 
 /// The error in speed that no number of trials removes, because the long run has rarer batches than they do: a fixed
 /// part, and a share of the twin's misfit. Set on development seeds, so that intervals hold.
@@ -14,13 +14,6 @@ const FORM_ERROR: (f64, f64) = (0.002, 0.25);
 const ENGINE_ERROR: f64 = 0.011;
 /// Enough to give a deviation to within a third.
 const RESAMPLES: usize = 5;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Binding {
-    Latency(Limit),
-    Errors,
-    Saturation,
-}
 
 /// Rates are 0 where the budget is missed even on an idle server.
 #[derive(Clone, Debug)]
@@ -69,10 +62,10 @@ impl Calibration<'_> {
             short.capacity(&slowed(&fit, centre + reach), Some(coarse * (-reach).exp()))
         });
         let ceiling = short.ceiling(&usual);
-        let binding = match short.binding(&usual, coarse.max(ceiling / 1000.0)).0 {
-            _ if coarse >= ceiling => Binding::Saturation,
-            Some(limit) => Binding::Latency(limit),
-            None => Binding::Errors,
+        let binding = if coarse >= ceiling {
+            Binding::Saturation
+        } else {
+            short.binding(&usual, coarse.max(ceiling / 1000.0)).0
         };
         if coarse <= 0.0 {
             return Capacity {

@@ -9,6 +9,6 @@ mod change;
 mod speed;
 
 pub use calibration::{Calibration, Evidence};
-pub use capacity::{Binding, Capacity};
+pub use capacity::Capacity;
 pub use change::{Change, Outcome};
 pub use speed::{DRIFT_S, Standing};

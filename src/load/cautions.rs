@@ -28,8 +28,11 @@ pub fn count_warnings(
         mean(Record::answer_tokens),
         measurement.asked_output as f64 / answered,
     );
-    // Real text gets a template and a tag on top of what was counted here.
-    let slack = if workload.has_text() {
+    let any = |test: fn(&Workload) -> bool| workload.classes().iter().any(test);
+    // Real text gets a template and a tag on top of what was counted here, and an answer is tokenised anew.
+    let slack = if any(|class| class.spec.images.is_some()) {
+        f64::INFINITY
+    } else if any(|class| class.has_text() || class.carries_answers()) {
         60.0 + 0.2 * sent
     } else {
         0.01 * sent
@@ -51,7 +54,7 @@ pub fn count_warnings(
         ));
     }
     if generated < 0.99 * asked && measurement.estimated == 0 {
-        let cause = if workload.spec.ignore_eos {
+        let cause = if !any(|class| !class.spec.ignore_eos) {
             "it may ignore ignore_eos, or cut answers to fit its context"
         } else {
             "the model stops by itself, as ignore-eos is off"

@@ -60,7 +60,7 @@ impl Connection {
             "the URL may hold no password; send it in a header"
         );
         let mut root = url.as_str().trim_end_matches('/');
-        for ending in ["/completions", "/chat"] {
+        for ending in ["/completions", "/chat", "/embeddings", "/rerank"] {
             root = root.strip_suffix(ending).unwrap_or(root);
         }
         static VERSION: LazyLock<Regex> = LazyLock::new(|| {
@@ -103,9 +103,9 @@ impl Connection {
         Ok(Connection {
             root,
             version,
-            route: url
-                .path()
-                .ends_with("/completions")
+            route: ["/completions", "/embeddings", "/rerank"]
+                .iter()
+                .any(|ending| url.path().ends_with(ending))
                 .then(|| url.to_string())
                 .filter(|url| !url.contains("/v1/")),
             headers,

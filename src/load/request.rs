@@ -1,16 +1,19 @@
-//! One streaming request.
+//! One request.
 
 use std::io::ErrorKind;
 use std::time::Instant;
 
 use bytes::Bytes;
-use reqwest::{Client, Method, Request, Url};
+use reqwest::{Client, Method, Request, Response, Url};
 
 use super::connection::describe;
 use super::stream::{StreamReader, Usage, error_message};
+use crate::workload::Api;
 
 /// As much of an error's body as is read.
 const MOST_ERROR_BYTES: usize = 16 << 10;
+/// A thousand of the largest embeddings, written as numbers, take half of this.
+const MOST_WHOLE_BYTES: usize = 256 << 20;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Failure {
@@ -55,10 +58,20 @@ fn met_closed_connection(error: &reqwest::Error) -> bool {
         && io_cause(error).is_none_or(|cause| kinds.contains(&cause.kind()))
 }
 
+async fn read_body(mut response: Response, most_bytes: usize) -> Result<Vec<u8>, Failure> {
+    let mut body = Vec::new();
+    while body.len() < most_bytes
+        && let Some(bytes) = response.chunk().await.map_err(|error| classify(&error))?
+    {
+        body.extend(&bytes);
+    }
+    Ok(body)
+}
+
 /// `on_token` gets the time since `origin`, and the gap since the request's previous token.
 pub(super) async fn send(
     client: &Client,
-    url: &Url,
+    (url, api): (&Url, Api),
     body: Vec<u8>,
     origin: Instant,
     reader: &mut StreamReader,
@@ -80,16 +93,16 @@ pub(super) async fn send(
     drop(body);
     let mut response = response.map_err(|error| classify(&error))?;
     if !response.status().is_success() {
-        let mut body = Vec::new();
-        while body.len() < MOST_ERROR_BYTES
-            && let Ok(Some(bytes)) = response.chunk().await
-        {
-            body.extend(bytes);
-        }
-        return Err(Failure::Status(
-            response.status().as_u16(),
-            error_message(&body),
-        ));
+        let status = response.status().as_u16();
+        let body = read_body(response, MOST_ERROR_BYTES)
+            .await
+            .unwrap_or_default();
+        return Err(Failure::Status(status, error_message(&body)));
+    } else if !api.generates() {
+        let body = read_body(response, MOST_WHOLE_BYTES).await?;
+        let now_s = origin.elapsed().as_secs_f64();
+        on_token(now_s, None);
+        return reader.read_whole(&body, now_s).map_err(Failure::Stream);
     }
     // The headers are slices of the read buffer, and would keep a second one alive for the whole stream.
     response.headers_mut().clear();
@@ -112,15 +125,20 @@ pub(super) async fn send(
 /// A request outside any trial. `on_token` shows that the server is alive. Returns the prompt tokens that it counted.
 pub async fn send_once(
     client: &Client,
-    url: &str,
+    (url, api): (&str, Api),
     body: Vec<u8>,
     mut on_token: impl FnMut(),
 ) -> Result<Option<u32>, Failure> {
     let url = Url::parse(url).map_err(|error| Failure::Connect(error.to_string()))?;
     let mut reader = StreamReader::default();
-    send(client, &url, body, Instant::now(), &mut reader, |_, _| {
-        on_token()
-    })
+    send(
+        client,
+        (&url, api),
+        body,
+        Instant::now(),
+        &mut reader,
+        |_, _| on_token(),
+    )
     .await?;
     let Usage { prompt_tokens, .. } = reader.usage;
     Ok(prompt_tokens)

@@ -9,35 +9,35 @@ use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
 use reqwest::{Client, Url};
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
 
 use super::connection::Connection;
 use super::request::{Failure, send};
-use super::stream::StreamReader;
+use super::stream::{Keep, StreamReader};
 use super::tally::{Batch, Detail, Extras, Open, Tally};
 use crate::domain::mask;
 use crate::domain::{Measurement, Outcome, Record, Watch, text};
-use crate::workload::{Bodies, Drawn};
+use crate::workload::{Bodies, Caller, Keys};
 
 const HEARTBEAT: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Pace {
-    /// On a schedule fixed in advance. The rate may be infinite.
+    /// Callers come on a schedule fixed in advance. The rate may be infinite.
     Open { rate: f64, cap: Option<usize> },
-    /// Each of this many users sends again as soon as it is answered.
+    /// Each of this many users calls again as soon as its last call has ended.
     Closed(usize),
 }
 
 pub struct LoadRun {
     pub connection: Connection,
-    pub url: String,
-    pub bodies: Arc<Bodies>,
-    pub draws: Box<dyn Iterator<Item = Drawn> + Send>,
+    /// One for each class.
+    pub bodies: Arc<[Bodies]>,
+    pub callers: Box<dyn Iterator<Item = Caller> + Send>,
+    /// No more requests than this are sent.
+    pub most: usize,
     pub pace: Pace,
-    /// The keys for this run's shared prefixes, and for its first request.
-    pub trial_key: u64,
-    pub first_serial: u64,
+    pub keys: Keys,
     /// Gaps between chunks count only after this.
     pub ramp_s: f64,
     pub stall_timeout_s: f64,
@@ -59,7 +59,7 @@ enum Report {
 }
 
 impl LoadRun {
-    /// Runs until the draws are exhausted and answered, or `watch` says so. Requests still open are then cancelled.
+    /// Runs until all callers have been answered, or `watch` says so. Requests still open are then cancelled.
     pub async fn run(self, watch: Watch<'_>) -> (Measurement, Extras, Option<Breakdown>) {
         let (sender, mut reports) = mpsc::unbounded_channel();
         let thread = std::thread::spawn(move || {
@@ -98,20 +98,27 @@ impl LoadRun {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .enable_all()
             .build()?;
+        let urls = self
+            .bodies
+            .iter()
+            .map(|bodies| Url::parse(&self.connection.generation_url(bodies.api)));
+        let classes = Some(self.bodies.len()).filter(|count| *count > 1);
         let sender = Rc::new(Sender {
             client: self.connection.client()?,
-            url: Url::parse(&self.url)?,
-
+            urls: urls.collect::<Result<_, _>>()?,
             bodies: self.bodies,
-            keys: (self.trial_key, self.first_serial),
+            keys: self.keys,
+            most: self.most,
+            all_answered: Notify::new(),
             ramp_s: self.ramp_s,
             keep_details: self.keep_details,
-            tally: RefCell::default(),
+            tally: RefCell::new(Tally::of_classes(classes.unwrap_or(0))),
             origin: Instant::now(),
         });
         let breakdown = tokio::task::LocalSet::new().block_on(&runtime, async {
             tokio::select! {
-                () = Rc::clone(&sender).dispatch(self.draws, self.pace) => None,
+                () = Rc::clone(&sender).dispatch(self.callers, self.pace) => None,
+                () = sender.all_answered.notified() => None,
                 () = reports.closed() => None,
                 breakdown = sender.report(reports, self.stall_timeout_s) => Some(breakdown),
             }
@@ -131,10 +138,12 @@ impl LoadRun {
 
 struct Sender {
     client: Client,
-    url: Url,
-
-    bodies: Arc<Bodies>,
-    keys: (u64, u64),
+    urls: Vec<Url>,
+    bodies: Arc<[Bodies]>,
+    keys: Keys,
+    most: usize,
+    /// Ends the run while conversations are still in a pause.
+    all_answered: Notify,
     ramp_s: f64,
     keep_details: bool,
     tally: RefCell<Tally>,
@@ -146,16 +155,20 @@ impl Sender {
         self.origin.elapsed().as_secs_f64()
     }
 
-    async fn dispatch(self: Rc<Self>, draws: Box<dyn Iterator<Item = Drawn> + Send>, pace: Pace) {
+    async fn dispatch(
+        self: Rc<Self>,
+        callers: Box<dyn Iterator<Item = Caller> + Send>,
+        pace: Pace,
+    ) {
         let (rate, cap) = match pace {
             Pace::Open { rate, cap } => (rate, cap),
             Pace::Closed(users) => (f64::INFINITY, Some(users)),
         };
         let permits = cap.unwrap_or(usize::MAX).min(u32::MAX as usize >> 3);
         let slots = Arc::new(Semaphore::new(permits));
-        let (mut due, _pacing) = pace_on_thread(draws, rate, self.origin);
+        let (mut due, _pacing) = pace_on_thread(callers, rate, self.origin);
         let mut last_held_s = 0.0;
-        while let Some(drawn) = due.recv().await {
+        while let Some(caller) = due.recv().await {
             let was_full = slots.available_permits() == 0;
             let Ok(slot) = Arc::clone(&slots).acquire_owned().await else {
                 break;
@@ -163,38 +176,80 @@ impl Sender {
             let scheduled_s = if matches!(pace, Pace::Closed(_)) {
                 self.now_s()
             } else {
-                drawn.unit_time / rate
+                caller.unit_time / rate
             };
             // A request behind one that waited for the cap has waited for it too.
             last_held_s = if was_full { self.now_s() } else { last_held_s };
-            let record = Record {
-                held_s: (last_held_s - scheduled_s).max(0.0) as f32,
-                ..Record::open(scheduled_s, drawn.shape)
-            };
-            let mut tally = self.tally.borrow_mut();
-            if tally.in_flight() == 0 {
-                tally.last_progress_s = self.now_s();
+            if caller.delay_s > 0.0 {
+                tokio::task::spawn_local(Rc::clone(&self).launch_at(
+                    scheduled_s + caller.delay_s,
+                    caller,
+                    slot,
+                ));
+            } else {
+                self.launch(
+                    scheduled_s,
+                    (last_held_s - scheduled_s).max(0.0),
+                    caller,
+                    slot,
+                );
             }
-            let (index, sender) = (tally.sent, Rc::clone(&self));
-            let task = tokio::task::spawn_local(async move {
-                sender.request(index, drawn, record).await;
-                drop(slot);
-            })
-            .abort_handle();
-            tally.sent += 1;
-            tally.open.insert(index, Open { record, task });
         }
         let _ = slots.acquire_many(permits as u32).await;
     }
 
-    async fn request(&self, index: usize, drawn: Drawn, mut record: Record) {
-        let body = self
-            .bodies
-            .body(&drawn, self.keys.0, self.keys.1 + index as u64);
-        let (mut reader, mut detail) = (
-            StreamReader::keeping_text(self.keep_details),
-            Detail::default(),
+    async fn launch_at(self: Rc<Self>, due_s: f64, caller: Caller, slot: OwnedSemaphorePermit) {
+        tokio::time::sleep_until((self.origin + Duration::from_secs_f64(due_s)).into()).await;
+        self.launch(due_s, 0.0, caller, slot);
+    }
+
+    /// Sends a caller's present turn, and each later one after its pause. It keeps its slot until the last answer.
+    fn launch(
+        self: &Rc<Self>,
+        scheduled_s: f64,
+        held_s: f64,
+        mut caller: Caller,
+        slot: OwnedSemaphorePermit,
+    ) {
+        let mut tally = self.tally.borrow_mut();
+        if tally.sent >= self.most {
+            return;
+        } else if tally.in_flight() == 0 {
+            tally.last_progress_s = self.now_s();
+        }
+        let record = Record {
+            held_s: held_s as f32,
+            ..Record::open(scheduled_s, caller.drawn().shape)
+        };
+        let (index, sender) = (tally.sent, Rc::clone(self));
+        let task = tokio::task::spawn_local(async move {
+            let answer = sender.request(index, &caller, record).await;
+            if let Some(pause_s) = caller.hear(answer) {
+                let due_s = sender.now_s() + pause_s;
+                sender.launch_at(due_s, caller, slot).await;
+            }
+        });
+        tally.sent += 1;
+        tally.open.insert(
+            index,
+            Open {
+                record,
+                task: task.abort_handle(),
+            },
         );
+    }
+
+    /// Returns the answer, if the next turn needs it.
+    async fn request(&self, index: usize, caller: &Caller, mut record: Record) -> Option<String> {
+        let (drawn, class) = (caller.drawn(), usize::from(record.class));
+        let bodies = &self.bodies[class];
+        let body = bodies.body(caller, self.keys);
+        let keep = match bodies.carries_answers && caller.has_next_turn() {
+            true => Keep::Content,
+            false if self.keep_details => Keep::All,
+            false => Keep::Nothing,
+        };
+        let (mut reader, mut detail) = (StreamReader::keeping(keep), Detail::default());
         record.lag_s = ((self.now_s() - record.scheduled_s) as f32 - record.held_s).max(0.0);
         let on_token = |now_s: f64, gap_s: Option<f64>| {
             self.tally
@@ -206,7 +261,7 @@ impl Sender {
         };
         let outcome = send(
             &self.client,
-            &self.url,
+            (&self.urls[class], bodies.api),
             body,
             self.origin,
             &mut reader,
@@ -228,12 +283,15 @@ impl Sender {
                 let streamed = reader
                     .chunks
                     .saturating_mul(1 + u32::from(reader.extra_choices));
-                record.output_tokens = reader.usage.completion_tokens.unwrap_or(streamed);
+                let guessed = if bodies.api.generates() { streamed } else { 0 };
+                record.output_tokens = reader.usage.completion_tokens.unwrap_or(guessed);
+                // The history is taken to be as much longer or shorter than was meant as the whole prompt is.
+                let longer = f64::from(record.input_tokens) / f64::from(drawn.shape.input);
+                record.history_tokens = (f64::from(drawn.shape.history) * longer) as u32;
                 let totals = &mut tally.totals;
                 totals.doubtful_starts += usize::from(reader.doubtful_start);
                 totals.estimated += usize::from(reader.usage.completion_tokens.is_none());
-                totals.asked_output += u64::from(drawn.shape.output);
-                totals.sent_input += u64::from(drawn.shape.input);
+                totals.count_asked(&drawn.shape);
                 tally.close(index, record, None);
             }
             Err(failure) => {
@@ -249,10 +307,14 @@ impl Sender {
             let details = &mut tally.extras.details;
             details.resize(details.len().max(index + 1), Detail::default());
             details[index] = Detail {
-                text: reader.text.unwrap_or_default(),
+                text: reader.text.clone().unwrap_or_default(),
                 ..detail
             };
         }
+        if tally.sent >= self.most && tally.in_flight() == 0 {
+            self.all_answered.notify_one();
+        }
+        reader.text.filter(|_| record.is_ok())
     }
 
     /// Hands over what has been seen, and notices when the server or this thread stands still.
@@ -284,23 +346,23 @@ impl Sender {
     }
 }
 
-/// Releases each request at its time, until the returned handle is dropped. tokio's timers would round that up to a
+/// Releases each caller at its time, until the returned handle is dropped. tokio's timers would round that up to a
 /// millisecond; a sleeping thread is within a tenth of one.
 fn pace_on_thread(
-    draws: Box<dyn Iterator<Item = Drawn> + Send>,
+    callers: Box<dyn Iterator<Item = Caller> + Send>,
     rate: f64,
     origin: Instant,
-) -> (mpsc::Receiver<Drawn>, std::sync::mpsc::Sender<()>) {
+) -> (mpsc::Receiver<Caller>, std::sync::mpsc::Sender<()>) {
     let (release, due) = mpsc::channel(1024);
     let (handle, cancelled) = std::sync::mpsc::channel();
     std::thread::spawn(move || {
-        for drawn in draws {
-            let wait = Duration::try_from_secs_f64(drawn.unit_time / rate)
+        for caller in callers {
+            let wait = Duration::try_from_secs_f64(caller.unit_time / rate)
                 .unwrap_or(Duration::MAX)
                 .saturating_sub(origin.elapsed());
             let ended = !wait.is_zero()
                 && cancelled.recv_timeout(wait) == Err(RecvTimeoutError::Disconnected);
-            if ended || release.blocking_send(drawn).is_err() {
+            if ended || release.blocking_send(caller).is_err() {
                 return;
             }
         }

@@ -97,6 +97,14 @@ pub fn error_message(body: &[u8]) -> String {
     )
 }
 
+/// What is kept of an answer's text.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Keep {
+    Nothing,
+    Content,
+    All,
+}
+
 /// Times are seconds on the caller's clock.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct StreamReader {
@@ -111,6 +119,8 @@ pub struct StreamReader {
     pub usage: Usage,
     /// Collected only if present.
     pub text: Option<String>,
+    /// Whether `text` leaves out reasoning and calls, as a conversation's history does.
+    only_content: bool,
     error: Option<String>,
     finished: bool,
     done: bool,
@@ -123,9 +133,10 @@ pub struct StreamReader {
 }
 
 impl StreamReader {
-    pub fn keeping_text(keep: bool) -> StreamReader {
+    pub fn keeping(keep: Keep) -> StreamReader {
         StreamReader {
-            text: keep.then(String::new),
+            text: (keep != Keep::Nothing).then(String::new),
+            only_content: keep == Keep::Content,
             ..StreamReader::default()
         }
     }
@@ -215,7 +226,11 @@ impl StreamReader {
             [d.content, d.reasoning, d.reasoning_content, d.tool_calls]
         });
         let filled = parts.iter().flatten().find(|part| part.get().len() > 2);
-        if let Some((text, part)) = self.text.as_mut().zip(filled) {
+        if let Some((text, part)) = self.text.as_mut().zip(if self.only_content {
+            parts[0].as_ref()
+        } else {
+            filled
+        }) {
             text.extend(serde_json::from_str::<String>(part.get()).ok());
         }
         // Empty text is still a token, such as half a character, unless the event is there for another reason.
@@ -266,6 +281,36 @@ impl StreamReader {
         {
             self.token(at_s, on_token);
         }
+    }
+
+    /// In place of `feed` and `finish`, for an answer that is one JSON object, such as embeddings or scores.
+    pub fn read_whole(&mut self, body: &[u8], now_s: f64) -> Result<(), String> {
+        #[derive(Deserialize)]
+        struct Counts {
+            prompt_tokens: Option<u32>,
+            total_tokens: Option<u32>,
+        }
+        #[derive(Deserialize)]
+        struct Whole {
+            #[serde(alias = "results")]
+            data: Vec<IgnoredAny>,
+            usage: Option<Counts>,
+        }
+        let whole = serde_json::from_slice::<Whole>(body)
+            .ok()
+            .filter(|whole| !whole.data.is_empty());
+        let whole =
+            whole.ok_or_else(|| format!("the answer holds no results: {}", error_message(body)))?;
+        let prompt_tokens = whole
+            .usage
+            .and_then(|usage| usage.prompt_tokens.or(usage.total_tokens))
+            .filter(|tokens| *tokens > 0);
+        self.usage = Usage {
+            prompt_tokens,
+            completion_tokens: prompt_tokens.map(|_| 0),
+        };
+        self.token(now_s, &mut |_| ());
+        Ok(())
     }
 
     /// Call at the end of the body. Fails with the reason if the request did not succeed.

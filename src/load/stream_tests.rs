@@ -161,7 +161,7 @@ proptest! {
     ) {
         let events = std::iter::repeat_n(TOKEN.to_owned(), tokens as usize - 1).chain([LAST.to_owned(), usage(tokens), "[DONE]".to_owned()]);
         let body: String = events.map(|data| format!("{comment}data:{space}{data}{newline}{newline}")).collect();
-        let (mut reader, mut rest, mut seen) = (StreamReader::keeping_text(true), body.as_bytes(), 0);
+        let (mut reader, mut rest, mut seen) = (StreamReader::keeping(Keep::All), body.as_bytes(), 0);
         for cut in cuts.iter().cycle() {
             let (piece, later) = rest.split_at(rest.len().min(*cut));
             reader.feed(piece, 1.0, &mut |_| seen += 1);

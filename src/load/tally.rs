@@ -51,6 +51,13 @@ pub(super) struct Tally {
 }
 
 impl Tally {
+    pub fn of_classes(count: usize) -> Tally {
+        Tally {
+            totals: Measurement::of_classes(count),
+            ..Tally::default()
+        }
+    }
+
     pub fn in_flight(&self) -> usize {
         self.open.len()
     }
@@ -111,7 +118,9 @@ impl Tally {
     }
 
     pub fn token(&mut self, index: usize, now_s: f64, gap_s: Option<f64>, count_gap: bool) {
+        let mut class = 0;
         if let Some(Open { record, .. }) = self.open.get_mut(&index) {
+            class = record.class;
             record.e2el_s = (now_s - record.scheduled_s) as f32;
             if record.chunks == 0 {
                 record.ttft_s = record.e2el_s;
@@ -120,7 +129,7 @@ impl Tally {
         }
         if let Some(gap_s) = gap_s {
             if count_gap {
-                self.totals.gaps.add(gap_s as f32, 1);
+                self.totals.count_gap(class, gap_s as f32);
             }
             // This stream was decoding all along, so nothing excuses the silence since the last token of any stream.
             Silence {

@@ -71,12 +71,15 @@ pub fn opening(context: &Context, runs: &[&TrialRun]) -> Option<Step> {
 /// The finding if even the quickest of these lone requests missed a limit.
 pub fn hopeless(context: &Context, run: &TrialRun) -> Option<Finding> {
     context.slo().limits.iter().find_map(|limit| {
-        let values = run
+        let covered = run
             .measurement
             .records
             .iter()
-            .filter_map(|record| record.value(limit.metric));
-        let best = values
+            .filter(|record| limit.covers(record.class));
+        // A rare class may have had only one of them.
+        covered.clone().nth(usize::from(limit.class.is_some()))?;
+        let best = covered
+            .filter_map(|record| record.value(limit.metric))
             .map(f64::from)
             .reduce(f64::min)
             .or_else(|| Some(run.trial.metrics.get(&limit.column())? / 1e3))?;

@@ -116,8 +116,11 @@ impl CandidateSearch {
         })
     }
 
+    /// Full load has no pauses in which a history could leave the cache, so it would flatter conversations.
     fn searches_rate(&self) -> bool {
-        self.context.settings.loads == Loads::AnyRate && !self.context.slo().limits.is_empty()
+        let demand = &self.context.demand;
+        self.context.settings.loads == Loads::AnyRate
+            && (!demand.slo.limits.is_empty() || demand.traffic.has_conversations())
     }
 
     fn search(&self) -> Step {

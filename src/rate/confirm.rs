@@ -2,7 +2,9 @@
 
 use super::context::{Context, latency_s};
 use crate::domain::FEWEST_TO_PASS;
-use crate::domain::{Estimate, Load, Loads, Purpose, Trial, TrialPlan, TrialRun, Verdict, text};
+use crate::domain::{
+    Estimate, Limit, Load, Loads, Purpose, Statistic, Trial, TrialPlan, TrialRun, Verdict, text,
+};
 
 /// Ten beyond a p99.
 pub const CONFIRM_REQUESTS: usize = 1000;
@@ -51,17 +53,34 @@ fn round_down(rate: f64) -> f64 {
 
 /// How long a confirmation near `rate` would take.
 pub fn duration_s(context: &Context, rate: f64, trials: &[&Trial]) -> f64 {
-    (requests(rate, trials) as f64 / rate + 3.0 * latency_s(trials))
+    (requests(context, rate, trials) as f64 / rate + 3.0 * latency_s(trials))
         .min(2.0 * context.settings.max_trial_s)
 }
 
-fn requests(rate: f64, trials: &[&Trial]) -> usize {
-    CONFIRM_REQUESTS.max((6.0 * rate * latency_s(trials)) as usize)
+/// A class with a limit of its own needs as many beyond its percentile as all requests do beyond a p99.
+fn requests(context: &Context, rate: f64, trials: &[&Trial]) -> usize {
+    let for_class = |limit: &Limit| {
+        let beyond_pct = match limit.statistic {
+            Statistic::Percentile(percent) => (100.0 - percent).clamp(1.0, 10.0),
+            Statistic::Mean => 10.0,
+        };
+        let share = context.demand.traffic.share_of(limit.class?.index);
+        Some((CONFIRM_REQUESTS as f64 / beyond_pct / share) as usize)
+    };
+    // Only after several pauses does the cache hold what the load left there, and not what was primed.
+    let turn_s = latency_s(trials) + context.demand.traffic.mean_pause_s();
+    let usual = CONFIRM_REQUESTS.max((6.0 * rate * turn_s) as usize);
+    context
+        .slo()
+        .limits
+        .iter()
+        .filter_map(for_class)
+        .fold(usual, usize::max)
 }
 
 pub fn plan(context: &Context, estimate: &Estimate, runs: &[&TrialRun]) -> TrialPlan {
     let trials: Vec<&Trial> = runs.iter().map(|run| &run.trial).collect();
-    let requests = requests(estimate.rate, &trials);
+    let requests = requests(context, estimate.rate, &trials);
     let load = estimate.users.map_or_else(
         || Load::Rate(rate(context, estimate, runs, requests)),
         Load::Users,

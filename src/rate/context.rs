@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::domain::{
-    EngineLimits, Finding, Load, Loads, Purpose, Slo, Status, Task, Traffic, Trial, TrialPlan,
-    TrialRun, mix,
+    EngineLimits, Finding, Load, Loads, Purpose, RAMP_LATENCIES, Slo, Status, Task, Traffic, Trial,
+    TrialPlan, TrialRun, mix,
 };
 use crate::estimate::{Calibration, Evidence};
 
@@ -111,7 +111,7 @@ impl Context {
             max_requests: requests.1.min(MOST_REQUESTS),
             send_exactly: None,
             max_s: (allowance * self.settings.max_trial_s).min(0.9 * self.time_left_s),
-            ramp_s: 1.5 * latency_s(trials),
+            ramp_s: RAMP_LATENCIES * latency_s(trials),
             usual_answer: usual_answer(trials),
             hurried: 0.9 * self.time_left_s < allowance * self.settings.max_trial_s,
         }

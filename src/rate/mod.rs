@@ -15,5 +15,6 @@ mod users;
 pub use candidate::{CandidateSearch, Step};
 pub use confirm::CONFIRM_REQUESTS;
 pub use context::{Context, Demand, Settings, Strategy, TIE};
+pub use gauges::binds;
 pub use hindsight::reconsider;
 pub use stopper::Stopper;

@@ -4,8 +4,8 @@ use super::candidate::Step;
 use super::context::{Context, TIE, latency_s, too_short};
 use super::gauges;
 use crate::domain::{Bottleneck, Finding, Goal, Load, Purpose, Status, Trial, TrialRun, text};
-use crate::estimate::{Binding, Calibration, Capacity, Change, DRIFT_S, Outcome, Standing};
-use crate::twin::Precision;
+use crate::estimate::{Calibration, Capacity, Change, DRIFT_S, Outcome, Standing};
+use crate::twin::{Binding, Precision};
 
 /// Chosen: trials double in length, so the last of these is long under any budget.
 const MOST_TRIALS: usize = 12;

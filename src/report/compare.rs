@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use indexmap::IndexSet;
 use serde::Serialize;
+use serde_json::json;
 
 use super::prose::{figure, plain_table};
 use super::ranking::Ranking;
@@ -13,7 +14,7 @@ use crate::domain::Cause;
 use crate::domain::{Basis, Candidate, Status, text};
 use crate::estimate::{Change, Outcome};
 use crate::vllm::flags;
-use crate::workload::Length;
+use crate::workload::{Length, WorkloadSpec};
 
 #[derive(Serialize)]
 pub struct Matched {
@@ -44,19 +45,36 @@ pub struct Comparison {
 }
 
 /// What makes a workload's rates what they are. A dataset counts by its rows, wherever it lies.
-fn traits(workload: &NamedWorkload) -> [(&'static str, String); 9] {
-    let (spec, length) = (&workload.spec, |length: Option<Length>| {
-        length.map_or("unset".to_owned(), |length| length.to_string())
-    });
-    let room = match (spec.input, workload.context) {
-        (Some(Length::Max), Some(context)) => format!(" of {context}"),
-        _ => String::new(),
+fn traits(workload: &NamedWorkload) -> [(&'static str, String); 10] {
+    let spec = &workload.spec;
+    let length = |length: &Option<Length>| {
+        length
+            .as_ref()
+            .map_or("unset".to_owned(), Length::to_string)
     };
-    let mut body = serde_json::Value::Object(spec.extra_body.clone());
-    body.sort_all_objects();
+    let room = workload
+        .context
+        .filter(|_| spec.fills_context())
+        .map_or(String::new(), |context| format!(" of {context}"));
+    let classes = spec.mix.iter().map(|class| {
+        (
+            &class.name,
+            class.share,
+            WorkloadSpec {
+                dataset: None,
+                ..class.spec.clone()
+            },
+        )
+    });
+    let kinds = json!({"conversations": spec.conversations, "images": spec.images, "adapters": spec.adapters, "documents": spec.documents, "mix": classes.collect::<Vec<_>>()});
+    let [body, kinds] = [json!(spec.extra_body), kinds].map(|mut value| {
+        value.sort_all_objects();
+        value
+    });
     [
-        ("input-len", length(spec.input) + &room),
-        ("output-len", length(spec.output)),
+        ("input-len", length(&spec.input) + &room),
+        ("output-len", length(&spec.output)),
+        ("the kinds of request", kinds.to_string()),
         (
             "cache-hit-pct",
             format!(

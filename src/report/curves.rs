@@ -50,6 +50,7 @@ impl Curves {
             statistic: Statistic::Percentile(99.0),
             metric: Metric::E2el,
             max_ms: f64::MAX,
+            class: None,
         });
         let traffic = ranking
             .winner()

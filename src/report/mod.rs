@@ -6,6 +6,7 @@ mod best;
 mod cautions;
 mod changes;
 mod charts;
+mod classes;
 mod compare;
 mod curves;
 mod heat;
@@ -37,6 +38,10 @@ pub fn write_outputs(summary: &Summary) -> Result<()> {
     let mut files = vec![
         ("results.csv".to_owned(), Some(tables::results(summary)?)),
         ("changes.csv".to_owned(), tables::changes(summary)?),
+        (
+            "classes.csv".to_owned(),
+            tables::if_any(&classes::rows(summary))?,
+        ),
         ("trials.csv".to_owned(), Some(tables::trials(summary.run)?)),
         (
             "result.json".to_owned(),

@@ -307,6 +307,20 @@ impl<'a> Ranking<'a> {
             .filter(|part| !part.is_empty())
             .collect();
         facts.extend((!limits.is_empty()).then(|| ("Limited by", limits.join("; "))));
+        facts.extend(
+            super::classes::sentences(self, winner)
+                .into_iter()
+                .map(|sentence| ("Class", sentence)),
+        );
+        facts.extend(winner.conversations().map(|count| {
+            (
+                "Conversations",
+                format!(
+                    "about {} are live at that rate",
+                    text::figure(text::significant(count, 2))
+                ),
+            )
+        }));
         let asked = self.workload.spec.asked_hit_pct();
         if let Some(hits) = winner
             .metric("cache_hit_pct")

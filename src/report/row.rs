@@ -196,7 +196,18 @@ impl<'a> Row<'a> {
     }
 
     pub fn tokens_per_gpu(&self) -> Option<f64> {
-        Some(self.rate_per_gpu()? * self.metric("mean_output_tokens")?)
+        Some(
+            self.rate_per_gpu()?
+                * self
+                    .metric("mean_output_tokens")
+                    .filter(|tokens| *tokens > 0.0)?,
+        )
+    }
+
+    /// Those that are live at the recommended rate, or else at the capacity.
+    pub fn conversations(&self) -> Option<f64> {
+        let each = self.metric("mean_conversations")? / self.trial?.judgement.arrival_rate;
+        Some(each * self.recommended.or(self.rate())?)
     }
 
     fn measured_on(&self) -> Option<&'static str> {
@@ -304,6 +315,7 @@ impl<'a> Row<'a> {
                     .into(),
             ),
             ("quality", self.state.scored.flatten().into()),
+            ("mean_conversations", number(self.conversations())),
         ];
         let metrics = metric_names
             .iter()

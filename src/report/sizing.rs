@@ -25,7 +25,11 @@ impl Sizing {
     pub fn of(winner: &Row, capacity: Option<&Capacity>) -> Option<Sizing> {
         let joules_per_output_token = winner
             .metric("mean_power_w")
-            .zip(winner.metric("output_throughput"))
+            .zip(
+                winner
+                    .metric("output_throughput")
+                    .filter(|tokens| *tokens > 0.0),
+            )
             .map(|(watts, tokens)| watts / tokens);
         if capacity.is_none() && joules_per_output_token.is_none() {
             return None;
@@ -42,7 +46,8 @@ impl Sizing {
         let cost_per_hour =
             gpu_hour_cost.map(|cost| cost * winner.gpus() * replicas.unwrap_or(1.0));
         let per_request = cost_per_hour.map(|cost| cost / 3600.0 / target_rate.unwrap_or(rate));
-        let per_million = |tokens: Option<f64>| Some(1e6 * per_request? / tokens?);
+        let per_million =
+            |tokens: Option<f64>| Some(1e6 * per_request? / tokens.filter(|tokens| *tokens > 0.0)?);
         let (input, output) = (
             winner.metric("mean_input_tokens"),
             winner.metric("mean_output_tokens"),

@@ -202,6 +202,7 @@ impl<'a> Summary<'a> {
             "best": self.overall().map(|(row, share)| json!({"candidate": row.candidate.id, "worst_share_of_best": share, "command": self.command()})),
             "workloads": self.rankings.iter().map(workload).collect::<Vec<_>>(),
             "results": self.rows(),
+            "classes": super::classes::rows(self),
             "warnings": self.warnings,
             "wall_s": run.wall_s,
             "server_s": run.states.iter().map(|state| state.server_s).sum::<f64>(),

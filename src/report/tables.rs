@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::row::{Cells, number, swept_cells};
 use super::summary::Summary;
 use crate::config::Sweep;
-use crate::domain::{Limit, Load, Metric, Trial};
+use crate::domain::{Load, Metric, Trial};
 use crate::store::Run;
 use crate::vllm::flags;
 
@@ -26,7 +26,7 @@ pub fn metric_names(sweep: &Sweep) -> Vec<String> {
         .workloads
         .iter()
         .flat_map(|workload| &workload.slo.limits)
-        .map(Limit::column);
+        .map(|limit| limit.pooled().column());
     let rest = [
         "mean_input_tokens",
         "mean_output_tokens",
@@ -82,8 +82,12 @@ pub fn changes(summary: &Summary) -> Result<Option<String>> {
         let steps = ranking.steps.iter().enumerate();
         rows.extend(steps.map(|(place, step)| step.cells(place, &ranking.workload.name)));
     }
+    if_any(&rows)
+}
+
+pub fn if_any(rows: &[Cells]) -> Result<Option<String>> {
     rows.first()
-        .map(|first| csv(first.keys(), &rows))
+        .map(|first| csv(first.keys(), rows))
         .transpose()
 }
 
@@ -98,7 +102,7 @@ pub fn request_rate(trial: &Trial) -> Value {
 
 pub fn trials(run: &Run) -> Result<String> {
     const LEADING: [&str; 4] = ["request_rate", "verdict", "completed", "failed"];
-    const CLOSING: [&str; 8] = [
+    const CLOSING: [&str; 9] = [
         "trial",
         "purpose",
         "max_concurrency",
@@ -107,6 +111,7 @@ pub fn trials(run: &Run) -> Result<String> {
         "duration_s",
         "server_prompt_tokens",
         "note",
+        "mean_conversations",
     ];
     let sweep = run.sweep();
     let (keys, metrics) = (sweep.swept_keys(), metric_names(sweep));
@@ -156,6 +161,7 @@ pub fn trials(run: &Run) -> Result<String> {
                 number(Some(trial.duration_s)),
                 number(trial.counts.prompt_tokens),
                 superseded.or(trial.note.clone()).into(),
+                number(trial.metrics.get("mean_conversations").copied()),
             ]);
             rows.push(columns.iter().cloned().zip(values).collect());
         }

@@ -6,10 +6,10 @@ use std::time::Duration;
 use super::control::cure;
 use super::lexicon::Lexicon;
 use super::session::Session;
-use crate::domain::{Fault, FaultKind, Shape, text};
+use crate::domain::{Fault, FaultKind, text};
 use crate::load::Failure;
 use crate::workload::{
-    Api, Bodies, COMMON_WORDS, Drawn, OPENER, PromptStyle, Vocabulary, Workload,
+    Api, Bodies, COMMON_WORDS, Caller, Drawn, OPENER, PromptStyle, Vocabulary, Workload,
 };
 
 /// Why a request outside a trial got no answer.
@@ -21,18 +21,31 @@ pub(super) enum Unanswered {
 }
 
 impl Session {
-    /// `patience_s` is how long a server that is not ready yet is waited for.
+    /// Returns the bodies of each class. `patience_s` is how long a server that is not ready yet is waited for.
     pub async fn probe(
         &mut self,
         workload: &Workload,
         lexicon: &Lexicon,
         patience_s: f64,
-    ) -> Result<Arc<Bodies>, Fault> {
+    ) -> Result<Arc<[Bodies]>, Fault> {
+        let mut bodies = Vec::new();
+        for class in workload.classes() {
+            bodies.push(self.probe_class(class, lexicon, patience_s).await?);
+        }
+        Ok(bodies.into())
+    }
+
+    async fn probe_class(
+        &mut self,
+        workload: &Workload,
+        lexicon: &Lexicon,
+        patience_s: f64,
+    ) -> Result<Bodies, Fault> {
         let url = self.control.connection.generation_url(workload.api());
         let began = tokio::time::Instant::now();
         loop {
             let failure = match self.find_style(workload, lexicon).await {
-                Ok(bodies) => return Ok(Arc::new(bodies)),
+                Ok(bodies) => return Ok(bodies),
                 Err(Unanswered::Stalled) => return Err(self.stalled()),
                 Err(Unanswered::Endless) => {
                     return Err(self.control.refusal(format!(
@@ -61,31 +74,24 @@ impl Session {
         workload: &Workload,
         lexicon: &Lexicon,
     ) -> Result<Bodies, Unanswered> {
-        let first = workload.draws(0, 0).next().ok_or(Unanswered::Stalled)?;
         let mut refused_ids = None;
-        if workload.has_text() || workload.api() == Api::Completions {
-            let bodies = Bodies::new(
-                workload,
-                &self.model,
-                &PromptStyle {
-                    vocabulary: lexicon.ids(),
-                    overhead: 0,
-                },
-            );
-            match self.ask(workload, &bodies, &first, None).await {
+        // An answer comes as text, and cannot be joined to ids.
+        if workload.has_text()
+            || (workload.api() == Api::Completions && !workload.carries_answers())
+        {
+            let bodies = Bodies::new(workload, &self.model, &PromptStyle::bare(lexicon.ids()));
+            match self.try_out(&bodies).await {
                 Err(Unanswered::Failed(
                     failure @ (Failure::Status(400 | 422 | 500, _) | Failure::Stream(_)),
                 )) if !workload.has_text() => {
                     refused_ids = Some(failure);
                 }
-                outcome => return outcome.map(|_| bodies),
+                outcome => return outcome.map(|()| bodies),
             }
         }
         let as_text = async {
             let bodies = self.text_bodies(workload, lexicon).await?;
-            self.ask(workload, &bodies, &first, None)
-                .await
-                .map(|_| bodies)
+            self.try_out(&bodies).await.map(|()| bodies)
         };
         match (as_text.await, refused_ids) {
             (Ok(bodies), Some(failure)) => {
@@ -101,6 +107,17 @@ impl Session {
         }
     }
 
+    /// One real request, and a brief one for each other adapter, so that a wrong name shows at once.
+    async fn try_out(&mut self, bodies: &Bodies) -> Result<(), Unanswered> {
+        let (workload, mut drawn) = (&bodies.workload, bodies.workload.sample());
+        for adapter in 0..workload.spec.adapters.len().max(1) {
+            self.ask(bodies, &Caller::new(vec![Drawn { adapter, ..drawn }]))
+                .await?;
+            drawn.shape.output = workload.short_output(1);
+        }
+        Ok(())
+    }
+
     /// Finds words that are one token each on this server, and how many tokens it adds to them.
     async fn text_bodies(
         &mut self,
@@ -109,23 +126,19 @@ impl Session {
     ) -> Result<Bodies, Unanswered> {
         let mut style = None;
         if let Some(vocabulary) = lexicon.words() {
-            style = self
-                .overhead(workload, &vocabulary)
-                .await?
-                .map(|overhead| PromptStyle {
-                    vocabulary,
-                    overhead,
-                });
+            style = self.measured_style(workload, vocabulary).await?;
         }
         let style = match style {
             Some(style) => style,
             None => {
                 let vocabulary = self.common_words().await;
-                let overhead = self.overhead(workload, &vocabulary).await?.unwrap_or(1);
-                PromptStyle {
-                    vocabulary,
-                    overhead,
-                }
+                let usual = PromptStyle {
+                    overhead: 1,
+                    ..PromptStyle::bare(vocabulary.clone())
+                };
+                self.measured_style(workload, vocabulary)
+                    .await?
+                    .unwrap_or(usual)
             }
         };
         if workload
@@ -141,44 +154,50 @@ impl Session {
     }
 
     /// From two prompts of different lengths. `None` if the server's count does not rise by one for each word.
-    async fn overhead(
+    async fn measured_style(
         &mut self,
         workload: &Workload,
-        vocabulary: &Vocabulary,
-    ) -> Result<Option<u32>, Unanswered> {
-        let bodies = Bodies::new(
-            workload,
-            &self.model,
-            &PromptStyle {
-                vocabulary: vocabulary.clone(),
-                overhead: 0,
-            },
-        );
-        let mut extra = Vec::new();
-        for words in [4, (workload.longest().0 / 2).clamp(5, 200)] {
-            let shape = Shape {
-                input: words,
-                output: workload.short_output(1),
-                ..Shape::default()
-            };
-            let counted = self
-                .ask(
-                    workload,
-                    &bodies,
-                    &Drawn {
-                        shape,
-                        unit_time: 0.0,
-                        prefix: 0,
-                        row: None,
-                        pass: 0,
-                    },
-                    None,
-                )
-                .await?;
-            // Without usage, only the opener is known to be added.
-            extra.push(counted.map_or(Some(1), |counted| counted.checked_sub(words)));
+        vocabulary: Vocabulary,
+    ) -> Result<Option<PromptStyle>, Unanswered> {
+        const FEW: u32 = 4;
+        let mut style = PromptStyle::bare(vocabulary);
+        let bodies = Bodies::new(workload, &self.model, &style).without_images();
+        let output = workload.short_output(1);
+        let prompt = |words: u32| Drawn {
+            prefix: 0,
+            ..workload.request((words, output), 0, 0)
+        };
+        let Some(overhead) = self.overhead(&bodies, vec![prompt(FEW)]).await? else {
+            return Ok(None);
+        };
+        let many = prompt((workload.longest().0 / 2).clamp(FEW + 1, 200));
+        if self.overhead(&bodies, vec![many]).await? != Some(overhead) {
+            return Ok(None);
         }
-        Ok(if extra[0] == extra[1] { extra[0] } else { None })
+        style.overhead = overhead;
+        if bodies.carries_answers {
+            let both = self
+                .overhead(&bodies, vec![prompt(FEW), prompt(2 * FEW + output)])
+                .await?;
+            style.turn_overhead = both.unwrap_or(0).saturating_sub(overhead);
+        }
+        Ok(Some(style))
+    }
+
+    /// The tokens that the server counts beyond those of the last of these turns, for each document.
+    async fn overhead(
+        &mut self,
+        bodies: &Bodies,
+        turns: Vec<Drawn>,
+    ) -> Result<Option<u32>, Unanswered> {
+        let mut caller = Caller::new(turns);
+        while caller.hear(None).is_some() {}
+        let counted = self.ask(bodies, &caller).await?;
+        let added = |counted: u32| {
+            Some(counted.checked_sub(caller.drawn().shape.input)? / bodies.workload.documents())
+        };
+        // Without usage, only the opener is known to be added.
+        Ok(counted.map_or(Some(1), added))
     }
 
     /// Everyday words, less those that the server's tokenizer splits.

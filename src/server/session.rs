@@ -13,7 +13,7 @@ use super::probe::Unanswered;
 use crate::domain::{Fault, FaultKind, Load, Measurement, ServerCounts, TrialPlan, Watch, mix};
 use crate::load::{self, Breakdown, LoadRun, Pace};
 use crate::vllm::routes;
-use crate::workload::{Bodies, Drawn, Workload};
+use crate::workload::{Bodies, Caller, Keys, Workload};
 
 /// Each reading of `/metrics` costs vLLM's API server a few milliseconds.
 const SAMPLE_EVERY: Duration = Duration::from_secs(1);
@@ -37,6 +37,12 @@ pub struct Session {
     reset_checked: bool,
     /// Whether the last trial left requests to be cancelled.
     cancelled: bool,
+}
+
+fn brief(workload: &Workload) -> Caller {
+    let mut drawn = workload.sample();
+    drawn.shape.output = workload.short_output(1);
+    Caller::new(vec![drawn])
 }
 
 impl Session {
@@ -71,39 +77,45 @@ impl Session {
         self.next_serial - count
     }
 
-    /// One request outside a trial, with fresh tokens unless `keys` says otherwise. Returns the server's prompt count.
+    /// Keys that no earlier request had, with room for so many callers.
+    fn fresh_keys(&mut self, callers: u64) -> Keys {
+        let first_serial = self.take_serials(callers.max(1));
+        Keys {
+            trial: mix(first_serial, 0),
+            first_serial,
+        }
+    }
+
+    /// One request outside a trial, with fresh tokens. Returns the server's prompt count.
     pub(super) async fn ask(
         &mut self,
-        workload: &Workload,
         bodies: &Bodies,
-        drawn: &Drawn,
-        keys: Option<(u64, u64)>,
+        caller: &Caller,
     ) -> Result<Option<u32>, Unanswered> {
-        let serial = self.take_serials(1);
-        let (trial, serial) = keys.unwrap_or((mix(serial, 0), serial));
-        self.send(
-            workload,
-            bodies.body(drawn, trial, serial),
-            &Cell::new(Instant::now()),
-        )
-        .await
+        let keys = self.fresh_keys(1);
+        self.send(bodies, caller, keys, &Cell::new(Instant::now()))
+            .await
     }
 
     /// `last_token` is shared by requests that wait for each other.
     async fn send(
         &self,
-        workload: &Workload,
-        body: Vec<u8>,
+        bodies: &Bodies,
+        caller: &Caller,
+        keys: Keys,
         last_token: &Cell<Instant>,
     ) -> Result<Option<u32>, Unanswered> {
-        let url = self.control.connection.generation_url(workload.api());
+        let (url, body) = (
+            self.control.connection.generation_url(bodies.api),
+            bodies.body(caller, keys),
+        );
         let stalled = async {
             while last_token.get().elapsed().as_secs_f64() < self.stall_timeout_s {
                 sleep(Duration::from_millis(100)).await;
             }
         };
         // Tokens beyond the longest answer are no sign of progress.
-        let (longest, mut chunks) = (2 * u64::from(workload.longest().1) + 100, 0);
+        let (longest, mut chunks) = (2 * u64::from(bodies.workload.longest().1) + 100, 0);
         let endless = Cell::new(false);
         let on_token = || {
             chunks += 1;
@@ -113,7 +125,7 @@ impl Session {
             }
         };
         tokio::select! {
-            outcome = load::send_once(&self.control.client, &url, body, on_token) => outcome.map_err(Unanswered::Failed),
+            outcome = load::send_once(&self.control.client, (&url, bodies.api), body, on_token) => outcome.map_err(Unanswered::Failed),
             () = stalled => Err(if endless.get() { Unanswered::Endless } else { Unanswered::Stalled }),
         }
     }
@@ -138,16 +150,14 @@ impl Session {
         }
     }
 
-    /// `sample` is a workload with its bodies, with which a reset that does not say how it went can be checked.
-    pub async fn reset(&mut self, sample: Option<(&Workload, &Bodies)>) -> Result<(), Fault> {
+    /// With `sample`, a reset that does not say how it went can be checked.
+    pub async fn reset(&mut self, sample: Option<&Bodies>) -> Result<(), Fault> {
         self.drain().await;
         // Without gauges, the answer to a request sent now shows that the queue before it is gone.
-        if let Some((workload, bodies)) = sample
+        if let Some(bodies) = sample
             && std::mem::take(&mut self.cancelled)
         {
-            let mut brief = workload.draws(0, 0).next().ok_or_else(|| self.stalled())?;
-            brief.shape.output = workload.short_output(1);
-            let _ = self.ask(workload, bodies, &brief, None).await;
+            let _ = self.ask(bodies, &brief(&bodies.workload)).await;
         }
         if !self.may_reset {
             return Ok(());
@@ -209,17 +219,11 @@ impl Session {
     }
 
     /// Older releases answer an empty 200 whatever happened, so a prompt is sent on both sides of a reset.
-    async fn reset_is_ignored(
-        &mut self,
-        sample: Option<(&Workload, &Bodies)>,
-    ) -> Result<bool, Fault> {
-        let Some(((workload, bodies), mut canary)) =
-            sample.and_then(|sample| Some((sample, sample.0.draws(0, 0).next()?)))
-        else {
+    async fn reset_is_ignored(&mut self, sample: Option<&Bodies>) -> Result<bool, Fault> {
+        let Some(bodies) = sample else {
             return Ok(false);
         };
-        canary.shape.output = workload.short_output(1);
-        let key = self.take_serials(1);
+        let (canary, keys) = (brief(&bodies.workload), self.fresh_keys(1));
         let mut hits = Vec::new();
         for _ in 0..2 {
             if self
@@ -231,7 +235,9 @@ impl Session {
             {
                 return Ok(false);
             }
-            let _ = self.ask(workload, bodies, &canary, Some((key, key))).await;
+            let _ = self
+                .send(bodies, &canary, keys, &Cell::new(Instant::now()))
+                .await;
             let _ = self.call_reset().await?;
             hits.push(
                 self.control
@@ -243,25 +249,25 @@ impl Session {
         Ok(hits[1] > hits[0])
     }
 
-    /// Puts the shared prefixes in the cache, and returns a run of `draws` that uses them.
+    /// Puts the shared prefixes and the histories in the cache, and returns the run that uses them.
     pub async fn primed_run(
         &mut self,
         workload: &Workload,
-        bodies: &Arc<Bodies>,
-        draws: Box<dyn Iterator<Item = Drawn> + Send>,
+        bodies: &Arc<[Bodies]>,
+        plan: &TrialPlan,
         pace: Pace,
     ) -> Result<LoadRun, Fault> {
-        let trial_key = mix(self.take_serials(1), 1);
-        let primers = workload.primers(self.kv_tokens);
-        let (serials, last_token) = (
-            self.take_serials(primers.len() as u64)..,
+        let schedule = workload.schedule(plan, self.kv_tokens);
+        let (keys, last_token) = (
+            self.fresh_keys(schedule.spent_numbers),
             Cell::new(Instant::now()),
         );
-        let mut answers = stream::iter(primers.iter().zip(serials))
-            .map(|(primer, serial)| {
+        let mut answers = stream::iter(&schedule.primers)
+            .map(|primer| {
                 self.send(
-                    workload,
-                    bodies.body(primer, trial_key, serial),
+                    &bodies[usize::from(primer.drawn().shape.class)],
+                    primer,
+                    keys,
                     &last_token,
                 )
             })
@@ -274,13 +280,12 @@ impl Session {
         }
         Ok(LoadRun {
             connection: self.control.connection.clone(),
-            url: self.control.connection.generation_url(workload.api()),
             bodies: Arc::clone(bodies),
-            draws,
+            callers: schedule.callers,
+            most: schedule.most,
             pace,
-            trial_key,
-            first_serial: self.next_serial,
-            ramp_s: 0.0,
+            keys,
+            ramp_s: plan.ramp_s,
             stall_timeout_s: self.stall_timeout_s,
             keep_details: false,
         })
@@ -290,7 +295,7 @@ impl Session {
     pub async fn run(
         &mut self,
         workload: &Workload,
-        bodies: &Arc<Bodies>,
+        bodies: &Arc<[Bodies]>,
         plan: &TrialPlan,
         watch: Watch<'_>,
         mut on_sample: impl FnMut(),
@@ -302,12 +307,7 @@ impl Session {
             Load::Rate(rate) => Pace::Open { rate, cap: None },
             Load::Users(users) | Load::Saturate(users) => Pace::Closed(users as usize),
         };
-        let run = LoadRun {
-            ramp_s: plan.ramp_s,
-            ..self
-                .primed_run(workload, bodies, Box::new(workload.trial_draws(plan)), pace)
-                .await?
-        };
+        let run = self.primed_run(workload, bodies, plan, pace).await?;
         let (before, mut counts) = (self.control.gauges().await, ServerCounts::default());
         let sampling = async {
             let mut pause = SAMPLE_EVERY / 4;

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
+use super::metrics::Lengths;
 use super::options::Options;
 use crate::domain::mix;
 use crate::twin::scheduler::Scheduler;
@@ -18,6 +19,7 @@ pub struct State {
     pub dead: bool,
     pub frozen: bool,
     received: u64,
+    pub lengths: Lengths,
 }
 
 pub struct Engine {
@@ -33,6 +35,7 @@ impl Engine {
             dead: false,
             frozen: false,
             received: 0,
+            lengths: Lengths::default(),
         };
         let engine = Arc::new(Engine {
             options,
@@ -48,9 +51,17 @@ impl Engine {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn submit(&self, prompt: &[u32], salt: u64, max_output: u32) -> UnboundedReceiver<u32> {
+    /// `tokens` are the prompt's and then those of the answer, which the cache keeps too.
+    pub fn submit(
+        &self,
+        tokens: &[u32],
+        output: u32,
+        salt: u64,
+        priority: i64,
+    ) -> UnboundedReceiver<u32> {
+        let prompt = tokens.len() as u32 - output;
         let cacheable = if self.options.prefix_caching {
-            prompt
+            tokens
         } else {
             &[]
         };
@@ -67,7 +78,8 @@ impl Engine {
         if !state.dead {
             state
                 .scheduler
-                .add(sender, prompt.len() as u32, max_output, hashes);
+                .add(sender, (prompt, output), hashes, priority);
+            state.lengths.count(prompt, output);
             self.work.notify_one();
         }
         receiver

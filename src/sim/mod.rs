@@ -2,9 +2,12 @@
 
 mod derived;
 mod engine;
+mod metrics;
 mod options;
 mod plugin;
+mod pooling;
 mod profiles;
+mod request;
 mod routes;
 mod streaming;
 mod virtual_server;

@@ -27,6 +27,7 @@ pub struct Refusal(pub i32, pub String);
 pub struct Options {
     pub model: String,
     pub names: Vec<String>,
+    pub adapters: Vec<String>,
     pub host: String,
     pub port: u16,
     pub api_keys: Vec<String>,
@@ -262,6 +263,13 @@ impl Options {
                 .filter(|names| !names.is_empty())
                 .unwrap_or_else(|| vec![model.clone()]),
             model,
+            adapters: given
+                .0
+                .get("lora-modules")
+                .into_iter()
+                .flatten()
+                .filter_map(|module| Some(module.split_once('=')?.0.to_owned()))
+                .collect(),
             host: given.value("host")?.unwrap_or("127.0.0.1".to_owned()),
             port: given.value("port")?.unwrap_or(8000),
             api_keys: given
@@ -275,7 +283,10 @@ impl Options {
                 .or(variable("SERVETUNE_SIM_VERSION"))
                 .unwrap_or("0.35.0+simulated".to_owned()),
             profile,
-            limits,
+            limits: EngineLimits {
+                by_priority: given.value("scheduling-policy")? == Some("priority".to_owned()),
+                ..limits
+            },
             ranks: given.size("data-parallel-size")?.unwrap_or(1),
             given_limits: [given.size(flags::MAX_SEQS)?, given.size(flags::MAX_TOKENS)?],
             context: context.min(kv_tokens.min(u32::MAX.into()) as u32),

@@ -17,7 +17,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::engine::Engine;
 use super::options::{Options, Refusal};
-use super::streaming::{self, Rejection};
+use super::request::{self, Rejection};
+use super::{metrics, pooling, streaming};
 use crate::workload::Api;
 
 type Shared = State<Arc<Engine>>;
@@ -99,7 +100,18 @@ fn router(engine: Arc<Engine>) -> Router {
             "/version",
             get(async |State(engine): Shared| Json(json!({"version": engine.options.version}))),
         )
-        .route("/metrics", get(metrics))
+        .route(
+            "/metrics",
+            get(async |State(engine): Shared| metrics::page(&engine)),
+        )
+        .route(
+            Api::Embeddings.route(),
+            post(|State(engine): Shared, body: Bytes| pooling::embed(engine, body)),
+        )
+        .route(
+            Api::Rerank.route(),
+            post(|State(engine): Shared, body: Bytes| pooling::rerank(engine, body)),
+        )
         .route("/tokenize", post(tokenize))
         .route("/v1/models", get(models))
         .route(
@@ -154,11 +166,13 @@ async fn authorize(State(engine): Shared, request: Request, next: Next) -> Respo
 async fn models(State(engine): Shared) -> Json<Value> {
     let options = &engine.options;
     let model = |name: &String| json!({"id": name, "object": "model", "owned_by": "vllm", "root": options.model, "max_model_len": options.context});
-    Json(json!({"object": "list", "data": options.names.iter().map(model).collect::<Vec<_>>()}))
+    Json(
+        json!({"object": "list", "data": options.names.iter().chain(&options.adapters).map(model).collect::<Vec<_>>()}),
+    )
 }
 
 async fn tokenize(State(engine): Shared, body: Bytes) -> Result<Json<Value>, Rejection> {
-    let tokens = streaming::Request::parse(&body)?.tokens(&engine)?;
+    let tokens = request::Request::parse(&body)?.tokens(&engine)?;
     Ok(Json(
         json!({"count": tokens.len(), "max_model_len": engine.options.context, "tokens": tokens}),
     ))
@@ -188,6 +202,7 @@ async fn server_info(State(engine): Shared) -> Json<Value> {
         "max_num_batched_tokens": options.given_limits[1].unwrap_or(tokens),
         "max_num_active_seqs": seqs,
         "max_num_scheduled_tokens": tokens,
+        "policy": if options.limits.by_priority { "priority" } else { "fcfs" },
     });
     let parallel = json!({"data_parallel_size": options.ranks});
     let graph = options
@@ -219,44 +234,4 @@ async fn save_trace(State(engine): Shared) -> StatusCode {
     } else {
         StatusCode::INTERNAL_SERVER_ERROR
     }
-}
-
-async fn metrics(State(engine): Shared) -> String {
-    let (state, options) = (engine.state(), &engine.options);
-    if !options.has_metrics {
-        return String::new();
-    }
-    let (scheduler, counters) = (&state.scheduler, state.scheduler.counters);
-    let cached = |count: u64| {
-        if options.prefix_caching {
-            count as f64
-        } else {
-            0.0
-        }
-    };
-    let values = [
-        ("num_requests_running", scheduler.running() as f64),
-        ("num_requests_waiting", scheduler.waiting() as f64),
-        ("kv_cache_usage_perc", scheduler.kv_usage()),
-        ("num_preemptions_total", counters.preemptions as f64),
-        ("prompt_tokens_total", counters.prompt_tokens as f64),
-        ("generation_tokens_total", counters.generated_tokens as f64),
-        ("prefix_cache_queries_total", cached(counters.cache_queries)),
-        ("prefix_cache_hits_total", cached(counters.cache_hits)),
-        ("iteration_tokens_total_count", counters.steps as f64),
-        ("iteration_tokens_total_sum", counters.step_tokens as f64),
-    ];
-    let (name, block_size) = (
-        Value::from(options.names[0].as_str()),
-        options.limits.block_size,
-    );
-    let blocks = options.limits.kv_tokens.unwrap_or(0) / u64::from(block_size);
-    let lines = values.map(|(metric, value)| {
-        format!("vllm:{metric}{{engine=\"0\",model_name={name}}} {value:?}\n")
-    });
-    lines.concat()
-        + &format!(
-            "vllm:cache_config_info{{block_size=\"{block_size}\",engine=\"0\",num_gpu_blocks=\"{blocks}\"}} \
-             1.0\n"
-        )
 }

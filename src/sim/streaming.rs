@@ -3,143 +3,22 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use axum::Json;
 use axum::body::{Body, Bytes};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::engine::Engine;
+use super::request::{
+    Rejection, Request, VOCABULARY, bad_request, check_length, engine_dead, token,
+};
 use crate::domain::mix;
 use crate::workload::Api;
-
-const VOCABULARY: u32 = 262_144;
-/// Tokens that the simulated chat template puts before each message, and after the last.
-const TEMPLATE_TOKENS: usize = 4;
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Prompt {
-    Ids(Vec<u32>),
-    Text(String),
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Request {
-    model: Option<String>,
-    prompt: Option<Prompt>,
-    messages: Vec<Value>,
-    max_tokens: Option<u32>,
-    max_completion_tokens: Option<u32>,
-    min_tokens: u32,
-    ignore_eos: bool,
-    stream: bool,
-    stream_options: Value,
-    cache_salt: String,
-    add_special_tokens: Option<bool>,
-}
-
-/// A status, and vLLM's message for it.
-pub struct Rejection(pub StatusCode, pub String);
-
-impl Rejection {
-    fn body(&self) -> Value {
-        let kind = match self.0.as_u16() {
-            400 => "BadRequestError",
-            404 => "NotFoundError",
-            503 => "ServiceUnavailableError",
-            _ => "InternalServerError",
-        };
-        json!({"error": {"message": self.1, "type": kind, "param": null, "code": self.0.as_u16()}})
-    }
-}
-
-impl IntoResponse for Rejection {
-    fn into_response(self) -> Response {
-        (self.0, Json(self.body())).into_response()
-    }
-}
-
-fn bad_request(message: impl Into<String>) -> Rejection {
-    Rejection(StatusCode::BAD_REQUEST, message.into())
-}
-
-fn engine_dead() -> Rejection {
-    Rejection(
-        StatusCode::INTERNAL_SERVER_ERROR,
-        "EngineCore encountered an issue. See stack trace (above) for the root cause.".to_owned(),
-    )
-}
-
-fn hash(text: &str) -> u64 {
-    text.bytes().fold(0, |hash, byte| mix(hash, byte.into()))
-}
-
-impl Request {
-    pub fn parse(body: &[u8]) -> Result<Request, Rejection> {
-        serde_json::from_slice(body).map_err(|error| bad_request(error.to_string()))
-    }
-
-    /// The simulated tokenizer makes one token of each word, and puts BOS first.
-    pub fn tokens(&mut self, engine: &Engine) -> Result<Vec<u32>, Rejection> {
-        let words = |text: &str| {
-            text.split_whitespace()
-                .map(|word| (hash(word) % u64::from(VOCABULARY)) as u32)
-                .collect::<Vec<_>>()
-        };
-        let bos = vec![1; usize::from(self.add_special_tokens != Some(false))];
-        match self.prompt.take() {
-            Some(Prompt::Ids(ids)) => Ok(ids),
-            _ if !engine.options.has_tokenizer => Err(bad_request(
-                "Tokenizer not available when `skip_tokenizer_init=True`",
-            )),
-            Some(Prompt::Text(text)) => Ok([bos, words(&text)].concat()),
-            None if self.messages.is_empty() => {
-                Err(bad_request("Either prompt or messages must be provided."))
-            }
-            None => {
-                let message = |message: &Value| {
-                    let parts = message["content"]
-                        .as_array()
-                        .into_iter()
-                        .flatten()
-                        .filter_map(|part| part["text"].as_str());
-                    let texts = parts.chain(message["content"].as_str());
-                    [2; TEMPLATE_TOKENS]
-                        .into_iter()
-                        .chain(texts.flat_map(words))
-                        .collect::<Vec<_>>()
-                };
-                Ok(self
-                    .messages
-                    .iter()
-                    .flat_map(message)
-                    .chain([3; TEMPLATE_TOKENS])
-                    .collect())
-            }
-        }
-    }
-}
 
 pub async fn generate(engine: Arc<Engine>, api: Api, body: Bytes) -> Result<Response, Rejection> {
     let options = &engine.options;
     let mut request = Request::parse(&body)?;
-    if let Some(model) = request
-        .model
-        .as_ref()
-        .filter(|model| !options.names.contains(model))
-    {
-        return Err(Rejection(
-            StatusCode::NOT_FOUND,
-            format!(
-                "The model `{model}` does not exist. Valid aliases: {}.",
-                options.names.join(", ")
-            ),
-        ));
-    }
-    let prompt = request.tokens(&engine)?;
+    let (salt, mut prompt) = (request.salt(&engine)?, request.tokens(&engine)?);
     let (length, context) = (prompt.len() as u32, options.context);
     let asked = request
         .max_completion_tokens
@@ -147,15 +26,11 @@ pub async fn generate(engine: Arc<Engine>, api: Api, body: Bytes) -> Result<Resp
         .unwrap_or(if api == Api::Chat { context } else { 16 });
     // Like vLLM 0.35, it cuts the output to what the context leaves, and says nothing.
     let allowed = asked.min(context.saturating_sub(length));
+    check_length(prompt.len() + 1, context)?;
     if prompt.is_empty() || asked == 0 {
         return Err(bad_request(
             "The prompt cannot be empty, and max_tokens must be at least 1.",
         ));
-    } else if length >= context {
-        return Err(bad_request(format!(
-            "This model's maximum context length is {context} tokens. However, your \
-             prompt contains at least {length} input tokens."
-        )));
     } else if request.min_tokens > allowed {
         return Err(bad_request(format!(
             "min_tokens must be less than or equal to max_tokens={allowed}, got {}.",
@@ -192,7 +67,8 @@ pub async fn generate(engine: Arc<Engine>, api: Api, body: Bytes) -> Result<Resp
             .max(request.min_tokens)
             .max(1)
     };
-    let mut tokens = engine.submit(&prompt, hash(&request.cache_salt), output);
+    prompt.extend(std::iter::repeat_n(token("word"), output as usize));
+    let mut tokens = engine.submit(&prompt, output, salt, request.priority);
     let asks = |option: &str| request.stream_options[option] == true;
     let writer = Writer {
         api,
@@ -289,7 +165,7 @@ impl Writer {
             Api::Chat => format!(
                 r#"{head}{{"index":0,"{chat_field}":{{"content":"{text}"}},"logprobs":null,"finish_reason":{finish},"token_ids":null}}]{usage}}}"#
             ),
-            Api::Completions => format!(
+            _ => format!(
                 r#"{head}{{"index":0,"text":"{text}","logprobs":null,"finish_reason":{finish},"stop_reason":null,"prompt_token_ids":null,"token_ids":null}}]{usage}}}"#
             ),
         }

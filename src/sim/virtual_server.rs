@@ -1,13 +1,16 @@
 //! The scheduler as a `Server` on tokio's paused clock, so that the search that ships can be run thousands of times.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
+
+use rustc_hash::FxHashMap;
 
 use crate::domain::{
     Candidate, EngineLimits, Fault, GpuUse, Measurement, Outcome, Record, Server, ServerCounts,
     ServerInfo, Silence, TrialPlan, Variant, Watch, mix,
 };
 use crate::twin::scheduler::{Batch, Scheduler};
-use crate::workload::{Drawn, Workload};
+use crate::workload::{Caller, Schedule, Workload};
 
 /// What a test or benchmark believes about a machine.
 pub trait Hardware {
@@ -41,6 +44,10 @@ pub struct VirtualEngine<'a, H> {
     scheduler: Scheduler<(usize, f64)>,
     measurement: Measurement,
     priming_s: f64,
+    /// By record, the callers that await an answer.
+    waiting: FxHashMap<usize, Caller>,
+    /// Those in a pause, by the bits of the time at which it ends and by their numbers.
+    pausing: BTreeMap<(u64, u64), Caller>,
 }
 
 impl<'a, H: Hardware> VirtualEngine<'a, H> {
@@ -56,13 +63,19 @@ impl<'a, H: Hardware> VirtualEngine<'a, H> {
             hardware,
             limits,
             scheduler: Scheduler::new(limits, true),
-            measurement: Measurement::default(),
+            measurement: Measurement::of_classes(workload.spec.mix.len()),
             priming_s: 0.0,
+            waiting: FxHashMap::default(),
+            pausing: BTreeMap::new(),
         };
-        for primer in workload.primers(limits.kv_tokens) {
-            engine
-                .scheduler
-                .add((0, 0.0), primer.shape.input, 1, engine.hashes(&primer));
+        let schedule = workload.schedule(plan, limits.kv_tokens);
+        for primer in &schedule.primers {
+            engine.scheduler.add(
+                (0, 0.0),
+                (primer.drawn().shape.input, 1),
+                engine.hashes(primer, 0),
+                0,
+            );
         }
         while !engine.scheduler.is_idle() {
             let batch = engine.scheduler.schedule();
@@ -70,65 +83,109 @@ impl<'a, H: Hardware> VirtualEngine<'a, H> {
             engine.scheduler.complete(|| 1, |_, _| ());
         }
         engine.scheduler.counters = Default::default();
-        engine.load(workload, plan, watch);
+        engine.load(schedule, plan, watch);
         (engine.measurement, engine.priming_s)
     }
 
-    fn hashes(&self, drawn: &Drawn) -> Vec<u64> {
-        (0..drawn.shape.shared.max(drawn.prefix) / self.limits.block_size)
-            .map(|block| mix(drawn.shape.group.into(), block.into()))
-            .collect()
+    /// A block of a conversation is named after the turn that first had it.
+    fn hashes(&self, caller: &Caller, output: u32) -> Vec<u64> {
+        let (shape, size) = (caller.drawn().shape, self.limits.block_size);
+        let shared = (0..shape.shared / size).map(|block| mix(shape.group.into(), block.into()));
+        let mut hashes: Vec<u64> = shared.collect();
+        if shape.conversation != 0 {
+            let (mut turn, first) = (caller.turn, hashes.len());
+            for block in (shape.shared / size..(shape.input + output) / size).rev() {
+                while turn > 0 && block < caller.turns[turn].shape.history / size {
+                    turn -= 1;
+                }
+                hashes.push(mix(mix(!caller.number, turn as u64), block.into()));
+            }
+            hashes[first..].reverse();
+        }
+        hashes
     }
 
-    fn send(&mut self, drawn: &Drawn, at: f64) {
-        let mut record = Record::open(at, drawn.shape);
+    fn pause(&mut self, caller: Caller, until_s: f64) {
+        self.pausing
+            .insert((until_s.to_bits(), caller.number), caller);
+    }
+
+    fn pass_turn(&mut self, mut caller: Caller, now_s: f64) {
+        if let Some(pause_s) = caller.hear(None) {
+            self.pause(caller, now_s + pause_s);
+        }
+    }
+
+    fn send(&mut self, caller: Caller, at: f64) {
+        let (shape, index) = (caller.drawn().shape, self.measurement.records.len());
+        let mut record = Record::open(at, shape);
         match self
             .hardware
-            .answer(drawn.shape.output, self.measurement.in_flight())
+            .answer(shape.output, self.measurement.in_flight())
         {
-            Some(output) => self.scheduler.add(
-                (self.measurement.records.len(), at),
-                drawn.shape.input,
-                output,
-                self.hashes(drawn),
-            ),
+            Some(output) => {
+                let hashes = self.hashes(&caller, output);
+                self.scheduler.add(
+                    (index, at),
+                    (shape.input, output),
+                    hashes,
+                    shape.priority.into(),
+                );
+                self.waiting.insert(index, caller);
+            }
             None => {
                 record.outcome = Outcome::Failed;
                 self.measurement.failed += 1;
                 self.measurement
                     .first_error
                     .get_or_insert_with(|| "HTTP 429: too many requests".to_owned());
+                self.pass_turn(caller, at);
             }
         }
         self.measurement.records.push(record);
     }
 
-    fn load(&mut self, workload: &Workload, plan: &TrialPlan, watch: Watch<'_>) {
-        let mut draws = workload.trial_draws(plan).peekable();
+    fn load(&mut self, schedule: Schedule, plan: &TrialPlan, watch: Watch<'_>) {
+        let (mut callers, mut answered) = (schedule.callers.peekable(), Vec::new());
         let (mut now, mut peak_running, mut peak_waiting, mut peak_kv) = (0.0, 0, 0, 0.0f64);
         let (mut chunks, mut tokens) = (0u64, 0u64);
         loop {
             // A user who was turned away comes back a step later.
             let (failed, users) = (self.measurement.failed, plan.load.in_flight());
-            let due = |drawn: &Drawn, so_far: &Measurement| match users {
-                Some(users) => {
-                    (so_far.in_flight() + so_far.failed - failed < users as usize).then_some(now)
-                }
-                None => plan
-                    .load
-                    .rate()
-                    .map(|rate| drawn.unit_time / rate)
-                    .filter(|at| *at <= now),
-            };
-            while let Some(at) = draws.peek().and_then(|drawn| due(drawn, &self.measurement)) {
-                let Some(drawn) = draws.next() else { break };
-                self.send(&drawn, at);
-            }
-            if self.scheduler.is_idle() {
-                let Some((drawn, rate)) = draws.peek().zip(plan.load.rate()) else {
+            let mut next_s = f64::INFINITY;
+            while self.measurement.records.len() < schedule.most {
+                let busy =
+                    self.waiting.len() + self.pausing.len() + self.measurement.failed - failed;
+                let newcomer_s = callers.peek().and_then(|caller| match users {
+                    Some(users) => (busy < users as usize).then_some(now),
+                    None => plan.load.rate().map(|rate| caller.unit_time / rate),
+                });
+                let turn_s = self
+                    .pausing
+                    .first_key_value()
+                    .map(|((bits, _), _)| f64::from_bits(*bits));
+                let due_s = newcomer_s
+                    .into_iter()
+                    .chain(turn_s)
+                    .fold(f64::INFINITY, f64::min);
+                if due_s > now {
+                    next_s = due_s;
                     break;
-                };
-                now = drawn.unit_time / rate;
+                } else if turn_s == Some(due_s)
+                    && let Some((_, caller)) = self.pausing.pop_first()
+                {
+                    self.send(caller, due_s);
+                } else if let Some(caller) = callers.next() {
+                    match caller.delay_s {
+                        0.0 => self.send(caller, due_s),
+                        delay_s => self.pause(caller, due_s + delay_s),
+                    }
+                }
+            }
+            if self.scheduler.is_idle() && next_s.is_infinite() {
+                break;
+            } else if self.scheduler.is_idle() {
+                now = next_s;
                 continue;
             }
             let batch = self.scheduler.schedule();
@@ -161,18 +218,31 @@ impl<'a, H: Hardware> VirtualEngine<'a, H> {
                     let record = &mut measurement.records[sequence.tag.0];
                     (record.chunks, chunks, tokens) =
                         (record.chunks + 1, chunks + 1, tokens + u64::from(new));
-                    record.e2el_s = (now - sequence.tag.1) as f32;
+                    let heard_s =
+                        std::mem::replace(&mut record.e2el_s, (now - sequence.tag.1) as f32);
+                    if let Some(totals) = measurement.classes.get_mut(usize::from(record.class))
+                        && record.chunks > 1
+                        && now >= plan.ramp_s
+                    {
+                        totals.gaps.add(record.e2el_s - heard_s, 1);
+                    }
                     if record.chunks == 1 {
                         record.ttft_s = record.e2el_s;
                     }
                     if sequence.is_finished() {
-                        (record.output_tokens, record.outcome) = (sequence.emitted, Outcome::Ok);
+                        (record.output_tokens, record.outcome) =
+                            (sequence.emitted.min(record.asked_tokens), Outcome::Ok);
                         measurement.completed += 1;
-                        measurement.asked_output += u64::from(record.asked_tokens);
-                        measurement.sent_input += u64::from(record.input_tokens);
+                        answered.push(sequence.tag.0);
                     }
                 },
             );
+            for index in answered.drain(..) {
+                if let Some(caller) = self.waiting.remove(&index) {
+                    self.measurement.count_asked(&caller.drawn().shape);
+                    self.pass_turn(caller, now);
+                }
+            }
             self.measurement.elapsed_s = now;
             if watch(&self.measurement) {
                 break;
@@ -236,6 +306,7 @@ impl<H: Hardware, L> Server for VirtualServer<H, L> {
             block_size: told.map(|limits| limits.block_size),
             drafts: told.map_or(0, |limits| limits.drafts),
             unusual_graph: told.and_then(|limits| limits.unusual_graph),
+            by_priority: told.is_some_and(|limits| limits.by_priority),
             ..ServerInfo::default()
         })
     }

@@ -4,8 +4,8 @@ use super::sample::{mean, quantile, variance};
 use super::verdict::judge;
 use super::window::steady_window;
 use crate::domain::{
-    Histogram, Judgement, Measurement, Metric, Metrics, Outcome, Record, Slo, Statistic, Trial,
-    TrialPlan, Verdict,
+    Histogram, Measurement, Metric, Metrics, Outcome, Record, Slo, Statistic, Trial, TrialPlan,
+    Verdict,
 };
 
 /// A client that did not run for this long has distorted the trial.
@@ -15,28 +15,22 @@ const LONG_PAUSE_S: f64 = 0.25;
 pub fn summarize(number: usize, plan: TrialPlan, measurement: &Measurement, slo: &Slo) -> Trial {
     let mut judgement = judge(measurement, &plan, slo);
     let window = &measurement.records[steady_window(measurement, &plan, slo)];
-    let mut metrics = flow_metrics(window, &judgement, slo);
-    for metric in Metric::ALL {
-        let mut percentiles = vec![90.0, 95.0, 99.0];
-        percentiles.extend(
-            slo.limits
-                .iter()
-                .filter(|limit| limit.metric == metric)
-                .filter_map(|limit| match limit.statistic {
-                    Statistic::Percentile(percent) if percent != 50.0 => Some(percent),
-                    _ => None,
-                }),
+    let flow = (judgement.arrival_rate, judgement.throughput);
+    let mut metrics = figures(window, flow, &measurement.gaps, slo);
+    for class in &slo.classes {
+        let own = window.iter().filter(|record| record.class == class.index);
+        let own: Vec<Record> = own.copied().collect();
+        let share = own.len() as f64 / window.len() as f64;
+        let own = figures(
+            &own,
+            (share * flow.0, share * flow.1),
+            measurement.gaps_of(Some(*class)),
+            slo,
         );
-        let values = window
-            .iter()
-            .filter_map(|record| record.value(metric))
-            .collect();
-        metrics.extend(latency_metrics(
-            metric,
-            values,
-            &measurement.gaps,
-            &percentiles,
-        ));
+        metrics.extend(
+            own.into_iter()
+                .map(|(name, value)| (class.qualify(&name), value)),
+        );
     }
 
     let counts = &measurement.counts;
@@ -120,7 +114,28 @@ pub fn summarize(number: usize, plan: TrialPlan, measurement: &Measurement, slo:
     }
 }
 
-fn flow_metrics(window: &[Record], judgement: &Judgement, slo: &Slo) -> Metrics {
+/// `flow` is the arrivals and the completions a second of these very requests.
+fn figures(window: &[Record], flow: (f64, f64), gaps: &Histogram, slo: &Slo) -> Metrics {
+    let mut metrics = flow_metrics(window, flow, slo);
+    for metric in Metric::ALL {
+        let mut percentiles = vec![90.0, 95.0, 99.0];
+        let limits = slo.limits.iter().filter(|limit| limit.metric == metric);
+        percentiles.extend(limits.filter_map(|limit| match limit.statistic {
+            Statistic::Percentile(percent) if percent != 50.0 => Some(percent),
+            _ => None,
+        }));
+        let values = window.iter().filter_map(|record| record.value(metric));
+        metrics.extend(latency_metrics(
+            metric,
+            values.collect(),
+            gaps,
+            &percentiles,
+        ));
+    }
+    metrics
+}
+
+fn flow_metrics(window: &[Record], (arrival_rate, throughput): (f64, f64), slo: &Slo) -> Metrics {
     let answered = || window.iter().filter(|record| record.is_ok());
     let average = |value: &dyn Fn(&Record) -> f64| mean(answered().map(value));
     let (Some(input), Some(output)) = (
@@ -130,13 +145,22 @@ fn flow_metrics(window: &[Record], judgement: &Judgement, slo: &Slo) -> Metrics 
         return Metrics::new();
     };
     let good = |record: &Record| {
-        slo.limits.iter().all(|limit| {
-            record
-                .value(limit.metric)
-                .is_none_or(|value| f64::from(value) <= limit.max_s())
-        })
+        slo.limits
+            .iter()
+            .filter(|limit| limit.covers(record.class))
+            .all(|limit| {
+                record
+                    .value(limit.metric)
+                    .is_none_or(|value| f64::from(value) <= limit.max_s())
+            })
     };
-    let throughput = judgement.throughput;
+    let talks = |record: &Record| {
+        if record.conversation == 0 {
+            0.0
+        } else {
+            f64::from(record.e2el_s + record.pause_s)
+        }
+    };
     let goodput = if slo.limits.is_empty() {
         None
     } else {
@@ -154,7 +178,13 @@ fn flow_metrics(window: &[Record], judgement: &Judgement, slo: &Slo) -> Metrics 
         ("mean_output_tokens", Some(output)),
         (
             "mean_concurrency",
-            Some(judgement.arrival_rate * judgement.mean_e2el_s),
+            average(&|record| record.e2el_s.into()).map(|e2el_s| arrival_rate * e2el_s),
+        ),
+        (
+            "mean_conversations",
+            average(&talks)
+                .filter(|live_s| *live_s > 0.0)
+                .map(|live_s| arrival_rate * live_s),
         ),
     ];
     figures

@@ -74,9 +74,16 @@ pub fn judge(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> Judgemen
         (judgement.budget_share, judgement.binding) =
             (Some(budget_share(tightest)), Some(tightest.0.key()));
     }
+    let covered = |limit: &Limit| {
+        window
+            .iter()
+            .filter(|record| limit.covers(record.class))
+            .count()
+    };
+    let fewest = slo.limits.iter().map(covered).min().unwrap_or(window.len());
     judgement.under_sampled = slo.limits.iter().any(|limit| match limit.statistic {
         Statistic::Percentile(percent) => {
-            limit.metric != Metric::Itl && window.len() as f64 * (100.0 - percent) < 100.0
+            limit.metric != Metric::Itl && covered(limit) as f64 * (100.0 - percent) < 100.0
         }
         Statistic::Mean => false,
     });
@@ -107,13 +114,14 @@ pub fn judge(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> Judgemen
             // A confirmation is an acceptance test of a rate chosen beforehand: what it observes is what counts.
             let accepted = judgement.within_budget()
                 && judgement.can_confirm(plan)
+                && fewest > 0
                 && !growth.is_some_and(|growth| growth.is_suspect());
             if accepted {
                 Verdict::Pass
             } else {
                 Verdict::Undecided
             }
-        } else if clearly_under && steady && window.len() >= FEWEST_TO_PASS {
+        } else if clearly_under && steady && fewest >= FEWEST_TO_PASS {
             Verdict::Pass
         } else {
             Verdict::Undecided
@@ -159,13 +167,17 @@ fn read(limit: &Limit, window: &[Record], measurement: &Measurement) -> Option<R
                 Outcome::Open => metric.of(record.ttft_s, age_s, record.chunks),
             }
         };
-        window.iter().filter_map(value).collect()
+        let covered = window.iter().filter(|record| limit.covers(record.class));
+        covered.filter_map(value).collect()
     };
     match limit.metric {
         Metric::Itl => read_gaps(
             limit,
-            &measurement.gaps,
-            window.len(),
+            measurement.gaps_of(limit.class),
+            window
+                .iter()
+                .filter(|record| limit.covers(record.class))
+                .count(),
             effective_count(&values(Metric::Tpot)),
         ),
         metric => read_values(limit, &values(metric)),
@@ -188,9 +200,13 @@ fn measure_flow(judgement: &mut Judgement, window: &[Record], load: Load) {
     match load {
         // Little's law holds over whole requests, so waves of equal requests cannot bias it as they bias a count.
         Load::Users(users) | Load::Saturate(users) => {
-            let turn_s = mean(window.iter().map(|record| f64::from(record.e2el_s)))
-                .unwrap_or(0.0)
-                .max(1e-9);
+            let turn_s = mean(
+                window
+                    .iter()
+                    .map(|record| f64::from(record.e2el_s + record.pause_s)),
+            )
+            .unwrap_or(0.0)
+            .max(1e-9);
             judgement.arrival_rate = f64::from(users) / turn_s;
             judgement.throughput = judgement.arrival_rate * succeeding;
             judgement.throughput_error = standard_error(&parts).map_or(0.5, |error| error / turn_s);

@@ -3,10 +3,9 @@
 use std::ops::Range;
 
 use super::sample::mean;
-use crate::domain::{Limit, Load, Measurement, Metric, Outcome, Record, Slo, Statistic, TrialPlan};
-
-/// The queue starts empty, and takes about this many mean latencies to fill.
-const RAMP_LATENCIES: f64 = 1.5;
+use crate::domain::{
+    Limit, Load, Measurement, Metric, Outcome, RAMP_LATENCIES, Record, Slo, Statistic, TrialPlan,
+};
 
 /// The requests sent after the ramp, and early enough that slow ones have finished as well as quick ones. Where time
 /// ended the trial, open requests count too, as far as each has shown what it does to the budget.
@@ -21,7 +20,7 @@ pub fn steady_window(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> 
                 && slo
                     .limits
                     .iter()
-                    .all(|limit| has_shown(record, age_s, limit)))
+                    .all(|limit| !limit.covers(record.class) || has_shown(record, age_s, limit)))
     };
     let end = records.iter().take_while(is_known).count();
     if plan.send_exactly.is_some() {

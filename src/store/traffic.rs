@@ -10,14 +10,19 @@ use super::{Run, write_atomically};
 use crate::domain::{Shape, Traffic};
 use crate::workload::Workload;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
 struct Row {
     time_at_1_per_s: f64,
     input_tokens: u32,
     output_tokens: u32,
     shared_tokens: u32,
-    #[serde(default)]
     prefix_group: u32,
+    class: u8,
+    priority: u8,
+    conversation: u32,
+    history_tokens: u32,
+    pause_s: f32,
 }
 
 impl Run {
@@ -27,7 +32,7 @@ impl Run {
 
     /// A synthetic workload follows from its settings, and is not stored.
     pub fn keep_traffic(&self, workload: usize, traffic: &Traffic) -> Result<()> {
-        if self.sweep().workloads[workload].spec.dataset.is_none()
+        if !self.sweep().workloads[workload].spec.has_dataset()
             || self.traffic_file(workload).exists()
         {
             return Ok(());
@@ -43,6 +48,11 @@ impl Run {
                     output_tokens: shape.output,
                     shared_tokens: shape.shared,
                     prefix_group: shape.group,
+                    class: shape.class,
+                    priority: shape.priority,
+                    conversation: shape.conversation,
+                    history_tokens: shape.history,
+                    pause_s: shape.pause_s,
                 })
             })?;
             Ok(table.flush()?)
@@ -54,7 +64,7 @@ impl Run {
             &self.sweep().workloads[workload],
             self.traffic_file(workload),
         );
-        if named.spec.dataset.is_none() {
+        if !named.spec.has_dataset() {
             return Ok(Workload::synthetic(named.spec.clone(), named.context)?.long_run());
         }
         let read = || -> Result<Traffic> {
@@ -66,6 +76,11 @@ impl Run {
                         output: row.output_tokens,
                         shared: row.shared_tokens,
                         group: row.prefix_group,
+                        class: row.class,
+                        priority: row.priority,
+                        conversation: row.conversation,
+                        history: row.history_tokens,
+                        pause_s: row.pause_s,
                     };
                     (shape, row.time_at_1_per_s)
                 })

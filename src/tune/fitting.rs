@@ -29,8 +29,11 @@ impl Prepared {
         let baseline = sweep.candidates.remove(0);
         let workloads = || self.workloads.iter().flatten();
         auto.has_text = workloads().count() > 0 && workloads().all(|workload| workload.has_text());
-        auto.has_prefixes = workloads()
-            .any(|workload| workload.spec.dataset.is_some() || !workload.primers(None).is_empty());
+        auto.has_prefixes = workloads().any(|workload| {
+            workload.spec.has_dataset()
+                || workload.has_conversations()
+                || !workload.primers(None).is_empty()
+        });
         auto.model = self
             .configs
             .get(&baseline.model)

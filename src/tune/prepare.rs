@@ -5,14 +5,14 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::config::{DERIVED, NamedWorkload, Sweep, Target, check_against_models};
-use crate::domain::Candidate;
+use crate::domain::{Candidate, mix};
 use crate::load::{Connection, hub_client};
 use crate::model::Device;
 use crate::server::{Control, Lexicon, Lexicons, model_files};
 use crate::sim::Profile;
 use crate::workload::dataset::Dataset;
 use crate::workload::model_files::{ModelConfig, ModelFiles};
-use crate::workload::{Length, Workload, WorkloadSpec};
+use crate::workload::{Workload, WorkloadSpec};
 
 /// Rows of text beyond this many add tokenising time and nothing to the measurement.
 const MOST_TEXT_ROWS: usize = 20_000;
@@ -52,7 +52,7 @@ pub async fn prepare(mut sweep: Sweep, online: bool) -> Result<Prepared> {
         let spec = &sweep.workloads[index].spec;
         // All candidates get the same requests. Lengths that adapt fit the shortest context, and fixed ones that
         // fit only some candidates make the others invalid.
-        let adapts = spec.dataset.is_some() || spec.input == Some(Length::Max);
+        let adapts = spec.has_dataset() || spec.fills_context();
         let context = if adapts {
             contexts.iter().flatten().min().copied()
         } else {
@@ -63,13 +63,14 @@ pub async fn prepare(mut sweep: Sweep, online: bool) -> Result<Prepared> {
                 .and_then(|all| all.into_iter().max())
         };
         sweep.workloads[index].context = context;
-        if context.is_none() && !online && sweep.workloads[index].spec.input == Some(Length::Max) {
+        if context.is_none() && !online && sweep.workloads[index].spec.fills_context() {
             workloads.push(None);
             continue;
         }
         let (workload, warnings) =
             build(&sweep, &sweep.workloads[index], &lexicons, online).await?;
         sweep.workloads[index].fingerprint = fingerprint(&workload);
+        sweep.workloads[index].has_turns = workload.has_conversations();
         sweep.warnings.extend(warnings);
         workloads.push(Some(workload));
     }
@@ -104,9 +105,11 @@ pub async fn restore(sweep: &Sweep, lexicons: &Lexicons) -> Result<Vec<Workload>
 }
 
 fn fingerprint(workload: &Workload) -> Option<String> {
-    workload
-        .dataset()
-        .map(|dataset| format!("{:016x}", dataset.fingerprint()))
+    let datasets = workload.classes().iter().filter_map(Workload::dataset);
+    Some(format!(
+        "{:016x}",
+        datasets.map(Dataset::fingerprint).reduce(mix)?
+    ))
 }
 
 fn connect(sweep: &Sweep, online: bool) -> Result<Option<Control>> {
@@ -174,7 +177,7 @@ async fn served_context(sweep: &Sweep, candidate: &Candidate, online: bool) -> R
     let adapts = sweep
         .workloads
         .iter()
-        .any(|named| named.spec.dataset.is_some() || named.spec.input == Some(Length::Max));
+        .any(|named| named.spec.has_dataset() || named.spec.fills_context());
     let models = control
         .wait_for_models(if adapts { sweep.startup_timeout_s } else { 0.0 })
         .await
@@ -188,28 +191,54 @@ async fn build(
     lexicons: &Lexicons,
     online: bool,
 ) -> Result<(Workload, Vec<String>)> {
-    let place = || {
-        if sweep.workloads.len() > 1 {
-            format!("workloads.{}", named.name)
-        } else {
-            "workload".to_owned()
-        }
+    let place = if sweep.workloads.len() > 1 {
+        format!("workloads.{}", named.name)
+    } else {
+        "workload".to_owned()
     };
-    let mut spec = named.spec.clone();
-    sweep.secrets.expand_in(&mut spec.extra_body);
-    let Some(path) = &named.spec.dataset else {
-        return Ok((
-            Workload::synthetic(spec, named.context).with_context(place)?,
-            Vec::new(),
-        ));
+    let (mut classes, mut warnings) = (Vec::new(), Vec::new());
+    let names = named
+        .spec
+        .mix
+        .iter()
+        .map(|class| format!(".mix.{}", class.name));
+    for (spec, name) in named.spec.classes().zip(names.chain([String::new()])) {
+        let mut spec = WorkloadSpec {
+            tokenizer: named.spec.tokenizer.clone(),
+            ..spec.clone()
+        };
+        sweep.secrets.expand_in(&mut spec.extra_body);
+        let (class, own) = build_class(sweep, spec, named.context, lexicons, online)
+            .await
+            .with_context(|| format!("{place}{name}"))?;
+        classes.push(class);
+        warnings.extend(own);
+    }
+    let workload = if named.spec.mix.is_empty() {
+        classes.remove(0)
+    } else {
+        Workload::mix(named.spec.clone(), classes)
     };
-    let mut dataset = Dataset::read(path, &named.spec)?;
+    Ok((workload, warnings))
+}
+
+async fn build_class(
+    sweep: &Sweep,
+    spec: WorkloadSpec,
+    context: Option<u32>,
+    lexicons: &Lexicons,
+    online: bool,
+) -> Result<(Workload, Vec<String>)> {
+    let Some(path) = &spec.dataset else {
+        return Ok((Workload::synthetic(spec, context)?, Vec::new()));
+    };
+    let mut dataset = Dataset::read(path, &spec)?;
     dataset.thin_text(MOST_TEXT_ROWS);
     let candidate = &sweep.candidates[0];
     let lexicon = if dataset.texts().is_empty() {
         None
     } else {
-        Some(lexicons.get(sweep, candidate, &named.spec, online).await)
+        Some(lexicons.get(sweep, candidate, &spec, online).await)
     };
     let mut server = None;
     if let Some(control) = connect(sweep, online)?
@@ -218,18 +247,12 @@ async fn build(
         let models = control.wait_for_models(0.0).await.unwrap_or_default();
         server = Some((control.choose_model(&candidate.model, &models)?.id, control));
     }
-    fit_dataset(
-        dataset,
-        &named.spec,
-        named.context,
-        lexicon.as_deref(),
-        server
-            .as_ref()
-            .map(|(model, control)| (control, model.as_str())),
-    )
-    .await
-    .and_then(|(dataset, warnings)| Ok((Workload::from_dataset(spec, dataset)?, warnings)))
-    .with_context(place)
+    let server = server
+        .as_ref()
+        .map(|(model, control)| (control, model.as_str()));
+    let (dataset, warnings) =
+        fit_dataset(dataset, &spec, context, lexicon.as_deref(), server).await?;
+    Ok((Workload::from_dataset(spec, dataset)?, warnings))
 }
 
 /// Counts a dataset's text with the local tokenizer, or else the server's, and fits its rows to the context.
@@ -262,7 +285,7 @@ pub async fn fit_dataset(
             .map(|text| text.len().div_ceil(4) as u32)
             .collect()
     });
-    dataset.fit(&counts, spec.output, context)?;
+    dataset.fit(&counts, spec, context)?;
     warnings.extend(
         dataset
             .lost_anything()

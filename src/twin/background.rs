@@ -43,6 +43,19 @@ pub fn with_background(fit: &Fit, observed: &[Observed]) -> Fit {
         prompt_tokens: weighed(|it| it.prompt_tokens),
         cache_hits: weighed(|it| it.cache_hits),
     };
+    let classes = observed
+        .iter()
+        .map(|seen| seen.class_prompts.len())
+        .max()
+        .unwrap_or(0);
+    let class_ratio = |class: usize| {
+        let counts = observed
+            .iter()
+            .filter_map(|seen| seen.class_prompts.get(class));
+        let (counted, meant) = counts.fold((0.0, 0.0), |sum, own| (sum.0 + own.0, sum.1 + own.1));
+        if meant > 0.0 { counted / meant } else { 1.0 }
+    };
+    fit.class_prompts = (0..classes).map(class_ratio).collect();
     fit
 }
 

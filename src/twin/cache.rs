@@ -20,12 +20,18 @@ pub struct PrefixCache {
 impl PrefixCache {
     /// As a trial finds it, with each of the traffic's groups primed in turn.
     pub fn primed(traffic: &Traffic, limits: EngineLimits) -> PrefixCache {
-        let most = |of: fn(&Shape) -> u32| traffic.shapes.iter().map(of).max().unwrap_or(0);
-        let primer = Shape {
-            input: most(|shape| shape.input),
-            shared: most(|shape| shape.shared),
-            ..Shape::default()
-        };
+        let mut primers: Vec<Shape> = Vec::new();
+        for shape in &traffic.shapes {
+            primers.resize(
+                primers.len().max(shape.group as usize + 1),
+                Shape::default(),
+            );
+            let primer = &mut primers[shape.group as usize];
+            (primer.input, primer.shared) = (
+                primer.input.max(shape.input),
+                primer.shared.max(shape.shared),
+            );
+        }
         let mut cache = PrefixCache {
             limits,
             written: VecDeque::new(),
@@ -33,10 +39,16 @@ impl PrefixCache {
             held: 0,
             places: Vec::new(),
         };
-        for group in 0..=most(|shape| shape.group) {
+        for (primer, group) in primers.into_iter().zip(0..) {
             cache.serve(Shape { group, ..primer });
         }
         cache
+    }
+
+    pub(super) fn kv_tokens(&self) -> f64 {
+        self.limits
+            .kv_tokens
+            .map_or(f64::INFINITY, |tokens| tokens as f64)
     }
 
     /// The prompt tokens that the request need not compute.
@@ -49,7 +61,9 @@ impl PrefixCache {
         if let Some(place) = place {
             self.held -= std::mem::take(&mut self.written[place - self.dropped]).1;
         }
-        let own = (shape.input - shared)
+        let own = shape
+            .input
+            .saturating_sub(shared.max(shape.history))
             .saturating_add(shape.output)
             .next_multiple_of(block);
         self.written

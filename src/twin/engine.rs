@@ -6,8 +6,11 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use super::arrivals::Arrivals;
+use super::conversations::resumed;
+use super::histories::Histories;
 use super::step::{Step, Work};
-use crate::domain::{Fit, Histogram, Silence};
+use crate::domain::{Fit, Histogram, Shape, Silence, Traffic};
 use crate::vllm::largest_graph;
 
 #[derive(Clone, Copy, Debug)]
@@ -21,9 +24,52 @@ pub struct Request {
     pub cached: u32,
     /// Requests of one group hold those tokens in common.
     pub group: u32,
+    pub class: u8,
+    pub priority: u8,
+    /// The tokens beyond `cached` that its conversation's earlier turns had.
+    pub history: u32,
+    /// Present if it waits for the answer to the request before it.
+    pub pause_s: Option<f32>,
 }
 
 impl Request {
+    pub fn new(at: f64, shape: Shape, cached: u32) -> Request {
+        Request {
+            at,
+            input: shape.input,
+            output: shape.output,
+            steps: shape.output,
+            cached,
+            group: shape.group,
+            class: shape.class,
+            priority: shape.priority,
+            history: shape
+                .history
+                .min(shape.input.saturating_sub(1))
+                .saturating_sub(cached),
+            pause_s: None,
+        }
+    }
+
+    /// As the workload means it, with its shared prefix in the cache.
+    pub fn of(traffic: &Traffic, index: usize) -> Request {
+        let shape = traffic.shapes[index];
+        let follows = index > 0 && shape.follows(&traffic.shapes[index - 1]);
+        Request {
+            pause_s: follows.then_some(shape.pause_s),
+            ..Request::new(
+                traffic.unit_times[index],
+                shape,
+                shape.shared.min(shape.input),
+            )
+        }
+    }
+
+    /// The tokens of its context that it shares with no other conversation.
+    pub fn own_tokens(&self) -> f64 {
+        f64::from(self.input - self.cached) + f64::from(self.output)
+    }
+
     fn tokens_per_step(&self) -> f64 {
         f64::from(self.output) / f64::from(self.steps.max(1))
     }
@@ -38,6 +84,9 @@ pub struct Timing {
 #[derive(Default)]
 pub struct Replay {
     pub timings: Vec<Timing>,
+    pub arrivals_s: Vec<f64>,
+    /// Prompt tokens that did not have to be computed.
+    pub hit_tokens: f64,
     pub longest_step_s: f64,
     pub gaps: Histogram,
     /// The work done up to each time.
@@ -83,10 +132,11 @@ struct Prefill {
 struct Engine<'a> {
     fit: &'a Fit,
     requests: &'a [Request],
-    time_scale: f64,
+    arrivals: Arrivals<'a>,
+    /// Without it, every request finds its history.
+    histories: Option<Histories>,
     now: f64,
     step: u64,
-    next_new: usize,
     prefilling: Option<Prefill>,
     /// The last is the front of the queue.
     preempted: Vec<Prefill>,
@@ -115,6 +165,45 @@ pub fn simulate(
     stalls: &[Silence],
     keep: Keep,
 ) -> Replay {
+    let arrivals = Arrivals::listed(requests, time_scale, fit.limits.by_priority);
+    replay(fit, requests, (arrivals, None), stalls, keep)
+}
+
+/// As `simulate` at `rate`, but each turn waits for the answer before it, and finds what is left of its history.
+pub fn converse(
+    fit: &Fit,
+    requests: &[Request],
+    rate: f64,
+    stalls: &[Silence],
+    keep: Keep,
+) -> Replay {
+    /// Assumed: a step under load takes this many of a lone request's. It only shapes the beginning.
+    const LOADED_STEP: f64 = 2.0;
+    let steps: f64 = requests
+        .iter()
+        .map(|request| f64::from(request.steps))
+        .sum();
+    let latency_s = LOADED_STEP * fit.cost.decode_step * steps / requests.len() as f64;
+    let resumed = resumed(requests, rate, latency_s, fit.limits.kv_tokens);
+    let mut histories = Histories::new(requests.len());
+    for turn in resumed.iter().filter(|turn| turn.is_cached) {
+        histories.leave(
+            requests[turn.index].history.into(),
+            Some(turn.index),
+            f64::INFINITY,
+        );
+    }
+    let arrivals = Arrivals::listed(requests, 1.0 / rate, fit.limits.by_priority).in_turn(&resumed);
+    replay(fit, requests, (arrivals, Some(histories)), stalls, keep)
+}
+
+fn replay<'a>(
+    fit: &'a Fit,
+    requests: &'a [Request],
+    (arrivals, histories): (Arrivals<'a>, Option<Histories>),
+    stalls: &[Silence],
+    keep: Keep,
+) -> Replay {
     let groups = requests
         .iter()
         .map(|request| request.group as usize + 1)
@@ -123,10 +212,10 @@ pub fn simulate(
     let mut engine = Engine {
         fit,
         requests,
-        time_scale,
+        arrivals,
+        histories,
         now: 0.0,
         step: 0,
-        next_new: 0,
         prefilling: None,
         preempted: Vec::new(),
         last_step: vec![0; requests.len()],
@@ -147,7 +236,10 @@ pub fn simulate(
         },
     };
     engine.run(stalls, keep);
-    engine.replay
+    Replay {
+        arrivals_s: engine.arrivals.times_s,
+        ..engine.replay
+    }
 }
 
 impl Engine<'_> {
@@ -160,7 +252,7 @@ impl Engine<'_> {
         let mut prefilled = Vec::new();
         loop {
             if self.decoding == 0 && self.prefilling.is_none() && self.preempted.is_empty() {
-                let Some(arrival) = self.next_arrival() else {
+                let Some(arrival) = self.arrivals.next_s() else {
                     return;
                 };
                 if arrival >= self.now - previous_step_s {
@@ -202,7 +294,10 @@ impl Engine<'_> {
             let (steps, elapsed) = if tokens > 0.0 {
                 (1, step.seconds(&cost))
             } else {
-                let arrival = self.next_arrival().filter(|arrival| *arrival > planned_at);
+                let arrival = self
+                    .arrivals
+                    .next_s()
+                    .filter(|arrival| *arrival > planned_at);
                 let until = arrival
                     .into_iter()
                     .chain(stalls.first().map(|stall| stall.start_s))
@@ -239,12 +334,6 @@ impl Engine<'_> {
                 self.begin_decoding(prefill);
             }
         }
-    }
-
-    fn next_arrival(&self) -> Option<f64> {
-        self.requests
-            .get(self.next_new)
-            .map(|request| request.at * self.time_scale)
     }
 
     /// Tokens of KV cache left. On average half of a sequence's last block is empty.
@@ -336,7 +425,7 @@ impl Engine<'_> {
             let mut prefill = match self.prefilling.take() {
                 Some(prefill) => prefill,
                 None if may_admit && running < limits.max_seqs => {
-                    let Some(next) = self
+                    let Some(mut next) = self
                         .preempted
                         .last()
                         .copied()
@@ -348,8 +437,10 @@ impl Engine<'_> {
                     if self.known_tokens(next.id, next.emitted) - cached > free && running > 0 {
                         break;
                     }
+                    if self.preempted.pop().is_none() {
+                        next.computed = self.admit(next.id, free);
+                    }
                     free -= next.computed - cached;
-                    self.next_new += usize::from(self.preempted.pop().is_none());
                     next
                 }
                 None => break,
@@ -368,16 +459,26 @@ impl Engine<'_> {
         (tokens, pairs)
     }
 
-    fn arrived(&self, by: f64) -> Option<Prefill> {
-        let id = self
-            .next_arrival()
-            .filter(|arrival| *arrival <= by)
-            .map(|_| self.next_new)?;
+    fn arrived(&mut self, by: f64) -> Option<Prefill> {
+        let id = self.arrivals.front(by)?;
         Some(Prefill {
             id,
             emitted: 0,
             computed: self.requests[id].cached.into(),
         })
+    }
+
+    /// Takes a new request out of the queue. Returns the tokens that it finds in the cache.
+    fn admit(&mut self, id: usize, free: f64) -> f64 {
+        let Request {
+            cached, history, ..
+        } = self.requests[id];
+        self.arrivals.admit_front();
+        let recalled = self.histories.as_mut().map_or(history.into(), |histories| {
+            histories.recall(id, history, free)
+        });
+        self.replay.hit_tokens += f64::from(cached) + recalled;
+        f64::from(cached) + recalled
     }
 
     /// How many decode-only steps pass before anything else happens, and how long they take.
@@ -404,7 +505,7 @@ impl Engine<'_> {
     }
 
     fn latency(&self, id: usize) -> f32 {
-        (self.now - self.requests[id].at * self.time_scale + self.fit.cost.front_end) as f32
+        (self.now - self.arrivals.times_s[id] + self.fit.cost.front_end) as f32
     }
 
     fn begin_decoding(&mut self, Prefill { id, emitted, .. }: Prefill) {
@@ -413,8 +514,7 @@ impl Engine<'_> {
             self.replay.timings[id].ttft = self.latency(id);
         }
         if emitted + 1 >= request.steps {
-            self.replay.timings[id].e2el = self.latency(id);
-            return;
+            return self.finish(id);
         }
         self.last_step[id] = self.step + u64::from(request.steps - emitted - 1);
         self.endings.push(Reverse((self.last_step[id], id as u32)));
@@ -433,6 +533,17 @@ impl Engine<'_> {
         self.growth -= self.requests[id].tokens_per_step();
     }
 
+    fn finish(&mut self, id: usize) {
+        self.replay.timings[id].e2el = self.latency(id);
+        let room = self.free_tokens();
+        if let Some(histories) = &mut self.histories {
+            let next_turn = self
+                .arrivals
+                .answered(id, self.now + self.fit.cost.front_end);
+            histories.leave(self.requests[id].own_tokens(), next_turn, room);
+        }
+    }
+
     fn finish_due(&mut self) {
         while let Some(&Reverse((step, id))) = self
             .endings
@@ -443,7 +554,7 @@ impl Engine<'_> {
             let id = id as usize;
             if self.last_step[id] == step {
                 self.stop_decoding(id, self.requests[id].steps);
-                self.replay.timings[id].e2el = self.latency(id);
+                self.finish(id);
             }
         }
     }

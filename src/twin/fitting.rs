@@ -53,7 +53,8 @@ pub fn first_guess(trial: &Observed, limits: EngineLimits) -> Option<Fit> {
     .unwrap_or(ttft / 2.0)
     .max(1e-5);
     let per_token = |(request, timing): (&super::engine::Request, Timing)| {
-        (timing.ttft - step as f32).max(0.2 * timing.ttft) / (request.input - request.cached) as f32
+        (timing.ttft - step as f32).max(0.2 * timing.ttft)
+            / (request.input - request.cached - request.history) as f32
     };
     let per_prefill_token = quickest(answered().map(per_token).collect())?.max(1e-9);
     let cost = StepCost {

@@ -1,9 +1,11 @@
 //! The twin in place of the GPU: long runs at any rate, and the highest that meets a budget.
 
+use std::borrow::Cow;
+
 use statrs::distribution::{ContinuousCDF, Normal};
 
 use super::cache::PrefixCache;
-use super::engine::{Keep, Replay, Request, Timing, simulate};
+use super::engine::{Keep, Replay, Request, Timing, converse, simulate};
 use super::failures::OpenRequests;
 use crate::domain::{
     Answer, Bottleneck, EngineLimits, Failures, Fit, Histogram, Limit, Metric, Shape, Silence, Slo,
@@ -20,6 +22,14 @@ pub enum Precision {
     Fine = 100_000,
 }
 
+/// A part of the budget.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Binding {
+    Latency(Limit),
+    Errors,
+    Saturation,
+}
+
 /// A queue at exactly its saturated throughput is not steady.
 const STEADY_SHARE: f64 = 0.99;
 /// A wandering speed goes through this many levels, up and down again in each `Precision::Rough` requests.
@@ -34,6 +44,7 @@ pub struct Forecast<'a> {
     slowdowns: Vec<f32>,
     stalls: Stalls,
     failures: Option<Failures>,
+    has_conversations: bool,
 }
 
 /// Answers by the length that was asked for, each class in order of the share that came. The same random number then
@@ -86,21 +97,31 @@ impl<'a> Forecast<'a> {
                 class[(uniform(1, index) * class.len() as f64) as usize]
             });
             let scaled = |count: u32, by: f64| ((f64::from(count) * by).round() as u32).max(1);
-            let input = scaled(shape.input, fit.ratios.prompt_tokens);
+            let longer = *fit
+                .class_prompts
+                .get(usize::from(shape.class))
+                .unwrap_or(&fit.ratios.prompt_tokens);
+            let input = scaled(shape.input, longer);
             let output = scaled(shape.output, f64::from(came) / f64::from(asked));
             at += (traffic.unit_times[index] - previous) / f64::from(*slowdown);
             previous = traffic.unit_times[index];
-            Request {
-                at,
+            let history = (f64::from(shape.history) * longer) as u32;
+            let real = Shape {
                 input,
                 output,
+                history,
+                ..shape
+            };
+            let meant = Request::new(at, real, cache.serve(real));
+            let hit = |tokens: u32| (f64::from(tokens) * fit.ratios.cache_hits) as u32;
+            Request {
                 steps: scaled(shape.output, f64::from(steps) / f64::from(asked)),
-                cached: (f64::from(cache.serve(Shape {
-                    input,
-                    output,
-                    ..shape
-                })) * fit.ratios.cache_hits) as u32,
-                group: shape.group,
+                cached: hit(meant.cached),
+                history: hit(meant.history),
+                pause_s: Request::of(traffic, index)
+                    .pause_s
+                    .map(|pause_s| pause_s / slowdown),
+                ..meant
             }
         });
         Forecast {
@@ -109,7 +130,26 @@ impl<'a> Forecast<'a> {
             slowdowns,
             stalls: fit.background.stalls.clone(),
             failures: fit.failures,
+            has_conversations: traffic.has_conversations(),
         }
+        .at_unit_rate()
+    }
+
+    /// Stretches conversations in time, so that there is one request for each unit of it however few they are.
+    fn at_unit_rate(mut self) -> Forecast<'a> {
+        let span = self.requests.last().map_or(0.0, |request| request.at);
+        if self.has_conversations && span > 0.0 {
+            let scale = self
+                .slowdowns
+                .iter()
+                .map(|slowdown| 1.0 / f64::from(*slowdown))
+                .sum::<f64>()
+                / span;
+            self.requests
+                .iter_mut()
+                .for_each(|request| request.at *= scale);
+        }
+        self
     }
 
     /// Consecutive parts of it, each as long as a forecast of that precision.
@@ -118,21 +158,25 @@ impl<'a> Forecast<'a> {
         self.requests
             .chunks_exact(length)
             .zip(self.slowdowns.chunks_exact(length))
-            .map(|(requests, slowdowns)| Forecast {
-                requests: requests
-                    .iter()
-                    .map(|request| Request {
-                        at: request.at - requests[0].at,
-                        ..*request
-                    })
-                    .collect(),
-                slowdowns: slowdowns.to_vec(),
-                stalls: self.stalls.clone(),
-                ..*self
+            .map(|(requests, slowdowns)| {
+                Forecast {
+                    requests: requests
+                        .iter()
+                        .map(|request| Request {
+                            at: request.at - requests[0].at,
+                            ..*request
+                        })
+                        .collect(),
+                    slowdowns: slowdowns.to_vec(),
+                    stalls: self.stalls.clone(),
+                    ..*self
+                }
+                .at_unit_rate()
             })
     }
 
-    fn run(&self, fit: &Fit, rate: f64) -> Replay {
+    /// Returns the requests in the order in which they arrived, which is that of the timings.
+    fn run(&self, fit: &Fit, rate: f64) -> (Cow<'_, [Request]>, Replay) {
         let span_s = self
             .requests
             .last()
@@ -146,30 +190,43 @@ impl<'a> Forecast<'a> {
             length_s: lengths[index % lengths.len()],
         };
         let stalls: Vec<Silence> = (0..count).map(stall).collect();
-        let mut replay = simulate(
-            fit,
-            &self.requests,
-            1.0 / rate,
-            &stalls,
-            Keep::gaps_if(self.slo.bounds(Metric::Itl)),
-        );
+        let keep = Keep::gaps_if(self.slo.bounds(Metric::Itl));
+        let mut replay = if self.has_conversations {
+            converse(fit, &self.requests, rate, &stalls, keep)
+        } else {
+            simulate(fit, &self.requests, 1.0 / rate, &stalls, keep)
+        };
         for (timing, slowdown) in replay.timings.iter_mut().zip(&self.slowdowns) {
             (timing.ttft, timing.e2el) = (timing.ttft * slowdown, timing.e2el * slowdown);
         }
-        replay
+        if !self.has_conversations {
+            return (Cow::Borrowed(&self.requests), replay);
+        }
+        let mut order: Vec<usize> = (0..self.requests.len()).collect();
+        order.sort_unstable_by_key(|id| replay.arrivals_s[*id].to_bits());
+        replay.timings = order.iter().map(|id| replay.timings[*id]).collect();
+        let arrived = |id: usize| Request {
+            at: replay.arrivals_s[id] * rate,
+            ..self.requests[id]
+        };
+        (order.into_iter().map(arrived).collect(), replay)
+    }
+
+    /// The share of prompt tokens that the cache holds at `rate`.
+    pub fn hit_share(&self, fit: &Fit, rate: f64) -> f64 {
+        let prompts = self.requests.iter().map(|request| f64::from(request.input));
+        self.run(fit, rate).1.hit_tokens / prompts.sum::<f64>()
     }
 
     /// A statistic in the long run at `rate`, in seconds.
     pub fn latency(&self, fit: &Fit, rate: f64, limit: &Limit) -> Option<f64> {
-        let replay = self.run(fit, rate);
-        statistic(limit, &self.requests, &replay.timings, &replay.gaps)
+        let (requests, replay) = self.run(fit, rate);
+        statistic(limit, &requests, &replay.timings, &replay.gaps)
     }
 
     /// The failures expected, over those allowed.
-    fn error_share(&self, requests: &[Request], timings: &[Timing], rate: f64) -> f64 {
-        let Some(failures) = self.failures else {
-            return 0.0;
-        };
+    fn error_share(&self, requests: &[Request], timings: &[Timing], rate: f64) -> Option<f64> {
+        let failures = self.failures?;
         let (mut open, mut failed) = (OpenRequests::default(), 0.0);
         for (index, (request, timing)) in requests.iter().zip(timings).enumerate() {
             let crowded = open.at(request.at / rate) >= failures.from_open;
@@ -183,48 +240,57 @@ impl<'a> Forecast<'a> {
                 open.add(request.at / rate + f64::from(timing.e2el));
             }
         }
-        failed / (self.slo.error_rate * requests.len() as f64).max(0.5)
+        Some(failed / (self.slo.error_rate * requests.len() as f64).max(0.5))
     }
 
-    /// The part of the budget that is most used, and by what share. `None` stands for the error rate.
+    /// The part of the budget that is most used, and by what share.
     fn tightest(
         &self,
         requests: &[Request],
         timings: &[Timing],
         gaps: &Histogram,
         rate: f64,
-    ) -> (Option<Limit>, f64) {
-        let shares = self.slo.limits.iter().filter_map(|limit| {
+    ) -> (Binding, f64) {
+        let latencies = self.slo.limits.iter().filter_map(|limit| {
             Some((
-                Some(*limit),
+                Binding::Latency(*limit),
                 statistic(limit, requests, timings, gaps)? / limit.max_s(),
             ))
         });
-        let errors = (None, self.error_share(requests, timings, rate).max(1e-9));
-        shares.fold(
-            errors,
-            |most, other| if other.1 > most.1 { other } else { most },
-        )
+        let errors = self
+            .error_share(requests, timings, rate)
+            .map(|share| (Binding::Errors, share));
+        latencies
+            .chain(errors)
+            .fold((Binding::Saturation, 1e-9), |most, other| {
+                if other.1 > most.1 { other } else { most }
+            })
     }
 
-    /// The part of the budget that is most used at `rate`, and by what share. `None` stands for the error rate.
-    pub fn binding(&self, fit: &Fit, rate: f64) -> (Option<Limit>, f64) {
-        let replay = self.run(fit, rate);
-        self.tightest(&self.requests, &replay.timings, &replay.gaps, rate)
-    }
-
-    /// The highest rate with a steady queue, whatever the latency.
-    pub fn ceiling(&self, fit: &Fit) -> f64 {
-        let timings = simulate(fit, &self.requests, 0.0, &[], Keep::Nothing).timings;
-        // Means over a range of requests, so that waves of equal requests do not matter.
-        let tenth = timings.len() / 10;
-        let begun = |part: usize| {
-            mean(
-                timings[part * tenth..(part + 1) * tenth]
-                    .iter()
-                    .map(|timing| f64::from(timing.ttft)),
-            )
+    /// The part of the budget that is most used at `rate`, and by what share.
+    pub fn binding(&self, fit: &Fit, rate: f64) -> (Binding, f64) {
+        let (requests, replay) = self.run(fit, rate);
+        let tightest = self.tightest(&requests, &replay.timings, &replay.gaps, rate);
+        // Conversations saturate below the ceiling once their histories leave the cache.
+        let tolerated_s = (1.0 - STEADY_SHARE) * 0.8 * requests.len() as f64 / rate;
+        let backlog = if self.has_conversations {
+            growth_s(&replay.timings) / tolerated_s
+        } else {
+            0.0
         };
+        if backlog > tightest.1 {
+            (Binding::Saturation, backlog)
+        } else {
+            tightest
+        }
+    }
+
+    /// The highest rate with a steady queue, whatever the latency, and with every history in the cache.
+    pub fn ceiling(&self, fit: &Fit) -> f64 {
+        // Priorities change who waits, and not how much work there is.
+        let mut in_order = super::slowed(fit, 0.0);
+        in_order.limits.by_priority = false;
+        let timings = simulate(&in_order, &self.requests, 0.0, &[], Keep::Nothing).timings;
         let stalled = self
             .stalls
             .lengths_s
@@ -232,10 +298,8 @@ impl<'a> Forecast<'a> {
             .map(|length| f64::from(*length))
             .sum::<f64>()
             / self.stalls.watched_s.max(1e-9);
-        let span_s = begun(9)
-            .zip(begun(1))
-            .map_or(1.0, |(late, early)| late - early);
-        STEADY_SHARE * (1.0 - stalled) * 8.0 * tenth as f64 / span_s.max(1e-9)
+        let between = 8.0 * (timings.len() / 10) as f64;
+        STEADY_SHARE * (1.0 - stalled) * between / growth_s(&timings).max(1e-9)
     }
 
     /// The capacity in requests a second; 0 if the budget is missed even when requests seldom meet.
@@ -250,9 +314,8 @@ impl<'a> Forecast<'a> {
     /// The highest rate up to `at_most` at which the share `odds` of trials of `requests` requests meet the budget.
     pub fn dependable_rate(&self, fit: &Fit, at_most: f64, requests: usize, odds: f64) -> f64 {
         crossing(at_most, 0.04, at_most, |rate| {
-            let replay = self.run(fit, rate);
-            let trials = self
-                .requests
+            let (arrived, replay) = self.run(fit, rate);
+            let trials = arrived
                 .chunks(requests.max(1))
                 .zip(replay.timings.chunks(requests.max(1)));
             let mut shares: Vec<f32> = trials
@@ -312,6 +375,22 @@ impl<'a> Forecast<'a> {
     }
 }
 
+/// How much longer the last tenth of the requests wait than the second. Waves of equal requests do not move such means.
+fn growth_s(timings: &[Timing]) -> f64 {
+    let tenth = timings.len() / 10;
+    let waited = |part: usize| {
+        mean(
+            timings[part * tenth..(part + 1) * tenth]
+                .iter()
+                .map(|timing| f64::from(timing.ttft)),
+        )
+    };
+    waited(9)
+        .zip(waited(1))
+        .map_or(1.0, |(late, early)| late - early)
+}
+
+/// Every stream sees the same steps, so a class's gaps are taken to be those of all.
 fn statistic(
     limit: &Limit,
     requests: &[Request],
@@ -321,6 +400,7 @@ fn statistic(
     let values = timings
         .iter()
         .zip(requests)
+        .filter(|(_, request)| limit.covers(request.class))
         .filter_map(|(timing, request)| limit.metric.of(timing.ttft, timing.e2el, request.output));
     match (limit.metric, limit.statistic) {
         (Metric::Itl, Statistic::Mean) => gaps.mean(),

@@ -1,19 +1,23 @@
 //! A model of vLLM's scheduler, its fit to a candidate's trials, and its forecast of the long run. Pure.
 
+mod arrivals;
 mod background;
 mod blocks;
 mod cache;
+mod conversations;
 mod engine;
 mod failures;
 mod fitting;
 mod forecast;
+mod histories;
 mod observed;
 pub mod scheduler;
 mod step;
 
 pub use background::{resampled, with_background};
 pub use cache::PrefixCache;
+pub use conversations::{Resumed, under_way};
 pub use failures::fit_failures;
 pub use fitting::{first_guess, fit, fit_limits, slowed};
-pub use forecast::{Forecast, Precision};
+pub use forecast::{Binding, Forecast, Precision};
 pub use observed::{Observed, Reading, Stretch};

@@ -6,6 +6,7 @@ use super::cache::PrefixCache;
 use super::engine::{Keep, Replay, Request, Timing, simulate};
 use super::failures::OpenRequests;
 use super::fitting::slowed;
+use super::histories::keep_found;
 use crate::domain::{
     Answer, Fit, Flaw, Histogram, Limit, Metric, Outcome, Ratios, Record, Shape, Silence, Stalls,
     Statistic, TrialRun,
@@ -29,6 +30,8 @@ pub struct Observed {
     /// The most requests that were between their first and last token at once.
     pub(super) peak_decoding: usize,
     pub ratios: Ratios,
+    /// For each class of a mix, the prompt tokens that the server counted, and those that were meant.
+    pub(super) class_prompts: Vec<(f64, f64)>,
     /// Those that were sent early enough for long ones to have finished too.
     pub answers: Vec<Answer>,
     /// The logarithm of the factor on the fit's times that suits this trial.
@@ -85,45 +88,57 @@ impl Observed {
                     output: output.max(1),
                     shared: record.shared_tokens,
                     group: record.prefix_group,
+                    class: record.class,
+                    priority: record.priority,
+                    conversation: record.conversation,
+                    history: record.history_tokens,
+                    pause_s: record.pause_s,
                 };
                 Request {
-                    at: record.scheduled_s,
-                    input: shape.input,
-                    output: shape.output,
                     steps: steps.max(1),
-                    cached: cache.serve(shape),
-                    group: shape.group,
+                    ..Request::new(record.scheduled_s, shape, cache.serve(shape))
                 }
             })
             .collect();
+        if requests.iter().any(|request| request.history > 0) {
+            keep_found(&mut requests, records, cache.kv_tokens());
+        }
 
         let total = |of: fn(&Request) -> u32| {
-            requests
+            let begun = requests
                 .iter()
-                .map(|request| f64::from(of(request)))
+                .zip(records)
+                .filter(|(_, record)| record.chunks > 0);
+            begun
+                .map(|(request, _)| f64::from(of(request)))
                 .sum::<f64>()
         };
+        let expected_hits = total(|r| r.cached + r.history) / total(|r| r.input);
         let ratio = |seen: f64, expected: f64| if expected > 0.0 { seen / expected } else { 1.0 };
-        let counted = records
-            .iter()
-            .filter(|record| record.is_ok())
-            .map(|record| f64::from(record.input_tokens));
+        let counted = |class: Option<u8>| {
+            let own = records
+                .iter()
+                .filter(|record| record.is_ok() && class.is_none_or(|class| class == record.class));
+            own.map(|record| f64::from(record.input_tokens))
+                .sum::<f64>()
+        };
+        let classes = measurement.classes.iter().zip(0..);
+        let class_prompts = classes
+            .map(|(totals, class)| (counted(Some(class)), totals.sent_input as f64))
+            .collect();
         let hits = measurement
             .counts
             .cache_hits
             .zip(measurement.counts.cache_queries);
         let ratios = Ratios {
-            prompt_tokens: ratio(counted.sum(), measurement.sent_input as f64),
+            prompt_tokens: ratio(counted(None), measurement.sent_input as f64),
             cache_hits: hits.map_or(1.0, |(hits, queries)| {
-                ratio(
-                    hits / queries.max(1.0),
-                    total(|r| r.cached) / total(|r| r.input),
-                )
-                .min(1.0)
+                ratio(hits / queries.max(1.0), expected_hits).min(1.0)
             }),
         };
         for request in &mut requests {
             request.cached = (f64::from(request.cached) * ratios.cache_hits) as u32;
+            request.history = (f64::from(request.history) * ratios.cache_hits) as u32;
         }
 
         let shortened = run.trial.judgement.flaw == Some(Flaw::Shortened);
@@ -159,6 +174,7 @@ impl Observed {
             outcomes: outcomes(records, is_cut),
             peak_decoding: peak_decoding(records),
             ratios,
+            class_prompts,
             answers: records[..steady.end]
                 .iter()
                 .filter(|record| record.is_ok() && !shortened)
@@ -238,11 +254,16 @@ impl Observed {
                 .filter(|value| *value > 0.0)
         };
         let seen = |id: usize| value(id, self.timings[id]?);
-        let judged: Vec<usize> = self
+        let mut judged: Vec<usize> = self
             .steady
             .clone()
             .filter(|id| seen(*id).is_some())
             .collect();
+        let is_covered = |id: &usize| limit.covers(self.requests[*id].class);
+        // A trial that has none of the limit's class still shows the machine's speed.
+        if judged.iter().any(is_covered) {
+            judged.retain(is_covered);
+        }
         let level = |ids: &[usize], of: &dyn Fn(usize) -> Option<f32>| {
             smoothed(
                 ids.iter().filter_map(|id| of(*id)).collect(),

@@ -11,8 +11,9 @@ pub struct Sequence<T> {
     pub prompt: u32,
     pub emitted: u32,
     max_output: u32,
-    /// Chained hashes of the leading full blocks of the prompt.
+    /// Chained hashes of the leading full blocks of the prompt and the answer.
     hashes: Vec<u64>,
+    priority: i64,
     computed: u32,
     blocks: usize,
     published: usize,
@@ -83,21 +84,37 @@ impl<T> Scheduler<T> {
         (self.limits.max_seqs, self.limits.max_tokens) = (max_seqs, max_tokens);
     }
 
-    /// The request must fit the KV cache on its own.
-    pub fn add(&mut self, tag: T, prompt: u32, max_output: u32, hashes: Vec<u64>) {
+    /// The request must fit the KV cache on its own. A lower `priority` goes first, if the server heeds it.
+    pub fn add(
+        &mut self,
+        tag: T,
+        (prompt, max_output): (u32, u32),
+        hashes: Vec<u64>,
+        priority: i64,
+    ) {
+        let priority = if self.limits.by_priority { priority } else { 0 };
+        let place = self
+            .waiting
+            .iter()
+            .rposition(|other| other.priority <= priority)
+            .map_or(0, |last| last + 1);
         let (emitted, computed, blocks, published, granted, looked_up) = (0, 0, 0, 0, 0, false);
-        self.waiting.push_back(Sequence {
-            tag,
-            prompt,
-            emitted,
-            max_output,
-            hashes,
-            computed,
-            blocks,
-            published,
-            granted,
-            looked_up,
-        });
+        self.waiting.insert(
+            place,
+            Sequence {
+                tag,
+                priority,
+                prompt,
+                emitted,
+                max_output,
+                hashes,
+                computed,
+                blocks,
+                published,
+                granted,
+                looked_up,
+            },
+        );
     }
 
     pub fn running(&self) -> usize {

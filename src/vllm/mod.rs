@@ -12,6 +12,7 @@ pub mod plugin;
 mod profiler;
 mod refusals;
 pub mod routes;
+pub mod scrape;
 mod settings;
 pub mod variables;
 

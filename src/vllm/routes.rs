@@ -7,6 +7,8 @@ use crate::domain::{Candidate, ServerInfo, text};
 
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const CHAT: &str = "/v1/chat/completions";
+pub const EMBEDDINGS: &str = "/v1/embeddings";
+pub const RERANK: &str = "/v1/rerank";
 pub const MODELS: &str = "/v1/models";
 pub const HEALTH: &str = "/health";
 pub const VERSION: &str = "/version";
@@ -54,6 +56,7 @@ pub fn read_server_info(reply: &Value) -> ServerInfo {
             || graphs["cudagraph_mode"] == "NONE",
         can_share_compilation: graphs["mode"].as_u64() > Some(0)
             && scheduler.get("max_num_active_seqs").is_some(),
+        by_priority: scheduler["policy"] == "priority",
         device: config["device_config"]["device"]
             .as_str()
             .map(|device| text::excerpt(device, 20)),

@@ -3,187 +3,324 @@
 
 use std::io::Write;
 
-use rand::seq::SliceRandom;
-use rand::{RngExt, SeedableRng};
-use rand_chacha::ChaCha8Rng;
 use serde_json::{Map, Value, json};
 
-use super::dataset::{Row, Text};
-use super::draws::{Drawn, Workload};
+use super::caller::{Caller, Drawn};
+use super::dataset::{Messages, Row, Text};
+use super::fitted::Workload;
+use super::images::Album;
 use super::spec::Api;
+use super::tokens::Tokens;
 use super::vocabulary::{OPENER, Vocabulary};
 use crate::domain::mix;
-
-const POOL_TOKENS: usize = 1 << 15;
 
 #[derive(Clone, Debug)]
 pub struct PromptStyle {
     pub vocabulary: Vocabulary,
     /// Tokens that the server counts beyond the words sent: the opener, BOS, a chat template.
     pub overhead: u32,
+    /// The same for each later turn.
+    pub turn_overhead: u32,
 }
 
+impl PromptStyle {
+    pub fn bare(vocabulary: Vocabulary) -> PromptStyle {
+        PromptStyle {
+            vocabulary,
+            overhead: 0,
+            turn_overhead: 0,
+        }
+    }
+}
+
+/// Both must be new for each run.
+#[derive(Clone, Copy, Debug)]
+pub struct Keys {
+    /// Keys the shared prefixes.
+    pub trial: u64,
+    /// Keys each caller's own tokens, once its number is added.
+    pub first_serial: u64,
+}
+
+/// For one class of requests.
 pub struct Bodies {
-    workload: Workload,
-    api: Api,
+    pub workload: Workload,
+    pub api: Api,
+    pub carries_answers: bool,
     words: bool,
     overhead: u32,
-    /// Everything before the number of tokens to generate.
-    head: Vec<u8>,
-    /// Random tokens as they stand in a body. The first `distinct` all differ.
-    pool: Vec<u8>,
-    offsets: Vec<u32>,
-    distinct: u64,
-    /// Tokens that spell out a key, so that prompts with different keys differ within their first block.
-    stamp_tokens: u32,
+    turn_overhead: u32,
+    /// For each adapter, all fields but the prompt and the length of the answer.
+    heads: Vec<Vec<u8>>,
+    tokens: Tokens,
+    album: Option<Album>,
 }
+
+fn head(workload: &Workload, model: &str) -> Vec<u8> {
+    let mut fields = Map::from_iter([("model".to_owned(), model.into())]);
+    if workload.spec.generates() {
+        fields.insert("stream".to_owned(), true.into());
+        fields.insert("stream_options".to_owned(), json!({"include_usage": true}));
+        fields.extend(
+            workload
+                .spec
+                .ignore_eos
+                .then(|| ("ignore_eos".to_owned(), true.into())),
+        );
+    }
+    // vLLM then puts the tools in the prompt, and needs no parser for calls.
+    if workload
+        .dataset()
+        .is_some_and(|dataset| dataset.has_tools())
+    {
+        fields.insert("tool_choice".to_owned(), "none".into());
+    }
+    fields.extend(workload.spec.extra_body.clone());
+    fields.retain(|_, value| !value.is_null());
+    let mut head = Value::Object(fields).to_string().into_bytes();
+    head.pop();
+    head
+}
+
+fn put(body: &mut Vec<u8>, parts: &[&str]) {
+    parts.iter().for_each(|part| body.extend(part.as_bytes()));
+}
+
+/// As inside a JSON string.
+fn put_escaped(body: &mut Vec<u8>, text: &str) {
+    let quoted = Value::from(text).to_string();
+    put(body, &[&quoted[1..quoted.len() - 1]]);
+}
+
+const ANSWER: &str = r#",{"role":"assistant","content":""#;
 
 impl Bodies {
     pub fn new(workload: &Workload, model: &str, style: &PromptStyle) -> Bodies {
-        let api = workload.api();
-        let mut fields = Map::new();
-        fields.insert("model".to_owned(), model.into());
-        fields.insert("stream".to_owned(), true.into());
-        fields.insert("stream_options".to_owned(), json!({"include_usage": true}));
-        if workload.spec.ignore_eos {
-            fields.insert("ignore_eos".to_owned(), true.into());
-        }
-        fields.extend(workload.spec.extra_body.clone());
-        fields.retain(|_, value| !value.is_null());
-        let mut head = Value::Object(fields).to_string().into_bytes();
-        head.pop();
-        head.extend(
-            if api == Api::Chat {
-                r#","max_completion_tokens":"#
-            } else {
-                r#","max_tokens":"#
-            }
-            .bytes(),
-        );
-
-        let mut rng = ChaCha8Rng::seed_from_u64(0);
-        let mut tokens = style.vocabulary.rendered();
-        tokens.shuffle(&mut rng);
-        let (mut pool, mut offsets) = (Vec::new(), vec![0]);
-        for place in 0..POOL_TOKENS {
-            pool.extend(
-                tokens
-                    .get(place)
-                    .unwrap_or_else(|| &tokens[rng.random_range(0..tokens.len())])
-                    .bytes(),
-            );
-            offsets.push(pool.len() as u32);
-        }
-        let distinct = tokens.len().clamp(2, POOL_TOKENS) as u64;
+        let adapters = workload.spec.adapters.iter().map(|(name, _)| name.as_str());
+        let models = adapters.chain(workload.spec.adapters.is_empty().then_some(model));
         Bodies {
             workload: workload.clone(),
-            api,
+            api: workload.api(),
+            carries_answers: workload.carries_answers(),
             words: matches!(style.vocabulary, Vocabulary::Words(_)),
             overhead: style.overhead,
-            head,
-            pool,
-            offsets,
-            distinct,
-            stamp_tokens: (1u64 << 36).ilog(distinct) + 1,
+            turn_overhead: style.turn_overhead,
+            heads: models.map(|model| head(workload, model)).collect(),
+            tokens: Tokens::new(&style.vocabulary),
+            album: workload.spec.images.as_ref().map(Album::new),
         }
     }
 
-    /// `trial` keys the shared prefixes, and `serial` the request's own tokens. Both must be new each time.
-    pub fn body(&self, drawn: &Drawn, trial: u64, serial: u64) -> Vec<u8> {
-        let row = drawn
-            .row
-            .and_then(|index| self.workload.dataset()?.rows.get(index));
-        let mut body = Vec::with_capacity(
-            self.head.len() + 96 + drawn.shape.input as usize * (self.pool.len() / POOL_TOKENS + 1),
-        );
-        body.extend(&self.head);
+    /// For counting what the server adds to the words.
+    pub fn without_images(self) -> Bodies {
+        Bodies {
+            album: None,
+            ..self
+        }
+    }
+
+    fn row(&self, drawn: &Drawn) -> Option<&Row> {
+        self.workload.dataset()?.rows.get(drawn.row?)
+    }
+
+    /// The request of the caller's present turn.
+    pub fn body(&self, caller: &Caller, keys: Keys) -> Vec<u8> {
+        let (drawn, head) = (caller.drawn(), &self.heads[caller.drawn().adapter]);
+        let mut whole =
+            Vec::with_capacity(head.len() + 96 + self.tokens.bytes_of(drawn.shape.input));
+        let (body, serial) = (&mut whole, keys.first_serial + caller.number);
+        body.extend(head);
         // Writing to a vector cannot fail.
-        let _ = write!(body, "{}", drawn.shape.output);
-        let pass = mix(trial, drawn.pass.into());
-        match (
-            row.and_then(|row| row.text.as_deref()),
-            self.api,
-            self.words,
-        ) {
-            (Some(text), ..) => self.put_text(&mut body, text, pass),
-            (None, Api::Completions, false) => {
-                body.extend(br#","prompt":"#);
+        let _ = match self.api {
+            Api::Completions => write!(body, r#","max_tokens":{},"prompt":"#, drawn.shape.output),
+            Api::Chat => write!(
+                body,
+                r#","max_completion_tokens":{},"messages":"#,
+                drawn.shape.output
+            ),
+            Api::Embeddings => write!(body, r#","input":"#),
+            Api::Rerank => write!(body, r#","query":"#),
+        };
+        let text = self.row(drawn).and_then(|row| row.text.as_deref());
+        match (text.map(|text| &text.sent), self.api) {
+            (Some(Text::Messages(_)), _) => self.put_logged(body, caller, keys.trial),
+            (None, Api::Completions) if !self.words => {
                 let first_separator = body.len();
-                self.put_tokens(&mut body, drawn, row, (trial, pass, serial));
+                self.put_tokens(body, caller, keys);
                 body[first_separator] = b'[';
-                body.extend(b"]}");
+                body.push(b']');
             }
-            (None, api, _) => {
-                let (open, close) = enclosure(api);
-                body.extend(open.bytes().chain(OPENER.bytes()));
-                self.put_tokens(&mut body, drawn, row, (trial, pass, serial));
-                body.extend(close.bytes());
+            (_, Api::Chat) => self.put_chat(body, caller, keys),
+            (_, Api::Rerank) => {
+                let words = self.words_in(drawn.shape.input / self.workload.documents());
+                self.put_string(body, serial, words / 2);
+                put(body, &[r#","documents":"#]);
+                self.put_documents(body, serial, words - words / 2);
+            }
+            _ if self.workload.documents() > 1 => self.put_documents(
+                body,
+                serial,
+                self.words_in(drawn.shape.input / self.workload.documents()),
+            ),
+            _ => {
+                body.push(b'"');
+                self.put_opening(body, caller, keys);
+                for turn in self.answered(caller) {
+                    self.put_answer(body, caller, turn, serial);
+                    self.put_addition(body, caller, turn + 1, serial);
+                }
+                body.push(b'"');
             }
         }
-        body
+        body.push(b'}');
+        whole
     }
 
-    fn put_tokens(
-        &self,
-        body: &mut Vec<u8>,
-        drawn: &Drawn,
-        row: Option<&Row>,
-        (trial, pass, serial): (u64, u64, u64),
-    ) {
-        let mut left = drawn.shape.input.saturating_sub(self.overhead).max(1);
-        // Unless prompts are meant to be identical, each keeps room to differ from the others.
-        let own = if drawn.prefix < drawn.shape.input {
-            (drawn.shape.input - drawn.prefix).min(self.stamp_tokens)
+    fn words_in(&self, tokens: u32) -> u32 {
+        tokens.saturating_sub(self.overhead).max(1)
+    }
+
+    /// The earlier turns whose answers the request holds.
+    fn answered(&self, caller: &Caller) -> std::ops::Range<usize> {
+        0..if self.carries_answers { caller.turn } else { 0 }
+    }
+
+    fn put_string(&self, body: &mut Vec<u8>, key: u64, words: u32) {
+        put(body, &["\"", OPENER]);
+        self.tokens.put(body, key, words);
+        body.push(b'"');
+    }
+
+    fn put_documents(&self, body: &mut Vec<u8>, serial: u64, words: u32) {
+        for place in 0..self.workload.documents() {
+            body.push(if place == 0 { b'[' } else { b',' });
+            self.put_string(body, mix(serial, place.into()), words);
+        }
+        body.push(b']');
+    }
+
+    fn put_chat(&self, body: &mut Vec<u8>, caller: &Caller, keys: Keys) {
+        let serial = keys.first_serial + caller.number;
+        put(body, &[r#"[{"role":"user","content":"#]);
+        if let Some(album) = &self.album {
+            // The text comes first, so that a shared prefix can still hit.
+            put(body, &[r#"[{"type":"text","text":""#]);
+            self.put_opening(body, caller, keys);
+            put(body, &[r#""}"#]);
+            album.put(body, serial);
+            put(body, &["]}"]);
         } else {
-            0
-        };
+            body.push(b'"');
+            self.put_opening(body, caller, keys);
+            put(body, &[r#""}"#]);
+        }
+        for turn in self.answered(caller) {
+            put(body, &[ANSWER]);
+            self.put_answer(body, caller, turn, serial);
+            put(body, &[r#""},{"role":"user","content":""#, OPENER]);
+            self.put_addition(body, caller, turn + 1, serial);
+            put(body, &[r#""}"#]);
+        }
+        body.push(b']');
+    }
+
+    /// The first prompt, as inside a JSON string.
+    fn put_opening(&self, body: &mut Vec<u8>, caller: &Caller, keys: Keys) {
+        let text = self.row(caller.drawn()).and_then(|row| row.text.as_deref());
+        if let Some(Text::Prompt(prompt)) = text.map(|text| &text.sent) {
+            put(body, &[&tag(keys.trial, caller.drawn()), prompt]);
+        } else {
+            put(body, &[OPENER]);
+            self.put_tokens(body, caller, keys);
+        }
+    }
+
+    /// One that the server did not give, before the trial or in a request that failed, is made up.
+    fn put_answer(&self, body: &mut Vec<u8>, caller: &Caller, turn: usize, serial: u64) {
+        if let Some(answer) = caller.answer_to(turn) {
+            return put_escaped(body, answer);
+        }
+        let opener = if self.api == Api::Chat { OPENER } else { "" };
+        put(body, &[opener]);
+        let words = caller.turns[turn]
+            .shape
+            .output
+            .saturating_sub(u32::from(!opener.is_empty()));
+        self.tokens.put(body, mix(!serial, turn as u64), words);
+    }
+
+    /// What a later turn adds to the answer before it.
+    fn put_addition(&self, body: &mut Vec<u8>, caller: &Caller, turn: usize, serial: u64) {
+        let (previous, own) = (caller.turns[turn - 1].shape, caller.turns[turn].shape);
+        let words = own
+            .input
+            .saturating_sub(previous.input + previous.output + self.turn_overhead);
+        self.tokens.put(body, mix(serial, turn as u64), words);
+    }
+
+    fn put_tokens(&self, body: &mut Vec<u8>, caller: &Caller, keys: Keys) {
+        let turn = caller.turn - self.answered(caller).len();
+        let drawn = &caller.turns[turn];
+        let (row, mut left) = (self.row(drawn), self.words_in(drawn.shape.input));
+        // Unless prompts are meant to be identical, each keeps room to differ from the others.
+        let own = drawn
+            .shape
+            .input
+            .saturating_sub(drawn.prefix)
+            .min(self.tokens.stamp);
         let shared = drawn.prefix.min(left.saturating_sub(own));
-        self.put_run(body, mix(trial, u64::from(drawn.shape.group) << 32), shared);
+        self.tokens.put(
+            body,
+            mix(keys.trial, u64::from(drawn.shape.group) << 32),
+            shared,
+        );
         left -= shared;
         for block in row.iter().flat_map(|row| &row.blocks) {
             let tokens = left.min(row.map_or(0, |row| row.block_tokens as u32));
-            self.put_run(body, mix(pass, *block), tokens);
+            self.tokens
+                .put(body, mix(pass_key(keys.trial, drawn), *block), tokens);
             left -= tokens;
         }
-        self.put_run(body, serial, left);
+        let serial = keys.first_serial + caller.number;
+        self.tokens.put(
+            body,
+            if turn == 0 {
+                serial
+            } else {
+                mix(serial, turn as u64)
+            },
+            left,
+        );
     }
 
-    /// The first `count` tokens of the endless sequence that belongs to `key`.
-    fn put_run(&self, body: &mut Vec<u8>, key: u64, count: u32) {
-        let mut digits = key;
-        for _ in 0..count.min(self.stamp_tokens) {
-            body.extend(self.slice((digits % self.distinct) as usize, 1));
-            digits /= self.distinct;
+    /// A log's own messages, with the server's answers in place of the logged ones.
+    fn put_logged(&self, body: &mut Vec<u8>, caller: &Caller, trial: u64) {
+        let logged = caller.turns[..=caller.turn]
+            .iter()
+            .filter_map(|drawn| self.row(drawn)?.messages());
+        let logged: Vec<&Messages> = logged.collect();
+        put(
+            body,
+            &[
+                &logged[0].before,
+                &tag(trial, caller.drawn()),
+                &logged[0].after,
+            ],
+        );
+        for (turn, pair) in logged.windows(2).enumerate() {
+            put(body, &[ANSWER]);
+            put_escaped(body, caller.answer_to(turn).unwrap_or(&pair[0].answer));
+            put(body, &["\"", &pair[0].calls, "}", &pair[1].after]);
         }
-        let mut left = count.saturating_sub(self.stamp_tokens) as usize;
-        let mut start = mix(key, 0) as usize % POOL_TOKENS;
-        while left > 0 {
-            let taken = left.min(POOL_TOKENS - start);
-            body.extend(self.slice(start, taken));
-            (left, start) = (left - taken, 0);
-        }
-    }
-
-    fn slice(&self, start: usize, tokens: usize) -> &[u8] {
-        &self.pool[self.offsets[start] as usize..self.offsets[start + tokens] as usize]
-    }
-
-    /// A dataset's own text, behind a tag that all of one pass share: real cache hits remain, and reuse brings none.
-    fn put_text(&self, body: &mut Vec<u8>, text: &Text, pass: u64) {
-        let (open, close) = match text {
-            Text::Prompt(_) => enclosure(self.api),
-            Text::Messages { .. } => (r#","messages":"#, "}"),
-        };
-        let (before, after) = text.json_around_start();
-        body.extend(open.bytes().chain(before.bytes()));
-        let _ = write!(body, "{:06} ", pass % 1_000_000);
-        body.extend(after.bytes().chain(close.bytes()));
+        put(body, &["]", &logged[0].tools]);
     }
 }
 
-fn enclosure(api: Api) -> (&'static str, &'static str) {
-    match api {
-        Api::Completions => (r#","prompt":""#, r#""}"#),
-        Api::Chat => (r#","messages":[{"role":"user","content":""#, r#""}]}"#),
-    }
+fn pass_key(trial: u64, drawn: &Drawn) -> u64 {
+    mix(mix(trial, drawn.pass), drawn.shape.class.into())
+}
+
+/// Stands before a dataset's own text, the same for all of one pass: real cache hits remain, and reuse brings none.
+fn tag(trial: u64, drawn: &Drawn) -> String {
+    format!("{:06} ", pass_key(trial, drawn) % 1_000_000)
 }

@@ -2,14 +2,23 @@
 
 mod bodies;
 mod budget;
+mod caller;
 pub mod dataset;
 mod draws;
+mod fitted;
+mod images;
+mod length;
 pub mod model_files;
+mod schedule;
 mod spec;
+mod tokens;
 mod vocabulary;
 
-pub use bodies::{Bodies, PromptStyle};
+pub use bodies::{Bodies, Keys, PromptStyle};
 pub use budget::TokenBudget;
-pub use draws::{Drawn, Workload};
-pub use spec::{Api, Arrivals, Columns, Length, Prefix, WorkloadSpec};
+pub use caller::{Caller, Drawn};
+pub use fitted::Workload;
+pub use length::Length;
+pub use schedule::Schedule;
+pub use spec::{Api, Arrivals, ClassSpec, Columns, Conversations, Images, Prefix, WorkloadSpec};
 pub use vocabulary::{COMMON_WORDS, OPENER, Vocabulary};

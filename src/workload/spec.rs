@@ -3,28 +3,12 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use crate::vllm::routes;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Length {
-    /// Uniform, with both ends included. A fixed length has equal ends.
-    Between(u32, u32),
-    /// All the room that the output leaves in the context.
-    Max,
-}
-
-impl fmt::Display for Length {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Length::Between(low, high) if low == high => write!(f, "{low}"),
-            Length::Between(low, high) => write!(f, "{low}-{high}"),
-            Length::Max => f.write_str("max"),
-        }
-    }
-}
+use super::length::Length;
+use crate::domain::text;
+use crate::vllm::routes;
 
 /// The leading part of each prompt that its group shares. It is part of the input length.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,13 +33,29 @@ impl Prefix {
 pub enum Api {
     Completions,
     Chat,
+    Embeddings,
+    Rerank,
 }
 
 impl Api {
+    pub const NAMES: [(&str, Api); 4] = [
+        ("completions", Api::Completions),
+        ("chat", Api::Chat),
+        ("embeddings", Api::Embeddings),
+        ("rerank", Api::Rerank),
+    ];
+
+    /// Whether its answer is a stream of tokens.
+    pub fn generates(self) -> bool {
+        matches!(self, Api::Completions | Api::Chat)
+    }
+
     pub fn route(self) -> &'static str {
         match self {
             Api::Completions => routes::COMPLETIONS,
             Api::Chat => routes::CHAT,
+            Api::Embeddings => routes::EMBEDDINGS,
+            Api::Rerank => routes::RERANK,
         }
     }
 }
@@ -90,6 +90,93 @@ pub struct Columns {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Conversations {
+    /// How many there are, and the new input in each later one. A dataset has its own.
+    pub turns: Option<(Length, Length)>,
+    /// The mean pause after an answer. Absent for the recorded pauses.
+    pub think_s: Option<f64>,
+    /// Recorded pauses are cut to this.
+    pub max_pause_s: f64,
+}
+
+impl Default for Conversations {
+    fn default() -> Conversations {
+        Conversations {
+            turns: None,
+            think_s: None,
+            max_pause_s: 60.0,
+        }
+    }
+}
+
+impl Conversations {
+    /// Where none was recorded either.
+    const USUAL_THINK_S: f64 = 5.0;
+
+    /// Exponential, from `luck` between 0 and 1.
+    pub fn pause_s(&self, luck: f64) -> f32 {
+        (-self.think_s.unwrap_or(Conversations::USUAL_THINK_S) * (1.0 - luck).ln()) as f32
+    }
+}
+
+impl fmt::Display for Conversations {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("conversations")?;
+        if let Some((turns, length)) = &self.turns {
+            write!(f, " of {turns} turns that add {length}")?;
+        }
+        let usual = self.turns.is_some().then_some(Conversations::USUAL_THINK_S);
+        self.think_s.or(usual).map_or(Ok(()), |think_s| {
+            write!(f, " after pauses of {}", text::duration(think_s))
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Images {
+    /// The fewest and the most in a request.
+    pub count: (u32, u32),
+    /// Widths and heights, with their shares.
+    pub sizes: Vec<((u32, u32), f64)>,
+}
+
+impl Images {
+    /// In pixels. Below, too few blocks are left for two images to differ surely.
+    pub const SIDES: std::ops::RangeInclusive<u32> = 16..=8192;
+    pub const MOST: u32 = 255;
+    pub const MOST_SIZES: usize = 16;
+}
+
+impl fmt::Display for Images {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let sizes = self
+            .sizes
+            .iter()
+            .map(|((width, height), _)| format!("{width}x{height}"));
+        let noun = if self.count == (1, 1) {
+            "image"
+        } else {
+            "images"
+        };
+        write!(
+            f,
+            "{} {noun} of {}",
+            Length::Between(self.count.0, self.count.1),
+            sizes.collect::<Vec<_>>().join(" or ")
+        )
+    }
+}
+
+/// One kind of traffic in a mix.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ClassSpec {
+    pub name: String,
+    /// Of all requests, from 0 to 1.
+    pub share: f64,
+    pub spec: WorkloadSpec,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WorkloadSpec {
     pub input: Option<Length>,
     pub output: Option<Length>,
@@ -104,9 +191,57 @@ pub struct WorkloadSpec {
     /// More fields for each request, `temperature` among them.
     pub extra_body: Map<String, Value>,
     pub tokenizer: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub conversations: Option<Conversations>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub images: Option<Images>,
+    /// LoRA names, with their shares.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub adapters: Vec<(String, f64)>,
+    /// Whether they are taken in turn, and not at random.
+    #[serde(skip)]
+    pub round_robin: bool,
+    /// The texts in one request to embed or rerank. `input` is the length of each.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub documents: Option<u32>,
+    /// With any, only `arrivals` and `tokenizer` count here.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mix: Vec<ClassSpec>,
 }
 
 impl WorkloadSpec {
+    /// Those of its mix, or else itself.
+    pub fn classes(&self) -> impl Iterator<Item = &WorkloadSpec> {
+        let own = self.mix.is_empty().then_some(self);
+        own.into_iter()
+            .chain(self.mix.iter().map(|class| &class.spec))
+    }
+
+    pub fn generates(&self) -> bool {
+        self.api.is_none_or(Api::generates)
+    }
+
+    pub fn has_dataset(&self) -> bool {
+        self.classes().any(|class| class.dataset.is_some())
+    }
+
+    pub fn fills_context(&self) -> bool {
+        self.classes().any(|class| class.input == Some(Length::Max))
+    }
+
+    /// Whether it is one class of independent requests for text.
+    pub fn is_plain(&self) -> bool {
+        let has_shares = [&self.input, &self.output]
+            .iter()
+            .any(|length| matches!(length, Some(Length::Shares(_))));
+        self.generates()
+            && !has_shares
+            && self.conversations.is_none()
+            && self.images.is_none()
+            && self.adapters.is_empty()
+            && self.mix.is_empty()
+    }
+
     pub fn asked_hit_pct(&self) -> f64 {
         if let Prefix::Percent(percent) = self.prefix {
             percent
@@ -118,19 +253,39 @@ impl WorkloadSpec {
 
 impl fmt::Display for WorkloadSpec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let classes = self.mix.iter().map(|class| {
+            format!(
+                "{}% {} ({})",
+                text::figure(100.0 * class.share),
+                class.name,
+                class.spec
+            )
+        });
         let parts = [
             self.dataset
                 .as_ref()
                 .and_then(|path| path.file_name())
                 .map(|name| name.to_string_lossy().into_owned()),
-            self.input.map(|length| format!("{length} in")),
-            self.output.map(|length| format!("{length} out")),
+            self.input.as_ref().map(|length| format!("{length} in")),
+            self.output.as_ref().map(|length| format!("{length} out")),
             (self.asked_hit_pct() > 0.0)
                 .then(|| format!("{}% shared prefix", self.asked_hit_pct())),
             (self.api == Some(Api::Chat)).then(|| "chat".to_owned()),
+            (self.api == Some(Api::Embeddings)).then(|| "embeddings".to_owned()),
+            (self.api == Some(Api::Rerank)).then(|| "rerank".to_owned()),
+            self.documents
+                .map(|count| text::count(count as usize, "document")),
+            self.conversations.as_ref().map(Conversations::to_string),
+            self.images.as_ref().map(Images::to_string),
+            (!self.adapters.is_empty()).then(|| text::count(self.adapters.len(), "adapter")),
             (self.arrivals != Arrivals::Gamma(1.0)).then(|| format!("arrivals: {}", self.arrivals)),
         ];
-        f.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
+        f.write_str(
+            &classes
+                .chain(parts.into_iter().flatten())
+                .collect::<Vec<_>>()
+                .join(", "),
+        )
     }
 }
 
@@ -148,6 +303,12 @@ impl Default for WorkloadSpec {
             ignore_eos: true,
             extra_body: Map::new(),
             tokenizer: None,
+            conversations: None,
+            images: None,
+            adapters: Vec::new(),
+            round_robin: false,
+            documents: None,
+            mix: Vec::new(),
         }
     }
 }

@@ -267,7 +267,7 @@ fn concurrency_is_searched() {
     let p95 = |users: u32| {
         let measurement = SMALL.load(&run.sweep().candidates[0], Load::Users(users), 4000, 7);
         crate::simulated::cases::statistic(
-            &measurement,
+            &measurement.records,
             servetune::domain::Metric::E2el,
             servetune::domain::Statistic::Percentile(95.0),
         )

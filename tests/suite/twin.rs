@@ -81,6 +81,7 @@ fn the_quick_engine_agrees_with_the_scheduler_whichever_limit_binds() {
         (256, 2048, 12_000, 0, 16.0),
     ] {
         let limits = EngineLimits {
+            by_priority: false,
             long_prefill: None,
             max_seqs,
             max_tokens,

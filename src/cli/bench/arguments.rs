@@ -1,4 +1,4 @@
-//! The flags of `vllm bench serve` for text generation.
+//! The flags of `vllm bench serve`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -17,12 +17,18 @@ pub enum Backend {
     Vllm,
     Openai,
     OpenaiChat,
+    OpenaiEmbeddings,
+    VllmRerank,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 #[value(rename_all = "snake_case")]
 pub enum DatasetName {
     Random,
+    #[value(name = "random-mm", alias = "random_mm")]
+    RandomMm,
+    #[value(name = "random-rerank", alias = "random_rerank")]
+    RandomRerank,
     PrefixRepetition,
     Sharegpt,
     Burstgpt,
@@ -114,6 +120,11 @@ pub struct Arguments {
     /// The model's name in requests [default: from /v1/models]
     #[arg(long, value_name = "NAME", help_heading = "Model")]
     pub served_model_name: Option<String>,
+    /// Adapters that the server has; each request names one
+    #[arg(long, value_name = "NAME", num_args = 1.., help_heading = "Model")]
+    pub lora_modules: Vec<String>,
+    #[arg(long, value_name = "HOW", value_parser = ["random", "round-robin"], default_value = "random", help_heading = "Model")]
+    pub lora_assignment: String,
     /// A hub id or a folder [default: the model]
     #[arg(long, help_heading = "Model")]
     pub tokenizer: Option<String>,
@@ -172,6 +183,26 @@ pub struct Arguments {
     /// A shared prefix, added to the input length
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u32).range(0..=LONGEST), help_heading = "Prompts")]
     pub random_prefix_len: u32,
+    /// Texts in each request to embed or rerank; --num-prompts counts the texts
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=4096), help_heading = "Prompts")]
+    pub random_batch_size: u32,
+    /// Images in each request of random-mm
+    #[arg(long, value_name = "N", default_value_t = 1, help_heading = "Images")]
+    pub random_mm_base_items_per_request: u8,
+    /// Their number is drawn from N(1-R) to N(1+R)
+    #[arg(long, value_name = "R", default_value = "0", value_parser = within(0.0, 1.0), help_heading = "Images")]
+    pub random_mm_num_mm_items_range_ratio: f64,
+    /// The most of them, as in {"image": 3}
+    #[arg(long, value_name = "JSON", value_parser = object, help_heading = "Images")]
+    pub random_mm_limit_mm_per_prompt: Option<Map<String, Value>>,
+    /// Heights, widths and 1, each with its share
+    #[arg(
+        long,
+        value_name = "MAP",
+        default_value = "{(256, 256, 1): 0.5, (720, 1280, 1): 0.5}",
+        help_heading = "Images"
+    )]
+    pub random_mm_bucket_config: String,
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = tokens(), help_heading = "Prompts")]
     pub prefix_repetition_prefix_len: u32,
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = tokens(), help_heading = "Prompts")]
@@ -277,8 +308,7 @@ pub fn explain(mut error: clap::Error) -> clap::Error {
             ErrorKind::UnknownArgument | ErrorKind::InvalidValue
         )
     {
-        let tip = "bench measures text generation; multimodal, embeddings, rerank, LoRA, \
-             ramp-up and hub datasets are not supported";
+        let tip = "bench measures text, images, embeddings and reranking; video, audio, ramp-up and hub datasets are not supported";
         error.insert(
             ContextKind::Suggested,
             ContextValue::StyledStrs(vec![tip.into()]),

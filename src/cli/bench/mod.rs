@@ -16,7 +16,7 @@ use super::exit::{Exit, Failure, Outcome};
 use super::progress::bar_style;
 use super::{console, signals};
 use crate::domain::Cause;
-use crate::domain::{Measurement, mix, text};
+use crate::domain::{Load, Measurement, Purpose, TrialPlan, mix, text};
 use crate::load::{Breakdown, Extras, LoadRun, Pace, count_warnings, raise_file_limit};
 use crate::report::bench::{Wanted, details, figures, summary};
 use crate::server::{Control, Session};
@@ -101,44 +101,35 @@ pub async fn bench(arguments: Arguments, json: bool) -> Outcome {
         _ => usize::MAX,
     };
     let (count, cap) = (
-        rows.min(arguments.num_prompts as usize),
+        rows.min(arguments.num_prompts.div_ceil(workload.documents()) as usize),
         arguments.max_concurrency.map(|cap| cap as usize),
     );
     let (stop, warmups) = (signals::listen()?, arguments.num_warmups as usize);
-    if warmups > 0 {
-        let draws = Box::new(
-            workload
-                .draws(mix(arguments.seed, 1), warmups)
-                .take(warmups),
-        );
+    let mut prime = async |purpose, rate, seed, requests| {
+        let plan = TrialPlan::counted(0, purpose, Load::Rate(rate), seed, requests);
         let run = session
-            .primed_run(
-                &workload,
-                &bodies,
-                draws,
-                Pace::Open {
-                    rate: f64::INFINITY,
-                    cap,
-                },
-            )
-            .await
-            .map_err(Failure::unable)?;
-        run.run(&mut |_| stop.signal().is_some()).await;
-        session.skip_serials(warmups);
-    }
-    let draws = Box::new(workload.draws(arguments.seed, count).take(count));
-    let run = session
-        .primed_run(
-            &workload,
-            &bodies,
-            draws,
-            Pace::Open {
-                rate: arguments.request_rate,
-                cap,
-            },
+            .primed_run(&workload, &bodies, &plan, Pace::Open { rate, cap })
+            .await;
+        session.skip_serials(requests);
+        run.map_err(Failure::unable)
+    };
+    if warmups > 0 {
+        let run = prime(
+            Purpose::WarmUp,
+            f64::INFINITY,
+            mix(arguments.seed, 1),
+            warmups,
         )
-        .await
-        .map_err(Failure::unable)?;
+        .await?;
+        run.run(&mut |_| stop.signal().is_some()).await;
+    }
+    let run = prime(
+        Purpose::Decide,
+        arguments.request_rate,
+        arguments.seed,
+        count,
+    )
+    .await?;
     let bar = if arguments.disable_tqdm {
         ProgressBar::hidden()
     } else {

@@ -1,6 +1,7 @@
 //! From bench's flags to a connection and a workload.
 
 use anyhow::{Context, Result, ensure};
+use regex::Regex;
 use serde_json::{Map, Value, json};
 
 use super::arguments::{Arguments, Backend, DatasetName};
@@ -13,7 +14,7 @@ use crate::server::{Control, Lexicon};
 use crate::tune::fit_dataset;
 use crate::workload::dataset::Dataset;
 use crate::workload::model_files::ModelFiles;
-use crate::workload::{Api, Arrivals, Length, Prefix, Workload, WorkloadSpec};
+use crate::workload::{Api, Arrivals, Images, Length, Prefix, Workload, WorkloadSpec};
 
 /// `KEY=VALUE` options. A value is never quoted back, because it may be a secret.
 pub fn pairs<'a>(flag: &str, given: &'a [String]) -> Result<Vec<(&'a str, &'a str)>> {
@@ -85,15 +86,56 @@ impl Arguments {
     }
 
     fn api(&self) -> Api {
-        let chat_route = self
-            .endpoint
-            .as_ref()
-            .is_some_and(|route| route.ends_with("chat/completions"));
-        if self.backend == Backend::OpenaiChat || chat_route {
-            Api::Chat
-        } else {
-            Api::Completions
+        let route = self.endpoint.as_deref().unwrap_or_default();
+        match self.backend {
+            Backend::OpenaiEmbeddings => Api::Embeddings,
+            Backend::VllmRerank => Api::Rerank,
+            Backend::OpenaiChat => Api::Chat,
+            _ if route.ends_with("chat/completions") => Api::Chat,
+            _ => Api::Completions,
         }
+    }
+
+    fn images(&self) -> Result<Images> {
+        let bucket = Regex::new(r"\(\s*(\d+)\s*,\s*(\d+)\s*,\s*(\d+)\s*\)[^:]?\s*:\s*([\d.]+)")?;
+        let mut sizes = Vec::new();
+        for found in bucket.captures_iter(&self.random_mm_bucket_config) {
+            let (whole, [height, width, frames, share]) = found.extract();
+            let side = |text: &str| {
+                text.parse()
+                    .ok()
+                    .filter(|side| Images::SIDES.contains(side))
+            };
+            if let Some(share) = share.parse().ok().filter(|share| *share > 0.0) {
+                let size = side(width).zip(side(height)).filter(|_| frames == "1");
+                let (least, most) = Images::SIDES.into_inner();
+                sizes.push((size.with_context(|| format!("--random-mm-bucket-config: {whole} is no image of {least} to {most} pixels a side; video is not supported"))?, share));
+            }
+        }
+        ensure!(
+            (1..=Images::MOST_SIZES).contains(&sizes.len()),
+            "--random-mm-bucket-config takes up to {} sizes, as in '{{(720, 1280, 1): 1.0}}'",
+            Images::MOST_SIZES
+        );
+        let (base, ratio) = (
+            f64::from(self.random_mm_base_items_per_request),
+            self.random_mm_num_mm_items_range_ratio,
+        );
+        let limit = self
+            .random_mm_limit_mm_per_prompt
+            .as_ref()
+            .and_then(|limits| limits.get("image")?.as_f64());
+        let count = (
+            (base * (1.0 - ratio)) as u32,
+            (base * (1.0 + ratio))
+                .ceil()
+                .min(limit.unwrap_or(Images::MOST.into())) as u32,
+        );
+        ensure!(
+            count.0 <= count.1,
+            "--random-mm-limit-mm-per-prompt allows fewer images than each request is to have"
+        );
+        Ok(Images { count, sizes })
     }
 
     fn extra_body(&self) -> Map<String, Value> {
@@ -127,14 +169,42 @@ impl Arguments {
                 added + (tokens * (1.0 + ratio)).ceil() as u32,
             )
         };
+        let (api, name) = (self.api(), self.dataset_name);
+        let is_random = matches!(
+            name,
+            DatasetName::Random | DatasetName::RandomMm | DatasetName::RandomRerank
+        );
+        ensure!(
+            name != DatasetName::RandomMm || api == Api::Chat,
+            "random-mm needs --backend openai-chat"
+        );
+        ensure!(
+            name != DatasetName::RandomRerank || api == Api::Rerank,
+            "random-rerank needs --backend vllm-rerank"
+        );
+        let has_parts = api == Api::Rerank || self.random_batch_size > 1;
+        ensure!(
+            !has_parts || (!api.generates() && is_random && self.random_prefix_len == 0),
+            "reranking and --random-batch-size need random prompts without a prefix, and --backend vllm-rerank or openai-embeddings"
+        );
         let common = WorkloadSpec {
-            api: Some(self.api()),
+            images: (name == DatasetName::RandomMm)
+                .then(|| self.images())
+                .transpose()?,
+            adapters: self
+                .lora_modules
+                .iter()
+                .map(|name| (name.clone(), 1.0))
+                .collect(),
+            round_robin: self.lora_assignment == "round-robin",
+            documents: has_parts.then_some(self.random_batch_size),
+            api: Some(api),
             arrivals: if self.burstiness.is_finite() {
                 Arrivals::Gamma(self.burstiness)
             } else {
                 Arrivals::Constant
             },
-            ignore_eos: self.ignore_eos || self.dataset_name == DatasetName::Random,
+            ignore_eos: self.ignore_eos || is_random,
             extra_body: self.extra_body(),
             ..WorkloadSpec::default()
         };
@@ -153,7 +223,7 @@ impl Arguments {
             reserved.unwrap_or_default()
         );
         let (input, output, prefix, prefix_groups) = match self.dataset_name {
-            DatasetName::Random => {
+            DatasetName::Random | DatasetName::RandomMm | DatasetName::RandomRerank => {
                 let input = around(
                     self.random_prefix_len,
                     self.input_len.unwrap_or(self.random_input_len),
@@ -200,7 +270,11 @@ impl Arguments {
                 );
                 return Ok((
                     WorkloadSpec {
-                        output: self.output_len.or(own).map(exactly),
+                        output: self
+                            .output_len
+                            .or(own)
+                            .filter(|_| api.generates())
+                            .map(exactly),
                         dataset: Some(path.clone()),
                         ..common
                     },
@@ -215,7 +289,7 @@ impl Arguments {
         Ok((
             WorkloadSpec {
                 input: Some(input),
-                output: Some(output),
+                output: api.generates().then_some(output),
                 prefix: Prefix::Tokens(prefix),
                 prefix_groups,
                 ..common
@@ -226,7 +300,7 @@ impl Arguments {
 
     /// Token ids can be made without a tokenizer, so for them the hub is not worth waiting for.
     pub async fn lexicon(&self, model: &str, spec: &WorkloadSpec) -> Lexicon {
-        let needs_words = spec.dataset.is_some() || spec.api == Some(Api::Chat);
+        let needs_words = spec.dataset.is_some() || spec.api != Some(Api::Completions);
         let files = |name: &str| {
             let hub =
                 (needs_words && !self.skip_tokenizer_init && !std::path::Path::new(name).exists())

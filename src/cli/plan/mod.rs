@@ -1,6 +1,7 @@
 //! `plan`: what a sweep would do. The same each time, and without the network.
 
 mod expected;
+mod traffic;
 
 use std::path::Path;
 
@@ -9,97 +10,12 @@ use serde_json::{Value, json};
 use super::console;
 use super::exit::Outcome;
 use super::run::SweepFile;
-use crate::config::{self, NamedWorkload, Sweep, Target};
+use crate::config::{self, Sweep, Target};
 use crate::domain::{Loads, text};
 use crate::rate::Strategy;
 use crate::server::{Pool, check_program, display_command, strange_flags};
-use crate::stats::sample::{mean, quantile};
+
 use crate::tune::{Outlook, expected_duration_s, prepare};
-use crate::workload::Workload;
-use crate::workload::dataset::{Dataset, Row};
-
-const AT_START: &str = "checked at start";
-
-fn distribution(dataset: &Dataset, length: fn(&Row) -> u32) -> String {
-    let mut lengths: Vec<f32> = dataset.rows.iter().map(|row| length(row) as f32).collect();
-    let average = mean(lengths.iter().map(|length| f64::from(*length))).unwrap_or(0.0);
-    let marks = [
-        ("min", 0.0),
-        ("median", 0.5),
-        ("p90", 0.9),
-        ("p99", 0.99),
-        ("max", 1.0),
-    ];
-    let marks = marks
-        .map(|(name, share)| format!("{name} {:.0}", quantile(&mut lengths, share).unwrap_or(0.0)));
-    format!("{}; mean {average:.1}", marks.join(", "))
-}
-
-fn workload_settings(
-    named: &NamedWorkload,
-    workload: Option<&Workload>,
-) -> Vec<(&'static str, String)> {
-    let spec = &named.spec;
-    let mut settings = match (
-        workload.and_then(Workload::dataset),
-        workload.and_then(Workload::budget),
-    ) {
-        (Some(dataset), _) => vec![
-            ("dataset", dataset.summary()),
-            ("input tokens", distribution(dataset, |row| row.input)),
-            ("output tokens", distribution(dataset, |row| row.output)),
-        ],
-        (_, Some(budget)) => vec![("token budget", format!("{budget} = {}", budget.longest()))],
-        _ => vec![("token budget", format!("{spec}; {AT_START}"))],
-    };
-    if let Some(dataset) = workload.and_then(Workload::dataset) {
-        let span_s = dataset
-            .rows
-            .last()
-            .zip(dataset.rows.first())
-            .map_or(0.0, |(last, first)| last.at_s - first.at_s);
-        settings.extend((span_s > 0.0).then(|| {
-            (
-                "recorded",
-                format!(
-                    "over {}, at {} req/s",
-                    text::duration(span_s),
-                    text::figure(dataset.rows.len() as f64 / span_s)
-                ),
-            )
-        }));
-    }
-    settings.push((
-        "context",
-        named
-            .context
-            .map_or(AT_START.to_owned(), |context| context.to_string()),
-    ));
-    let groups = text::count(spec.prefix_groups as usize, "prefix group");
-    settings.extend((spec.asked_hit_pct() > 0.0).then(|| {
-        (
-            "cache hits",
-            format!("{}%, in {groups}", spec.asked_hit_pct()),
-        )
-    }));
-    settings.extend(workload.map(|workload| ("api", workload.api().route().to_owned())));
-    settings.extend([
-        ("arrivals", spec.arrivals.to_string()),
-        ("ignore-eos", spec.ignore_eos.to_string()),
-    ]);
-    settings.extend(
-        (!spec.extra_body.is_empty()).then(|| ("extra body", json!(spec.extra_body).to_string())),
-    );
-    settings.push((
-        "budget",
-        format!(
-            "{}; at most {}% errors",
-            named.slo,
-            text::figure(100.0 * named.slo.error_rate)
-        ),
-    ));
-    settings
-}
 
 fn search_settings(sweep: &Sweep) -> Vec<(&'static str, String)> {
     let listed = |values: Vec<String>| values.join(", ");
@@ -183,15 +99,18 @@ pub async fn plan(file: SweepFile, json: bool) -> Outcome {
         } else {
             "Workload".to_owned()
         };
-        sections.push((title, workload_settings(named, workload.as_ref())));
+        sections.push((title, traffic::settings(named, workload.as_ref())));
     }
-    sections.push(("Search".to_owned(), search_settings(&sweep)));
+    let searching = search_settings(&sweep)
+        .into_iter()
+        .map(|(name, value)| (name.to_owned(), value));
+    sections.push(("Search".to_owned(), searching.collect()));
     let command = |candidate| match &sweep.target {
         Target::Url(endpoint) => format!("the running server at {}", endpoint.url),
         _ => display_command(&sweep, candidate),
     };
     if json {
-        let object = |settings: &[(&str, String)]| {
+        let object = |settings: &[(String, String)]| {
             settings
                 .iter()
                 .map(|(name, value)| (name.replace([' ', '-'], "_"), value.clone()))
@@ -202,7 +121,7 @@ pub async fn plan(file: SweepFile, json: bool) -> Outcome {
             "model": sweep.model,
             "simulated": sweep.is_simulated(),
             "workloads": sweep.workloads.iter().zip(&sections).map(|(named, (_, settings))| (named.name.clone(), object(settings))).collect::<Value>(),
-            "search": object(&search_settings(&sweep)),
+            "search": object(&sections[sweep.workloads.len()].1),
             "candidates": candidates.collect::<Vec<_>>(),
             "launches": outlook.launches,
             "auto": expected::auto_json(&prepared),
@@ -225,7 +144,7 @@ pub async fn plan(file: SweepFile, json: bool) -> Outcome {
         lines.extend(
             settings
                 .iter()
-                .map(|(name, value)| format!("  {:<16}{value}", format!("{name}:"))),
+                .map(|(name, value)| format!("  {:<15} {value}", format!("{name}:"))),
         );
     }
     lines.push(format!(

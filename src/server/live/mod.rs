@@ -52,7 +52,7 @@ pub struct LiveServer {
     session: Option<Session>,
     info: ServerInfo,
     lexicons: Vec<Rc<Lexicon>>,
-    bodies: HashMap<usize, Arc<Bodies>>,
+    bodies: HashMap<usize, Arc<[Bodies]>>,
     monitor: Monitor,
     warnings: Vec<String>,
 }
@@ -261,11 +261,7 @@ impl Server for LiveServer {
     }
 
     async fn reset(&mut self) -> Result<(), Fault> {
-        let sample = self
-            .bodies
-            .iter()
-            .next()
-            .map(|(index, bodies)| (&self.site.workloads[*index], &**bodies));
+        let sample = self.bodies.values().next().map(|bodies| &bodies[0]);
         let outcome = while_alive(
             &mut self.process,
             self.session.as_mut().ok_or_else(not_started)?.reset(sample),

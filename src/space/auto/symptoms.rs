@@ -58,7 +58,7 @@ impl Symptoms {
         };
         let shapes = demand.traffic.shapes.iter().take(4000);
         let mut prompts: Vec<f32> = shapes
-            .map(|shape| shape.input.saturating_sub(shape.shared) as f32)
+            .map(|shape| shape.input.saturating_sub(shape.shared.max(shape.history)) as f32)
             .collect();
         let limited_by = estimate.and_then(|estimate| estimate.limited_by);
         let binding = finding

@@ -1,12 +1,14 @@
-//! CSV files of lengths: Azure's and BurstGPT's traces, and any other with named columns.
+//! CSV files of lengths or prompts: Azure's and BurstGPT's traces, and any other with named columns.
 
 use std::io::{BufRead, Read};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use csv::{ByteRecord, ReaderBuilder};
+use serde_json::Value;
 
-use super::times::Times;
-use super::{Dataset, Role, Row, token_count};
+use super::fields::{Role, is_text, token_count};
+use super::reader::Reader;
+use super::row::Row;
 use crate::domain::text;
 use crate::workload::Columns;
 
@@ -19,7 +21,7 @@ struct Header {
     delimiter: u8,
     /// How many records come before the data.
     rows: usize,
-    width: usize,
+    names: Vec<String>,
     input: usize,
     output: Option<usize>,
     time: Option<usize>,
@@ -53,11 +55,25 @@ fn find_header(opening: &[u8], columns: &Columns) -> Result<Header> {
                     .filter(|index| role.is_played_by(&names[*index], columns))
                     .collect::<Vec<_>>()
             };
-            let (inputs, outputs, times) = (
+            let (mut inputs, outputs, mut times) = (
                 playing(Role::Input),
                 playing(Role::Output),
                 playing(Role::Time),
             );
+            let named = |wanted: &str| {
+                names
+                    .iter()
+                    .position(|name| name.trim().eq_ignore_ascii_case(wanted))
+            };
+            if inputs.is_empty() && columns.input.is_none() {
+                inputs.extend(named("prompt"));
+            }
+            // A log may well have the time of the request beside others.
+            if columns.time.is_none()
+                && let Some(plain) = named("timestamp")
+            {
+                times = vec![plain];
+            }
             // Under the wrong separator a whole header is one cell, which must not pass for a column.
             let Some(&input) = inputs.first() else {
                 continue;
@@ -89,7 +105,7 @@ fn find_header(opening: &[u8], columns: &Columns) -> Result<Header> {
             return Ok(Header {
                 delimiter,
                 rows: row + 1,
-                width: names.len(),
+                names,
                 input,
                 output: outputs.first().copied(),
                 time: times.first().copied(),
@@ -111,17 +127,28 @@ fn find_header(opening: &[u8], columns: &Columns) -> Result<Header> {
     ))
 }
 
-pub fn read(
-    source: &mut dyn BufRead,
-    opening: &[u8],
-    columns: &Columns,
-    dataset: &mut Dataset,
-) -> Result<()> {
+impl Header {
+    /// The line of a row that a cell has swallowed, counted from the cell's own.
+    fn swallowed_row(&self, record: &ByteRecord) -> Option<usize> {
+        let is_row = |line: &[u8]| {
+            let cells: Vec<&[u8]> = line.split(|byte| *byte == self.delimiter).collect();
+            cells.len() == self.names.len()
+                && token_count(&String::from_utf8_lossy(cells[self.input]))
+                    .is_ok_and(|count| count > 0)
+        };
+        memchr::memchr(b'\n', record.as_slice())?;
+        record
+            .iter()
+            .find_map(|cell| cell.split(|byte| *byte == b'\n').skip(1).position(is_row))
+    }
+}
+
+pub fn read(source: &mut dyn BufRead, opening: &[u8], rows: &mut Reader) -> Result<()> {
+    let columns = rows.columns;
     let header = find_header(opening, columns)?;
-    dataset.format = "CSV of lengths";
+    rows.timed |= header.time.is_some();
     let mut reader = builder(header.delimiter).from_reader(source.take(MOST_ROW_BYTES));
-    let (mut record, mut times) = (ByteRecord::new(), Times::default());
-    let mut seen = 0;
+    let (mut record, mut seen, mut holds_text) = (ByteRecord::new(), 0, None);
     // The reader ends a record at the CR of a CRLF, and counts that line only with the next record.
     let unread_line_feed = u64::from(memchr::memmem::find(opening, b"\r\n").is_some());
     while reader.read_byte_record(&mut record)? {
@@ -146,16 +173,32 @@ pub fn read(
         {
             continue;
         }
+        if *holds_text.get_or_insert_with(|| is_text(&cell(header.input).into())) {
+            let cells = header
+                .names
+                .iter()
+                .enumerate()
+                .map(|(index, name)| (name.clone(), Value::from(cell(index))));
+            if rows.add(&cells.collect())? {
+                continue;
+            } else {
+                break;
+            }
+        }
         let mut parse = || -> Result<Option<Row>> {
+            ensure!(
+                header.swallowed_row(&record).is_none(),
+                "a quote is left open, and swallows the rows after it; close or remove it"
+            );
             let overflows = record
                 .iter()
-                .skip(header.width)
+                .skip(header.names.len())
                 .any(|cell| !cell.trim_ascii().is_empty());
             ensure!(
                 !overflows,
                 "it has {} cells under {} columns; is a separator inside a value unquoted?",
                 record.len(),
-                header.width
+                header.names.len()
             );
             let first = cell(0).trim().to_lowercase();
             ensure!(
@@ -172,9 +215,9 @@ pub fn read(
                 return Ok(None);
             }
             let at_s = match header.time {
-                Some(index) if dataset.wants_times() => {
-                    times.read(Some(&cell(index)), || format!("line {line}"))
-                }
+                Some(index) if rows.dataset.wants_times() && rows.dataset.has_room() => rows
+                    .times
+                    .read(Some(&cell(index)), || format!("line {line}")),
                 _ => 0.0,
             };
             Ok(Some(Row {
@@ -185,14 +228,13 @@ pub fn read(
             }))
         };
         match parse().with_context(|| format!("line {line}"))? {
-            None => dataset.empty += 1,
-            Some(row) => {
-                if !dataset.push(row, None) {
-                    break;
-                }
-            }
+            None => rows.dataset.empty += 1,
+            Some(row) => rows.dataset.push(row),
+        }
+        rows.dataset.format = "CSV of lengths";
+        if rows.dataset.truncated {
+            break;
         }
     }
-    times.settle(dataset);
     Ok(())
 }

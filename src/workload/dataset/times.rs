@@ -5,7 +5,8 @@ use jiff::Timestamp;
 use jiff::civil::{Date, Time};
 use jiff::tz::TimeZone;
 
-use super::{Dataset, Row};
+use super::Dataset;
+use super::row::Row;
 use crate::domain::text;
 
 const NAMED_MONTHS: [&str; 8] = [
@@ -43,15 +44,26 @@ impl Times {
     }
 
     /// Only a replay needs the times, so a fault in them costs the dataset its times and no more.
-    pub fn settle(mut self, dataset: &mut Dataset) {
+    pub fn settle(mut self, dataset: &mut Dataset, in_ms: bool) {
         if dataset.wants_times() {
             dataset.time_fault = self
                 .fault
                 .take()
                 .or_else(|| Some(self.choose_order(&mut dataset.rows).err()?.to_string()));
         }
-        if dataset.time_fault.is_some() || !dataset.wants_times() {
-            dataset.rows.iter_mut().for_each(|row| row.at_s = 0.0);
+        // In seconds, a number of twelve digits would be thousands of years off, so it counts in a finer unit.
+        let first = dataset.rows.first().map_or(0.0, |row| row.at_s);
+        let finer = [(1e17, 1e9), (1e14, 1e6), (1e11, 1e3)]
+            .into_iter()
+            .find(|(from, _)| first >= *from);
+        let per_second = finer.map_or(if in_ms { 1e3 } else { 1.0 }, |(_, per_second)| per_second);
+        let are_sound = dataset.time_fault.is_none() && dataset.wants_times();
+        for row in &mut dataset.rows {
+            row.at_s = if are_sound {
+                row.at_s / per_second
+            } else {
+                0.0
+            };
         }
     }
 
@@ -114,7 +126,7 @@ fn readings(cell: &str) -> Option<(Option<f64>, Option<f64>)> {
     {
         return Some((Some(seconds), Some(seconds)));
     }
-    let cell = cell.trim_end_matches(" UTC");
+    let cell = cell.trim_end_matches(" UTC").trim_end_matches(" +00:00");
     let hours_end = cell.find(':').unwrap_or(cell.len());
     let clock_start = if hours_end == cell.len() {
         hours_end

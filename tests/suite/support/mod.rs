@@ -73,6 +73,17 @@ pub fn signal(pid: i32, signal: Signal) {
     let _ = kill(Pid::from_raw(pid), signal);
 }
 
+/// The answer of a server on loopback to a GET, with its head.
+pub fn page(url: &str, path: &str) -> std::io::Result<String> {
+    use std::io::{Read, Write};
+    let (mut stream, mut answer) = (
+        std::net::TcpStream::connect(url.trim_start_matches("http://"))?,
+        String::new(),
+    );
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
+    stream.read_to_string(&mut answer).map(|_| answer)
+}
+
 pub fn free_port() -> u16 {
     std::net::TcpListener::bind("127.0.0.1:0")
         .unwrap()

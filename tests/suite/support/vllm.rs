@@ -1,8 +1,6 @@
 //! Real vLLM on a CPU, as `examples/cpu/install-vllm.sh` installs it into the folder that `SERVETUNE_TEST_VLLM` names.
 
-use std::io::{Read, Write};
-
-use super::{Running, Scratch, free_port, wait_until};
+use super::{Running, Scratch, free_port, page, wait_until};
 
 pub const FLAGS: &str = "--load-format dummy --dtype float32 --enforce-eager --max-model-len 1024 \
      --kv-cache-memory-bytes 268435456 --distributed-executor-backend uni";
@@ -41,19 +39,10 @@ pub fn serve_with(program: &str, scratch: &Scratch, arguments: &str) -> (Running
         program,
         &shlex::split(&format!("serve {arguments} --host 127.0.0.1 --port {port}")).unwrap(),
     );
-    let health = || {
-        let (mut stream, mut answer) = (
-            std::net::TcpStream::connect(("127.0.0.1", port))?,
-            String::new(),
-        );
-        stream
-            .write_all(b"GET /health HTTP/1.0\r\n\r\n")
-            .and_then(|()| stream.read_to_string(&mut answer))
-            .map(|_| answer)
-    };
+    let url = format!("http://127.0.0.1:{port}");
     wait_until("vLLM to start", || {
         assert!(server.is_alive(), "{}", server.stderr());
-        health().is_ok_and(|answer| answer.contains(" 200 "))
+        page(&url, "/health").is_ok_and(|answer| answer.contains(" 200 "))
     });
-    (server, format!("http://127.0.0.1:{port}"))
+    (server, url)
 }

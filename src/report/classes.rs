@@ -1,0 +1,151 @@
+//! Each class of a mix: its part of the rate, its figures, and how much of its budget it uses.
+
+use serde_json::Value;
+
+use super::ranking::Ranking;
+use super::row::{Cells, Row, number};
+use super::summary::Summary;
+use super::tables::metric_names;
+use crate::domain::{Class, Limit, text};
+use crate::rate::binds;
+
+struct ClassRow<'a> {
+    row: &'a Row<'a>,
+    class: Class,
+    share: f64,
+    limits: Vec<Limit>,
+    /// Whether one of its limits is the first to give way.
+    binds: bool,
+}
+
+impl<'a> ClassRow<'a> {
+    fn all(ranking: &'a Ranking, row: &'a Row) -> impl Iterator<Item = ClassRow<'a>> {
+        let (slo, notes) = (
+            &ranking.workload.slo,
+            row.state
+                .finding(ranking.index)
+                .map(|finding| &finding.notes),
+        );
+        // A note says which limit binds, or which one is missed at any rate.
+        let is_named = move |limit: &Limit| {
+            notes.into_iter().flatten().any(|note| {
+                *note == binds(&limit.key()) || note.contains(&format!("misses {limit}"))
+            })
+        };
+        slo.classes
+            .iter()
+            .zip(&ranking.workload.spec.mix)
+            .map(move |(class, spec)| {
+                let limits: Vec<Limit> = slo
+                    .limits
+                    .iter()
+                    .filter(|limit| limit.class == Some(*class))
+                    .copied()
+                    .collect();
+                ClassRow {
+                    row,
+                    class: *class,
+                    share: spec.share,
+                    binds: limits.iter().any(is_named),
+                    limits,
+                }
+            })
+    }
+
+    fn metric(&self, name: &str) -> Option<f64> {
+        self.row.metric(&self.class.qualify(name))
+    }
+
+    fn part(&self, rate: Option<f64>) -> Option<f64> {
+        Some(self.share * rate?)
+    }
+
+    fn cells(&self, workload: &str, metrics: &[String]) -> Cells {
+        let row = self.row;
+        let used = self
+            .limits
+            .iter()
+            .filter_map(|limit| Some(100.0 * row.metric(&limit.column())? / limit.max_ms));
+        let budget: Vec<String> = self
+            .limits
+            .iter()
+            .map(|limit| limit.pooled().to_string())
+            .collect();
+        let leading: [(&str, Value); 11] = [
+            ("rank", row.rank.into()),
+            ("status", row.status.name().into()),
+            ("candidate", row.candidate.id.as_str().into()),
+            ("workload", workload.into()),
+            ("class", self.class.name.as_str().into()),
+            ("share_pct", number(Some(100.0 * self.share))),
+            ("recommended_rate", number(self.part(row.recommended))),
+            ("max_rate", number(self.part(row.rate()))),
+            ("budget", budget.join(" and ").into()),
+            ("budget_used_pct", number(used.reduce(f64::max))),
+            ("binds", self.binds.into()),
+        ];
+        let leading = leading
+            .into_iter()
+            .map(|(name, value)| (name.to_owned(), value));
+        leading
+            .chain(
+                metrics
+                    .iter()
+                    .map(|name| (name.clone(), number(self.metric(name)))),
+            )
+            .collect()
+    }
+
+    fn sentence(&self) -> String {
+        let time = |column: &str| Some(text::duration(self.row.metric(column)? / 1e3));
+        let against = |limit: &Limit| {
+            Some(format!(
+                "{} {} of {}",
+                limit.pooled().key(),
+                time(&limit.column())?,
+                text::duration(limit.max_s())
+            ))
+        };
+        let mut parts = vec![format!(
+            "{}% of the requests",
+            text::figure(100.0 * self.share)
+        )];
+        parts.extend(
+            self.part(self.row.recommended)
+                .map(|rate| format!("{} req/s", text::figure(rate))),
+        );
+        parts.extend(self.limits.iter().filter_map(against));
+        if self.limits.is_empty() {
+            parts.extend(
+                time(&self.class.qualify("median_e2el_ms"))
+                    .map(|time| format!("median-e2el {time}, with no limit of its own")),
+            );
+        }
+        format!(
+            "{}: {}{}",
+            self.class.name,
+            parts.join(", "),
+            if self.binds { "; it binds" } else { "" }
+        )
+    }
+}
+
+/// Those of `classes.csv`.
+pub fn rows(summary: &Summary) -> Vec<Cells> {
+    let metrics = metric_names(summary.run.sweep());
+    let mut rows = Vec::new();
+    for ranking in &summary.rankings {
+        let classes = ranking
+            .rows
+            .iter()
+            .flat_map(|row| ClassRow::all(ranking, row));
+        rows.extend(classes.map(|class| class.cells(&ranking.workload.name, &metrics)));
+    }
+    rows
+}
+
+pub fn sentences(ranking: &Ranking, row: &Row) -> Vec<String> {
+    ClassRow::all(ranking, row)
+        .map(|class| class.sentence())
+        .collect()
+}

@@ -1,0 +1,313 @@
+//! From the entries of a log, in any of the shapes that we know, to rows.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Map, Value};
+
+use super::chat::{Chat, generated};
+use super::fields::{Fields, Role, count_in, is_text};
+use super::row::{Row, Written, chained};
+use super::times::Times;
+use super::{Dataset, traces};
+use crate::domain::text;
+use crate::vllm::flags::word;
+use crate::workload::{Arrivals, Columns, WorkloadSpec};
+
+/// Shared prefixes of token ids are followed in vLLM's usual blocks.
+const ID_BLOCK_TOKENS: usize = 16;
+
+/// It lasts over all the files of a folder.
+pub struct Reader<'a> {
+    pub columns: &'a Columns,
+    pub dataset: Dataset,
+    pub times: Times,
+    /// Whether any row has had a time, and whether those are Mooncake's milliseconds.
+    pub timed: bool,
+    in_ms: bool,
+    wants_turns: bool,
+    /// Of the present file.
+    pub entries: usize,
+    conversations: u32,
+    /// Bailian's `chat_id` of each conversation's latest turn.
+    latest_turns: HashMap<String, u32>,
+    /// The first entry that was no request.
+    stranger: Option<String>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(spec: &'a WorkloadSpec) -> Reader<'a> {
+        Reader {
+            columns: &spec.columns,
+            dataset: Dataset {
+                replayed: spec.arrivals == Arrivals::Trace,
+                ..Dataset::default()
+            },
+            times: Times::default(),
+            timed: false,
+            in_ms: false,
+            wants_turns: spec.conversations.is_some(),
+            entries: 0,
+            conversations: 0,
+            latest_turns: HashMap::new(),
+            stranger: None,
+        }
+    }
+
+    pub fn finish(self) -> Result<Dataset> {
+        let mut dataset = self.dataset;
+        if dataset.rows.is_empty() {
+            bail!(
+                self.stranger
+                    .unwrap_or(format!("it has no usable row ({} empty)", dataset.empty))
+            );
+        }
+        if self.timed {
+            self.times.settle(&mut dataset, self.in_ms);
+        }
+        traces::settle_block_size(&mut dataset.rows);
+        dataset.gather_turns();
+        Ok(dataset)
+    }
+
+    /// Returns false once no more rows are wanted.
+    pub fn add(&mut self, entry: &Value) -> Result<bool> {
+        self.entries += 1;
+        let place = self.entries;
+        let object = entry.as_object().context("it is not a JSON object");
+        object
+            .and_then(|object| self.read(entry, object))
+            .with_context(|| format!("row {place}"))?;
+        Ok(!self.dataset.truncated)
+    }
+
+    fn new_conversation(&mut self) -> u32 {
+        self.conversations += 1;
+        self.conversations
+    }
+
+    fn read(&mut self, entry: &Value, object: &Map<String, Value>) -> Result<()> {
+        if entry["requests"].is_array() {
+            self.dataset.format = "a Weka trace";
+            for turns in traces::weka(entry, self.conversations.into())? {
+                let conversation = self.new_conversation();
+                turns.into_iter().for_each(|row| {
+                    self.dataset.push(Row {
+                        conversation,
+                        ..row
+                    })
+                });
+            }
+            return Ok(());
+        }
+        let fields = Fields::of(object);
+        let keys = || {
+            object
+                .keys()
+                .take(8)
+                .map(|key| text::excerpt(key, 40))
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
+        for (role, _) in Role::ALL {
+            if let Some(named) = role.named(self.columns)
+                && self.entries == 1
+                && fields.playing(role, self.columns).is_none()
+            {
+                bail!("it has no field `{named}`; its fields are {}", keys());
+            }
+        }
+        let Some(mut rows) = self.requests(&fields)? else {
+            let lack = format!(
+                "has none of `prompt`, `messages`, `conversations` and `input_length`, only {}",
+                keys()
+            );
+            let stranger = self.stranger.get_or_insert_with(|| {
+                format!(
+                    "row {} {lack}; name the fields with `columns`",
+                    self.entries
+                )
+            });
+            self.dataset.remark(
+                &format!("rows left out as no requests (the first: {stranger})"),
+                usize::from(!object.is_empty()),
+            );
+            return Ok(());
+        };
+        rows.retain(|row| row.input > 0 || row.text.is_some());
+        let Some(first) = rows.first() else {
+            self.dataset.empty += 1;
+            return Ok(());
+        };
+        let (is_chat, earlier) = (
+            first.messages().is_some(),
+            self.dataset.rows.first().filter(|row| row.text.is_some()),
+        );
+        ensure!(
+            first.text.is_none() || earlier.is_none_or(|row| row.messages().is_some() == is_chat),
+            "plain prompts and chat messages cannot share a dataset; make them two classes of a `mix`"
+        );
+        let conversation = if fields.has("parentchatid") {
+            self.link(&fields)
+        } else if self.wants_turns {
+            self.new_conversation()
+        } else {
+            0
+        };
+        let time = fields.playing(Role::Time, self.columns).map(word);
+        self.timed |= time.is_some();
+        for mut row in rows {
+            if self.dataset.wants_times() && self.dataset.has_room() {
+                row.at_s = self
+                    .times
+                    .read(time.as_deref(), || format!("row {}", self.entries));
+            }
+            self.dataset.push(Row {
+                conversation,
+                ..row
+            });
+        }
+        Ok(())
+    }
+
+    /// The conversation of one of Bailian's rows. A second reply to one turn begins another.
+    fn link(&mut self, fields: &Fields) -> u32 {
+        self.dataset.format = "a Bailian trace";
+        let continued = fields
+            .get("parentchatid")
+            .and_then(|parent| self.latest_turns.remove(&word(parent)));
+        let conversation = continued.unwrap_or_else(|| self.new_conversation());
+        self.latest_turns
+            .extend(fields.get("chatid").map(|id| (word(id), conversation)));
+        conversation
+    }
+
+    /// `None` if the entry is no request.
+    fn requests(&mut self, fields: &Fields) -> Result<Option<Vec<Row>>> {
+        let [input, output] =
+            [Role::Input, Role::Output].map(|role| fields.playing(role, self.columns));
+        let [(input_text, input), (output_text, output)] =
+            [input, output].map(|value| match value {
+                Some(value) if is_text(value) => (value.as_str(), None),
+                _ => (None, value),
+            });
+        let prompt = fields.get("prompt").or(fields.get("prompttokenids"));
+        let choice = fields.get("choices").map(|choices| &choices[0]);
+        let reply = || {
+            let logged = ["completion", "response"]
+                .iter()
+                .find_map(|name| fields.get(name)?.as_str());
+            let text = output_text
+                .or(logged)
+                .or(choice.and_then(|choice| choice["text"].as_str()));
+            text.map(str::to_owned)
+                .or_else(|| generated(&choice?["message"]))
+        };
+        let plain = |prompt: &str| {
+            Vec::from_iter(
+                (!prompt.trim().is_empty())
+                    .then(|| Row::opening(Written::prompt(prompt.to_owned(), reply()))),
+            )
+        };
+        let (format, mut rows) = match (input_text, self.columns.input.is_some()) {
+            (Some(prompt), true) => ("prompts", plain(prompt)),
+            (None, true) => ("JSON of lengths", Vec::new()),
+            _ if let Some(turns) = fields
+                .get("conversations")
+                .or(fields.get("conversation"))
+                .filter(|turns| turns.is_array()) =>
+            {
+                let chat = Chat::sharegpt(turns, fields.get("system").and_then(Value::as_str))?;
+                let unsent =
+                    chat.answers().len().saturating_sub(1) * usize::from(!self.wants_turns);
+                self.dataset.remark(
+                    "later turns, which only `workload.conversations` sends",
+                    unsent,
+                );
+                (
+                    "ShareGPT",
+                    if self.wants_turns {
+                        chat.turns()
+                    } else {
+                        Vec::from_iter(chat.first_prompt())
+                    },
+                )
+            }
+            // Where the text is redacted, anything may stand in its place.
+            _ if let Some(messages) = fields
+                .get("messages")
+                .filter(|messages| messages.is_array() || input.is_none()) =>
+            {
+                let mut chat = Chat::openai(messages, fields.get("tools"))?;
+                chat.answered_by(choice.map(|choice| &choice["message"]));
+                self.dataset.remark(
+                    "rows with images or sound, whose tokens only the server counts",
+                    chat.has_media().into(),
+                );
+                (
+                    "a chat log",
+                    if self.wants_turns {
+                        chat.turns()
+                    } else {
+                        Vec::from_iter(chat.last_request())
+                    },
+                )
+            }
+            _ if let Some(Value::Array(ids)) = prompt => ("token ids", vec![token_ids(ids)?]),
+            _ if let Some(prompt) = prompt.and_then(Value::as_str).or(input_text) => {
+                ("prompts", plain(prompt))
+            }
+            _ if input.is_some()
+                || ["prompt", "messages", "conversations"]
+                    .iter()
+                    .any(|name| fields.has(name)) =>
+            {
+                ("JSON of lengths", Vec::new())
+            }
+            _ => return Ok(None),
+        };
+        if self.dataset.rows.is_empty() {
+            self.dataset.format = format;
+        }
+        let mut last = rows.pop().unwrap_or_default();
+        if let Some(ids) = fields.get("hashids").filter(|_| last.text.is_none()) {
+            (last.blocks, last.block_tokens) = (
+                traces::blocks(ids, None)?,
+                count_in(fields.get("blocksize"))? as f32,
+            );
+            self.in_ms = !fields.has("chatid");
+        }
+        // A request's cap is only a bound on its answer, so it counts where nothing else gives the length.
+        let (stated, cap) = (
+            count_in(output)?,
+            fields
+                .get("maxtokens")
+                .or(fields.get("maxcompletiontokens")),
+        );
+        (last.input, last.output) = (
+            count_in(input)?.max(last.input),
+            if output.is_some_and(|count| !count.is_null()) {
+                stated
+            } else {
+                count_in(cap)?
+            },
+        );
+        if let Some(text) = last.text.as_mut().filter(|_| stated > 0) {
+            text.reply = None;
+        }
+        rows.push(last);
+        Ok(Some(rows))
+    }
+}
+
+/// Other ids are sent in their place, with the same lengths and shared prefixes, since these may be another model's.
+fn token_ids(ids: &[Value]) -> Result<Row> {
+    let ids: Option<Vec<u64>> = ids.iter().map(Value::as_u64).collect();
+    let ids = ids.context("a list as `prompt` must hold token ids; give one prompt in each row")?;
+    Ok(Row {
+        input: ids.len() as u32,
+        blocks: chained(&ids, ID_BLOCK_TOKENS),
+        block_tokens: ID_BLOCK_TOKENS as f32,
+        ..Row::default()
+    })
+}

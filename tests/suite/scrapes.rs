@@ -1,0 +1,133 @@
+//! `import` of vLLM's `/metrics`.
+
+use std::time::Duration;
+
+use crate::support::{Scratch, number, page};
+
+/// One engine that has served so many requests: a quarter with 150 tokens in, the rest with 1,200, and all with 8 out.
+fn engine(model: &str, index: u32, requests: u32) -> String {
+    let line = |name: &str, label: &str, value: u32| {
+        format!(
+            "vllm:{name}{{engine=\"{index}\",{label}model_name=\"{model}\"}} {:e}\n",
+            f64::from(value)
+        )
+    };
+    let bucket = |name: &str, end: &str, count: u32| {
+        line(
+            &format!("request_{name}_tokens_bucket"),
+            &format!("le=\"{end}\","),
+            count,
+        )
+    };
+    let tokens = requests / 4 * (150 + 3 * 1200);
+    let prompts = [
+        ("100.0", 0),
+        ("200.0", requests / 4),
+        ("1000.0", requests / 4),
+        ("2000.0", requests),
+        ("+Inf", requests),
+    ];
+    let outputs = [("5.0", 0), ("10.0", requests), ("+Inf", requests)];
+    let sums = [
+        ("request_prompt_tokens_sum", tokens),
+        ("request_generation_tokens_sum", 8 * requests),
+        ("prefix_cache_queries_total", tokens),
+        ("prefix_cache_hits_total", tokens / 5),
+    ];
+    prompts
+        .map(|(end, count)| bucket("prompt", end, count))
+        .concat()
+        + &outputs
+            .map(|(end, count)| bucket("generation", end, count))
+            .concat()
+        + &sums.map(|(name, value)| line(name, "", value)).concat()
+}
+
+#[test]
+fn two_scrapes_of_two_engines_give_the_traffic_between_them() {
+    let scratch = Scratch::new();
+    scratch.write("a", engine("m", 0, 400) + &engine("m", 1, 40));
+    scratch.write(
+        "b",
+        (engine("m", 0, 1000) + &engine("m", 1, 640)).replace('\n', "\r\n"),
+    );
+    scratch
+        .run("import a b")
+        .exits(0)
+        .says("give --interval")
+        .omits("target-rate");
+    let expected = scratch
+        .run("import a b --interval 10m")
+        .exits(0)
+        .says("From 1200 requests")
+        .says("target-rate: 2 ")
+        .says(": 25%, 1001-")
+        .says("20.0% hit")
+        .says("cannot tell")
+        .stdout;
+    assert_eq!(scratch.run("import b a --interval 600").stdout, expected);
+    let earlier = std::fs::File::options()
+        .write(true)
+        .open(scratch.path("a"))
+        .unwrap();
+    let later = scratch.path("b").metadata().unwrap().modified().unwrap();
+    earlier
+        .set_modified(later - Duration::from_secs(60))
+        .unwrap();
+    scratch
+        .run("import a b")
+        .exits(0)
+        .says("target-rate: 20 ")
+        .says("files' dates");
+    scratch
+        .run("import a")
+        .exits(0)
+        .says("One scrape gives no rate");
+}
+
+#[test]
+fn what_cannot_be_imported_names_the_cause() {
+    let scratch = Scratch::new();
+    let whole = engine("m", 0, 400);
+    scratch.write("two-engines", whole.clone() + &engine("m", 1, 40));
+    scratch.write("restarted", engine("m", 0, 4) + &engine("m", 1, 4000));
+    scratch.write("two-models", whole.clone() + &engine("other", 0, 40));
+    scratch.write("idle", engine("m", 0, 0));
+    scratch.write("cut", &whole[..whole.len() / 2]);
+    scratch.write("page", "<html>Not found</html>");
+    for (files, cause) in [
+        ("two-engines restarted", "was restarted"),
+        ("two-models", "--model: m, other"),
+        ("idle", "no request was counted"),
+        ("cut", "missing or cut short"),
+        ("idle page", "none of vLLM's metrics"),
+    ] {
+        scratch.run(&format!("import {files}")).exits(2).says(cause);
+    }
+    scratch
+        .run("import two-models --model other")
+        .exits(0)
+        .says("From 40 requests");
+}
+
+#[test]
+fn an_imported_workload_reproduces_the_run_that_it_came_from() {
+    let scratch = Scratch::new();
+    let (_server, url) = scratch.simulator("--sim-speed 20");
+    let known = scratch.run(&format!("bench --json --base-url {url} --num-prompts 300 --random-input-len 400 --random-range-ratio 0.6 --random-prefix-len 200 --random-output-len 12")).exits(0).json();
+    scratch.write("metrics", page(&url, "/metrics").unwrap());
+    scratch.write("sweep.yaml", scratch.run("import metrics").exits(0).stdout);
+    scratch.sweep("--set 'server={simulate: h100-8b, args: {sim-speed: 20}}' --set 'search={rates: [300], max-trial-time: 3s}'").exits(0);
+    let row = &scratch.table("out/results.csv")[0];
+    let [input, output] = ["input", "output"]
+        .map(|side| known[format!("total_{side}_tokens")].as_f64().unwrap() / 300.0);
+    assert!(
+        (number(row, "mean_input_tokens") / input - 1.0).abs() < 0.05
+            && (number(row, "mean_output_tokens") / output - 1.0).abs() < 0.05,
+        "{row:?}"
+    );
+    assert!(
+        (number(row, "cache_hit_pct") - 100.0 * 192.0 / input).abs() < 3.0,
+        "{row:?}"
+    );
+}
