@@ -156,17 +156,16 @@ fn sweep_with_exact_counts(scratch: &Scratch, model: &str, flags: &str, workload
     scratch.table("out/results.csv").remove(0)
 }
 
-fn online() -> Scratch {
-    vllm::scratch().set("HF_HUB_OFFLINE", 0)
-}
-
 #[test]
 #[ignore = "needs real vLLM and the model hub"]
 fn conversations_hit_the_cache() {
     let workload = "input-len: 260, output-len: 4, temperature: 0, conversations: {turns: 4, turn-len: 30, think-time: 200ms}";
     let best = sweep_with_exact_counts(
-        &online(),
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        &vllm::scratch(),
+        &vllm::download(
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            "generation_config.json",
+        ),
         "--max-model-len 1024",
         workload,
     );
@@ -181,8 +180,11 @@ fn conversations_hit_the_cache() {
 #[ignore = "needs real vLLM and the model hub"]
 fn embeddings_are_counted_exactly() {
     let best = sweep_with_exact_counts(
-        &online(),
-        "sentence-transformers/all-MiniLM-L6-v2",
+        &vllm::scratch(),
+        &vllm::download(
+            "sentence-transformers/all-MiniLM-L6-v2",
+            "modules.json sentence_bert_config.json 1_Pooling/config.json",
+        ),
         "",
         "api: embeddings, input-len: 100",
     );
@@ -193,8 +195,8 @@ fn embeddings_are_counted_exactly() {
 #[ignore = "needs real vLLM and the model hub"]
 fn reranking_is_counted_exactly() {
     let best = sweep_with_exact_counts(
-        &online(),
-        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        &vllm::scratch(),
+        &vllm::download("cross-encoder/ms-marco-MiniLM-L6-v2", ""),
         "",
         "api: rerank, input-len: 61, documents: 5",
     );
@@ -204,7 +206,11 @@ fn reranking_is_counted_exactly() {
 #[test]
 #[ignore = "needs real vLLM and the model hub"]
 fn long_images_never_hit_the_media_cache() {
-    let (scratch, model) = (online(), "HuggingFaceTB/SmolVLM-256M-Instruct");
+    let scratch = vllm::scratch();
+    let model = &vllm::download(
+        "HuggingFaceTB/SmolVLM-256M-Instruct",
+        "preprocessor_config.json processor_config.json chat_template.json generation_config.json",
+    );
     let small = r#"--max-model-len 1024 --limit-mm-per-prompt.image 1 --mm-processor-kwargs.size.longest_edge 512"#;
     let best = sweep_with_exact_counts(
         &scratch,

@@ -14,6 +14,34 @@ pub fn model() -> String {
     format!("{}/tiny-llama", installation())
 }
 
+/// A folder with a model's weights, its tokenizer and `more` of its files. They are fetched one
+/// by one, since a mirror of the hub may list one revision and serve another.
+pub fn download(model: &str, more: &str) -> String {
+    let folder = format!("{}/models/{model}", installation());
+    let common = "config.json model.safetensors tokenizer.json tokenizer_config.json special_tokens_map.json";
+    for file in common.split(' ').chain(more.split_whitespace()) {
+        let path = format!("{folder}/{file}");
+        if !std::path::Path::new(&path).exists() {
+            let fetched = std::process::Command::new("curl")
+                .args([
+                    "-fsSL",
+                    "--retry",
+                    "3",
+                    "--create-dirs",
+                    "--remove-on-error",
+                    "-o",
+                    &path,
+                ])
+                .arg(format!(
+                    "https://huggingface.co/{model}/resolve/main/{file}"
+                ))
+                .status();
+            assert!(fetched.unwrap().success(), "cannot fetch {file} of {model}");
+        }
+    }
+    folder
+}
+
 pub fn program() -> String {
     format!("{}/bin/vllm", installation())
 }
