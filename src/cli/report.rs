@@ -54,6 +54,11 @@ pub fn report(arguments: Arguments, json: bool) -> Outcome {
     }
     let mut summary = Summary::of(&run);
     summary.out = out.map_or(summary.out, |out| out.path);
+    if let Err(error) = summary.compare_with_reference() {
+        summary.warnings.push(format!(
+            "the comparison with the reference run is left out: {error:#}"
+        ));
+    }
     summary.warnings.iter().for_each(console::warn);
     report::write_outputs(&summary).map_err(Failure::unable)?;
     console::result(if json {

@@ -11,7 +11,7 @@ use crate::config::Sweep;
 use crate::domain::{Ending, Stop, text};
 use crate::report::{self, Summary};
 use crate::server::{self, Lexicons, Pool, check_program};
-use crate::store::{Folder, Journal, Run, RunEvent};
+use crate::store::{Journal, Run, RunEvent};
 use crate::tune::{Cluster, LiveFleet, Local, Update, Workspace, coordinate};
 use crate::workload::Workload;
 
@@ -155,7 +155,8 @@ impl Invocation {
 }
 
 fn conclude(run: &Run, ending: &Ending, progress: &Progress, json: bool) -> Outcome {
-    let summary = Summary::of(run);
+    let mut summary = Summary::of(run);
+    let compared = summary.compare_with_reference();
     summary
         .warnings
         .iter()
@@ -168,22 +169,9 @@ fn conclude(run: &Run, ending: &Ending, progress: &Progress, json: bool) -> Outc
     if run.header.marks_latest && finished && summary.has_winner() && !is_provisional {
         run.folder.mark_latest().map_err(Failure::unable)?;
     }
-    let against = |(dir, threshold): &(std::path::PathBuf, f64)| {
-        report::compare(
-            &Summary::of(&Run::read(Folder::at(dir))?),
-            &summary,
-            *threshold,
-        )
-    };
-    let comparison = match ending {
-        Ending::Signal(_) => Ok(None),
-        _ => run.header.reference.as_ref().map(against).transpose(),
-    };
-    let shown = comparison.as_ref().ok().and_then(Option::as_ref);
+    let shown = summary.comparison.as_ref();
     if json {
-        let mut result = summary.json();
-        result["comparison"] = serde_json::json!(shown);
-        console::result(format!("{result:#}"))?;
+        console::result(format!("{:#}", summary.json()))?;
     } else {
         console::result(
             shown
@@ -192,7 +180,8 @@ fn conclude(run: &Run, ending: &Ending, progress: &Progress, json: bool) -> Outc
                 + &report::terminal(&summary),
         )?;
     }
-    Ok(match comparison.map_err(Failure::unable)? {
+    compared.map_err(Failure::unable)?;
+    Ok(match shown {
         _ if !summary.measured_any() => Exit::UNABLE,
         Some(comparison) if comparison.fails(run.header.fails_inconclusive) => Exit::REGRESSION,
         // Waiting for GPUs is the one other thing that can end a run after something was measured.

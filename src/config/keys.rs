@@ -386,7 +386,11 @@ pub const CAPACITY: &[Key] = &[
         AMOUNT,
         "Spare capacity on top of it. Default: 0%.",
     ),
-    Key("gpu-hour-cost", Types("number"), "In any currency."),
+    Key(
+        "gpu-hour-cost",
+        AMOUNT,
+        "In US dollars, or with another currency, as in 2.50 EUR.",
+    ),
 ];
 
 pub const SLURM: &[Key] = &[

@@ -20,7 +20,7 @@ mod read_server;
 mod read_slo;
 mod read_sweep;
 mod read_workload;
-mod references;
+pub mod references;
 mod scrapes;
 pub mod secret_signs;
 pub mod secrets;

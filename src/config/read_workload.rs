@@ -71,6 +71,7 @@ pub fn workloads(top: &Section, root: &Node, dir: &Path) -> Result<Vec<NamedWork
                 name: name.clone(),
                 spec,
                 slo,
+                has_own_slo: section.get("slo").is_some(),
                 context: None,
                 fingerprint: None,
                 has_turns: false,

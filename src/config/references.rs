@@ -20,6 +20,24 @@ pub fn all(text: &str) -> impl Iterator<Item = &str> {
     REFERENCE.find_iter(text).map(|found| found.as_str())
 }
 
+/// Rewrites a text for another tool: `plain` gets what lies between the references, and `reference` a name and its default.
+pub fn rewrite(
+    text: &str,
+    plain: impl Fn(&str) -> String,
+    reference: impl Fn(&str, Option<&str>) -> Option<String>,
+) -> String {
+    let (mut written, mut done) = (String::new(), 0);
+    for found in REFERENCE.captures_iter(text) {
+        if let Some(replacement) =
+            reference(&found[1], found.get(2).map(|default| default.as_str()))
+        {
+            written += &(plain(&text[done..found.get_match().start()]) + &replacement);
+            done = found.get_match().end();
+        }
+    }
+    written + &plain(&text[done..])
+}
+
 /// A reference that has neither a value nor a default stays as it is.
 pub fn expand(text: &str, value_of: impl Fn(&str) -> Option<String>) -> String {
     let replace = |found: &Captures| {

@@ -45,6 +45,9 @@ pub struct NamedWorkload {
     pub name: String,
     pub spec: WorkloadSpec,
     pub slo: Slo,
+    /// Whether that stands in the workload, and not at the top of the file.
+    #[serde(default)]
+    pub has_own_slo: bool,
     /// Filled in before the run: the context that it was fitted to, and what identifies its dataset's rows.
     pub context: Option<u32>,
     pub fingerprint: Option<String>,
@@ -59,6 +62,12 @@ pub struct Capacity {
     /// As a share: 0.2 is 20%.
     pub headroom: f64,
     pub gpu_hour_cost: Option<f64>,
+    /// As it stood beside the cost.
+    pub currency: Option<String>,
+}
+
+impl Capacity {
+    pub const SIGNS: [(&str, &str); 3] = [("USD", "$"), ("EUR", "€"), ("GBP", "£")];
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -161,6 +161,8 @@ pub struct ServerCounts {
     pub mean_step_tokens: Option<f64>,
     /// Tokens a step under speculative decoding.
     pub acceptance_length: Option<f64>,
+    /// The seconds that finished requests spent running or waiting in the engine, summed.
+    pub engine_s: Option<f64>,
     /// Summed over the candidate's GPUs.
     pub mean_power_w: Option<f64>,
 }

@@ -33,7 +33,7 @@ fn assignments(sweep: &Sweep, row: &Row) -> Vec<String> {
 }
 
 /// A running server has no flags of ours, and those of a candidate that was only screened have never been started.
-fn is_deployable(sweep: &Sweep, row: &Row) -> bool {
+pub fn is_deployable(sweep: &Sweep, row: &Row) -> bool {
     !matches!(sweep.target, Target::Url(_)) && row.found_on.is_none() && !row.awaits_score
 }
 

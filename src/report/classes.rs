@@ -7,7 +7,6 @@ use super::row::{Cells, Row, number};
 use super::summary::Summary;
 use super::tables::metric_names;
 use crate::domain::{Class, Limit, text};
-use crate::rate::binds;
 
 struct ClassRow<'a> {
     row: &'a Row<'a>,
@@ -20,18 +19,8 @@ struct ClassRow<'a> {
 
 impl<'a> ClassRow<'a> {
     fn all(ranking: &'a Ranking, row: &'a Row) -> impl Iterator<Item = ClassRow<'a>> {
-        let (slo, notes) = (
-            &ranking.workload.slo,
-            row.state
-                .finding(ranking.index)
-                .map(|finding| &finding.notes),
-        );
-        // A note says which limit binds, or which one is missed at any rate.
-        let is_named = move |limit: &Limit| {
-            notes.into_iter().flatten().any(|note| {
-                *note == binds(&limit.key()) || note.contains(&format!("misses {limit}"))
-            })
-        };
+        let slo = &ranking.workload.slo;
+        let is_named = move |limit: &Limit| row.is_bound_by(limit, ranking.index);
         slo.classes
             .iter()
             .zip(&ranking.workload.spec.mix)

@@ -39,8 +39,8 @@ pub struct Comparison {
     threshold: f64,
     simulated: bool,
     /// One for each workload.
-    verdicts: Vec<String>,
-    set_up_differences: Vec<String>,
+    pub verdicts: Vec<String>,
+    pub set_up_differences: Vec<String>,
     candidates: Vec<Matched>,
 }
 

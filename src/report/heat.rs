@@ -1,6 +1,5 @@
 //! The ranking laid out over two swept keys.
 
-use serde::Serialize;
 use serde_json::Value;
 
 use super::ranking::Ranking;
@@ -12,18 +11,14 @@ use crate::vllm::flags;
 /// More values than this along one side could not be labelled.
 const MOST_VALUES: usize = 24;
 
-#[derive(Serialize)]
 pub struct Cell {
     pub text: String,
-    /// The candidate that it stands for.
-    pub id: String,
-    pub colour: (u8, u8, u8),
-    pub dark: bool,
-    pub winner: bool,
-    pub predicted: bool,
+    pub tip: String,
+    /// Its place on the scale, from 0 to 1, if it was measured.
+    pub share: Option<f64>,
+    pub has_winner: bool,
 }
 
-#[derive(Serialize)]
 pub struct HeatMap {
     pub x_key: String,
     /// Empty where only one key is swept.
@@ -38,10 +33,23 @@ pub struct HeatMap {
     pub merged: bool,
 }
 
-/// From pale at 0 to dark blue at 1.
-pub fn colour(share: f64) -> (u8, u8, u8) {
-    let blend = |pale: f64, dark: f64| (pale + (dark - pale) * share.clamp(0.0, 1.0)) as u8;
-    (blend(227.0, 8.0), blend(238.0, 69.0), blend(249.0, 148.0))
+fn is_predicted(row: &Row) -> bool {
+    row.estimate
+        .as_ref()
+        .is_some_and(|estimate| estimate.basis == Basis::Predicted)
+}
+
+/// By rate alone, whatever a tie did to the ranks. A measured rate that may win comes before any other.
+fn best<'a>(rows: &[&'a Row<'a>]) -> Option<&'a Row<'a>> {
+    let merit = |row: &Row| {
+        (
+            row.rate().is_some() && !is_predicted(row) && row.status != Status::LowQuality,
+            row.rate_per_gpu(),
+        )
+    };
+    rows.iter()
+        .copied()
+        .reduce(|best, row| if merit(row) > merit(best) { row } else { best })
 }
 
 impl HeatMap {
@@ -84,43 +92,37 @@ impl HeatMap {
         });
         let (x_key, y_key) = (*keys.first()?, keys.get(1).copied().unwrap_or_default());
         let (xs, ys) = (values(x_key), values(y_key));
-        // The rows are in order of merit, so the first that fits a cell is its best.
-        let at = |x: &Value, y: &Value| {
-            rows.iter().find(|row| {
+        let at = |x: &Value, y: &Value| -> Vec<&Row> {
+            let is_there = |row: &&Row| {
                 row.candidate.swept_value(x_key) == x && row.candidate.swept_value(y_key) == y
-            })
+            };
+            rows.iter().copied().filter(is_there).collect()
         };
-        let shown: Vec<&&Row> = ys
+        let shown: Vec<&Row> = ys
             .iter()
-            .flat_map(|y| xs.iter().filter_map(|x| at(x, y)))
+            .flat_map(|y| xs.iter().filter_map(|x| best(&at(x, y))))
             .collect();
-        let rates = || {
-            shown
-                .iter()
-                .filter(|row| row.status != Status::Skipped)
-                .filter_map(|row| row.rate_per_gpu())
-        };
-        let best = rates().fold(0.0, f64::max);
+        let measured = |row: &Row| row.rate_per_gpu().filter(|_| !is_predicted(row));
+        let rates = || shown.iter().filter_map(|row| measured(row));
+        let highest = rates().fold(0.0, f64::max);
         // A scale of at least a fifth keeps differences within the noise from looking large.
-        let scale = (rates().fold(0.8 * best, f64::min), best);
-        let cell = |row: &&Row| {
-            let predicted = row
-                .estimate
-                .as_ref()
-                .is_some_and(|estimate| estimate.basis == Basis::Predicted);
-            let measured = if predicted { None } else { row.rate_per_gpu() };
-            let share = measured.map(|rate| (rate - scale.0) / (scale.1 - scale.0));
-            let figure = row
-                .rate_per_gpu()
-                .map(|rate| format!("{}{}", if predicted { "~" } else { "" }, text::figure(rate)));
-            Cell {
-                text: figure.unwrap_or_else(|| row.status.name().replace('_', " ")),
-                id: row.candidate.id.clone(),
-                colour: share.map_or((242, 242, 242), colour),
-                dark: share > Some(0.5),
-                winner: row.rank == Some(1),
-                predicted,
-            }
+        let scale = (rates().fold(0.8 * highest, f64::min), highest);
+        let cell = |rows: Vec<&Row>| {
+            let row = best(&rows)?;
+            let figure = row.rate_per_gpu().map(|rate| {
+                format!(
+                    "{}{}",
+                    if is_predicted(row) { "~" } else { "" },
+                    text::figure(rate)
+                )
+            });
+            let among = (rows.len() > 1).then(|| format!(", the best of {}", rows.len()));
+            Some(Cell {
+                text: figure.unwrap_or_else(|| row.status.name().replace("_budget", "")),
+                tip: format!("{}{}", row.candidate.id, among.unwrap_or_default()),
+                share: measured(row).map(|rate| (rate - scale.0) / (scale.1 - scale.0)),
+                has_winner: rows.iter().any(|row| row.rank == Some(1)),
+            })
         };
         let labels = |values: &[&Value]| {
             values
@@ -133,7 +135,7 @@ impl HeatMap {
             y_key: y_key.to_owned(),
             cells: ys
                 .iter()
-                .map(|y| xs.iter().map(|x| at(x, y).map(cell)).collect())
+                .map(|y| xs.iter().map(|x| cell(at(x, y))).collect())
                 .collect(),
             xs: labels(&xs),
             ys: if y_key.is_empty() {

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use serde_json::Value;
 
 use super::charts::save;
-use super::charts::trend::{Night, Trend};
+use super::charts::trend::{self, Night};
 use super::prose::plain_table;
 use super::row::{Cells, Row, number};
 use super::summary::{Summary, date};
@@ -20,7 +20,7 @@ pub struct History {
     /// One for each run and workload, oldest first.
     pub rows: Vec<Cells>,
     pub warnings: Vec<String>,
-    trend: Trend,
+    trend: IndexMap<String, Vec<Night>>,
 }
 
 /// Links such as `latest` are passed over, so that no run counts twice.
@@ -89,7 +89,7 @@ impl History {
         Ok(History {
             rows,
             warnings,
-            trend: Trend(trend),
+            trend,
         })
     }
 
@@ -108,7 +108,12 @@ impl History {
         } else {
             text::count(self.rows.len(), "point")
         };
-        save(&self.trend, &subtitle, dir, "history")
+        save(
+            &trend::chart(&self.trend),
+            ("from run to run", &subtitle),
+            dir,
+            "history",
+        )
     }
 
     pub fn table(&self) -> String {

@@ -9,10 +9,13 @@ mod charts;
 mod classes;
 mod compare;
 mod curves;
+mod deploy;
+mod facts;
 mod heat;
 mod history;
+mod near_miss;
 mod page;
-mod plot;
+
 mod prometheus;
 mod prose;
 mod ranking;
@@ -54,6 +57,7 @@ pub fn write_outputs(summary: &Summary) -> Result<()> {
         ),
     ];
     files.extend(best::files(summary)?);
+    files.extend(deploy::files(summary)?);
     files.extend(sweep_plot::files(summary.run));
     files.extend(auto_tune::is_its_run(summary.run).then(|| {
         (
@@ -61,14 +65,14 @@ pub fn write_outputs(summary: &Summary) -> Result<()> {
             Some(auto_tune::result_text(summary)),
         )
     }));
-    let curves: Vec<_> = summary
+    let charts: Vec<_> = summary
         .rankings
         .iter()
-        .map(|ranking| curves::Curves::of(summary.run, ranking))
+        .map(|ranking| charts::Charts::of(summary.run, ranking))
         .collect();
     files.push((
         "report.html".to_owned(),
-        Some(page::render(summary, &curves)?),
+        Some(page::render(summary, &charts)?),
     ));
     for (name, text) in files {
         let path = summary.out.join(name);
@@ -80,5 +84,5 @@ pub fn write_outputs(summary: &Summary) -> Result<()> {
             None => std::fs::remove_file(path).unwrap_or_default(),
         }
     }
-    charts::write_all(summary, &curves)
+    charts::write_all(summary, &charts)
 }

@@ -95,7 +95,7 @@ fn top_rows(ranking: &Ranking, most: usize) -> (Vec<Vec<String>>, String) {
 }
 
 fn one_line(text: &str) -> String {
-    text::excerpt(text, 600)
+    text::excerpt(text, 1200)
 }
 
 fn workload_line(summary: &Summary, ranking: &Ranking) -> String {
@@ -147,6 +147,24 @@ fn literal(text: &str) -> String {
 pub fn markdown(summary: &Summary) -> String {
     let run = summary.run;
     let mut lines = vec![format!("## {}\n", literal(&run.sweep().name))];
+    for ranking in &summary.rankings {
+        let workload =
+            (summary.rankings.len() > 1).then(|| format!("For {}: ", ranking.workload.name));
+        let simulated = if summary.is_simulated() {
+            "SIMULATED. "
+        } else {
+            ""
+        };
+        lines.push(format!(
+            "{simulated}{}\n",
+            literal(&(workload.unwrap_or_default() + &ranking.decision().replace('`', "")))
+        ));
+    }
+    let verdicts = summary
+        .comparison
+        .iter()
+        .flat_map(|comparison| &comparison.verdicts);
+    lines.extend(verdicts.map(|verdict| format!("**{}**\n", literal(verdict))));
     lines.push(format!(
         "{}. {}. {}.\n",
         literal(&run.sweep().model),
@@ -183,7 +201,11 @@ pub fn markdown(summary: &Summary) -> String {
             format!("\n{remark}\n")
         });
     }
-    lines.extend(summary.overall_line().map(|line| format!("**{line}**\n")));
+    lines.extend(
+        summary
+            .overall_line()
+            .map(|line| format!("**{}**\n", literal(&line))),
+    );
     // An indented block, which no text inside it can close.
     lines.extend(summary.command().map(|command| {
         format!(

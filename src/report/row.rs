@@ -4,8 +4,10 @@ use indexmap::IndexMap;
 use serde_json::Value;
 
 use crate::domain::{
-    Basis, Candidate, CandidateState, Estimate, Launch, Purpose, Sharing, Status, Trial, Verdict,
+    Basis, Candidate, CandidateState, Estimate, Launch, Limit, Purpose, Sharing, Status, Trial,
+    Verdict,
 };
+use crate::rate::binds;
 use crate::share::same_server;
 use crate::store::Run;
 
@@ -181,6 +183,38 @@ impl<'a> Row<'a> {
         self.estimate
             .as_ref()
             .and_then(|estimate| estimate.low.zip(estimate.high))
+    }
+
+    /// Whether this limit is the first to give way, or is missed at any rate.
+    pub fn is_bound_by(&self, limit: &Limit, workload: usize) -> bool {
+        let mut notes = self
+            .state
+            .finding(workload)
+            .into_iter()
+            .flat_map(|finding| &finding.notes);
+        notes.any(|note| *note == binds(&limit.key()) || note.contains(&format!("misses {limit}")))
+    }
+
+    /// Its trials under load, or if it had none, those of one request at a time.
+    pub fn telling_trials(
+        &self,
+        workload: usize,
+    ) -> impl Iterator<Item = &'a Trial> + Clone + use<'a> {
+        let is_loaded = |trial: &Trial| trial.plan.purpose != Purpose::Alone;
+        let had_load = self.state.trials_of(workload).any(is_loaded);
+        self.state
+            .trials_of(workload)
+            .filter(move |trial| is_loaded(trial) == had_load)
+    }
+
+    /// The long trial that the recommended rate rests on.
+    pub fn confirmation(&self, workload: usize) -> Option<&'a Trial> {
+        self.recommended?;
+        let passed = self.state.trials_of(workload).filter(|trial| {
+            trial.plan.purpose == Purpose::Confirm && trial.judgement.verdict == Verdict::Pass
+        });
+        let rate = |trial: &Trial| trial.plan.load.rate().unwrap_or(trial.judgement.throughput);
+        passed.max_by(|a, b| rate(a).total_cmp(&rate(b)))
     }
 
     pub fn gpus(&self) -> f64 {

@@ -3,17 +3,21 @@
 use indexmap::{IndexMap, IndexSet};
 use serde_json::{Value, json};
 
+use super::compare::{Comparison, compare};
 use super::ranking::Ranking;
 use super::row::{Cells, Row};
+use super::sizing::Sizing;
 use super::{best, cautions, tables};
 use crate::config::Target;
 use crate::domain::{Ending, ServerInfo, Status, text};
-use crate::store::Run;
+use crate::store::{Folder, Run};
 
 pub struct Summary<'a> {
     pub run: &'a Run,
     pub rankings: Vec<Ranking<'a>>,
     pub warnings: Vec<String>,
+    /// With the reference run, once `compare_with_reference` has been called.
+    pub comparison: Option<Comparison>,
     /// Where the outputs go.
     pub out: std::path::PathBuf,
 }
@@ -34,10 +38,53 @@ impl<'a> Summary<'a> {
             run,
             rankings,
             warnings: Vec::new(),
+            comparison: None,
             out: run.folder.path.clone(),
         };
+        // The shared setting is confirmed for every workload, also where another one leads.
+        let shared = summary.overall().map(|(row, _)| row.candidate.id.clone());
+        for ranking in &mut summary.rankings {
+            if let Some(row) = ranking
+                .rows
+                .iter_mut()
+                .find(|row| Some(&row.candidate.id) == shared.as_ref())
+            {
+                row.recommended = row.state.confirmed(ranking.index);
+            }
+        }
         summary.warnings = cautions::warnings(&summary);
         summary
+    }
+
+    pub fn compare_with_reference(&mut self) -> anyhow::Result<()> {
+        if let Some((dir, threshold)) = &self.run.header.reference
+            && !matches!(self.run.ending, Some(Ending::Signal(_)) | None)
+        {
+            self.comparison = Some(compare(
+                &Summary::of(&Run::read(Folder::at(dir))?),
+                self,
+                *threshold,
+            )?);
+        }
+        Ok(())
+    }
+
+    /// The overall winner under each workload.
+    pub fn deployed(&self) -> Vec<(&Ranking<'a>, &Row<'a>)> {
+        let id = self.overall().map(|(row, _)| &row.candidate.id);
+        self.rankings
+            .iter()
+            .filter_map(|ranking| Some((ranking, ranking.row(id?)?)))
+            .collect()
+    }
+
+    /// Of the overall winner: enough for any one of the workloads.
+    pub fn replicas(&self) -> Option<u64> {
+        let sized = self
+            .deployed()
+            .into_iter()
+            .map(|(_, row)| Sizing::of(row, None, self.run.sweep().capacity.as_ref())?.replicas);
+        sized.collect::<Option<Vec<_>>>()?.into_iter().max()
     }
 
     /// The different values that the run's servers gave, joined.
@@ -141,11 +188,12 @@ impl<'a> Summary<'a> {
             "No candidate meets the budget of every workload".to_owned(),
             |(row, share)| {
                 let percent = text::figure(100.0 * share);
-                format!(
-                    "Least bad across all workloads: {}, with at least {percent}% of \
-                     each one's best rate per GPU",
-                    row.candidate.id
-                )
+                let rate = |(ranking, row): (&Ranking, &Row)| match row.recommended {
+                    Some(rate) => format!("{} req/s for {}", text::figure(rate), ranking.workload.name),
+                    None => format!("none for {}", ranking.workload.name),
+                };
+                let rates: Vec<String> = self.deployed().into_iter().map(rate).collect();
+                format!("Least bad across all workloads: {}, with at least {percent}% of each one's best rate per GPU. Confirmed: {}", row.candidate.id, rates.join(", "))
             },
         );
         (self.rankings.len() > 1).then_some(line)
@@ -187,6 +235,7 @@ impl<'a> Summary<'a> {
                 "best_lossless": ranking.best_lossless().map(|row| &row.candidate.id),
                 "sizing": ranking.sizing,
                 "advice": ranking.advice,
+                "closest": ranking.near_miss,
             })
         };
         json!({
@@ -199,10 +248,12 @@ impl<'a> Summary<'a> {
             "derived_from": header.derived_from,
             "versions": {"servetune": header.servetune_version, "vllm": self.seen(|info| &info.version)},
             "hardware": {"gpu_model": self.seen(|info| &info.gpu_model), "driver": self.seen(|info| &info.driver), "nodes": self.seen(|info| &info.host)},
-            "best": self.overall().map(|(row, share)| json!({"candidate": row.candidate.id, "worst_share_of_best": share, "command": self.command()})),
+            "best": self.overall().map(|(row, share)| json!({"candidate": row.candidate.id, "worst_share_of_best": share, "command": self.command(), "recommended_rates": self.deployed().iter().map(|(ranking, row)| (&ranking.workload.name, json!(row.recommended))).collect::<Value>()})),
             "workloads": self.rankings.iter().map(workload).collect::<Vec<_>>(),
             "results": self.rows(),
             "classes": super::classes::rows(self),
+            "comparison": self.comparison,
+            "operation": super::deploy::Operation::of(self),
             "warnings": self.warnings,
             "wall_s": run.wall_s,
             "server_s": run.states.iter().map(|state| state.server_s).sum::<f64>(),

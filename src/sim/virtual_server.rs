@@ -260,7 +260,7 @@ impl<'a, H: Hardware> VirtualEngine<'a, H> {
                 peak_kv_usage: Some(peak_kv),
                 mean_step_tokens: Some(counters.step_tokens as f64 / counters.steps.max(1) as f64),
                 acceptance_length: (tokens > chunks).then(|| tokens as f64 / chunks as f64),
-                mean_power_w: None,
+                ..ServerCounts::default()
             };
         }
     }

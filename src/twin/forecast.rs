@@ -224,6 +224,16 @@ impl<'a> Forecast<'a> {
         statistic(limit, &requests, &replay.timings, &replay.gaps)
     }
 
+    /// The same for each limit of the budget.
+    pub fn latencies(&self, fit: &Fit, rate: f64) -> Vec<Option<f64>> {
+        let (requests, replay) = self.run(fit, rate);
+        self.slo
+            .limits
+            .iter()
+            .map(|limit| statistic(limit, &requests, &replay.timings, &replay.gaps))
+            .collect()
+    }
+
     /// The failures expected, over those allowed.
     fn error_share(&self, requests: &[Request], timings: &[Timing], rate: f64) -> Option<f64> {
         let failures = self.failures?;

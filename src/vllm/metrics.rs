@@ -104,6 +104,9 @@ impl Gauges {
         counts.cache_queries = gain("prefix_cache_queries_total");
         counts.cache_hits = gain("prefix_cache_hits_total");
         counts.preemptions = gain("num_preemptions_total");
+        counts.engine_s = gain("request_queue_time_seconds_sum")
+            .zip(gain("request_inference_time_seconds_sum"))
+            .map(|(waiting, running)| waiting + running);
         counts.mean_step_tokens =
             ratio("iteration_tokens_total_sum", "iteration_tokens_total_count");
         counts.acceptance_length = ratio(

@@ -3,6 +3,7 @@
 pub mod command_line;
 mod departure;
 pub mod flags;
+pub mod image;
 mod launch;
 mod layout;
 pub mod log;

@@ -11,7 +11,7 @@ use servetune::vllm::{Gauges, command_line, log};
 use crate::support::{Scratch, paced, vllm};
 
 /// The parser's actions, and its settings for each command.
-fn parse(scratch: &Scratch, commands: &[Vec<String>]) -> Value {
+pub fn parse(scratch: &Scratch, commands: &[Vec<String>]) -> Value {
     scratch.write("commands.json", json!(commands).to_string());
     let line = format!(
         "PYTHONPATH='{}/tests/paced-vllm' PYTHONPYCACHEPREFIX=$PACED_VENV/bytecode $PACED_VENV/bin/python -m paced_gpu.parse commands.json",

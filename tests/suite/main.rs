@@ -12,6 +12,7 @@ mod conversations;
 mod damage;
 mod datasets;
 mod decisions;
+mod deploy;
 mod doctor;
 mod endpoints;
 mod engines;

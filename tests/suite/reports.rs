@@ -9,6 +9,14 @@ use crate::support::{QUICK, Scratch, number};
 pub const SWEEP: &str = "model: m\nserver: {simulate: h100-8b}\nsweep: {max-num-seqs: [2, 4, 8]}\nworkload: \
      {input-len: 200, output-len: 10}\nslo: {p95-e2el: 300ms}\n";
 
+pub const WORKLOADS: &str = "model: m\nserver: {simulate: h100-8b}\nbaseline: {max-num-seqs: 4, max-num-batched-tokens: 64}\n\
+    sweep: [{max-num-seqs: 64, max-num-batched-tokens: [64, 256]}, {max-num-seqs: 2, max-num-batched-tokens: 8192}]\n\
+    workloads:\n  chat: {input-len: 20, output-len: 20, slo: {p95-e2el: 1s}}\n  long/docs: {input-len: 4000, output-len: 2}";
+
+/// Neither can meet the budget. The first in order is not the closest.
+pub const HOPELESS: &str = "model: m\nserver: {simulate: h100-8b}\nsweep: {max-num-batched-tokens: [256, 4096]}\n\
+    workload: {input-len: 3000, output-len: 4}\nslo: {p90-e2el: 60ms}\nsearch: {max-trial-time: 2s, tolerance: 30%}";
+
 /// Leaves a run in `dir`, on a machine that takes `slowdown` times as long.
 pub fn night(scratch: &Scratch, dir: &str, yaml: &str, seed: u64, slowdown: f64) {
     let sweep = servetune::config::parse(
@@ -176,12 +184,9 @@ fn a_what_if_agrees_with_a_fresh_run_and_leaves_the_original() {
 }
 
 #[test]
-fn workloads_share_starts_and_the_least_bad_is_named() {
+fn workloads_share_starts_and_one_setting_is_confirmed_for_all() {
     let scratch = Scratch::new();
-    let yaml = "model: m\nserver: {simulate: h100-8b}\nbaseline: {max-num-seqs: 4, max-num-batched-tokens: 64}\n\
-                sweep: [{max-num-seqs: 64, max-num-batched-tokens: [64, 256]}, {max-num-seqs: 2, max-num-batched-tokens: 8192}]\n\
-                workloads:\n  chat: {input-len: 20, output-len: 20, slo: {p95-e2el: 1s}}\n  long/docs: {input-len: 4000, output-len: 2}";
-    night(&scratch, "run", yaml, 0, 1.0);
+    night(&scratch, "run", WORKLOADS, 0, 1.0);
     let result = scratch.run("report run --json").exits(0).json();
     assert_eq!(
         (
@@ -211,7 +216,17 @@ fn workloads_share_starts_and_the_least_bad_is_named() {
     );
     scratch
         .run("report run")
-        .says("Least bad across all workloads: seqs-64_tokens-256");
+        .says("Least bad across all workloads: seqs-64_tokens-256").omits("none for");
+}
+
+#[test]
+fn the_command_after_a_miss_finds_a_winner() {
+    let scratch = Scratch::with(&HOPELESS.replace("p90", "p97.5"));
+    let missed = scratch.sweep("--json").exits(3).json();
+    let closest = &missed["workloads"][0]["closest"];
+    assert_eq!(closest["candidate"], "tokens-4096");
+    let (_, arguments) = closest["command"].as_str().unwrap().split_once(' ').unwrap();
+    scratch.run(arguments).exits(0).says("with tokens-4096");
 }
 
 #[test]

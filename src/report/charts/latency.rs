@@ -1,124 +1,162 @@
-//! Latency against rate, with the budget.
+//! Latency against rate: one panel for each limit of the budget.
 
-use plotters::prelude::*;
+use super::axes::{Axes, BOTTOM, TOP, ticks};
+use super::pen::{BUDGET, INK, Pen, Side, shortened};
+use super::{Chart, Key, PALETTE, Panel};
+use crate::domain::{Limit, text};
+use crate::report::curves::{Curve, Curves, Point};
 
-use super::{Area, Chart, Drawn, FONT, GREY, GRID, Key, PALETTE, legend, series_colour};
-use crate::domain::{Verdict, text};
-use crate::report::curves::Curves;
+const THICK: &str = r#"stroke-width="2.5" stroke-linecap="round""#;
+const DASHED: &str = r#"stroke-width="1.5" stroke-dasharray="5 4""#;
 
-pub struct Latency<'a> {
-    pub name: &'a str,
-    pub curves: &'a Curves,
+/// The same in every chart of trials.
+pub fn trial_tip(curve: &Curve, point: &Point, limit: &Limit, ms: f64) -> String {
+    let trial = point.trial;
+    format!(
+        "{}, trial {}: {} {} at {}, on {}",
+        curve.row.candidate.id,
+        trial.number,
+        limit.key(),
+        text::duration(ms / 1e3),
+        trial.plan.load,
+        text::count(trial.judgement.judged, "request")
+    )
 }
 
-impl Chart for Latency<'_> {
-    fn title(&self) -> String {
-        format!("Latency against rate: {}", self.name)
-    }
-
-    fn height(&self) -> u32 {
-        520
-    }
-
-    fn draw<B: DrawingBackend>(&self, area: &Area<B>) -> Drawn<B> {
-        let (shown, (right, top)) = (
-            &self.curves.curves[..self.curves.curves.len().min(PALETTE.len())],
-            self.curves.extent(PALETTE.len()),
-        );
-        let ranked = |rank: Option<usize>| rank.map(|rank| format!("{rank}. ")).unwrap_or_default();
-        let mut keys: Vec<_> = shown
-            .iter()
-            .enumerate()
-            .map(|(index, curve)| {
-                (
-                    Key::Patch(series_colour(index)),
-                    ranked(curve.rank) + &curve.label,
-                )
-            })
-            .collect();
-        keys.extend([
-            (Key::Dot(GREY), "measured trial".to_owned()),
-            (Key::Ring(GREY), "measured trial that failed".to_owned()),
-        ]);
-        let beyond = shown
-            .iter()
-            .flat_map(|curve| &curve.measured)
-            .any(|point| point.ms > top);
-        keys.extend(beyond.then(|| (Key::Arrow(GREY), "measured, above the chart".to_owned())));
-        keys.extend(
-            shown
-                .iter()
-                .any(|curve| !curve.modelled.is_empty())
-                .then(|| (Key::Dashes(GREY), "modelled".to_owned())),
-        );
-        keys.extend(self.curves.budget_ms.map(|ms| {
-            (
-                Key::Line(RED),
-                format!("budget: {}", text::duration(ms / 1e3)),
-            )
-        }));
-        let area = legend(area, &keys)?;
-        let mut chart = ChartBuilder::on(&area)
-            .margin(14)
-            .margin_right(24)
-            .x_label_area_size(48)
-            .y_label_area_size(80)
-            .build_cartesian_2d(0.0..right, 0.0..top)?;
-        chart
-            .configure_mesh()
-            .max_light_lines(0)
-            .bold_line_style(GRID)
-            .label_style((FONT, 15))
-            .x_label_formatter(&|rate| text::figure(*rate))
-            .y_label_formatter(&|ms| text::figure(*ms))
-            .x_desc("request rate (req/s)")
-            .y_desc(format!("{} (ms)", self.curves.key))
-            .draw()?;
-        chart.draw_series(
-            self.curves
-                .budget_ms
-                .map(|ms| PathElement::new([(0.0, ms), (right, ms)], RED.stroke_width(2))),
-        )?;
-        // The winner is drawn last, on top.
-        for (index, curve) in shown.iter().enumerate().rev() {
-            let colour = series_colour(index);
-            let (within, above): (Vec<_>, Vec<_>) =
-                curve.measured.iter().partition(|point| point.ms <= top);
-            if curve.modelled.is_empty() {
-                chart.draw_series(LineSeries::new(
-                    within.iter().map(|point| (point.rate, point.ms)),
-                    colour.mix(0.5),
-                ))?;
-            } else {
-                chart.draw_series(DashedLineSeries::new(
-                    curve
-                        .modelled
-                        .iter()
-                        .copied()
-                        .filter(|point| point.1 <= top),
-                    7,
-                    5,
-                    colour.stroke_width(2),
-                ))?;
-            }
-            let look = |verdict: Verdict| {
-                if verdict == Verdict::Fail {
-                    colour.stroke_width(2)
-                } else {
-                    colour.filled()
-                }
-            };
-            chart.draw_series(
-                within
-                    .iter()
-                    .map(|point| Circle::new((point.rate, point.ms), 5, look(point.verdict))),
-            )?;
-            chart.draw_series(
-                above
-                    .iter()
-                    .map(|point| TriangleMarker::new((point.rate, 0.99 * top), 6, colour.filled())),
-            )?;
+pub fn series_keys(curves: &Curves) -> Vec<Key> {
+    let key = |(curve, colour): (&Curve, &str)| {
+        let rank = curve
+            .row
+            .rank
+            .map(|rank| format!("{rank}. "))
+            .unwrap_or_default();
+        Key {
+            series: Some(curve.row.candidate.id.clone()),
+            is_shown: curve.is_shown,
+            ..Key::patch(rank + &curve.row.label(), colour, "")
         }
-        Ok(())
+    };
+    curves.drawn.iter().zip(PALETTE).map(key).collect()
+}
+
+/// The winner's interval, and its recommended rate.
+fn draw_verdict(pen: &mut Pen, axes: &Axes, curve: &Curve, limit: usize) {
+    if let Some(((low, high), rate)) = curve.row.interval().zip(curve.row.rate()) {
+        let [slow, fast] = [low, high]
+            .map(|end| axes.trace(curve.line(limit).map(|(x, ms)| (x * end / rate, ms))));
+        let corner = slow
+            .last()
+            .zip(fast.last())
+            .map(|(slow, fast)| (fast.0, slow.1));
+        pen.band(
+            &slow
+                .iter()
+                .copied()
+                .chain(corner)
+                .chain(fast.into_iter().rev())
+                .collect::<Vec<_>>(),
+            PALETTE[0],
+        );
     }
+    if let Some(rate) = curve.row.recommended {
+        let x = axes.at(rate, 0.0).0;
+        pen.line(
+            (x, TOP - 6.0),
+            (x, BOTTOM),
+            INK,
+            &format!(r#"class="recommended" {DASHED}"#),
+        );
+        pen.text(
+            (x, TOP - 14.0),
+            if x > 55.0 { Side::End } else { Side::Start },
+            &format!("recommended: {} req/s", text::figure(rate)),
+            INK,
+            "",
+        );
+    }
+}
+
+fn panel(curves: &Curves, index: usize, limit: &Limit) -> Panel {
+    let axes = Axes {
+        x: (0.0, curves.highest_rate()),
+        y_end: curves.highest_ms(limit),
+    };
+    let name = format!("{} (ms)", shortened(&limit.key(), 36));
+    axes.panel(("request rate (req/s)", &name), ticks(axes.x.1), |pen| {
+        if curves.has_budget {
+            let y = axes.at(0.0, limit.max_ms).1;
+            pen.line(
+                (0.0, y),
+                (100.0, y),
+                BUDGET,
+                r#"class="budget" stroke-width="1.5""#,
+            );
+            pen.text(
+                (0.0, y - 10.0),
+                Side::Start,
+                &format!("budget: {}", text::duration(limit.max_s())),
+                BUDGET,
+                r#"dx="4""#,
+            );
+        }
+        // The first is drawn last, on top.
+        for (place, (curve, colour)) in curves.drawn.iter().zip(PALETTE).enumerate().rev() {
+            pen.series(&curve.row.candidate.id, curve.is_shown, |pen| {
+                if place == 0 {
+                    draw_verdict(pen, &axes, curve, index);
+                }
+                pen.path(
+                    &axes.trace(curve.line(index)),
+                    colour,
+                    if place == 0 {
+                        THICK
+                    } else {
+                        r#"stroke-width="1.2""#
+                    },
+                );
+                for (point, ms) in curve.measured(limit) {
+                    let spot = axes.at(point.rate, ms);
+                    pen.dot(
+                        spot,
+                        colour,
+                        point.trial.judgement.within_budget(),
+                        &trial_tip(curve, point, limit, ms),
+                    );
+                    if place == 0 {
+                        pen.text(
+                            (spot.0, spot.1 + 14.0),
+                            Side::Middle,
+                            &point.trial.number.to_string(),
+                            INK,
+                            r#"class="number" font-size="12""#,
+                        );
+                    }
+                }
+            });
+        }
+    })
+}
+
+pub fn chart(curves: &Curves) -> Option<Chart> {
+    let (first, mut keys) = (curves.drawn.first()?, series_keys(curves));
+    keys.extend([
+        Key::dot("a trial within the budget, with its number", INK, true),
+        Key::dot("a trial beyond it; at the edge, off the chart", INK, false),
+    ]);
+    if first.line(0).next().is_some() {
+        keys.extend([
+            Key::line("the long run, by a model fitted to the trials", INK, THICK),
+            Key::patch("its 90% interval", PALETTE[0], r#"opacity="0.18""#),
+        ]);
+    }
+    let panels = curves
+        .limits
+        .iter()
+        .enumerate()
+        .map(|(index, limit)| panel(curves, index, limit));
+    Some(Chart {
+        title: "Latency against rate".to_owned(),
+        panels: panels.collect(),
+        keys,
+    })
 }

@@ -1,10 +1,10 @@
 //! Capacity from run to run.
 
 use indexmap::IndexMap;
-use plotters::prelude::*;
 
-use super::{Area, Chart, Drawn, FONT, GREY, GRID, Key, PALETTE, legend, series_colour};
-use crate::domain::text;
+use super::axes::Axes;
+use super::pen::INK;
+use super::{Chart, Key, PALETTE};
 
 /// Rates are per GPU.
 pub struct Night {
@@ -15,91 +15,83 @@ pub struct Night {
     pub interval: Option<(f64, f64)>,
 }
 
-/// Series by label, each in order of time.
-pub struct Trend(pub IndexMap<String, Vec<Night>>);
+const WHISKER: &str = r#"stroke-width="2""#;
 
-impl Chart for Trend {
-    fn title(&self) -> String {
-        "The winner's capacity from run to run".to_owned()
-    }
+/// `trend` has series by label, each in order of time.
+pub fn chart(trend: &IndexMap<String, Vec<Night>>) -> Chart {
+    let series = || trend.iter().rev().zip(PALETTE);
+    let nights = || series().flat_map(|((_, nights), _)| nights);
+    let (first, last) = nights().fold((f64::MAX, 0.0f64), |(first, last), night| {
+        (first.min(night.at), last.max(night.at))
+    });
+    let slack = 0.08 * (last - first).max(60.0);
+    let highest = nights().filter_map(|night| night.interval.map(|(_, high)| high).or(night.rate));
+    let axes = Axes {
+        x: (first - slack, last + slack),
+        y_end: 1.1 * highest.reduce(f64::max).unwrap_or(1.0),
+    };
+    let pattern = if last - first > 5.0 * 86_400.0 {
+        "%Y-%m-%d"
+    } else {
+        "%m-%d %H:%M:%S"
+    };
+    let tick = |at: f64| {
+        (
+            at,
+            jiff::Timestamp::from_second(at as i64)
+                .unwrap_or_default()
+                .strftime(pattern)
+                .to_string(),
+        )
+    };
+    let count = if last - first > 30.0 { 4 } else { 1 };
+    let ticks = (0..count).map(|place| tick(first + (last - first) * f64::from(place) / 3.0));
 
-    fn height(&self) -> u32 {
-        460
-    }
-
-    fn draw<B: DrawingBackend>(&self, area: &Area<B>) -> Drawn<B> {
-        let series = || self.0.iter().rev().take(PALETTE.len()).enumerate();
-        let mut keys: Vec<_> = series()
-            .map(|(index, (label, _))| (Key::Dot(series_colour(index)), label.clone()))
-            .collect();
-        keys.extend([
-            (Key::Line(GREY), "90% interval (vertical)".to_owned()),
-            (Key::Ring(GREY), "no winner".to_owned()),
-        ]);
-        let area = legend(area, &keys)?;
-        let nights = || series().flat_map(|(_, (_, nights))| nights);
-        let (first, last) = nights().fold((f64::MAX, 0.0), |(first, last): (f64, f64), night| {
-            (first.min(night.at), last.max(night.at))
-        });
-        let (slack, highest) = (
-            0.05 * (last - first).max(60.0),
-            nights().filter_map(|night| night.interval.map(|(_, high)| high).or(night.rate)),
-        );
-        let top = 1.1 * highest.reduce(f64::max).unwrap_or(1.0);
-        let pattern = if last - first > 5.0 * 86_400.0 {
-            "%Y-%m-%d"
-        } else {
-            "%m-%d %H:%M:%S"
-        };
-        let mut chart = ChartBuilder::on(&area)
-            .margin(14)
-            .margin_right(60)
-            .x_label_area_size(48)
-            .y_label_area_size(80)
-            .build_cartesian_2d(first - slack..last + slack, 0.0..top)?;
-        chart
-            .configure_mesh()
-            .max_light_lines(0)
-            .bold_line_style(GRID)
-            .label_style((FONT, 15))
-            .x_labels(4)
-            .x_label_formatter(&|at| {
-                jiff::Timestamp::from_second(*at as i64)
-                    .unwrap_or_default()
-                    .strftime(pattern)
-                    .to_string()
-            })
-            .y_label_formatter(&|rate| text::figure(*rate))
-            .x_desc("start of the run (UTC)")
-            .y_desc("capacity (req/s per GPU)")
-            .draw()?;
-        for (index, (_, nights)) in series() {
-            let colour = series_colour(index);
-            chart.draw_series(LineSeries::new(
-                nights
-                    .iter()
-                    .filter_map(|night| Some((night.at, night.rate?))),
-                colour,
-            ))?;
-            let whisker = |night: &Night| {
-                night.interval.map(|(low, high)| {
-                    PathElement::new([(night.at, low), (night.at, high)], colour.stroke_width(2))
-                })
-            };
-            chart.draw_series(nights.iter().filter_map(whisker))?;
-            let look = |night: &Night| {
-                if night.rate.is_some() {
-                    colour.filled()
-                } else {
-                    colour.stroke_width(2)
+    let panel = axes.panel(
+        ("start of the run (UTC)", "capacity (req/s per GPU)"),
+        ticks,
+        |pen| {
+            for ((_, nights), colour) in series() {
+                pen.path(
+                    &axes.trace(
+                        nights
+                            .iter()
+                            .filter_map(|night| Some((night.at, night.rate?))),
+                    ),
+                    colour,
+                    "",
+                );
+                for night in nights {
+                    if let Some((low, high)) = night.interval {
+                        pen.line(
+                            axes.at(night.at, low),
+                            axes.at(night.at, high),
+                            colour,
+                            WHISKER,
+                        );
+                    }
+                    pen.dot(
+                        axes.at(night.at, night.rate.unwrap_or(0.0)),
+                        colour,
+                        night.rate.is_some(),
+                        "",
+                    );
                 }
-            };
-            chart.draw_series(
-                nights.iter().map(|night| {
-                    Circle::new((night.at, night.rate.unwrap_or(0.0)), 4, look(night))
-                }),
-            )?;
-        }
-        Ok(())
+            }
+        },
+    );
+    let mut keys: Vec<Key> = series()
+        .map(|((label, _), colour)| Key::dot(label, colour, true))
+        .collect();
+    keys.extend([
+        Key::new("90% interval", |pen| {
+            pen.line((50.0, 0.0), (50.0, 16.0), INK, WHISKER)
+        }),
+        Key::dot("no winner", INK, false),
+    ]);
+    Chart {
+        title: "The winner's capacity".to_owned(),
+        panels: vec![panel],
+        keys,
     }
 }

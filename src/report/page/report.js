@@ -1,40 +1,47 @@
 "use strict";
 
-// Empty cells go last in both directions.
+// Each candidate is a body of the table. Empty cells go last in both directions.
 function sortBy(heading) {
   const descending = heading.getAttribute("aria-sort") === "ascending";
   for (const other of heading.parentNode.children) other.removeAttribute("aria-sort");
   heading.setAttribute("aria-sort", descending ? "descending" : "ascending");
-  const key = (row) => row.cells[heading.cellIndex].dataset.order ?? row.cells[heading.cellIndex].textContent;
-  const body = heading.closest("table").tBodies[0];
-  const rows = [...body.rows].sort((first, second) => {
+  const key = (body) => {
+    const cell = body.rows[0].cells[heading.cellIndex];
+    return cell.dataset.order ?? cell.textContent;
+  };
+  const table = heading.closest("table");
+  const bodies = [...table.tBodies].sort((first, second) => {
     const [a, b] = [key(first), key(second)];
     if (a === "" || b === "") return (a === "") - (b === "");
     const order = Number.isNaN(a - b) ? a.localeCompare(b, "en", { numeric: true }) : a - b;
     return descending ? -order : order;
   });
-  body.append(...rows);
+  table.append(...bodies);
 }
 
-function showChosen(section) {
-  const chosen = new Set([...section.querySelectorAll(".switches input:checked")].map((box) => box.value));
-  for (const series of section.querySelectorAll(".series")) series.classList.toggle("off", !chosen.has(series.dataset.id));
+function showChosen(figure) {
+  const chosen = new Set([...figure.querySelectorAll("input:checked")].map((box) => box.value));
+  for (const series of figure.querySelectorAll(".series")) series.setAttribute("display", chosen.has(series.dataset.id) ? "inline" : "none");
 }
 
-for (const heading of document.querySelectorAll(".ranking th")) heading.addEventListener("click", () => sortBy(heading));
-
-for (const section of document.querySelectorAll("section")) {
-  section.addEventListener("change", () => showChosen(section));
-  for (const button of section.querySelectorAll("[data-all]")) {
-    button.addEventListener("click", () => {
-      for (const box of section.querySelectorAll(".switches input")) box.checked = button.dataset.all === "on";
-      showChosen(section);
-    });
+// A page that is served over plain HTTP has no clipboard, so the text is selected as well.
+async function copy(button) {
+  const line = button.previousElementSibling;
+  getSelection().selectAllChildren(line);
+  try {
+    await navigator.clipboard.writeText(line.textContent);
+    button.textContent = "Copied";
+  } catch {
+    button.textContent = document.execCommand("copy") ? "Copied" : "Selected";
   }
 }
 
+for (const heading of document.querySelectorAll(".ranking > thead th")) heading.addEventListener("click", () => sortBy(heading));
+for (const figure of document.querySelectorAll("figure")) figure.addEventListener("change", () => showChosen(figure));
+for (const button of document.querySelectorAll(".copy")) button.addEventListener("click", () => copy(button));
+
 // The browser's own tooltips come late, and never on a touch screen.
-for (const title of document.querySelectorAll("circle > title")) {
+for (const title of document.querySelectorAll("svg title")) {
   title.parentNode.dataset.tip = title.textContent;
   title.remove();
 }

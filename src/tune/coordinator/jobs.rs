@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use super::Coordinator;
-use crate::domain::{Candidate, Goal, Job, Scoring};
+use crate::domain::{Candidate, Goal, Job};
 use crate::rate::Strategy;
 use crate::report::Summary;
 use crate::space::{ranking, wrongly_pruned};
@@ -163,6 +163,9 @@ impl<E: Executor> Coordinator<'_, E> {
             return None;
         }
         self.confirming.insert(index, self.progress(index));
+        if self.shared_setting() == Some(index) {
+            return Some((index, self.job_for_all_workloads(index)));
+        }
         let mut job = self.job(index, workloads.clone(), Goal::Confirm);
         // Its own start ends what its screening counted for, also where it does not lead.
         let others = self
@@ -182,45 +185,42 @@ impl<E: Executor> Coordinator<'_, E> {
             .collect()
     }
 
-    /// The best candidate for all workloads together may lead none of them, and needs its own start all the same.
-    fn compromise(&mut self) -> Option<(usize, Job)> {
-        if self.workspace.demands.len() == 1 {
-            return None;
-        }
-        let best = Summary::of(self.run).overall()?.0.candidate.id.clone();
-        let index = self
-            .candidates()
+    /// The best candidate for all workloads together, where there are several.
+    fn shared_setting(&self) -> Option<usize> {
+        let summary = (self.workspace.demands.len() > 1).then(|| Summary::of(self.run))?;
+        let best = &summary.overall()?.0.candidate.id;
+        self.candidates()
             .iter()
-            .position(|candidate| candidate.id == best)?;
-        let workloads = self.screened_workloads(index);
-        let needs_score = self.scoring(index, Goal::Confirm) != Scoring::Never
-            && self.run.states[index].scored.is_none();
-        if workloads.is_empty() && !needs_score {
-            return None;
-        } else if !self.has_time_to_start(index) || !self.revived.insert(index) {
+            .position(|candidate| candidate.id == *best)
+    }
+
+    fn unconfirmed_workloads(&self, index: usize) -> Vec<usize> {
+        (0..self.workspace.demands.len())
+            .filter(|workload| self.run.states[index].confirmed(*workload).is_none())
+            .collect()
+    }
+
+    /// It is deployed whoever leads, so it has no rate to beat.
+    fn job_for_all_workloads(&mut self, index: usize) -> Job {
+        let mut job = self.job(index, self.unconfirmed_workloads(index), Goal::Confirm);
+        job.tasks
+            .iter_mut()
+            .for_each(|task| task.rate_to_beat = None);
+        job
+    }
+
+    /// The shared setting may lead no workload, and needs a confirmed rate for each all the same.
+    fn compromise(&mut self) -> Option<(usize, Job)> {
+        let index = self
+            .shared_setting()
+            .filter(|index| !self.unconfirmed_workloads(*index).is_empty())?;
+        if !self.has_time_to_start(index)
+            || self.confirming.insert(index, self.progress(index)) == Some(self.progress(index))
+        {
             self.out_of_time |= self.timetable.is_some();
             return None;
         }
-        Some((
-            index,
-            Job {
-                search_until: None,
-                scoring: if needs_score {
-                    Scoring::AtOnce
-                } else {
-                    Scoring::Never
-                },
-                ..self.job(
-                    index,
-                    if workloads.is_empty() {
-                        vec![0]
-                    } else {
-                        workloads
-                    },
-                    Goal::Search,
-                )
-            },
-        ))
+        Some((index, self.job_for_all_workloads(index)))
     }
 
     fn progress(&self, index: usize) -> usize {

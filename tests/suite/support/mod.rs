@@ -1,6 +1,7 @@
 //! Runs the binary in a scratch folder. Shared with the benchmarks, each of which uses only a part.
 #![allow(dead_code)]
 
+pub mod chromium;
 pub mod paced;
 pub mod stand_in;
 pub mod vllm;

@@ -1,0 +1,52 @@
+# For `docker compose up`: {{ heading | safe }}.
+{%- if not is_exact_image %}
+# The measured vLLM is no numbered release: set the image to your own build of it.
+{%- endif %}
+{%- if replicas > 1 %}
+# capacity.target-rate needs {{ replicas }} replicas. Compose would give them all the same GPUs, so this is one:
+# run it on each machine, or copy the service with other device_ids and ports.
+{%- endif %}
+services:
+  {{ name }}:
+    image: {{ image }}
+    entrypoint: ["vllm", "serve"]
+    command:
+{%- for word in compose.args %}
+      - {{ word }}
+{%- endfor %}
+{%- if secrets or needs_hub_token or compose.env %}
+    environment: # one without a value is taken from the shell
+{%- endif %}
+{%- for secret in secrets %}
+      {{ secret }}:
+{%- endfor %}
+{%- if needs_hub_token %}
+      HF_TOKEN:
+{%- endif %}
+{%- for variable, value in compose.env %}
+      {{ variable }}: {{ value }}
+{%- endfor %}
+    ports:
+      - "127.0.0.1:{{ port }}:{{ port }}" # drop the address to serve other machines
+    shm_size: {{ shared_memory_gib }}gb
+    volumes:
+      - cache:/root/.cache
+{%- if folder %}
+      - {type: bind, source: {{ compose_folder }}, target: {{ compose_folder }}, read_only: true}
+{%- endif %}
+    healthcheck: # the measured start took {{ start | safe }}
+      test: ["CMD", "python3", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:{{ port }}{{ health | safe }}')"]
+      interval: {{ probe_period_s }}s
+      start_period: {{ allowance_s }}s
+    restart: unless-stopped
+{%- if gpu_resource == "nvidia.com/gpu" %}
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: {{ gpus }}, capabilities: [gpu]}
+{%- elif gpu_resource %}
+    devices: [/dev/kfd, /dev/dri]
+{%- endif %}
+volumes:
+  cache:

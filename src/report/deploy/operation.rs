@@ -1,0 +1,93 @@
+//! The levels at which to scale and to alert, from the winner's confirmation.
+
+use serde::Serialize;
+
+use crate::domain::{Trial, text};
+use crate::report::facts::Fact;
+use crate::report::row::Row;
+use crate::report::summary::Summary;
+use crate::vllm::image::{KV_GAUGE, LOAD_GAUGES, QUEUE_LIMIT};
+use crate::vllm::minor_version;
+
+/// Kubernetes adds no replica until the load is this far above the target.
+const SCALING_TOLERANCE: f64 = 1.1;
+/// Chosen: how far use of the KV cache may pass its peak in the confirmation, and the most before requests are preempted.
+const KV_ALERT: (f64, f64) = (1.2, 0.95);
+
+/// For one replica.
+#[derive(Serialize)]
+pub struct Operation {
+    /// Requests running or waiting, on average, at the recommended rate.
+    pub mean_requests: f64,
+    pub scaling_target: f64,
+    pub waiting_alert: Option<f64>,
+    /// From 0 to 1.
+    pub kv_usage_alert: Option<f64>,
+    pub max_num_queued_reqs: Option<u64>,
+}
+
+/// By Little's law. The engine's own time leaves out the front end, as its gauges do.
+fn mean_requests(row: &Row, trial: &Trial) -> Option<f64> {
+    let in_engine_s = trial
+        .counts
+        .engine_s
+        .filter(|seconds| *seconds > 0.0)
+        .map(|seconds| seconds / trial.completed as f64);
+    Some(
+        row.recommended?.min(trial.judgement.arrival_rate)
+            * in_engine_s.unwrap_or(trial.judgement.mean_e2el_s),
+    )
+}
+
+impl Operation {
+    /// With several workloads, it scales as early as any needs, and alerts as late.
+    pub fn of(summary: &Summary) -> Option<Operation> {
+        let confirmed = summary.deployed().into_iter().map(|(ranking, row)| {
+            let trial = row.confirmation(ranking.index)?;
+            Some((mean_requests(row, trial)?, trial))
+        });
+        let confirmed: Vec<(f64, &Trial)> = confirmed.collect::<Option<_>>()?;
+        let means = || confirmed.iter().map(|(mean, _)| *mean);
+        let peak = |of: fn(&Trial) -> Option<f64>| {
+            confirmed
+                .iter()
+                .filter_map(|(_, trial)| of(trial))
+                .reduce(f64::max)
+        };
+        let (least, most) = (means().reduce(f64::min)?, means().reduce(f64::max)?);
+        // Gauges are read once a second and miss the crowds between, which six deviations of a Poisson count cover.
+        let crowd = peak(|trial| Some(trial.counts.peak_running? + trial.counts.peak_waiting?))
+            .unwrap_or(0.0);
+        let crowd = (2.0 * crowd).max(most + 6.0 * most.sqrt() + 4.0);
+        let version = summary
+            .overall()?
+            .0
+            .state
+            .info()?
+            .version
+            .as_deref()
+            .and_then(minor_version);
+        Some(Operation {
+            mean_requests: text::significant(least, 3),
+            scaling_target: text::significant(least / SCALING_TOLERANCE, 3),
+            waiting_alert: peak(|trial| trial.counts.peak_waiting).map(|waiting| waiting.max(1.0)),
+            kv_usage_alert: peak(|trial| trial.counts.peak_kv_usage)
+                .filter(|usage| *usage > 0.0)
+                .map(|usage| text::significant((KV_ALERT.0 * usage).min(KV_ALERT.1).max(usage), 2)),
+            max_num_queued_reqs: (version >= Some(QUEUE_LIMIT.1)).then_some(crowd.ceil() as u64),
+        })
+    }
+
+    pub fn facts(&self) -> Vec<Fact> {
+        let facts = [
+            ("Scale at", Some(format!("{} requests running or waiting for each replica. It had {} at the recommended rate, and Kubernetes tolerates 10% more than its target", self.scaling_target, self.mean_requests))),
+            ("Queue alert", self.waiting_alert.map(|level| format!("{} above {level} for five minutes; the confirmation never had more", LOAD_GAUGES[1]))),
+            ("KV alert", self.kv_usage_alert.map(|level| format!("{KV_GAUGE} above {level} for five minutes, which is beyond the confirmation's peak"))),
+            ("Shed load", self.max_num_queued_reqs.map(|most| format!("add --{} {most} to turn requests away under overload; that flag was not measured", QUEUE_LIMIT.0))),
+        ];
+        facts
+            .into_iter()
+            .filter_map(|(label, fact)| Some((label, fact?)))
+            .collect()
+    }
+}
