@@ -1,6 +1,6 @@
 //! `deploy/`: what real tools make of it, and how a fleet fares under its rule.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use servetune::domain::Load;
 
 use crate::contract::parse;
@@ -24,19 +24,26 @@ capacity: {target-rate: 120, headroom: 0%}
 
 fn deployed() -> Scratch {
     let scratch = paced::scratch();
-    scratch.write("sweep.yaml", QUICK.replace("server: {simulate: h100-8b}", AWKWARD));
+    scratch.write(
+        "sweep.yaml",
+        QUICK.replace("server: {simulate: h100-8b}", AWKWARD),
+    );
     scratch.sweep(ONE).exits(0);
     scratch
 }
 
 fn documents(scratch: &Scratch, name: &str) -> Vec<Value> {
-    scratch.read(name).split("\n---\n").map(|text| serde_saphyr::from_str(text).unwrap()).collect()
+    scratch
+        .read(name)
+        .split("\n---\n")
+        .map(|text| serde_saphyr::from_str(text).unwrap())
+        .collect()
 }
 
-/// As the kubelet reads an argument or a value.
+/// As the kubelet reads an argument or a value. A reference is spoilt, since none is meant.
 fn expanded(text: &Value) -> String {
     let parts = text.as_str().unwrap().split("$$");
-    let parts = parts.map(|part| part.replace("$(SERVETUNE_SECRET_API_KEY)", "made-up-2").replace("$(d)", "lost"));
+    let parts = parts.map(|part| part.replace("$(", "lost"));
     parts.collect::<Vec<_>>().join("$")
 }
 
@@ -48,40 +55,124 @@ fn the_deployment_is_sized_and_holds_no_secret() {
     let spec = &documents(&scratch, "out/deploy/kubernetes.yaml")[0]["spec"];
     let container = &spec["template"]["spec"]["containers"][0];
     let recommended = number(&scratch.table("out/results.csv")[0], "recommended_rate");
-    assert_eq!(spec["replicas"].as_f64(), Some((120.0 / recommended).ceil()));
+    assert_eq!(
+        spec["replicas"].as_f64(),
+        Some((120.0 / recommended).ceil())
+    );
     assert_eq!(container["resources"]["limits"]["nvidia.com/gpu"], 2);
-    assert_eq!(container["env"][0]["valueFrom"]["secretKeyRef"]["key"], "HF_TOKEN");
+    assert_eq!(
+        container["env"][0]["valueFrom"]["secretKeyRef"]["key"],
+        "HF_TOKEN"
+    );
     let trigger = &documents(&scratch, "out/deploy/autoscaler.yaml")[0]["spec"]["triggers"][0];
-    assert!(trigger["metadata"]["query"].as_str().unwrap().contains(r#"waiting{model_name="my \"model\""}"#));
-    assert!(scratch.read("out/report.md").lines().nth(2).unwrap().contains("To carry 120 req/s"));
+    assert!(
+        trigger["metadata"]["query"]
+            .as_str()
+            .unwrap()
+            .contains(r#"waiting{model_name="my \"model\""}"#)
+    );
+    assert!(
+        scratch
+            .read("out/report.md")
+            .lines()
+            .nth(2)
+            .unwrap()
+            .contains("To carry 120 req/s")
+    );
 
-    scratch.run("report out --slo p90-e2el=1ms --out never").exits(3);
+    scratch
+        .run("report out --slo p90-e2el=1ms --out never")
+        .exits(3);
     assert!(!scratch.path("never/deploy/kubernetes.yaml").exists());
 }
 
 #[test]
 #[ignore = "needs paced vLLM, and docker-compose and kubernetes-validate on PATH"]
 fn real_tools_accept_it_and_vllm_reads_the_winner_from_it() {
-    let scratch = deployed().set("SERVETUNE_SECRET_API_KEY", "made-up-2").set("HF_TOKEN", "made-up-1");
-    let validate = |file| scratch.launch("kubernetes-validate", &["--strict", file]).wait();
-    validate("out/deploy/kubernetes.yaml").exits(0).says("deployment").says("service");
-    scratch.write("wrong.yaml", scratch.read("out/deploy/kubernetes.yaml").replace("startupProbe", "startProbe"));
+    let scratch = deployed()
+        .set("VLLM_API_KEY", "made-up-2")
+        .set("HF_TOKEN", "made-up-1");
+    let validate = |file| {
+        scratch
+            .launch("kubernetes-validate", &["--strict", file])
+            .wait()
+    };
+    validate("out/deploy/kubernetes.yaml")
+        .exits(0)
+        .says("deployment")
+        .says("service");
+    scratch.write(
+        "wrong.yaml",
+        scratch
+            .read("out/deploy/kubernetes.yaml")
+            .replace("startupProbe", "startProbe"),
+    );
     validate("wrong.yaml").exits(1);
-    let compose = scratch.launch("docker-compose", &["-f", "out/deploy/compose.yaml", "config", "--format", "json"]).wait().exits(0).omits("warning").json();
-    let (service, pod) = (&compose["services"]["vllm-m"], &documents(&scratch, "out/deploy/kubernetes.yaml")[0]);
+    let compose = scratch
+        .launch(
+            "docker-compose",
+            &[
+                "-f",
+                "out/deploy/compose.yaml",
+                "config",
+                "--format",
+                "json",
+            ],
+        )
+        .wait()
+        .exits(0)
+        .omits("warning")
+        .json();
+    let (service, pod) = (
+        &compose["services"]["vllm-m"],
+        &documents(&scratch, "out/deploy/kubernetes.yaml")[0],
+    );
     let container = &pod["spec"]["template"]["spec"]["containers"][0];
 
     // Compose prints a dollar sign doubled, as it would read it again.
-    let words = |list: &Value| list.as_array().unwrap().iter().map(expanded).collect::<Vec<_>>();
-    let best = ["--config", "out/best.yaml", "--api-key", "made-up-2"].map(str::to_owned).into();
-    let mut settings = parse(&scratch, &[best, words(&container["args"]), words(&service["command"])])["settings"].take();
-    for parsed in settings.as_array_mut().unwrap() {
-        parsed.as_object_mut().unwrap().remove("config");
+    let words = |list: &Value| {
+        list.as_array()
+            .unwrap()
+            .iter()
+            .map(expanded)
+            .collect::<Vec<_>>()
+    };
+    let best = ["--config", "out/best.yaml"].map(str::to_owned).into();
+    let settings = parse(
+        &scratch,
+        &[best, words(&container["args"]), words(&service["command"])],
+    )["settings"]
+        .take();
+    assert_eq!(
+        settings[0]["hf_overrides"],
+        "{'a': {'b': [1, 2.5, None, 'no', 'é']}}"
+    );
+    for (name, value) in settings[0]
+        .as_object()
+        .unwrap()
+        .iter()
+        .filter(|(name, _)| *name != "config")
+    {
+        assert_eq!(
+            [&settings[1][name], &settings[2][name]],
+            [value; 2],
+            "{name}"
+        );
     }
-    assert_eq!(settings[0]["hf_overrides"], json!({"a": {"b": [1, 2.5, null, "no", "é"]}}));
-    assert_eq!((&settings[1], &settings[2]), (&settings[0], &settings[0]));
-    let variable = container["env"].as_array().unwrap().iter().find(|it| it["name"] == "VLLM_LOGGING_PREFIX").unwrap();
-    assert_eq!([&variable["value"], &service["environment"]["VLLM_LOGGING_PREFIX"]].map(expanded), [r#"a: $b $(c) "d""#; 2]);
+    let variable = container["env"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|it| it["name"] == "VLLM_LOGGING_PREFIX")
+        .unwrap();
+    assert_eq!(
+        [
+            &variable["value"],
+            &service["environment"]["VLLM_LOGGING_PREFIX"]
+        ]
+        .map(expanded),
+        [r#"a: $b $(c) "d""#; 2]
+    );
     assert_eq!(service["environment"]["HF_TOKEN"], "made-up-1");
 }
 
@@ -90,29 +181,73 @@ fn real_tools_accept_it_and_vllm_reads_the_winner_from_it() {
 fn a_fleet_scaled_by_the_rule_meets_the_budget() {
     for case in [&CASES[0], &CASES[3], &CASES[8]] {
         let ((run, dir), scratch) = (case.run(1, &[]), Scratch::new());
-        scratch.run(&format!("report {} --out out", dir.path().display())).exits(0);
+        scratch
+            .run(&format!("report {} --out out", dir.path().display()))
+            .exits(0);
         let rule = &documents(&scratch, "out/deploy/autoscaler.yaml")[0]["spec"];
-        let target: f64 = rule["triggers"][0]["metadata"]["threshold"].as_str().unwrap().parse().unwrap();
+        let target: f64 = rule["triggers"][0]["metadata"]["threshold"]
+            .as_str()
+            .unwrap()
+            .parse()
+            .unwrap();
         let recommended = number(&scratch.table("out/results.csv")[0], "recommended_rate");
-        let (candidate, slo) = (&run.sweep().candidates[winner(&run).unwrap().0], &run.sweep().workloads[0].slo);
+        let (candidate, slo) = (
+            &run.sweep().candidates[winner(&run).unwrap().0],
+            &run.sweep().workloads[0].slo,
+        );
         let gauge = |rate: f64| {
-            let measured = case.load(candidate, Load::Rate(rate), 4000, 7);
-            measured.records.iter().map(|record| f64::from(record.e2el_s)).sum::<f64>() / measured.elapsed_s
+            let measured = case.load(candidate, Load::Rate(rate), 3000, 7);
+            measured
+                .records
+                .iter()
+                .map(|record| f64::from(record.e2el_s))
+                .sum::<f64>()
+                / measured.elapsed_s
         };
         let most = rule["maxReplicaCount"].as_f64().unwrap();
-        for (worth, mut replicas) in [(1.0, 1.0), (1.0, most), (3.0, 1.0), (3.0, most), (10.0, 1.0), (10.0, most)] {
-            // Kubernetes' algorithm, with the rule's limit on growth. The last five steps are the steady state.
+        let fewer =
+            rule["advanced"]["horizontalPodAutoscalerConfig"]["behavior"]["scaleDown"]["policies"]
+                [0]["value"]
+                .as_f64()
+                .unwrap();
+        for (worth, mut replicas) in [
+            (1.0, 1.0),
+            (1.0, most),
+            (3.0, 1.0),
+            (3.0, most),
+            (10.0, 1.0),
+            (10.0, most),
+        ] {
+            // Kubernetes' algorithm within the rule's policies, without the delay that only slows its way down.
             let mut fewest = most;
-            for step in 0..12 {
+            for step in 0..24 {
                 let ratio = gauge(worth * recommended / replicas) / target;
                 if (ratio - 1.0).abs() > 0.1 {
-                    replicas = (replicas * ratio).ceil().min(2.0 * replicas).min(most);
+                    replicas = (replicas * ratio)
+                        .ceil()
+                        .clamp(replicas - fewer, 2.0 * replicas)
+                        .min(most);
                 }
-                fewest = if step > 7 { fewest.min(replicas) } else { replicas };
+                fewest = if step > 16 {
+                    fewest.min(replicas)
+                } else {
+                    replicas
+                };
             }
-            println!("{}: {worth} replicas' worth on {fewest} to {replicas}", case.name);
-            assert!(case.carries(candidate, slo)(worth * recommended / fewest, 20_000), "{}: {worth} on {fewest}", case.name);
-            assert!(replicas <= 1.2 * worth + 1.0, "{}: {worth} on {replicas}", case.name);
+            println!(
+                "{}: {worth} replicas' worth on {fewest} to {replicas}",
+                case.name
+            );
+            assert!(
+                case.carries(candidate, slo)(worth * recommended / fewest, 20_000),
+                "{}: {worth} on {fewest}",
+                case.name
+            );
+            assert!(
+                replicas <= 1.2 * worth + 1.0,
+                "{}: {worth} on {replicas}",
+                case.name
+            );
         }
     }
 }

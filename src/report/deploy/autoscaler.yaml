@@ -18,6 +18,8 @@ spec:
             - {type: Percent, value: 100, periodSeconds: {{ [[start_s, 60] | max, 1800] | min }}}
         scaleDown:
           stabilizationWindowSeconds: {{ [allowance_s, 3600] | min }}
+          policies: # requests pile up faster than the load grows, so a proportional step down would go too far
+            - {type: Pods, value: 1, periodSeconds: 120}
   triggers:
     - type: prometheus
       metricType: AverageValue
