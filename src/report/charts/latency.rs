@@ -124,11 +124,11 @@ fn panel(curves: &Curves, index: usize, limit: &Limit) -> Panel {
                     );
                     if place == 0 {
                         pen.text(
-                            (spot.0, spot.1 + 14.0),
-                            Side::Middle,
+                            (spot.0, spot.1 + 10.0),
+                            Side::Start,
                             &point.trial.number.to_string(),
                             INK,
-                            r#"class="number" font-size="12""#,
+                            r#"class="number" font-size="12" dx="5""#,
                         );
                     }
                 }
