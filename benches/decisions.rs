@@ -1,13 +1,14 @@
-//! The nightly gate, what-if budgets and many slots, on the virtual clock. All figures are simulated.
+//! The nightly gate, its causes, other budgets, the time left and many slots, on the virtual clock. All figures are simulated.
 
 mod support;
 
 use std::sync::OnceLock;
 
 use servetune::estimate::Outcome;
-use servetune::report::{Summary, compare, what_if};
+use servetune::report::{Summary, compare, seconds_left, what_if};
 use servetune::store::{Folder, Run};
-use support::cases::{CASES, Case, chosen_cases, winner};
+use support::cases::{BOUND_BY, CASES, Case, chosen_cases, server_s, winner};
+use support::deployments::DEPLOYMENTS;
 use support::gpu::Model;
 use support::{expect, in_parallel, median, percent, setting};
 
@@ -195,10 +196,189 @@ fn slots() {
     println!("{}", rows.join("\n"));
 }
 
+fn seed(place: usize) -> u64 {
+    10 * (setting("FIRST_SEED", 0) + place) as u64
+}
+
+fn causes() {
+    println!(
+        "| 15% lost in | Named first | Another named too | Unchanged nights with a regression or a cause |\n|---|---|---|---|"
+    );
+    for (part, index) in BOUND_BY {
+        let case = Case {
+            model: Model {
+                start_noise: 0.01,
+                ..CASES[index].model
+            },
+            seqs: "128",
+            tokens: ["512", "2048"][index.min(1)],
+            ..CASES[index]
+        };
+        let nights = in_parallel(setting("SEEDS", 40), |place| {
+            let (old, dir) = case.run(seed(place), &[]);
+            [(case, 1), (case.weakened(part), 2)].map(|(case, night)| {
+                let (new, _records) = case.run_against(seed(place) + night, dir.path());
+                let comparison = compare(&Summary::of(&old), &Summary::of(&new), 0.05).unwrap();
+                if setting("VERBOSE", 0) > 0 {
+                    eprintln!("{part} {night}: {:?}", comparison.reasons());
+                }
+                (
+                    comparison.outcome,
+                    comparison
+                        .causes
+                        .iter()
+                        .map(|cause| cause.part)
+                        .collect::<Vec<_>>(),
+                )
+            })
+        });
+        let named = percent(
+            nights
+                .iter()
+                .map(|[_, (_, causes)]| causes.first() == Some(&part)),
+        );
+        let alarms =
+            percent(nights.iter().map(|[(outcome, causes), _]| {
+                *outcome == Outcome::Regression || !causes.is_empty()
+            }));
+        println!(
+            "| {part} | {named:.0}% | {:.0}% | {alarms:.0}% |",
+            percent(
+                nights
+                    .iter()
+                    .map(|[_, (_, causes)]| causes.iter().any(|it| *it != part))
+            )
+        );
+        expect(named >= 90.0 && alarms <= 5.0, format!("causes: {part}"));
+    }
+}
+
+/// A budget of 0.8 times the case's.
+fn extend() {
+    println!(
+        "| Strategy | Server time against a fresh sweep's: median, worst | Confirmed | Rates apart: median, worst | Intervals overlap |\n|---|---|---|---|---|"
+    );
+    for strategy in ["grid", "guided"] {
+        let cases = chosen_cases();
+        let pairs = in_parallel(cases.len() * setting("SEEDS", 2), |place| {
+            let (case, searched) = (
+                cases[place % cases.len()].1,
+                format!("search.strategy={strategy}"),
+            );
+            let limits = case.sweep(&[]).workloads.remove(0).slo.limits;
+            let tighter: Vec<String> = limits
+                .iter()
+                .map(|limit| format!("slo.{}={}ms", limit.key(), 0.8 * limit.max_ms))
+                .collect();
+            let sets: Vec<&str> = tighter
+                .iter()
+                .chain([&searched])
+                .map(String::as_str)
+                .collect();
+            let (_, dir) = case.run(seed(place), &[&searched]);
+            let (extended, fresh) = (
+                case.run_extending(seed(place) + 1, &sets, dir.path()).0,
+                case.run(seed(place) + 2, &sets).0,
+            );
+            if setting("VERBOSE", 0) > 0 {
+                eprintln!(
+                    "{strategy} {}: {:.0} s in {} starts against {:.0} s",
+                    case.name,
+                    server_s(&extended),
+                    extended.starts(),
+                    server_s(&fresh)
+                );
+            }
+            let whole = winner(&fresh)?.1;
+            let own = winner(&extended);
+            Some((
+                server_s(&extended) / server_s(&fresh),
+                own.is_some_and(|(index, _)| extended.states[index].confirmed(0).is_some()),
+                gap(own.map_or(0.0, |(_, own)| own.rate), whole.rate),
+                own.is_some_and(|(_, own)| own.low <= whole.high && whole.low <= own.high),
+            ))
+        });
+        let pairs = || pairs.iter().flatten();
+        let (times, gaps) = (|| pairs().map(|it| it.0), || pairs().map(|it| it.2));
+        println!(
+            "| {strategy} | {:.2}, {:.2} | {:.0}% | {:.1}%, {:.1}% | {:.0}% |",
+            median(times()),
+            times().fold(0.0, f64::max),
+            percent(pairs().map(|it| it.1)),
+            median(gaps()),
+            gaps().fold(0.0, f64::max),
+            percent(pairs().map(|it| it.3))
+        );
+        expect(
+            median(times()) <= 0.5 && pairs().all(|it| it.1),
+            format!("extend: {strategy}"),
+        );
+    }
+}
+
+/// The error of the time left, in percent, at twelve moments past the first third of a finished run.
+fn errors_of_time_left(run: &Run) -> Vec<f64> {
+    let error = |moment: i32| {
+        let left_s = run.wall_s * (f64::from(moment) + 0.5) / 18.0;
+        let (mut then, now) = (
+            Run::read(run.folder.clone()).unwrap(),
+            run.created_at + run.wall_s - left_s,
+        );
+        then.ending = None;
+        for (candidate, state) in run.sweep().candidates.iter().zip(&mut then.states) {
+            *state = Default::default();
+            let entries = run.folder.tail(&candidate.id).read().unwrap().into_iter();
+            entries
+                .filter(|entry| entry.at <= now)
+                .for_each(|entry| state.apply(entry));
+        }
+        if setting("VERBOSE", 0) > 0 {
+            eprintln!(
+                "{left_s:.0} s of {:.0} left after {} starts, and {:.0?} expected",
+                run.wall_s,
+                then.starts(),
+                seconds_left(&then, now)
+            );
+        }
+        gap(seconds_left(&then, now).unwrap_or(0.0), left_s)
+    };
+    (0..12).map(error).collect()
+}
+
+fn time_left() {
+    println!("| Search | Median error | Median of the worst run |\n|---|---|---|");
+    let cases = chosen_cases();
+    for (name, set) in [
+        ("grid", "search.strategy=grid"),
+        ("grid on 4 GPUs", "server.gpus=[0, 1, 2, 3]"),
+        ("guided", "search.strategy=guided"),
+        ("auto", ""),
+    ] {
+        let runs = in_parallel(cases.len() * setting("SEEDS", 2), |place| {
+            let (run, _dir) = match set {
+                "" => DEPLOYMENTS[place % DEPLOYMENTS.len()]
+                    .draw(seed(place))
+                    .run(&[]),
+                set => cases[place % cases.len()].1.run(seed(place), &[set]),
+            };
+            errors_of_time_left(&run)
+        });
+        let usual = median(runs.concat());
+        println!(
+            "| {name} | {usual:.0}% | {:.0}% |",
+            runs.into_iter().map(median).fold(0.0, f64::max)
+        );
+        expect(usual <= 30.0, format!("time left: {name}"));
+    }
+}
+
 fn main() {
     support::run_parts(&[
         ("gate", gate),
         ("what-if", tighter_budget),
         ("slots", slots),
+        ("causes", causes),
+        ("extend", extend),
+        ("time-left", time_left),
     ]);
 }

@@ -127,7 +127,10 @@ fn report() {
     );
     let page_mb = scratch.read(format!("{out}/report.html")).len() as f64 / 1e6;
     println!("The page takes {page_mb:.2} MB");
-    expect(page_mb < 2.0 && plain < 1.0, "a page of under 2 MB in under a second");
+    expect(
+        page_mb < 2.0 && plain < 1.0,
+        "a page of under 2 MB in under a second",
+    );
 }
 
 fn trace() {

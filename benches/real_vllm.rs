@@ -361,11 +361,14 @@ fn auto() {
 
 /// `init` and `run`, with no edit but the traffic and the budget.
 fn first_run() {
-    let scratch = vllm::scratch().set("HF_HUB_OFFLINE", 0);
-    let starter = scratch
-        .run("init HuggingFaceTB/SmolLM2-135M-Instruct")
-        .exits(0)
-        .stdout;
+    let (scratch, model) = (
+        vllm::scratch(),
+        vllm::download(
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            "generation_config.json",
+        ),
+    );
+    let starter = scratch.run(&format!("init {model}")).exits(0).stdout;
     let edits = [
         ("input-len: 1024", "input-len: 64"),
         ("output-len: 128", "output-len: 4"),
@@ -392,7 +395,8 @@ fn agents() {
     println!(
         "| KV tokens | Requests | Implied by the trace | The twin | Measured |\n|---|---|---|---|---|"
     );
-    for (blocks, is_large) in [(400_000, true), (20_000, false)] {
+    let caches = [(400_000, true), (6_000, false)].into_iter().enumerate();
+    for (_, (blocks, is_large)) in caches.filter(|(index, _)| is_chosen(*index)) {
         let scratch = paced::scratch().set("PACED_GPU", r#"{"slowdown": 0.5}"#);
         scratch.write("sweep.yaml", format!(
             "model: {}\nserver: {{command: '{} serve', args: {{num-gpu-blocks-override: {blocks}}}}}\n\

@@ -9,7 +9,7 @@ use servetune::domain::{
 use servetune::sim::{Hardware, VirtualEngine};
 use servetune::stats::sample::{batches, mean, quantile};
 use servetune::store::Run;
-use servetune::tune::rehearsal::rehearse;
+use servetune::tune::rehearsal::{Earlier, rehearse};
 use servetune::workload::Workload;
 use tempfile::TempDir;
 
@@ -46,6 +46,9 @@ const fn case(
         tokens,
     }
 }
+
+/// The places in `CASES` of those in which prefill, decode and the KV cache set the rate.
+pub const BOUND_BY: [(&str, usize); 3] = [("prefill", 0), ("decode", 2), ("kv_cache", 6)];
 
 /// The first `TIMED` are those that `auto_tune.sh` can express, and on which time is compared.
 pub const TIMED: usize = 6;
@@ -158,9 +161,33 @@ impl Case {
         .unwrap()
     }
 
+    /// With 15% lost in one of the parts of `BOUND_BY`.
+    pub fn weakened(self, part: &str) -> Case {
+        let model = match part {
+            "prefill" => Model {
+                part_slowdowns: (1.15, 1.0),
+                ..self.model
+            },
+            "decode" => Model {
+                part_slowdowns: (1.0, 1.15),
+                ..self.model
+            },
+            _ => Model {
+                kv_tokens: self.model.kv_tokens * 85 / 100,
+                ..self.model
+            },
+        };
+        Case { model, ..self }
+    }
+
     /// The folder is deleted when the second value is dropped.
     pub fn run(&self, seed: u64, sets: &[&str]) -> (Run, TempDir) {
-        self.rehearse(seed, sets, None)
+        self.rehearse(seed, sets, Earlier::Nothing)
+    }
+
+    /// As `run --extend`.
+    pub fn run_extending(&self, seed: u64, sets: &[&str], earlier: &Path) -> (Run, TempDir) {
+        self.rehearse(seed, sets, Earlier::Extended(earlier))
     }
 
     /// As `run --compare-to` with the default threshold.
@@ -168,15 +195,15 @@ impl Case {
         self.rehearse(
             seed,
             &[&format!("search.warm-start={}", reference.display())],
-            Some(0.05),
+            Earlier::Reference(0.05),
         )
     }
 
-    fn rehearse(&self, seed: u64, sets: &[&str], threshold: Option<f64>) -> (Run, TempDir) {
+    fn rehearse(&self, seed: u64, sets: &[&str], earlier: Earlier) -> (Run, TempDir) {
         let (dir, seeded) = (TempDir::new().unwrap(), format!("search.seed={seed}"));
         let sweep = self.sweep(&[&[seeded.as_str()], sets].concat());
         (
-            rehearse(sweep, dir.path(), threshold, |server| {
+            rehearse(sweep, dir.path(), earlier, |server| {
                 let spell = self.model.spell.filter(|spell| spell.server == server);
                 Gpu::new(
                     Model {

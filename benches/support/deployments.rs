@@ -8,7 +8,7 @@ use serde_json::json;
 use servetune::config::{self, Sweep};
 use servetune::domain::mix;
 use servetune::store::Run;
-use servetune::tune::rehearsal::rehearse;
+use servetune::tune::rehearsal::{Earlier, rehearse};
 use tempfile::TempDir;
 
 use super::machine::{Card, Llm, Machine, Traits};
@@ -267,7 +267,7 @@ impl Drawn {
     pub fn run(&self, sets: &[&str]) -> (Run, TempDir) {
         let out = TempDir::new().unwrap();
         (
-            rehearse(self.sweep(sets), out.path(), None, |server| {
+            rehearse(self.sweep(sets), out.path(), Earlier::Nothing, |server| {
                 self.machine(server)
             })
             .unwrap(),

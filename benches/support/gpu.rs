@@ -41,6 +41,8 @@ pub struct Model {
     pub slowdown: f64,
     /// The deviation of a step's time, and of one start's speed from the next.
     pub step_noise: f64,
+    /// The same for the part of a step that prefills, and for the part that decodes.
+    pub part_slowdowns: (f64, f64),
     pub start_noise: f64,
     pub stall_every_s: f64,
     pub transparent: bool,
@@ -71,6 +73,7 @@ pub const LLAMA_8B: Model = Model {
     acceptance: 0.0,
     slowdown: 1.0,
     step_noise: 0.04,
+    part_slowdowns: (1.0, 1.0),
     start_noise: 0.003,
     stall_every_s: 120.0,
     transparent: true,
@@ -223,6 +226,10 @@ impl Hardware for Gpu {
         let ms = model
             .table
             .map_or_else(|| self.formula_ms(batch), |table| table.step_ms(batch));
+        let prefilling = f64::from(batch.prefill_tokens)
+            / f64::from(batch.prefill_tokens + batch.decodes).max(1.0);
+        let ms = ms
+            * (prefilling * model.part_slowdowns.0 + (1.0 - prefilling) * model.part_slowdowns.1);
         let seconds = ms / 1e3 * self.speed * self.noise(model.step_noise) * self.stretch();
         self.busy_s += seconds;
         seconds

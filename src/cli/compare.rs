@@ -73,7 +73,11 @@ pub fn history(arguments: HistoryArguments, json: bool) -> Outcome {
     console::result(if json {
         format!("{:#}", serde_json::json!(history.rows))
     } else {
-        history.table()
+        [vec![history.table(), String::new()], history.remarks]
+            .concat()
+            .join("\n")
+            .trim_end()
+            .to_owned()
     })
 }
 

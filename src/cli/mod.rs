@@ -13,6 +13,7 @@ mod resume;
 mod run;
 mod signals;
 mod starters;
+mod status;
 mod supervise;
 
 use std::path::PathBuf;
@@ -57,6 +58,8 @@ enum Command {
     Doctor(doctor::Arguments),
     /// Continue a run that stopped
     Resume(resume::Arguments),
+    /// Say how far a run has come, and how long it has left
+    Status(status::Arguments),
     /// Rebuild a run's outputs, or judge it under another budget
     Report(report::Arguments),
     /// Compare two runs, and exit 4 if the old winner has regressed
@@ -145,6 +148,7 @@ async fn dispatch(command: Command, json: bool) -> Outcome {
         Command::Plan(file) => plan::plan(file, json).await,
         Command::Doctor(arguments) => doctor::doctor(arguments, json).await,
         Command::Resume(arguments) => resume::resume(arguments, json).await,
+        Command::Status(arguments) => status::status(arguments, json),
         Command::Report(arguments) => report::report(arguments, json),
         Command::Compare(arguments) => compare::compare(arguments, json),
         Command::History(arguments) => compare::history(arguments, json),

@@ -2,13 +2,16 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
+use std::convert::Infallible;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 use super::console;
-use crate::domain::{Event, Purpose, Sharing, Trial, text};
+use crate::domain::{Clock, Event, Purpose, Sharing, Trial, text};
+use crate::report::Standing;
+use crate::store::{Folder, Run};
 use crate::tune::Update;
 
 pub struct Progress {
@@ -112,9 +115,8 @@ fn event_line(event: &Event) -> Option<String> {
 impl Progress {
     pub fn new() -> Rc<Progress> {
         let bars = MultiProgress::new();
-        let overall = bars.add(
-            ProgressBar::new(0).with_style(bar_style("{bar:30} {pos}/{len} candidates, {elapsed}")),
-        );
+        let overall =
+            bars.add(ProgressBar::new(0).with_style(bar_style("{bar:20} {elapsed} {wide_msg}")));
         Rc::new(Progress {
             bars,
             overall,
@@ -141,6 +143,30 @@ impl Progress {
                 jiff::ZonedDateTime::now().strftime("%Y-%m-%d %H:%M:%S")
             ))
         });
+    }
+
+    /// Keeps the overall bar up to date from the journals. Away from a terminal, it prints a line for each candidate done.
+    pub async fn follow(&self, folder: Folder) -> Infallible {
+        loop {
+            let (began, folder) = (Instant::now(), folder.clone());
+            let read = move || {
+                Some(Standing::of(
+                    &Run::read(folder).ok()?,
+                    true,
+                    Clock::default().now(),
+                ))
+            };
+            if let Ok(Some(standing)) = tokio::task::spawn_blocking(read).await {
+                if self.bars.is_hidden() && standing.done as u64 > self.overall.position() {
+                    self.line(&standing.line());
+                }
+                self.overall.set_length(standing.total as u64);
+                self.overall.set_position(standing.done as u64);
+                self.overall.set_message(standing.line());
+            }
+            // The client needs the CPU more, however large the journals are.
+            tokio::time::sleep((100 * began.elapsed()).max(Duration::from_secs(2))).await;
+        }
     }
 
     /// Each warning is shown once, whatever its figures.
@@ -179,7 +205,6 @@ impl Progress {
                 match event {
                     Event::Warning { text } => self.warn(text),
                     Event::Starting { joins: Some(_), .. } => {
-                        self.overall.inc(1);
                         self.joining.borrow_mut().insert(id.to_owned());
                     }
                     Event::Starting { .. } => self.activity(id, WAITING, "starting".to_owned()),
@@ -208,10 +233,6 @@ impl Progress {
                 .get(id)
                 .iter()
                 .for_each(|bar| bar.set_position(count as u64)),
-            Update::Overall(done, all) => {
-                self.overall.set_length(all as u64);
-                self.overall.set_position(done as u64);
-            }
             Update::Note(text) => self.line(text),
         }
     }

@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 
 use super::console;
 use super::exit::{Exit, Failure, Outcome};
-use crate::config::override_slo;
+use crate::config::{override_slo, resize};
 use crate::report::{self, Summary};
 use crate::store::{Folder, Run};
 
@@ -21,6 +21,9 @@ pub struct Arguments {
     /// Change a limit of the budget, or remove it with `null`
     #[arg(long, value_name = "KEY=VALUE")]
     slo: Vec<String>,
+    /// Size and price again, such as --set capacity.target-rate=500
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
     /// A new or empty folder for the outputs; needed for another budget
     #[arg(long, value_name = "DIR2")]
     out: Option<PathBuf>,
@@ -29,6 +32,7 @@ pub struct Arguments {
 pub fn report(arguments: Arguments, json: bool) -> Outcome {
     let mut run = Run::read(Folder::at(&arguments.dir))?;
     run.warn_of_damage();
+    resize(&mut run.header.sweep, &arguments.set)?;
     let workloads = &run.sweep().workloads;
     let budgets = workloads
         .iter()

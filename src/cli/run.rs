@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow};
 
 use super::exit::{Failure, Outcome};
 use super::signals;
@@ -12,7 +12,7 @@ use crate::domain::{Clock, mask, text};
 use crate::report::check_comparable;
 use crate::server::{Lexicons, Pool, refuse_unknown_flags, strange_flags};
 use crate::store::{Folder, Header, Run};
-use crate::tune::{hints, inherit_winners, prepare};
+use crate::tune::{add_unlisted_winners, extend, hints, inherit_winners, prepare};
 use crate::workload::Workload;
 
 #[derive(clap::Args)]
@@ -29,6 +29,7 @@ pub struct SweepFile {
 Examples:
   servetune run sweep.yaml
   servetune run sweep.yaml --set search.strategy=guided --set search.time-limit=2h
+  servetune run sweep.yaml --set slo.p99-e2el=300ms --extend results/sweep/latest
   servetune run nightly.yaml --compare-to results/nightly/reference")]
 pub struct Arguments {
     #[command(flatten)]
@@ -45,6 +46,11 @@ pub struct Arguments {
     /// Exit 4 also when a regression can be neither shown nor ruled out
     #[arg(long, requires = "compare_to")]
     fail_inconclusive: bool,
+    /// Start with this run's evidence, and measure only what is missing
+    #[arg(long, value_name = "DIR", conflicts_with = "compare_to")]
+    extend: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    slo: Vec<String>,
 }
 
 /// A sweep that has passed every check.
@@ -79,16 +85,7 @@ impl Checked {
             super::console::note(format!("asking the installed vLLM, because {doubt}"));
             refuse_unknown_flags(sweep).await;
         }
-        let reasons: Option<Vec<&String>> = sweep
-            .candidates
-            .iter()
-            .map(|candidate| candidate.invalid.as_ref())
-            .collect();
-        ensure!(
-            reasons.is_none(),
-            "no candidate is valid: {}",
-            reasons.map_or("", |reasons| reasons[0])
-        );
+        sweep.check_any_valid()?;
         let earlier = sweep
             .warm_start
             .as_ref()
@@ -169,21 +166,28 @@ pub fn fresh_folder(parent: &Path, name: &str) -> Result<Folder, Failure> {
 }
 
 pub async fn run(arguments: Arguments, json: bool) -> Outcome {
-    let sweep = config::load(&arguments.sweep.file, &arguments.sweep.set)?;
+    if let Some(limit) = arguments.slo.first() {
+        return Err(anyhow!("`run` has no --slo; write --set slo.{limit}, and add --extend DIR to build on an earlier run").into());
+    }
+    let mut sweep = config::load(&arguments.sweep.file, &arguments.sweep.set)?;
     let out = arguments.out.map(Folder::at);
     out.iter().try_for_each(Folder::check_unused)?;
     if out.is_none() {
         Folder::at("results").check_path()?;
     }
+    let reference = arguments
+        .compare_to
+        .as_deref()
+        .map(super::compare::read_checked)
+        .transpose()
+        .context("--compare-to")?;
+    reference
+        .iter()
+        .for_each(|old| add_unlisted_winners(&mut sweep, old));
     let mut checked = Checked::new(sweep).await?;
     let header = &mut checked.header;
-    if let Some(dir) = arguments.compare_to {
-        check_comparable(
-            super::compare::read_checked(&dir)
-                .context("--compare-to")?
-                .sweep(),
-            &header.sweep,
-        )?;
+    if let Some((dir, old)) = arguments.compare_to.zip(reference) {
+        check_comparable(old.sweep(), &header.sweep)?;
         // The verdict is about the reference's winner, so that one is measured whatever the strategy.
         inherit_winners(&mut header.sweep, &dir);
         for winner in hints(&header.sweep, &dir, Some(arguments.threshold))
@@ -205,6 +209,13 @@ pub async fn run(arguments: Arguments, json: bool) -> Outcome {
             dir.canonicalize().context("--compare-to")?,
             arguments.threshold,
         ));
+    }
+    if let Some(dir) = arguments.extend {
+        let gpu_model = match &checked.site {
+            Site::Here(pool) => pool.gpu_model(),
+            Site::Slurm => None,
+        };
+        extend(header, &dir, gpu_model).context("--extend")?;
     }
     header.fails_inconclusive = arguments.fail_inconclusive;
     header.marks_latest = out.is_none();

@@ -130,7 +130,10 @@ impl Invocation {
                 (Site::Slurm, None) => anyhow::bail!("the sweep has no `slurm` section"),
             }
         };
-        let ending = measuring.await;
+        let ending = tokio::select! {
+            ending = measuring => ending,
+            never = progress.follow(workspace.folder.clone()) => match never {},
+        };
         progress.clear();
         let outcome = match ending {
             Ok(Ending::Refused(reason)) => Err(anyhow::anyhow!(reason).into()),

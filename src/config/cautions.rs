@@ -24,17 +24,12 @@ pub fn check_against_models(
     {
         candidate.invalid = refusal(candidate, workloads, configs.get(&candidate.model));
     }
+    sweep.check_any_valid()?;
     let valid: Vec<&Candidate> = sweep
         .candidates
         .iter()
         .filter(|candidate| candidate.invalid.is_none())
         .collect();
-    if valid.is_empty() {
-        bail!(
-            "no candidate is valid: {}",
-            sweep.candidates[0].invalid.as_deref().unwrap_or_default()
-        );
-    }
     let any = |test: &dyn Fn(&Candidate) -> bool| valid.iter().any(|candidate| test(candidate));
     let uncached = |candidate: &Candidate| !candidate.caches_prefixes();
     let asks_hits = workloads

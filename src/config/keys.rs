@@ -149,6 +149,11 @@ pub const SERVER: &[Key] = &[
         SWITCH,
         "Whether a running server's prefix cache may be reset. Default: false.",
     ),
+    Key(
+        "gpus-per-replica",
+        Types("integer"),
+        "With url, for sizing. Default: what the server reports, or else 1.",
+    ),
 ];
 
 pub const AUTO: &[Key] = &[
@@ -390,6 +395,16 @@ pub const CAPACITY: &[Key] = &[
         "gpu-hour-cost",
         AMOUNT,
         "In US dollars, or with another currency, as in 2.50 EUR.",
+    ),
+    Key(
+        "peak-factor",
+        Types("number"),
+        "The peak rate over target-rate. Default: 1.",
+    ),
+    Key(
+        "spare-replicas",
+        Types("integer"),
+        "Replicas beyond those that the peak needs. Default: 0.",
     ),
 ];
 

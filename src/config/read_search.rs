@@ -1,10 +1,9 @@
-//! The `search` and `capacity` sections.
+//! The `search` section.
 
 use anyhow::Result;
 
-use super::keys::{self, Section};
+use super::keys::Section;
 use super::node::Node;
-use super::sweep::Capacity;
 use super::units;
 use crate::domain::Loads;
 use crate::rate::{Settings, Strategy};
@@ -85,36 +84,4 @@ fn loads(search: &Section) -> Result<Loads> {
             Ok(Loads::Rates { rates, saturate })
         }
     }
-}
-
-/// With the currency that stands before or after it.
-fn price(node: &Node) -> Result<(f64, Option<String>)> {
-    node.read(
-        "a price above zero, such as 2.5, $2.50 or 2.50 EUR",
-        |text| {
-            let amount = text.trim_matches(|c: char| !c.is_ascii_digit() && !".-".contains(c));
-            let name = text.replacen(amount, "", 1).trim().to_uppercase();
-            let code = Capacity::SIGNS
-                .iter()
-                .find(|(_, sign)| *sign == name)
-                .map_or(&*name, |(code, _)| code);
-            let is_name = code.chars().count() == 3 && code.chars().all(char::is_alphabetic)
-                || code.chars().count() <= 1 && code.chars().all(|c| !c.is_ascii());
-            let amount = super::units::number(amount).filter(|amount| *amount > 0.0 && is_name)?;
-            Some((amount, (!code.is_empty()).then(|| code.to_owned())))
-        },
-    )
-}
-
-pub fn capacity(node: &Node) -> Result<Capacity> {
-    let section = Section::new(Some(node), keys::CAPACITY)?;
-    let (gpu_hour_cost, currency) = section.read("gpu-hour-cost", price)?.unzip();
-    Ok(Capacity {
-        target_rate: section.read("target-rate", Node::positive)?,
-        headroom: section
-            .read("headroom", |node| node.share(0.02..=2.0))?
-            .unwrap_or(0.0),
-        gpu_hour_cost,
-        currency: currency.flatten(),
-    })
 }

@@ -89,7 +89,13 @@ pub fn target(server: &Section, dir: &Path, secrets: &mut Secrets) -> Result<(Ta
         ));
     }
     misplaced(
-        &["headers", "ca-cert", "reset-cache", "api-key-env"],
+        &[
+            "headers",
+            "ca-cert",
+            "reset-cache",
+            "api-key-env",
+            "gpus-per-replica",
+        ],
         "this applies only to `server.url`",
     )?;
     if let Some(profile) = server.get("simulate") {
@@ -107,6 +113,10 @@ pub fn target(server: &Section, dir: &Path, secrets: &mut Secrets) -> Result<(Ta
         read_command::side_command(node, dir, secrets)
     })?;
     Ok((Target::Command { words, stop_words }, flags))
+}
+
+pub fn gpus_per_replica(server: &Section) -> Result<Option<u32>> {
+    server.read("gpus-per-replica", |node| node.count(1..=4096))
 }
 
 fn endpoint(server: &Section, url: &Node, dir: &Path, secrets: &mut Secrets) -> Result<Endpoint> {
@@ -171,6 +181,7 @@ fn endpoint(server: &Section, url: &Node, dir: &Path, secrets: &mut Secrets) -> 
         headers,
         ca_cert: server.read("ca-cert", |node| Ok(locate(&node.text()?, dir)))?,
         reset_cache: server.read("reset-cache", Node::switch)?.unwrap_or(false),
+        gpus_per_replica: gpus_per_replica(server)?,
     })
 }
 

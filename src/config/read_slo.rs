@@ -74,6 +74,34 @@ pub fn slo(node: &Node, mut slo: Slo, class: Option<Class>) -> Result<Slo> {
     Ok(slo)
 }
 
+/// A warning for each limit under `node` that has no unit, and would be too short in milliseconds.
+pub fn bare_seconds(node: &Node) -> Vec<String> {
+    let doubt = |(key, limit): &(String, Node)| {
+        let too_short_ms = match Metric::parse(canonical_key(key).rsplit('-').next()?)? {
+            Metric::E2el => 30.0,
+            Metric::Ttft => 5.0,
+            Metric::Tpot | Metric::Itl => 1.0,
+        };
+        let number = units::number(&limit.text().ok()?).filter(|number| *number <= too_short_ms)?;
+        Some(
+            limit
+                .error(format!(
+                    "{number} is read as {number} ms; if you mean seconds, write {number}s"
+                ))
+                .to_string(),
+        )
+    };
+    let within = |(key, child): &(String, Node)| match child.entries() {
+        Ok(limits) if canonical_key(key) == "slo" => limits.iter().filter_map(doubt).collect(),
+        _ => bare_seconds(child),
+    };
+    node.entries()
+        .unwrap_or_default()
+        .iter()
+        .flat_map(within)
+        .collect()
+}
+
 /// Applies `--slo KEY=VALUE` options to a budget. The value `null` removes a limit.
 pub fn override_slo(spec: &WorkloadSpec, budget: &Slo, assignments: &[String]) -> Result<Slo> {
     let budget = assignments

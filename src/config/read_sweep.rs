@@ -10,7 +10,10 @@ use super::read_flags::{Reader, as_map};
 use super::read_server::{self, locate, locate_model};
 use super::secrets::Secrets;
 use super::sweep::{DERIVED, Sweep, Target};
-use super::{Hardware, candidates, container, hardware, read_auto, read_search, read_workload};
+use super::{
+    Hardware, candidates, container, hardware, read_auto, read_capacity, read_search, read_slo,
+    read_workload,
+};
 use crate::domain::{Candidate, Loads};
 use crate::rate::Strategy;
 
@@ -52,7 +55,7 @@ pub fn parse(
         Section::new(top.get("search"), keys::SEARCH)?,
     );
 
-    let (mut secrets, mut warnings) = (Secrets::default(), Vec::new());
+    let (mut secrets, mut warnings) = (Secrets::default(), read_slo::bare_seconds(&root));
     let (target, in_command) = read_server::target(&server, dir, &mut secrets)?;
     let env = read_server::base_env(&server, &mut secrets)?;
     let mut reader = Reader {
@@ -155,7 +158,7 @@ pub fn parse(
                 node.choice(&[("quiet", false), ("full-node", true)])
             })?
             .unwrap_or(false),
-        capacity: top.read("capacity", read_search::capacity)?,
+        capacity: top.read("capacity", read_capacity::capacity)?,
         profile: top.read("profile", Node::switch)?.unwrap_or(false),
         slurm: slurm.map(read_server::slurm).transpose()?,
         quality: top.read("quality", |node| {

@@ -29,6 +29,19 @@ pub enum Target {
     Url(Endpoint),
 }
 
+impl Target {
+    /// Whatever it takes to stop it or to be let in.
+    pub fn is_same_server(&self, other: &Target) -> bool {
+        match (self, other) {
+            (Target::Command { words, .. }, Target::Command { words: others, .. }) => {
+                words == others
+            }
+            (Target::Url(endpoint), Target::Url(other)) => endpoint.url == other.url,
+            _ => self == other,
+        }
+    }
+}
+
 /// A server that someone else runs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Endpoint {
@@ -38,6 +51,8 @@ pub struct Endpoint {
     pub headers: IndexMap<String, String>,
     pub ca_cert: Option<PathBuf>,
     pub reset_cache: bool,
+    #[serde(default)]
+    pub gpus_per_replica: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,6 +79,10 @@ pub struct Capacity {
     pub gpu_hour_cost: Option<f64>,
     /// As it stood beside the cost.
     pub currency: Option<String>,
+    /// The peak rate over the target rate.
+    pub peak_factor: Option<f64>,
+    #[serde(default)]
+    pub spare_replicas: u32,
 }
 
 impl Capacity {
@@ -128,6 +147,19 @@ impl Sweep {
     /// Whether its simulator has a profile of its own, whatever the model and the GPUs are.
     pub fn has_fixed_profile(&self) -> bool {
         matches!(&self.target, Target::Simulate(profile) if profile != DERIVED)
+    }
+
+    pub fn check_any_valid(&self) -> anyhow::Result<()> {
+        let listed = self
+            .candidates
+            .iter()
+            .filter(|candidate| !candidate.only_compared);
+        let reasons: Option<Vec<&String>> =
+            listed.map(|candidate| candidate.invalid.as_ref()).collect();
+        match reasons.as_deref() {
+            Some([reason, ..]) => anyhow::bail!("no candidate is valid: {reason}"),
+            _ => Ok(()),
+        }
     }
 
     /// Every swept key, in the order of the file.

@@ -29,6 +29,9 @@ pub struct Candidate {
     /// Present if `sweep: auto` added it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub origin: Option<Origin>,
+    /// The reference run's winner, where the sweep no longer lists it. It is measured, and cannot win.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub only_compared: bool,
 }
 
 /// How far a candidate is from the baseline, or else from the flags that all candidates share.

@@ -76,6 +76,14 @@ pub enum Event {
     },
     /// The user asked for a failed candidate to be tried again.
     Retry,
+    /// All that stands before this was measured by the run in that folder.
+    Carried {
+        from: String,
+    },
+    /// It is measured again, to see whether the machine is as fast as in the run that it was carried from.
+    Recheck,
+    /// The server or the machine is no longer what it was, so nothing before this counts.
+    Outdated,
     Profiled {
         saved: bool,
     },

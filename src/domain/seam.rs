@@ -109,6 +109,9 @@ pub struct ServerInfo {
     pub device: Option<String>,
     /// The devices given to it.
     pub gpus: Vec<String>,
+    /// Those that it says it runs on.
+    #[serde(default)]
+    pub replica_gpus: Option<u32>,
     pub gpu_model: Option<String>,
     pub driver: Option<String>,
     /// Tokens drafted for each sequence in a step.

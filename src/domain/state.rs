@@ -59,6 +59,16 @@ pub struct CandidateState {
     /// Seconds for which it held a server, and how many of them went on starting one.
     pub server_s: f64,
     pub starting_s: f64,
+    /// The folder of the run that measured it, until this one does.
+    pub carried_from: Option<String>,
+    /// The starts of earlier runs, and how many of `ready` and of `trials` are theirs.
+    carried_launches: usize,
+    pub carried_ready: usize,
+    pub carried_trials: usize,
+    /// By workload, what it had before a recheck.
+    pub before_recheck: BTreeMap<usize, Estimate>,
+    /// When it was last put on a server.
+    pub held_since: f64,
     /// When the last entry was written, if a server was up then, and whether that one was still starting.
     holding: Option<(f64, bool)>,
 }
@@ -76,6 +86,9 @@ impl CandidateState {
                     | Event::Corrected { .. }
                     | Event::SetAside { .. }
                     | Event::Reinstated
+                    | Event::Carried { .. }
+                    | Event::Recheck
+                    | Event::Outdated
             )
         {
             self.server_s += entry.at - since;
@@ -89,6 +102,7 @@ impl CandidateState {
                 joins,
             } => {
                 self.starts += 1;
+                self.held_since = entry.at;
                 self.joined += usize::from(joins.is_some());
                 self.had_own_start |= launch.is_none();
                 (self.memory_utilization, self.launch) = (memory_utilization, launch);
@@ -101,11 +115,14 @@ impl CandidateState {
                 self.ready.push((info, startup_s));
                 self.holding = Some((entry.at, false));
             }
-            Event::Trial { trial } => self.trials.push(Trial {
-                ended_at: entry.at,
-                start: self.starts,
-                ..*trial
-            }),
+            Event::Trial { trial } => {
+                self.carried_from = None;
+                self.trials.push(Trial {
+                    ended_at: entry.at,
+                    start: self.starts,
+                    ..*trial
+                })
+            }
             Event::Found { workload, finding } => {
                 let state = self.workloads.entry(workload).or_default();
                 if let Some(launch) = self.trials_launch {
@@ -189,6 +206,33 @@ impl CandidateState {
                 (self.failure, self.breakdowns, self.holding) = (None, 0, None);
                 self.scored.take_if(|score| score.is_none());
             }
+            Event::Carried { from } => {
+                self.carried_from.get_or_insert(from);
+                self.carried_launches = self.starts - self.joined;
+                (self.carried_ready, self.carried_trials) = (self.ready.len(), self.trials.len());
+                (self.server_s, self.starting_s, self.holding) = (0.0, 0.0, None);
+                self.before_recheck.clear();
+                self.profiled = None;
+            }
+            Event::Recheck => {
+                let workloads = std::mem::take(&mut self.workloads).into_iter();
+                self.before_recheck = workloads
+                    .filter_map(|(workload, state)| Some((workload, state.finding?.estimate?)))
+                    .collect();
+                (self.superseded, self.carried_from) = (self.trials.len(), None);
+            }
+            Event::Outdated => {
+                *self = CandidateState {
+                    entries: self.entries,
+                    superseded: self.trials.len(),
+                    trials: std::mem::take(&mut self.trials),
+                    carried_trials: self.carried_trials,
+                    server_s: self.server_s,
+                    starting_s: self.starting_s,
+                    starts: self.launches(),
+                    ..CandidateState::default()
+                }
+            }
             Event::Profiled { saved } => self.profiled = Some(saved),
             Event::Stopped { gpu_use } => {
                 self.gpu_use = gpu_use
@@ -211,9 +255,21 @@ impl CandidateState {
             || findings.any(|finding| finding.status == Status::Failed)
     }
 
-    /// How often a server was started for it.
+    /// How often this run started a server for it.
     pub fn launches(&self) -> usize {
-        self.starts - self.joined
+        self.starts - self.joined - self.carried_launches
+    }
+
+    /// What this run's own starts said.
+    pub fn own_infos(&self) -> impl Iterator<Item = &ServerInfo> {
+        self.ready[self.carried_ready..]
+            .iter()
+            .map(|(info, _)| info)
+    }
+
+    /// Whether its journal ends while a server is starting.
+    pub fn is_starting(&self) -> bool {
+        self.holding.is_some_and(|(_, starting)| starting)
     }
 
     /// Whether its journal ends while a server is up.

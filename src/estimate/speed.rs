@@ -8,6 +8,8 @@ use std::ops::Range;
 use nalgebra::{DMatrix, DVector};
 use statrs::distribution::{ContinuousCDF, Normal};
 
+use crate::stats::sample::bisect;
+
 /// How long a machine remembers its speed. Assumed: clocks and heat settle in about a minute.
 pub const DRIFT_S: f64 = 60.0;
 /// The deviations of that speed which are considered, from a quiet GPU to a shared CPU, with assumed prior weights.
@@ -181,16 +183,7 @@ impl Speed {
             });
             parts.sum()
         };
-        let (mut low, mut high) = (-8.0, 8.0);
-        for _ in 0..20 {
-            let middle = (low + high) / 2.0;
-            *(if below(middle) < share {
-                &mut low
-            } else {
-                &mut high
-            }) = middle;
-        }
-        (low + high) / 2.0
+        bisect(8.0, 20, |slowness| below(slowness) >= share)
     }
 
     /// The width of the 90% interval.

@@ -25,6 +25,9 @@ pub fn warnings(summary: &Summary) -> Vec<String> {
     warnings.extend(run.header.derived_from.iter().map(|budget| {
         format!("a what-if: the trials were run for {budget}, and none was run for this budget")
     }));
+    if run.header.extends.is_some() && run.starts() == 0 && run.ending == Some(Ending::Complete) {
+        warnings.push("nothing was missing, so no server was started, and vLLM and the machine were not checked".to_owned());
+    }
     if let Some(models) = summary
         .seen(|info| &info.gpu_model)
         .filter(|models| models.contains(", "))

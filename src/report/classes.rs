@@ -85,8 +85,10 @@ impl<'a> ClassRow<'a> {
             .collect()
     }
 
-    fn sentence(&self) -> String {
-        let time = |column: &str| Some(text::duration(self.row.metric(column)? / 1e3));
+    /// Its latencies are those at the rate that it names.
+    fn sentence(&self, workload: usize) -> String {
+        let trial = self.row.confirmation(workload).or(self.row.trial);
+        let time = |column: &str| Some(text::duration(trial?.metrics.get(column)? / 1e3));
         let against = |limit: &Limit| {
             Some(format!(
                 "{} {} of {}",
@@ -135,6 +137,6 @@ pub fn rows(summary: &Summary) -> Vec<Cells> {
 
 pub fn sentences(ranking: &Ranking, row: &Row) -> Vec<String> {
     ClassRow::all(ranking, row)
-        .map(|class| class.sentence())
+        .map(|class| class.sentence(ranking.index))
         .collect()
 }

@@ -8,11 +8,14 @@ use serde_json::Value;
 
 use super::charts::save;
 use super::charts::trend::{self, Night};
+use super::compare::compare;
 use super::prose::plain_table;
 use super::row::{Cells, Row, number};
 use super::summary::{Summary, date};
 use super::tables::csv;
+use super::trend::{slope, steps};
 use crate::domain::{Ending, text};
+use crate::stats::sample::median;
 use crate::store::{Folder, Run, write_atomically};
 use crate::vllm::flags;
 
@@ -20,7 +23,82 @@ pub struct History {
     /// One for each run and workload, oldest first.
     pub rows: Vec<Cells>,
     pub warnings: Vec<String>,
+    /// The change, the slope and the steps of each series.
+    pub remarks: Vec<String>,
     trend: IndexMap<String, Vec<Night>>,
+}
+
+/// One run under one workload.
+struct Entry {
+    night: Night,
+    /// The relative standard error of its rate.
+    error: f64,
+    path: PathBuf,
+    cells: Cells,
+}
+
+fn what_changed(before: &Path, after: &Path) -> Result<String> {
+    let [old, new] = [before, after].map(|dir| Run::read(Folder::at(dir)));
+    let comparison = compare(&Summary::of(&old?), &Summary::of(&new?), 0.0)?;
+    let causes = comparison.causes.into_iter().map(|cause| cause.text);
+    let changes = comparison.set_up_differences.into_iter().chain(causes);
+    Ok(changes
+        .reduce(|a, b| format!("{a}; {b}"))
+        .unwrap_or("nothing that the runs tell".to_owned()))
+}
+
+/// Fills in the columns that depend on the rest of a series, and says the same in words.
+fn annotate(found: &mut [Entry], series: &[usize], dir: &Path) -> Vec<String> {
+    let rated = series
+        .iter()
+        .filter_map(|place| Some((*place, found[*place].night.rate?.ln())));
+    let (places, rates): (Vec<usize>, Vec<f64>) = rated.unzip();
+    let Some(slope) = slope(&rates) else {
+        return Vec::new();
+    };
+    let is_reference = |place: &usize| {
+        let path = &found[*place].path;
+        path.with_file_name("reference")
+            .canonicalize()
+            .is_ok_and(|it| path.canonicalize().is_ok_and(|own| own == it))
+    };
+    let reference = places.iter().position(is_reference).unwrap_or(0);
+    let percent = |log: f64| 100.0 * log.exp_m1();
+    for (place, rate) in places.iter().zip(&rates) {
+        found[*place].cells["change_pct"] = number(Some(percent(rate - rates[reference])));
+        found[*place].cells["slope_pct"] = number(Some(percent(slope)));
+    }
+    let name = |entry: &Entry| {
+        format!(
+            "{} ({})",
+            flags::word(&entry.cells["date"]),
+            entry
+                .path
+                .strip_prefix(dir)
+                .unwrap_or(&entry.path)
+                .display()
+        )
+    };
+    let mut remarks = vec![format!(
+        "{:+.1}% since {}; the slope is {:+.2}% a run",
+        percent(rates[rates.len() - 1] - rates[reference]),
+        name(&found[places[reference]]),
+        percent(slope)
+    )];
+    let error = median(places.iter().map(|place| found[*place].error)).unwrap_or(0.0);
+    for (night, step) in steps(&rates, std::f64::consts::SQRT_2 * error) {
+        let changed = what_changed(&found[places[night - 1]].path, &found[places[night]].path)
+            .unwrap_or_else(|error| format!("{error:#}"));
+        let entry = &mut found[places[night]];
+        remarks.push(format!(
+            "a step of {:+.1}% began on {}. What changed: {changed}",
+            percent(step),
+            name(entry)
+        ));
+        entry.cells["step_pct"] = number(Some(percent(step)));
+        entry.cells["changed"] = changed.into();
+    }
+    remarks
 }
 
 /// Links such as `latest` are passed over, so that no run counts twice.
@@ -53,22 +131,21 @@ impl History {
             "{} holds no run; give the folder above the runs, such as results/NAME",
             dir.display()
         );
-        found.sort_by(|a, b| a.0.at.total_cmp(&b.0.at));
+        found.sort_by(|a, b| a.night.at.total_cmp(&b.night.at));
         // A line joins only runs that can be compared.
-        let mut series: IndexMap<[String; 5], Vec<Night>> = IndexMap::new();
-        let mut rows = Vec::new();
-        for (night, cells) in found {
+        let mut series: IndexMap<[String; 5], Vec<usize>> = IndexMap::new();
+        for (place, entry) in found.iter().enumerate() {
             series
                 .entry(
                     ["name", "workload", "budget", "traffic", "simulated"]
-                        .map(|key| flags::word(&cells[key])),
+                        .map(|key| flags::word(&entry.cells[key])),
                 )
                 .or_default()
-                .push(night);
-            rows.push(cells);
+                .push(place);
         }
-        let mut trend = IndexMap::new();
-        for (number, ([name, workload, budget, ..], nights)) in series.into_iter().enumerate() {
+        let (mut trend, mut remarks) = (IndexMap::new(), Vec::new());
+        for (number, ([name, workload, budget, ..], places)) in series.into_iter().enumerate() {
+            let nights = places.iter().map(|place| found[*place].night).collect();
             let label = format!(
                 "{}, {budget}",
                 if workload == "default" {
@@ -76,6 +153,11 @@ impl History {
                 } else {
                     workload
                 }
+            );
+            remarks.extend(
+                annotate(&mut found, &places, dir)
+                    .into_iter()
+                    .map(|remark| format!("{label}: {remark}")),
             );
             trend.insert(
                 if trend.contains_key(&label) {
@@ -87,7 +169,8 @@ impl History {
             );
         }
         Ok(History {
-            rows,
+            rows: found.into_iter().map(|entry| entry.cells).collect(),
+            remarks,
             warnings,
             trend,
         })
@@ -126,6 +209,7 @@ impl History {
             "max_rate",
             "max_rate_low",
             "max_rate_high",
+            "change_pct",
             "vllm_version",
         ];
         let cell = |value: &Value| {
@@ -146,7 +230,7 @@ impl History {
     }
 }
 
-fn entries(summary: &Summary, path: &Path) -> Vec<(Night, Cells)> {
+fn entries(summary: &Summary, path: &Path) -> Vec<Entry> {
     let run = summary.run;
     let mut entries = Vec::new();
     for ranking in &summary.rankings {
@@ -176,21 +260,29 @@ fn entries(summary: &Summary, path: &Path) -> Vec<(Night, Cells)> {
             ("driver", summary.seen(|info| &info.driver).into()),
             ("traffic", ranking.workload.spec.to_string().into()),
             ("budget", ranking.workload.slo.to_string().into()),
+            ("change_pct", Value::Null),
+            ("slope_pct", Value::Null),
+            ("step_pct", Value::Null),
+            ("changed", Value::Null),
         ];
         let interval = interval
             .zip(winner)
             .map(|((low, high), row)| (low / row.gpus(), high / row.gpus()));
-        entries.push((
-            Night {
+        entries.push(Entry {
+            night: Night {
                 at: run.created_at,
                 rate,
                 interval,
             },
-            cells
+            error: winner
+                .and_then(|row| row.estimate.as_ref())
+                .map_or(0.0, |estimate| estimate.own_error),
+            path: run.folder.path.clone(),
+            cells: cells
                 .map(|(name, value)| (name.to_owned(), value))
                 .into_iter()
                 .collect(),
-        ));
+        });
     }
     entries
 }

@@ -19,19 +19,26 @@ mod page;
 mod prometheus;
 mod prose;
 mod ranking;
+mod rejudged;
 mod row;
 mod sizing;
+mod status;
 mod summary;
 mod sweep_plot;
 mod tables;
+mod time_left;
+mod trend;
 mod what_if;
 
 use anyhow::Result;
 
-pub use compare::{Comparison, check_comparable, compare};
+pub use compare::{Comparison, check_comparable, compare, traffic_differences};
 pub use history::History;
 pub use prose::terminal;
+pub use rejudged::Rejudged;
+pub use status::Standing;
 pub use summary::Summary;
+pub use time_left::seconds_left;
 pub use what_if::what_if;
 
 use crate::store::write_atomically;

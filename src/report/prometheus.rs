@@ -1,9 +1,12 @@
 //! The result as a text file for node_exporter's textfile collector.
 
+use std::collections::BTreeMap;
+
 use super::ranking::Ranking;
 use super::row::Row;
 use super::summary::Summary;
 use crate::domain::{Ending, Status};
+use crate::estimate::Outcome;
 
 fn label(name: &str, value: &str) -> String {
     format!(
@@ -105,6 +108,45 @@ pub fn text_file(summary: &Summary) -> String {
         "Names the winner.",
         summary.rankings.iter().filter_map(winner).collect(),
     );
+    if let Some(comparison) = &summary.comparison {
+        let outcomes = [
+            ("regression", Outcome::Regression),
+            ("inconclusive", Outcome::Inconclusive),
+            ("no_regression", Outcome::NoRegression),
+        ];
+        let outcomes = outcomes.map(|(name, outcome)| {
+            (
+                format!(",{}", label("outcome", name)),
+                (comparison.outcome == outcome).into(),
+            )
+        });
+        gauge(
+            "comparison_outcome",
+            "1 for the outcome against the reference run.",
+            outcomes.into(),
+        );
+        gauge(
+            "comparison_change_pct",
+            "The change of the rate since the reference run.",
+            comparison
+                .change_pct
+                .iter()
+                .map(|change| (String::new(), *change))
+                .collect(),
+        );
+        // A series must not stand twice, and several workloads may have the same cause.
+        let causes: BTreeMap<String, f64> = comparison
+            .causes
+            .iter()
+            .rev()
+            .map(|cause| (format!(",{}", label("part", cause.part)), cause.change_pct))
+            .collect();
+        gauge(
+            "comparison_cause_change_pct",
+            "The change of a part that became worse.",
+            causes.into_iter().collect(),
+        );
+    }
     let whole_run = [
         (
             "simulated",

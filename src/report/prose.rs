@@ -160,11 +160,20 @@ pub fn markdown(summary: &Summary) -> String {
             literal(&(workload.unwrap_or_default() + &ranking.decision().replace('`', "")))
         ));
     }
-    let verdicts = summary
-        .comparison
-        .iter()
-        .flat_map(|comparison| &comparison.verdicts);
-    lines.extend(verdicts.map(|verdict| format!("**{}**\n", literal(verdict))));
+    if let Some(comparison) = &summary.comparison {
+        lines.extend(
+            comparison
+                .verdicts
+                .iter()
+                .map(|verdict| format!("**{}**\n", literal(verdict))),
+        );
+        lines.extend(
+            comparison
+                .reasons()
+                .iter()
+                .map(|reason| format!("{}.\n", literal(reason))),
+        );
+    }
     lines.push(format!(
         "{}. {}. {}.\n",
         literal(&run.sweep().model),

@@ -3,13 +3,14 @@
 use indexmap::IndexMap;
 use serde_json::Value;
 
+use crate::config::Target;
 use crate::domain::{
     Basis, Candidate, CandidateState, Estimate, Launch, Limit, Purpose, Sharing, Status, Trial,
     Verdict,
 };
 use crate::rate::binds;
 use crate::share::same_server;
-use crate::store::Run;
+use crate::store::{Folder, Run};
 
 /// Values by column. What was not measured is null.
 pub type Cells = IndexMap<String, Value>;
@@ -29,6 +30,10 @@ pub struct Row<'a> {
     pub gain_over_baseline: Option<f64>,
     /// Whether it may change answers, and `quality.command` has yet to compare them with the baseline's.
     pub awaits_score: bool,
+    /// Absent for a server by URL, if neither it nor the sweep says.
+    pub known_gpus: Option<u32>,
+    /// The name of the folder of the run that measured it.
+    measured_in: Option<String>,
     pub note: String,
 }
 
@@ -141,6 +146,12 @@ impl<'a> Row<'a> {
         {
             notes.push(format!("restarted after: {fault}"));
         }
+        notes.extend(
+            state
+                .carried_from
+                .iter()
+                .map(|dir| format!("measured in the run {}", Folder::at(dir).name())),
+        );
         notes.extend(candidate.baseline.then(|| "the baseline".to_owned()));
         Row {
             candidate,
@@ -154,6 +165,19 @@ impl<'a> Row<'a> {
             found_on,
             gain_over_baseline: None,
             awaits_score,
+            known_gpus: match &run.sweep().target {
+                Target::Url(endpoint) => endpoint
+                    .gpus_per_replica
+                    .or(state.info().and_then(|info| info.replica_gpus)),
+                _ => Some(candidate.gpus()),
+            },
+            measured_in: (state.starts > 0).then(|| {
+                state
+                    .carried_from
+                    .as_ref()
+                    .map_or(run.folder.clone(), Folder::at)
+                    .name()
+            }),
             note: notes.join("; "),
         }
     }
@@ -218,7 +242,7 @@ impl<'a> Row<'a> {
     }
 
     pub fn gpus(&self) -> f64 {
-        self.candidate.gpus().into()
+        self.known_gpus.unwrap_or(1).into()
     }
 
     pub fn rate_per_gpu(&self) -> Option<f64> {
@@ -280,7 +304,7 @@ impl<'a> Row<'a> {
             ("workload", workload.into()),
         ];
         let rates = [
-            ("gpus", self.candidate.gpus().into()),
+            ("gpus", number(Some(self.gpus()))),
             ("recommended_rate", number(self.recommended)),
             ("max_rate", number(self.rate())),
             (
@@ -350,6 +374,7 @@ impl<'a> Row<'a> {
             ),
             ("quality", self.state.scored.flatten().into()),
             ("mean_conversations", number(self.conversations())),
+            ("measured_in", self.measured_in.as_deref().into()),
         ];
         let metrics = metric_names
             .iter()

@@ -13,6 +13,10 @@ const HOURS_IN_A_MONTH: f64 = 730.0;
 pub struct Sizing {
     target_rate: Option<f64>,
     headroom: f64,
+    peak_factor: f64,
+    spare_replicas: u32,
+    /// Whether a replica is taken to be one GPU, because nothing says.
+    gpus_assumed: bool,
     pub replicas: Option<u64>,
     pub gpus: Option<u64>,
     cost_per_hour: Option<f64>,
@@ -22,17 +26,19 @@ pub struct Sizing {
     cost_per_million_tokens: Option<f64>,
     joules_per_output_token: Option<f64>,
     currency: String,
-    /// What today's set-up would need, with the winner's margin below its capacity.
+    /// What today's set-up would need, at the most that could be recommended for it, so that savings are not overstated.
     baseline_gpus: Option<u64>,
     baseline_cost_per_hour: Option<f64>,
 }
 
 fn replicas(capacity: &Capacity, rate: f64) -> Option<f64> {
+    let peak_rate = capacity.target_rate? * capacity.peak_factor.unwrap_or(1.0);
     // The nudge keeps a quotient that is whole on paper from being rounded up.
     Some(
-        (capacity.target_rate? * (1.0 + capacity.headroom) / rate - 1e-9)
+        (peak_rate * (1.0 + capacity.headroom) / rate - 1e-9)
             .ceil()
-            .max(1.0),
+            .max(1.0)
+            + f64::from(capacity.spare_replicas),
     )
 }
 
@@ -50,7 +56,13 @@ impl Sizing {
         let (rate, capacity) = (winner.recommended?, capacity.cloned().unwrap_or_default());
         let own = replicas(&capacity, rate);
         let today = baseline.filter(|row| row.rank > Some(1)).and_then(|row| {
-            Some(row.gpus() * replicas(&capacity, row.rate()? * rate / winner.rate()?)?)
+            Some(
+                row.gpus()
+                    * replicas(
+                        &capacity,
+                        row.interval().map(|(low, _)| low).or(row.rate())?,
+                    )?,
+            )
         });
         let cost_per_hour = capacity
             .gpu_hour_cost
@@ -62,6 +74,9 @@ impl Sizing {
         Some(Sizing {
             target_rate: capacity.target_rate,
             headroom: capacity.headroom,
+            peak_factor: capacity.peak_factor.unwrap_or(1.0),
+            spare_replicas: capacity.spare_replicas,
+            gpus_assumed: winner.known_gpus.is_none(),
             replicas: own.map(|replicas| replicas as u64),
             gpus: own.map(|replicas| (replicas * winner.gpus()) as u64),
             cost_per_hour,
@@ -103,11 +118,25 @@ impl Sizing {
     }
 
     fn load(&self) -> Option<String> {
+        let peak = (self.peak_factor > 1.0)
+            .then(|| format!(", peaks of {} times that", figure(self.peak_factor)));
+        let spare = (self.spare_replicas > 0)
+            .then(|| format!(", {}", count(self.spare_replicas as usize, "spare replica")));
+        let more: String = peak.into_iter().chain(spare).collect();
+        let joint = if more.is_empty() { "with" } else { "and" };
         Some(format!(
-            "{} req/s with {}% headroom",
+            "{} req/s{more} {joint} {}% headroom",
             figure(self.target_rate?),
             figure(100.0 * self.headroom)
         ))
+    }
+
+    fn assumption(&self) -> &str {
+        if self.gpus_assumed {
+            " (assuming one GPU a replica; set server.gpus-per-replica)"
+        } else {
+            ""
+        }
     }
 
     fn today(&self) -> Option<String> {
@@ -138,10 +167,11 @@ impl Sizing {
             .today()
             .map(|today| format!(" Today's set-up would need {today}."));
         Some(format!(
-            "To carry {} {budget}, run {}{}.{}",
+            "To carry {} {budget}, run {}{}{}.{}",
             self.load()?,
             self.fleet()?,
             cost.unwrap_or_default(),
+            self.assumption(),
             today.unwrap_or_default()
         ))
     }
@@ -165,11 +195,19 @@ impl Sizing {
         let facts = [
             (
                 "Sizing",
-                self.fleet()
-                    .zip(self.load())
-                    .map(|(fleet, load)| format!("{fleet} for {load}")),
+                self.fleet().zip(self.load()).map(|(fleet, load)| {
+                    format!(
+                        "{fleet} for {load}{}",
+                        self.cost_per_hour.map_or(self.assumption(), |_| "")
+                    )
+                }),
             ),
-            ("Cost", costs.reduce(|a, b| format!("{a}, {b}"))),
+            (
+                "Cost",
+                costs
+                    .reduce(|a, b| format!("{a}, {b}"))
+                    .map(|costs| costs + self.assumption()),
+            ),
             ("Today's set-up", self.today()),
             (
                 "Energy",

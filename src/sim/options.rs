@@ -36,6 +36,8 @@ pub struct Options {
     /// With the flags' effects on speed worked in.
     pub profile: Profile,
     pub limits: EngineLimits,
+    /// The tensor-parallel and the pipeline-parallel size.
+    pub split: (u32, u32),
     /// Data-parallel engines, of which `limits` is the sum.
     pub ranks: u32,
     /// `max-num-seqs` and `max-num-batched-tokens` as given, which other flags may have lowered.
@@ -288,6 +290,10 @@ impl Options {
                 ..limits
             },
             ranks: given.size("data-parallel-size")?.unwrap_or(1),
+            split: (
+                given.size("tensor-parallel-size")?.unwrap_or(1),
+                given.size("pipeline-parallel-size")?.unwrap_or(1),
+            ),
             given_limits: [given.size(flags::MAX_SEQS)?, given.size(flags::MAX_TOKENS)?],
             context: context.min(kv_tokens.min(u32::MAX.into()) as u32),
             chunked_prefill,

@@ -204,7 +204,7 @@ async fn server_info(State(engine): Shared) -> Json<Value> {
         "max_num_scheduled_tokens": tokens,
         "policy": if options.limits.by_priority { "priority" } else { "fcfs" },
     });
-    let parallel = json!({"data_parallel_size": options.ranks});
+    let parallel = json!({"data_parallel_size": options.ranks, "tensor_parallel_size": options.split.0, "pipeline_parallel_size": options.split.1});
     let graph = options
         .profile
         .derived

@@ -129,7 +129,9 @@ impl Planner {
 
     /// Whether others are compared with this candidate, so that its rate is needed even if it cannot win.
     pub fn is_reference(&self, index: usize) -> bool {
-        self.candidates[index].baseline || self.won_before(index)
+        self.candidates[index].baseline
+            || self.candidates[index].only_compared
+            || self.won_before(index)
     }
 
     pub fn won_before(&self, index: usize) -> bool {
@@ -493,7 +495,7 @@ impl Planner {
         });
         let like_rate = like_rate.and_then(|(_, finding)| Some(finding.estimate.as_ref()?.rate));
         // The baseline's rate is needed whether or not it can win, and so is every rate when workloads are weighed together.
-        let exempt = self.is_reference(index);
+        let exempt = self.is_reference(index) || !states[index].before_recheck.is_empty();
         let task = Task {
             workload,
             goal,

@@ -50,6 +50,20 @@ pub fn batches<T>(values: &[T], count: usize) -> impl Iterator<Item = &[T]> + Cl
         .map(move |index| &values[index * values.len() / count..(index + 1) * values.len() / count])
 }
 
+/// The point within `reach` of 0 at which `is_beyond` turns true, after this many halvings.
+pub fn bisect(reach: f64, halvings: usize, is_beyond: impl Fn(f64) -> bool) -> f64 {
+    let (mut low, mut high) = (-reach, reach);
+    for _ in 0..halvings {
+        let middle = (low + high) / 2.0;
+        *(if is_beyond(middle) {
+            &mut high
+        } else {
+            &mut low
+        }) = middle;
+    }
+    (low + high) / 2.0
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

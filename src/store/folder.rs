@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::journal::Tail;
-use crate::domain::{CandidateState, Event};
+use crate::domain::{CandidateState, Entry, Event};
 
 #[derive(Clone, Debug)]
 pub struct Folder {
@@ -59,6 +59,21 @@ impl Folder {
         Ok(())
     }
 
+    /// Its own, also where it is reached through a link such as `latest`.
+    pub fn name(&self) -> String {
+        let path = self.path.canonicalize().unwrap_or(self.path.clone());
+        path.file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into_owned()
+    }
+
+    /// Whether some process holds the run's lock.
+    pub fn is_locked(&self) -> bool {
+        let file = File::open(self.path.join(Folder::RUN_JOURNAL));
+        file.is_ok_and(|file| matches!(file.try_lock_shared(), Err(fs::TryLockError::WouldBlock)))
+    }
+
     pub fn candidate_dir(&self, id: &str) -> PathBuf {
         self.path.join("candidates").join(id)
     }
@@ -88,6 +103,31 @@ impl Folder {
             .into_iter()
             .for_each(|entry| state.apply(entry));
         Ok(state)
+    }
+
+    /// Begins a candidate with the entries, records and log of one in another run. A crash leaves no journal, or all of it.
+    pub fn take_over(
+        &self,
+        id: &str,
+        (from, old_id): (&Folder, &str),
+        entries: &[Entry<Event>],
+    ) -> Result<()> {
+        let dir = self.create_candidate_dir(id)?;
+        for entry in entries {
+            if let Event::Trial { trial } = &entry.event {
+                self.copy_measurement(id, (from, old_id), trial.number)?;
+            }
+        }
+        // A candidate that joined another's start has no log.
+        let _ = fs::copy(
+            from.candidate_dir(old_id).join("server.log"),
+            dir.join("server.log"),
+        );
+        write_atomically(&dir.join(Folder::CANDIDATE_JOURNAL), self.durable, |file| {
+            entries
+                .iter()
+                .try_for_each(|entry| Ok(writeln!(file, "{}", serde_json::to_string(entry)?)?))
+        })
     }
 
     /// Points `latest`, beside this folder, at it.

@@ -33,11 +33,16 @@ impl Folder {
         })
     }
 
-    /// Takes a trial's files over from another run's folder.
-    pub fn copy_measurement(&self, from: &Folder, id: &str, number: usize) -> Result<()> {
+    /// Takes a trial's files over from a candidate in another run's folder.
+    pub fn copy_measurement(
+        &self,
+        id: &str,
+        (from, old_id): (&Folder, &str),
+        number: usize,
+    ) -> Result<()> {
         ["csv", "json"].into_iter().try_for_each(|extension| {
             let copy = self.trial_file(id, number, extension);
-            std::fs::copy(from.trial_file(id, number, extension), &copy)
+            std::fs::copy(from.trial_file(old_id, number, extension), &copy)
                 .map(drop)
                 .with_context(|| format!("cannot write {}", copy.display()))
         })

@@ -14,7 +14,7 @@ use crate::rate::Demand;
 use crate::space::{Hint, Planner};
 
 /// Raised whenever an older release could misread a folder. Version 2 adds shared starts, and version 3 `auto`,
-/// `quality` and all traffic but independent requests for text. A run is written as the lowest version that can hold it.
+/// `quality`, `--extend` and all traffic but independent requests for text. A run is written as the lowest version that can hold it.
 pub const FORMAT_VERSION: u64 = 3;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,6 +34,9 @@ pub struct Header {
     pub reference: Option<(std::path::PathBuf, f64)>,
     #[serde(default)]
     pub fails_inconclusive: bool,
+    /// The run whose evidence this one starts with.
+    #[serde(default)]
+    pub extends: Option<std::path::PathBuf>,
 }
 
 impl Header {
@@ -61,6 +64,7 @@ impl Header {
             derived_from: None,
             reference: None,
             fails_inconclusive: false,
+            extends: None,
         }
     }
 
@@ -239,15 +243,15 @@ impl Run {
         self.states.iter().map(CandidateState::launches).sum()
     }
 
-    /// The first thing of its kind that any server of the run said about itself.
+    /// The first thing of its kind that any server of this run said about itself.
     pub fn first_info<T>(
         &self,
         pick: impl Fn(&crate::domain::ServerInfo) -> Option<T>,
     ) -> Option<T> {
         self.states
             .iter()
-            .flat_map(|state| &state.ready)
-            .find_map(|(info, _)| pick(info))
+            .flat_map(CandidateState::own_infos)
+            .find_map(pick)
     }
 }
 

@@ -3,6 +3,7 @@
 mod alike;
 mod coordinator;
 mod executor;
+mod extension;
 mod fitting;
 mod local;
 mod prepare;
@@ -17,10 +18,11 @@ mod workspace;
 
 pub use coordinator::coordinate;
 pub use executor::Executor;
+pub use extension::extend;
 pub use local::{LiveFleet, Local};
 pub use prepare::{Prepared, fit_dataset, prepare, restore};
 pub use sharing::Outlook;
 pub use slurm::{Cluster, run_submitted_job};
 pub use timetable::expected_duration_s;
-pub use warm_start::{hints, inherit_winners};
+pub use warm_start::{add_unlisted_winners, hints, inherit_winners};
 pub use workspace::{Update, Workspace};

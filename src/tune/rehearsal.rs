@@ -35,14 +35,25 @@ impl<H: Hardware, F: Fn(u64) -> H> Fleet for VirtualFleet<F> {
     }
 }
 
-/// Runs a sweep whose server is `simulate`d. `hardware` is given a number that is new for each server. With a
-/// `threshold`, the run that it warm-starts from is its reference.
+/// What a run has to do with an earlier one.
+pub enum Earlier<'a> {
+    Nothing,
+    /// The run that it warm-starts from is its reference, with this threshold.
+    Reference(f64),
+    Extended(&'a Path),
+}
+
+/// Runs a sweep whose server is `simulate`d. `hardware` is given a number that is new for each server.
 pub fn rehearse<H: Hardware>(
     sweep: Sweep,
     dir: &Path,
-    threshold: Option<f64>,
+    earlier: Earlier,
     hardware: impl Fn(u64) -> H,
 ) -> Result<Run> {
+    let threshold = match earlier {
+        Earlier::Reference(threshold) => Some(threshold),
+        _ => None,
+    };
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_time()
         .start_paused(true)
@@ -75,6 +86,9 @@ pub fn rehearse<H: Hardware>(
             .map_or(Ok(Vec::new()), |earlier| {
                 hints(&workspace.sweep, earlier, threshold)
             })?;
+        if let Earlier::Extended(dir) = earlier {
+            super::extend(&mut header, dir, None)?;
+        }
         let began = workspace.clock.now();
         let (mut run, mut journal) = Run::create(folder, header, began)?;
         let executor = Local {

@@ -4,11 +4,12 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::config::Sweep;
+use crate::config::{Sweep, Target};
 use crate::domain::{Basis, Candidate, Gate};
 use crate::space::auto::inherit;
 use crate::space::{Hint, ranking};
 use crate::store::{Folder, Run};
+use crate::vllm::refusal;
 
 /// Has `auto` begin with an earlier run's winners too. A run that cannot be read is reported by `hints`.
 pub fn inherit_winners(sweep: &mut Sweep, earlier: &Path) {
@@ -30,6 +31,65 @@ pub fn inherit_winners(sweep: &mut Sweep, earlier: &Path) {
         sweep.candidates.extend(heir);
     }
     auto.first = sweep.candidates.len();
+}
+
+/// Adds the reference's winners that a sweep no longer lists. Each has its own value of all that either run sweeps, and
+/// tonight's of the rest, as it would if it were still listed.
+pub fn add_unlisted_winners(sweep: &mut Sweep, old: &Run) {
+    if sweep.auto.is_some() || matches!(sweep.target, Target::Url(_)) {
+        return;
+    }
+    let swept = sweep
+        .swept_keys()
+        .into_iter()
+        .chain(old.sweep().swept_keys());
+    let keys: Vec<String> = swept.map(str::to_owned).collect();
+    for workload in 0..old.sweep().workloads.len() {
+        let order = ranking(&old.sweep().candidates, &old.states, workload);
+        let winner = order.first().map(|index| &old.sweep().candidates[*index]);
+        let Some(winner) =
+            winner.filter(|winner| sweep.candidates.iter().all(|it| it.id != winner.id))
+        else {
+            continue;
+        };
+        let tonight = sweep
+            .candidates
+            .iter()
+            .min_by_key(|it| it.baseline)
+            .unwrap_or(winner);
+        let mut heir = Candidate {
+            id: winner.id.clone(),
+            swept: winner.swept.clone(),
+            baseline: false,
+            only_compared: true,
+            ..tonight.clone()
+        };
+        for key in &keys {
+            match key.strip_prefix("env.") {
+                _ if key == "model" => heir.model.clone_from(&winner.model),
+                Some(name) => {
+                    heir.env.shift_remove(name);
+                    heir.env.extend(
+                        winner
+                            .env
+                            .get(name)
+                            .map(|value| (name.to_owned(), value.clone())),
+                    );
+                }
+                None => {
+                    heir.flags.shift_remove(key);
+                    heir.flags.extend(
+                        winner
+                            .flags
+                            .get(key)
+                            .map(|value| (key.clone(), value.clone())),
+                    );
+                }
+            }
+        }
+        heir.invalid = refusal(&heir);
+        sweep.candidates.push(heir);
+    }
 }
 
 /// Rates and fits of the candidates and workloads that the two runs have in common. With a `threshold`, the

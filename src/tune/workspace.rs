@@ -17,8 +17,7 @@ pub enum Update<'a> {
     TrialBegan(&'a str, &'a TrialPlan),
     /// Requests completed in the trial under way.
     Completed(&'a str, usize),
-    /// Candidates dealt with, out of how many.
-    Overall(usize, usize),
+
     Note(&'a str),
 }
 

@@ -8,7 +8,7 @@ use super::engine::{Keep, Replay, Timing, simulate};
 use super::observed::Observed;
 use super::step::{COEFFICIENTS, FRONT_END, TIMES, coefficients};
 use crate::domain::{EngineLimits, Fit, Metric, StepCost};
-use crate::stats::sample::quantile;
+use crate::stats::sample::{bisect, quantile};
 use crate::vllm::{GRAPH_BOUNDS, largest_graph};
 
 /// Logarithms, which keep each factor positive: the coefficients, then each trial's slowness.
@@ -300,17 +300,13 @@ impl<'a> Descent<'a> {
 impl Observed {
     /// The slowness at which the replay is as often above the trial as below it.
     pub fn matching_slowness(&self, fit: &Fit) -> f64 {
-        let (mut fast, mut slow) = (-3.0, 3.0);
-        for _ in 0..10 {
-            let middle = (fast + slow) / 2.0;
-            let too_slow = residuals(&slowed(fit, middle), self).iter().sum::<f64>() > 0.0;
-            *(if too_slow { &mut slow } else { &mut fast }) = middle;
-        }
-        (fast + slow) / 2.0
+        bisect(3.0, 10, |slowness| {
+            residuals(&slowed(fit, slowness), self).iter().sum::<f64>() > 0.0
+        })
     }
 
     /// Requests beyond those compared still load the server while the compared ones run.
-    fn replay_compared(&self, fit: &Fit, keep: Keep) -> Replay {
+    pub(super) fn replay_compared(&self, fit: &Fit, keep: Keep) -> Replay {
         let ends = self
             .compared()
             .map(|(id, seen)| self.requests[id].at + f64::from(seen.e2el));
@@ -321,7 +317,7 @@ impl Observed {
         simulate(fit, &self.requests[..needed], 1.0, &self.stalls, keep)
     }
 
-    fn compared(&self) -> impl Iterator<Item = (usize, Timing)> {
+    pub(super) fn compared(&self) -> impl Iterator<Item = (usize, Timing)> {
         self.timings
             .iter()
             .take(REQUESTS_PER_TRIAL)

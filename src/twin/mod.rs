@@ -11,6 +11,7 @@ mod fitting;
 mod forecast;
 mod histories;
 mod observed;
+mod pace;
 pub mod scheduler;
 mod step;
 
@@ -21,3 +22,4 @@ pub use failures::fit_failures;
 pub use fitting::{first_guess, fit, fit_limits, slowed};
 pub use forecast::{Binding, Forecast, Precision};
 pub use observed::{Observed, Reading, Stretch};
+pub use pace::Pace;

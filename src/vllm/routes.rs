@@ -46,8 +46,12 @@ pub fn read_server_info(reply: &Value) -> ServerInfo {
     let largest = whole(&graphs["max_cudagraph_capture_size"]).or(sizes.filter_map(whole).max());
     let own = |name: &str| scheduler[name].as_u64().unwrap_or(u64::MAX);
     let usual = largest_graph(own("max_num_seqs"), drafts, None).min(own("max_num_batched_tokens"));
+    let sizes = flags::PARALLELISM
+        .iter()
+        .filter_map(|flag| whole(&config["parallel_config"][flag.replace('-', "_")]));
     ServerInfo {
         drafts,
+        replica_gpus: sizes.reduce(u32::saturating_mul).filter(|gpus| *gpus > 0),
         // Sizes go in steps of up to 16. A server without graphs has no cliff to place.
         unusual_graph: largest
             .filter(|largest| *largest > 0 && u64::from(*largest).abs_diff(usual) >= 16),

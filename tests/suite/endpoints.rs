@@ -69,14 +69,14 @@ fn the_documented_vllm_commands_work_as_typed() {
 #[test]
 fn a_flag_that_we_lack_is_named() {
     Scratch::new()
-        .run("bench --random-mm-base-items-per-request 2")
+        .run("bench --ramp-up-strategy linear")
         .exits(2)
-        .says("--random-mm-base-items-per-request")
-        .says("multimodal");
+        .says("--ramp-up-strategy")
+        .says("not supported");
     Scratch::new()
-        .run("bench --backend openai-embeddings")
+        .run("bench --backend openai-audio")
         .exits(2)
-        .says("openai-embeddings");
+        .says("openai-audio");
 }
 
 #[test]

@@ -2,34 +2,37 @@
 
 use crate::support::Scratch;
 
+/// Runs `command` on a copy of the fixture, which its last word names, and checks that it starts nothing and changes no cell of `tables`.
+fn reopened(version: u32, command: &str, tables: &[&str]) -> Scratch {
+    let (scratch, dir) = (Scratch::new(), command.rsplit(' ').next().unwrap());
+    let fixture = format!(
+        "{}/tests/fixtures/format-{version}",
+        env!("CARGO_MANIFEST_DIR")
+    );
+    scratch.launch("cp", &["-r", &fixture, dir]).wait().exits(0);
+    let read = || {
+        tables
+            .iter()
+            .flat_map(|name| scratch.table(&format!("{dir}/{name}.csv")))
+            .collect::<Vec<_>>()
+    };
+    let released = read();
+    scratch.run(command).exits(0).omits(": starting");
+    assert_eq!(read().len(), released.len());
+    for (now, released) in read().iter().zip(&released) {
+        assert!(
+            released
+                .iter()
+                .all(|(column, value)| column == "note" || now[column] == *value),
+            "{now:?} was {released:?}"
+        );
+    }
+    scratch
+}
+
 #[test]
 fn a_folder_of_format_1_reports_resumes_warm_starts_and_compares() {
-    let scratch = Scratch::new();
-    scratch
-        .launch(
-            "cp",
-            &[
-                "-r",
-                concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1"),
-                "old",
-            ],
-        )
-        .wait()
-        .exits(0);
-    let released = ["results", "trials"].map(|name| scratch.table(&format!("old/{name}.csv")));
-    scratch.run("report old").exits(0);
-    for (name, released) in ["results", "trials"].into_iter().zip(released) {
-        let now = scratch.table(&format!("old/{name}.csv"));
-        assert_eq!(now.len(), released.len());
-        for (now, released) in now.iter().zip(&released) {
-            assert!(
-                released
-                    .iter()
-                    .all(|(column, value)| column == "note" || now[column] == *value),
-                "{now:?} was {released:?}"
-            );
-        }
-    }
+    let scratch = reopened(1, "report old", &["results", "trials"]);
     scratch
         .run("report old --slo p90-e2el=600ms --out what-if")
         .exits(0);
@@ -56,24 +59,14 @@ fn a_folder_of_format_1_reports_resumes_warm_starts_and_compares() {
 
 #[test]
 fn a_folder_of_format_2_reports_its_shared_starts_unchanged() {
-    let scratch = Scratch::new();
-    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-2");
-    scratch
-        .launch("cp", &["-r", fixture, "old"])
-        .wait()
-        .exits(0);
-    let released = scratch.table("old/results.csv");
-    scratch.run("resume old").exits(0).omits(": starting");
+    let scratch = reopened(2, "resume old", &["results"]);
     assert_eq!(
         scratch.column("old", "measured_on"),
         ["own_start", "shared_start"]
     );
-    for (now, released) in scratch.table("old/results.csv").iter().zip(&released) {
-        assert!(
-            released
-                .iter()
-                .all(|(column, value)| column == "note" || now[column] == *value),
-            "{now:?} was {released:?}"
-        );
-    }
+}
+
+#[test]
+fn a_folder_of_format_3_keeps_its_classes_its_chosen_candidates_and_what_it_carried_over() {
+    reopened(3, "resume new", &["results", "classes"]);
 }

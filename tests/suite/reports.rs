@@ -1,7 +1,7 @@
 //! `report`, `compare` and `history`, on runs made on the virtual clock.
 
 use servetune::domain::mix;
-use servetune::tune::rehearsal::rehearse;
+use servetune::tune::rehearsal::{Earlier, rehearse};
 
 use crate::simulated::gpu::{Gpu, LLAMA_8B, Model};
 use crate::support::{QUICK, Scratch, number};
@@ -27,7 +27,7 @@ pub fn night(scratch: &Scratch, dir: &str, yaml: &str, seed: u64, slowdown: f64)
         &[format!("search.seed={seed}")],
     )
     .unwrap();
-    rehearse(sweep, &scratch.path(dir), None, |server| {
+    rehearse(sweep, &scratch.path(dir), Earlier::Nothing, |server| {
         Gpu::new(
             Model {
                 slowdown,
@@ -216,7 +216,8 @@ fn workloads_share_starts_and_one_setting_is_confirmed_for_all() {
     );
     scratch
         .run("report run")
-        .says("Least bad across all workloads: seqs-64_tokens-256").omits("none for");
+        .says("Least bad across all workloads: seqs-64_tokens-256")
+        .omits("none for");
 }
 
 #[test]
@@ -225,8 +226,15 @@ fn the_command_after_a_miss_finds_a_winner() {
     let missed = scratch.sweep("--json").exits(3).json();
     let closest = &missed["workloads"][0]["closest"];
     assert_eq!(closest["candidate"], "tokens-4096");
-    let (_, arguments) = closest["command"].as_str().unwrap().split_once(' ').unwrap();
-    scratch.run(arguments).exits(0).says("with tokens-4096");
+    let (_, arguments) = closest["command"]
+        .as_str()
+        .unwrap()
+        .split_once(' ')
+        .unwrap();
+    assert_eq!(
+        scratch.run(arguments).exits(0).json()["best"]["candidate"],
+        "tokens-4096"
+    );
 }
 
 #[test]

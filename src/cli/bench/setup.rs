@@ -59,7 +59,7 @@ impl Arguments {
                 .map(|(name, value)| (name.to_owned(), value.to_owned()))
                 .collect(),
             ca_cert: self.ca_cert.clone(),
-            reset_cache: false,
+            ..Endpoint::default()
         };
         let mut connection = Connection::new(&endpoint, &secrets)?;
         connection.insecure = self.insecure;

@@ -69,6 +69,8 @@ pub async fn plan(file: SweepFile, json: bool) -> Outcome {
     let pool = Pool::for_planning(&prepared.sweep)?;
     prepared.fit_to(&pool);
     let mut sweep = prepared.sweep.clone();
+    // The plan is still printed, since it says what each candidate lacks.
+    let validity = sweep.check_any_valid();
     sweep.warnings.extend(strange_flags(&sweep));
     let slots = if let Some(slurm) = &sweep.slurm {
         slurm.max_jobs
@@ -128,7 +130,7 @@ pub async fn plan(file: SweepFile, json: bool) -> Outcome {
             "expected_duration_s": [short_s, long_s],
             "warnings": sweep.warnings,
         });
-        return console::result(format!("{plan:#}"));
+        return console::result(format!("{plan:#}")).and_then(|exit| Ok(validity.map(|()| exit)?));
     }
     let mut lines = vec![format!(
         "Model: {}{}",
@@ -196,5 +198,5 @@ pub async fn plan(file: SweepFile, json: bool) -> Outcome {
         "\nEstimated duration: {short} to {long}, with {servers} at a time. It depends on \
          how long starts and requests take."
     ));
-    console::result(lines.join("\n"))
+    console::result(lines.join("\n")).and_then(|exit| Ok(validity.map(|()| exit)?))
 }

@@ -7,6 +7,7 @@ use super::pen::INK;
 use super::{Chart, Key, PALETTE};
 
 /// Rates are per GPU.
+#[derive(Clone, Copy)]
 pub struct Night {
     /// Seconds since the Unix epoch.
     pub at: f64,

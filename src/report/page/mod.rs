@@ -104,7 +104,10 @@ pub fn render(summary: &Summary, charts: &[Charts]) -> Result<String> {
         .iter()
         .zip(charts)
         .map(|(ranking, charts)| section(summary, ranking, charts, &keys));
-    let gate = summary.comparison.as_ref().map(|it| json!({"outcome": it.outcome, "verdicts": it.verdicts, "differences": it.set_up_differences}));
+    let gate = summary
+        .comparison
+        .as_ref()
+        .map(|it| json!({"outcome": it.outcome, "verdicts": it.verdicts, "reasons": it.reasons()}));
     let context = json!({
         "name": sweep.name,
         "model": sweep.model,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use super::Coordinator;
-use crate::domain::{Candidate, Goal, Job};
+use crate::domain::{Candidate, Event, Goal, Job, Status};
 use crate::rate::Strategy;
 use crate::report::Summary;
 use crate::space::{ranking, wrongly_pruned};
@@ -40,6 +40,11 @@ impl<E: Executor> Coordinator<'_, E> {
         let quiet = self.running.is_empty() && (is_last || self.executor.slots(1) == 1);
         match states.iter().find_map(|state| state.startup_s()) {
             _ if !quiet || self.workspace.sweep.confirm_full_node => 0.0,
+            _ if self.candidate(index).only_compared
+                || !states[index].before_recheck.is_empty() =>
+            {
+                0.0
+            }
             // An earlier run's winner usually wins again.
             _ if is_last || self.planner.won_before(index) => f64::MAX,
             startup_s => (0.6 * startup_s.unwrap_or(0.0)).max(1e-3),
@@ -116,6 +121,28 @@ impl<E: Executor> Coordinator<'_, E> {
             return self.pass_over_screened().map(|()| None);
         }
         Ok(self.confirmation().or_else(|| self.compromise()))
+    }
+
+    /// What the sweep no longer lists must not be deployed.
+    pub(super) fn set_aside_compared(&mut self) -> Result<()> {
+        for index in 0..self.run.states.len() {
+            let is_ranked = (0..self.workspace.demands.len())
+                .any(|workload| self.run.states[index].ranked(workload).is_some());
+            if self.candidate(index).only_compared
+                && is_ranked
+                && !self.variants.contains_key(&index)
+            {
+                let reason = "the reference run's winner, which the sweep no longer lists; measured only for the comparison".to_owned();
+                self.append(
+                    index,
+                    Event::SetAside {
+                        status: Status::Pruned,
+                        reason,
+                    },
+                )?;
+            }
+        }
+        Ok(())
     }
 
     /// A swept variable such as PATH may well choose between releases.

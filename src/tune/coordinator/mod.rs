@@ -1,5 +1,6 @@
 //! Hands out jobs until there is a confirmed winner, time is up, or the user says stop.
 
+mod carried;
 mod growth;
 mod jobs;
 mod launches;
@@ -14,6 +15,7 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 
 use super::alike::{common_failure, shares_cause};
 use super::executor::{Admission, Executor};
+use super::extension::carry_over;
 use super::sharing::Outlook;
 use super::timetable::Timetable;
 use super::workspace::{Update, Workspace};
@@ -67,6 +69,7 @@ pub async fn coordinate<E: Executor>(
         .iter()
         .enumerate()
         .try_for_each(|(index, demand)| run.keep_traffic(index, &demand.traffic))?;
+    carry_over(run, &workspace.demands)?;
     let planner = run.header.planner(&workspace.demands);
     // A start that a kill has wasted must not leave a resumed run without its winner.
     let most_starts = workspace.sweep.auto.as_ref().map_or(usize::MAX, |auto| {
@@ -221,9 +224,11 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         let mut profiled = !self.workspace.sweep.profile;
         while !self.workspace.is_interrupted() && self.abandoned.is_none() {
             if self.running.is_empty() {
+                self.drop_outdated()?;
                 self.correct_screened()?;
             }
             self.enforce_quality()?;
+            self.set_aside_compared()?;
             let ended = self.ended;
             let mut obstacle = self.launch_searches().await?;
             if self.workspace.is_interrupted() {
@@ -232,6 +237,9 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                 // The planner was asked before that job's results were in.
                 continue;
             } else if self.running.is_empty() && obstacle.is_none() && self.abandoned.is_none() {
+                if self.recheck()? {
+                    continue;
+                }
                 let next = self.closing_job().await?;
                 let Some((index, job)) = next.or_else(|| self.profiling(&mut profiled)) else {
                     break;
@@ -288,12 +296,6 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                 Vec::new()
             };
             queue.extend(&proposed);
-            let under_way =
-                self.running.len() + self.variants.values().map(Vec::len).sum::<usize>();
-            self.workspace.tell(Update::Overall(
-                self.taken.len().saturating_sub(under_way),
-                self.taken.len() + queue.len(),
-            ));
             if let Some(cause) = common_failure(self.candidates(), &self.run.states, &queue) {
                 self.abandoned = Some(Ending::Abandoned(format!(
                     "every candidate would fail alike: {cause}"
@@ -441,7 +443,9 @@ impl<'a, E: Executor> Coordinator<'a, E> {
     }
 
     async fn conclude(mut self) -> Result<Ending> {
+        self.drop_outdated()?;
         self.correct_screened()?;
+        self.set_aside_compared()?;
         self.enforce_quality()?;
         let unstarted = (0..self.run.states.len()).filter(|index| {
             self.run.states[*index].starts == 0

@@ -26,13 +26,20 @@ pub fn look(scratch: &Scratch, run: &str, medium: Medium, script: &str) -> Vec<V
         Medium::Light => (&[390, 1440], 1),
         Medium::Dark => (&[390, 1440], 0),
         Medium::Paper => {
-            page = page.replace("@media screen", "@media speech").replace("@media print", "@media all");
+            page = page
+                .replace("@media screen", "@media speech")
+                .replace("@media print", "@media all");
             (&[700], 0)
         }
     };
-    let reader = format!("<script>{EYES}(async () => {{ {script} }})().catch(String).then((seen) => parent.postMessage(seen, '*'))</script></body>");
+    let reader = format!(
+        "<script>{EYES}(async () => {{ {script} }})().catch(String).then((seen) => parent.postMessage(seen, '*'))</script></body>"
+    );
     scratch.write("page.html", page.replace("</body>", &reader));
-    let frames: String = widths.iter().map(|width| format!("<iframe src='page.html' width={width} height=900></iframe>")).collect();
+    let frames: String = widths
+        .iter()
+        .map(|width| format!("<iframe src='page.html' width={width} height=900></iframe>"))
+        .collect();
     scratch.write("frames.html", format!(
         "<script>const seen = []; onmessage = (event) => {{ seen[event.source == frames[0] ? 0 : 1] = event.data; \
          document.title = '|' + [...new TextEncoder().encode(JSON.stringify(seen))] + '|' }}</script>{frames}"));
@@ -41,15 +48,36 @@ pub fn look(scratch: &Scratch, run: &str, medium: Medium, script: &str) -> Vec<V
          --disable-component-update --disable-sync --virtual-time-budget=9000 --window-size=2000,1000 --dump-dom";
     let mut arguments: Vec<String> = quiet.split(' ').map(str::to_owned).collect();
     // Chromium's sandbox refuses to run as root.
-    arguments.extend(nix::unistd::geteuid().is_root().then(|| "--no-sandbox".to_owned()));
+    arguments.extend(
+        nix::unistd::geteuid()
+            .is_root()
+            .then(|| "--no-sandbox".to_owned()),
+    );
     arguments.extend([
         format!("--blink-settings=preferredColorScheme={scheme}"),
         format!("--user-data-dir={}", scratch.path("profile").display()),
         format!("file://{}", scratch.path("frames.html").display()),
     ]);
-    let dom = scratch.launch("chromium", &arguments).wait().exits(0).says("<title>|").stdout;
-    let bytes = dom.split("<title>").nth(1).unwrap().split('|').nth(1).unwrap().split(',');
-    let seen: Vec<Value> = serde_json::from_slice(&bytes.map(|byte| byte.parse().unwrap()).collect::<Vec<u8>>()).unwrap();
-    assert!(seen.len() == widths.len() && seen.iter().all(Value::is_object), "{seen:?}");
+    let dom = scratch
+        .launch("chromium", &arguments)
+        .wait()
+        .exits(0)
+        .says("<title>|")
+        .stdout;
+    let bytes = dom
+        .split("<title>")
+        .nth(1)
+        .unwrap()
+        .split('|')
+        .nth(1)
+        .unwrap()
+        .split(',');
+    let seen: Vec<Value> =
+        serde_json::from_slice(&bytes.map(|byte| byte.parse().unwrap()).collect::<Vec<u8>>())
+            .unwrap();
+    assert!(
+        seen.len() == widths.len() && seen.iter().all(Value::is_object),
+        "{seen:?}"
+    );
     seen
 }

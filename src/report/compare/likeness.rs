@@ -1,0 +1,218 @@
+//! Whether two runs asked the same question, and how their set-ups differ.
+
+use anyhow::{Result, ensure};
+use indexmap::{IndexMap, IndexSet};
+use serde_json::json;
+
+use crate::config::{NamedWorkload, Sweep};
+use crate::domain::text;
+use crate::report::row::Row;
+use crate::report::summary::Summary;
+use crate::vllm::flags;
+use crate::workload::{Length, WorkloadSpec};
+
+/// What is known of a set-up, by name.
+pub type SetUp = IndexMap<String, String>;
+
+type Traits = Vec<(&'static str, String)>;
+
+/// What makes a workload's rates what they are. A dataset counts by its rows, wherever it lies.
+fn traffic_traits(workload: &NamedWorkload) -> Traits {
+    let spec = &workload.spec;
+    let length = |length: &Option<Length>| {
+        length
+            .as_ref()
+            .map_or("unset".to_owned(), Length::to_string)
+    };
+    let room = workload
+        .context
+        .filter(|_| spec.fills_context())
+        .map_or(String::new(), |context| format!(" of {context}"));
+    let classes = spec.mix.iter().map(|class| {
+        (
+            &class.name,
+            class.share,
+            WorkloadSpec {
+                dataset: None,
+                ..class.spec.clone()
+            },
+        )
+    });
+    let kinds = json!({"conversations": spec.conversations, "images": spec.images, "adapters": spec.adapters, "documents": spec.documents, "mix": classes.collect::<Vec<_>>()});
+    let [body, kinds] = [json!(spec.extra_body), kinds].map(|mut value| {
+        value.sort_all_objects();
+        value
+    });
+    vec![
+        ("input-len", length(&spec.input) + &room),
+        ("output-len", length(&spec.output)),
+        ("the kinds of request", kinds.to_string()),
+        (
+            "cache-hit-pct",
+            format!(
+                "{}% in {}",
+                spec.asked_hit_pct(),
+                text::count(spec.prefix_groups as usize, "group")
+            ),
+        ),
+        (
+            "dataset",
+            workload
+                .fingerprint
+                .as_ref()
+                .map_or("none".to_owned(), |rows| format!("rows {rows}")),
+        ),
+        (
+            "api",
+            spec.api
+                .unwrap_or(crate::workload::Api::Completions)
+                .route()
+                .to_owned(),
+        ),
+        ("arrivals", spec.arrivals.to_string()),
+        (
+            "ignore-eos and extra-body",
+            format!("{} and {body}", spec.ignore_eos),
+        ),
+    ]
+}
+
+fn all_traits(workload: &NamedWorkload) -> Traits {
+    let mut traits = traffic_traits(workload);
+    traits.extend([
+        ("the budget", workload.slo.to_string()),
+        (
+            "error-rate",
+            format!("{}%", text::figure(100.0 * workload.slo.error_rate)),
+        ),
+    ]);
+    traits
+}
+
+/// The place in `new` of a workload of `old`. Where each has only one, its name does not matter.
+pub fn counterpart(old: &Sweep, new: &Sweep, index: usize) -> Option<usize> {
+    let alone = old.workloads.len() == 1 && new.workloads.len() == 1;
+    new.workloads
+        .iter()
+        .position(|workload| alone || workload.name == old.workloads[index].name)
+}
+
+fn workload_differences(
+    old: &Sweep,
+    new: &Sweep,
+    traits: fn(&NamedWorkload) -> Traits,
+) -> Vec<String> {
+    let mut differences = Vec::new();
+    for (index, was) in old.workloads.iter().enumerate() {
+        let Some(now) = counterpart(old, new, index) else {
+            differences.push(format!("the new run has no workload `{}`", was.name));
+            continue;
+        };
+        let place = if old.workloads.len() > 1 {
+            format!("{}: ", was.name)
+        } else {
+            String::new()
+        };
+        let changed = traits(was)
+            .into_iter()
+            .zip(traits(&new.workloads[now]))
+            .filter(|(was, now)| was != now);
+        differences
+            .extend(changed.map(|((name, was), (_, now))| {
+                format!("{place}{name} was {was} and is now {now}")
+            }));
+    }
+    let added = (0..new.workloads.len()).filter(|index| counterpart(new, old, *index).is_none());
+    differences.extend(added.map(|index| {
+        format!(
+            "the old run has no workload `{}`",
+            new.workloads[index].name
+        )
+    }));
+    differences
+}
+
+pub fn traffic_differences(old: &Sweep, new: &Sweep) -> Vec<String> {
+    workload_differences(old, new, traffic_traits)
+}
+
+/// Fails, with the differences, unless both have the same workloads and budgets.
+pub fn check_comparable(old: &Sweep, new: &Sweep) -> Result<()> {
+    let differences = workload_differences(old, new, all_traits);
+    ensure!(
+        differences.is_empty(),
+        "the runs cannot be compared: {}. For another budget, first make a what-if \
+         with `servetune report --slo`",
+        differences.join("; ")
+    );
+    Ok(())
+}
+
+/// Of the whole run.
+pub fn set_up(summary: &Summary) -> SetUp {
+    let known = summary.set_up().into_iter();
+    known
+        .filter_map(|(name, value)| Some((name.to_owned(), value?)))
+        .collect()
+}
+
+/// A candidate's flags and variables.
+pub fn settings(row: &Row) -> SetUp {
+    let candidate = row.resolved();
+    let flags = candidate
+        .flags
+        .iter()
+        .map(|(name, value)| (format!("--{name}"), flags::word(value)));
+    flags.chain(candidate.env.clone()).collect()
+}
+
+/// What both servers said of themselves. A shared start has another KV cache, and any start a slightly different one.
+pub fn reported(old: &Row, new: &Row) -> [SetUp; 2] {
+    let facts = |row: &Row| {
+        let info = row.state.info().cloned().unwrap_or_default();
+        let wide = |number: Option<u32>| number.map(u64::from);
+        [
+            ("sequences", wide(info.max_seqs)),
+            ("tokens a step", wide(info.max_tokens)),
+            ("context length", wide(info.max_model_len)),
+            ("GPUs", wide(info.replica_gpus)),
+            (
+                "KV cache tokens",
+                info.kv_tokens.filter(|_| row.found_on.is_none()),
+            ),
+        ]
+    };
+    let mut sides = [SetUp::new(), SetUp::new()];
+    for ((name, was), (_, now)) in facts(old).into_iter().zip(facts(new)) {
+        if let Some((was, now)) = was.zip(now) {
+            let now = if name.starts_with("KV") && 100 * was.abs_diff(now) <= was {
+                was
+            } else {
+                now
+            };
+            for (side, value) in sides.iter_mut().zip([was, now]) {
+                side.insert(format!("reported {name}"), value.to_string());
+            }
+        }
+    }
+    sides
+}
+
+pub fn differences(old: &SetUp, new: &SetUp) -> Vec<String> {
+    let names: IndexSet<&String> = old.keys().chain(new.keys()).collect();
+    let shown = |value: Option<&String>| {
+        value.map_or("unset".to_owned(), |value| text::excerpt(value, 120))
+    };
+    let changed = names
+        .into_iter()
+        .filter(|name| old.get(*name) != new.get(*name));
+    changed
+        .map(|name| {
+            format!(
+                "{name}: {} -> {}",
+                shown(old.get(name)),
+                shown(new.get(name))
+            )
+        })
+        .collect()
+}
