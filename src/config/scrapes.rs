@@ -33,7 +33,7 @@ fn read(path: &Path) -> Result<Scrape> {
     Scrape::parse(&text).with_context(|| path.display().to_string())
 }
 
-/// With the source of the figure.
+/// With the source of the figure. It is negative if the second came first.
 fn seconds_between(files: [&Path; 2], scrapes: [&Scrape; 2]) -> Option<(f64, &'static str)> {
     let saved = |file: &Path| {
         Some(
@@ -54,10 +54,38 @@ fn seconds_between(files: [&Path; 2], scrapes: [&Scrape; 2]) -> Option<(f64, &'s
         ),
     };
     // Files that were copied together are less than a second apart.
-    Some((times[1] - times[0], source)).filter(|(seconds, _)| *seconds >= 1.0)
+    Some((times[1] - times[0], source)).filter(|(seconds, _)| seconds.abs() >= 1.0)
 }
 
-/// `interval_s` is the time between two scrapes, which may come in either order.
+/// What was counted between two scrapes, and the seconds that this took.
+fn between(
+    files: [&Path; 2],
+    scrapes: [&Scrape; 2],
+) -> Result<(Scrape, Option<(f64, &'static str)>)> {
+    let (span, [first, second]) = (seconds_between(files, scrapes), scrapes);
+    let is_reversed = span.is_some_and(|(seconds, _)| seconds < 0.0);
+    // Counts alone cannot give the order, because a restart looks like two scrapes that were swapped.
+    let counted = match first.is_of_same_start(second) {
+        Some(false) => None,
+        Some(true) => second.since(first).or(first.since(second)),
+        None if is_reversed => first.since(second),
+        None => second.since(first),
+    };
+    let counted = counted.with_context(|| {
+        format!(
+            "{} does not go on from {}, so a server was restarted or replaced; import the later one alone. \
+             If they are only in the wrong order, `touch` the later one",
+            files[usize::from(!is_reversed)].display(),
+            files[usize::from(is_reversed)].display()
+        )
+    })?;
+    Ok((
+        counted,
+        span.map(|(seconds, source)| (seconds.abs(), source)),
+    ))
+}
+
+/// `interval_s` is the time between two scrapes.
 pub fn sweep_file(
     files: &[PathBuf],
     model: Option<&str>,
@@ -84,31 +112,11 @@ pub fn sweep_file(
     scrapes
         .iter_mut()
         .for_each(|(_, scrape)| scrape.keep_model(served.unwrap_or_default()));
-    let requests = |scrape: &Scrape| {
-        scrape
-            .lengths(PROMPTS)
-            .map_or(0.0, |lengths| lengths.requests)
-    };
-    scrapes.sort_by(|a, b| requests(&a.1).total_cmp(&requests(&b.1)));
     let (counted, span) = match &scrapes[..] {
-        [(earlier_file, earlier), (later_file, later)] => {
-            let (dated, restarted) = (
-                [*earlier_file, *later_file],
-                "a counter is lower in the later scrape, so a server was restarted or replaced; import the later one alone",
-            );
-            let is_reversed = earlier.at_s > later.at_s && later.at_s.is_some();
-            let counted = later
-                .since(earlier)
-                .filter(|_| !is_reversed)
-                .context(restarted)?;
-            (
-                counted,
-                Some(
-                    interval_s
-                        .map(|seconds| (seconds, "as given"))
-                        .or(seconds_between(dated, [earlier, later])),
-                ),
-            )
+        [(first_file, first), (second_file, second)] => {
+            let (counted, span) = between([first_file, second_file], [first, second])?;
+            let given = interval_s.map(|seconds| (seconds, "as given"));
+            (counted, Some(given.or(span)))
         }
         _ => (scrapes.remove(0).1, None),
     };
@@ -120,16 +128,22 @@ pub fn sweep_file(
     );
 
     let mean = |lengths: &Lengths| lengths.tokens / lengths.requests;
-    let line = |key: &str, lengths: &Lengths| {
+    let line = |key: &str, lengths: &Lengths, ranges: &[Range]| {
         format!(
             "{key}: {} # mean {}",
-            shares(lengths),
+            shares(ranges),
             text::figure(mean(lengths))
         )
     };
-    let mut workload = vec![line("input-len", &prompts)];
+    let answers = ranges(&outputs, mean(&prompts));
+    let longest_answer = answers.last().map_or(0.0, |range| range.high);
+    let mut workload = vec![line(
+        "input-len",
+        &prompts,
+        &ranges(&prompts, longest_answer),
+    )];
     workload.push(if outputs.tokens > 0.0 {
-        line("output-len", &outputs)
+        line("output-len", &outputs, &answers)
     } else {
         "api: embeddings # nothing was generated; or rerank".to_owned()
     });
@@ -158,35 +172,57 @@ pub fn sweep_file(
     ))
 }
 
-/// The buckets as ranges, all narrowed towards the same end by as much as gives the true mean.
-fn shares(lengths: &Lengths) -> String {
-    let (mut ranges, mut low) = (Vec::new(), 1.0f64);
+struct Range {
+    low: f64,
+    high: f64,
+    share: f64,
+}
+
+/// The buckets as ranges, all narrowed towards the same end by as much as gives the true mean. `reserved` tokens of
+/// the context are for the other side of the request.
+fn ranges(lengths: &Lengths, reserved: f64) -> Vec<Range> {
+    let (mut ranges, mut low) = (Vec::<Range>::new(), 1.0f64);
+    let mean = lengths.tokens / lengths.requests;
     for (end, requests) in &lengths.buckets {
-        // The last bucket ends at the context, which is below the next of 1, 2, 5.
+        let share = requests / lengths.requests;
         let high = if end.is_finite() {
             end.floor()
         } else {
-            2.5 * low
+            // The open bucket ends at the context. That is taken to be the next power of two, so that the workload fits
+            // it, unless the mean calls for more. It is below the next of 1, 2, 5.
+            let others: f64 = ranges
+                .iter()
+                .map(|it| it.share * it.low.midpoint(it.high))
+                .sum();
+            let needed = 2.0 * (mean - others) / share - low;
+            (low.log2().ceil().exp2() - reserved)
+                .max(needed)
+                .min(2.5 * low)
         }
         .clamp(low, LONGEST.into());
-        ranges.extend((*requests > 0.0).then_some((low, high, requests / lengths.requests)));
+        ranges.extend((share > 0.0).then_some(Range { low, high, share }));
         low = (end.floor() + 1.0).min(LONGEST.into());
     }
-    let least: f64 = ranges.iter().map(|(low, _, share)| low * share).sum();
-    let most: f64 = ranges.iter().map(|(_, high, share)| high * share).sum();
-    let place =
-        ((lengths.tokens / lengths.requests - least) / (most - least).max(1e-9)).clamp(0.0, 1.0);
-    let range = |(low, high, share): &(f64, f64, f64)| {
-        let [from, to] = [2.0 * place - 1.0, 2.0 * place]
-            .map(|part| (low + part.clamp(0.0, 1.0) * (high - low)).round() as u32);
+    let least: f64 = ranges.iter().map(|it| it.low * it.share).sum();
+    let most: f64 = ranges.iter().map(|it| it.high * it.share).sum();
+    let place = ((mean - least) / (most - least).max(1e-9)).clamp(0.0, 1.0);
+    for range in &mut ranges {
+        [range.low, range.high] = [2.0 * place - 1.0, 2.0 * place]
+            .map(|part| (range.low + part.clamp(0.0, 1.0) * (range.high - range.low)).round());
+    }
+    ranges
+}
+
+fn shares(ranges: &[Range]) -> String {
+    let entry = |range: &Range| {
         format!(
             "{}: {}%",
-            crate::workload::Length::Between(from, to),
-            text::significant(100.0 * share, 4)
+            crate::workload::Length::Between(range.low as u32, range.high as u32),
+            text::significant(100.0 * range.share, 4)
         )
     };
     format!(
         "{{{}}}",
-        ranges.iter().map(range).collect::<Vec<_>>().join(", ")
+        ranges.iter().map(entry).collect::<Vec<_>>().join(", ")
     )
 }

@@ -15,6 +15,8 @@ type Labels = BTreeMap<String, String>;
 #[derive(Default)]
 pub struct Scrape {
     counters: BTreeMap<(String, Labels), f64>,
+    /// When they began to count. vLLM leaves this out when it has several API servers.
+    births: BTreeSet<String>,
     /// Where its samples have times, as those that Prometheus hands on do.
     pub at_s: Option<f64>,
     pub block_size: Option<f64>,
@@ -63,6 +65,8 @@ impl Scrape {
                 scrape.block_size = labels()
                     .get("block_size")
                     .and_then(|size| size.parse().ok());
+            } else if name.strip_suffix("_created") == Some(PROMPTS) {
+                scrape.births.insert(sample[3].to_owned());
             } else if [PROMPTS, OUTPUTS, "prefix_cache_"]
                 .iter()
                 .any(|start| name.starts_with(start))
@@ -113,7 +117,16 @@ impl Scrape {
         for (series, earlier) in &before.counters {
             *counters.get_mut(series).filter(|now| **now >= *earlier)? -= earlier;
         }
-        Some(Scrape { counters, ..*self })
+        Some(Scrape {
+            counters,
+            births: BTreeSet::new(),
+            ..*self
+        })
+    }
+
+    /// Whether both come from the same server processes, where they tell.
+    pub fn is_of_same_start(&self, other: &Scrape) -> Option<bool> {
+        (!self.births.is_empty() && !other.births.is_empty()).then(|| self.births == other.births)
     }
 
     fn series(&self, name: String) -> impl Iterator<Item = (&Labels, f64)> {

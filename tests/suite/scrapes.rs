@@ -65,7 +65,6 @@ fn two_scrapes_of_two_engines_give_the_traffic_between_them() {
         .says("20.0% hit")
         .says("cannot tell")
         .stdout;
-    assert_eq!(scratch.run("import b a --interval 600").stdout, expected);
     let earlier = std::fs::File::options()
         .write(true)
         .open(scratch.path("a"))
@@ -79,6 +78,7 @@ fn two_scrapes_of_two_engines_give_the_traffic_between_them() {
         .exits(0)
         .says("target-rate: 20 ")
         .says("files' dates");
+    assert_eq!(scratch.run("import b a --interval 600").stdout, expected);
     scratch
         .run("import a")
         .exits(0)
@@ -91,12 +91,18 @@ fn what_cannot_be_imported_names_the_cause() {
     let whole = engine("m", 0, 400);
     scratch.write("two-engines", whole.clone() + &engine("m", 1, 40));
     scratch.write("restarted", engine("m", 0, 4) + &engine("m", 1, 4000));
+    scratch.write("few", engine("m", 0, 40) + &engine("m", 1, 4));
+    let birth = "vllm:request_prompt_tokens_created{model_name=\"m\"}";
+    scratch.write("born", format!("{whole}{birth} 1.7e9"));
+    scratch.write("reborn", format!("{}{birth} 1.8e9", engine("m", 0, 4000)));
     scratch.write("two-models", whole.clone() + &engine("other", 0, 40));
     scratch.write("idle", engine("m", 0, 0));
     scratch.write("cut", &whole[..whole.len() / 2]);
     scratch.write("page", "<html>Not found</html>");
     for (files, cause) in [
         ("two-engines restarted", "was restarted"),
+        ("two-engines few --interval 10m", "was restarted"),
+        ("born reborn --interval 10m", "was restarted"),
         ("two-models", "--model: m, other"),
         ("idle", "no request was counted"),
         ("cut", "missing or cut short"),
@@ -130,4 +136,28 @@ fn an_imported_workload_reproduces_the_run_that_it_came_from() {
         (number(row, "cache_hit_pct") - 100.0 * 192.0 / input).abs() < 3.0,
         "{row:?}"
     );
+}
+
+#[test]
+fn prompts_beyond_the_last_bucket_still_fit_the_context() {
+    let scratch = Scratch::new();
+    let page = "vllm:request_prompt_tokens_bucket{le=\"2000\"} 0
+        vllm:request_prompt_tokens_bucket{le=\"5000\"} 99
+        vllm:request_prompt_tokens_bucket{le=\"+Inf\"} 100
+        vllm:request_prompt_tokens_sum 330000
+        vllm:request_generation_tokens_bucket{le=\"500\"} 100
+        vllm:request_generation_tokens_bucket{le=\"+Inf\"} 100
+        vllm:request_generation_tokens_sum 20000";
+    scratch.write("metrics", page);
+    scratch.write(
+        "sweep.yaml",
+        scratch
+            .run("import metrics --model m")
+            .exits(0)
+            .says("5001-")
+            .stdout,
+    );
+    scratch
+        .run("plan sweep.yaml --set server.args.max-model-len=8192")
+        .exits(0);
 }
