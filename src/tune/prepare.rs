@@ -96,7 +96,7 @@ pub async fn restore(sweep: &Sweep, lexicons: &Lexicons) -> Result<Vec<Workload>
         ensure!(
             fingerprint(&workload) == named.fingerprint,
             "the dataset of workload `{}`, or its tokenizer, has changed since the \
-             run began; restore it, or begin a new run",
+             run began, or an earlier servetune read less of it; restore it, or begin a new run",
             named.name
         );
         workloads.push(workload);

@@ -111,7 +111,17 @@ fn a_long_file_is_sampled_from_end_to_end_unless_it_is_replayed() {
 #[test]
 fn bad_times_stop_only_a_replay() {
     let row = |time: &str| format!("{{{time} \"input_length\": 9, \"output_length\": 2}}\n");
+    plan(
+        "created_at,time,input,output\n0,0,9,2\n0,7,9,2\n",
+        "--set workload.arrivals=trace",
+    )
+    .exits(0)
+    .says("over 7 s");
     for (content, cause) in [
+        (
+            "created_at,start_time,input,output\n0,0,9,2\n1,1,9,2\n".to_owned(),
+            "could be the time column",
+        ),
         (
             AZURE.replace("2023-11-16 18:15:50.6805900", "15:50.7"),
             "line 3: `15:50.7` is not a time",

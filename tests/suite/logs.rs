@@ -115,3 +115,36 @@ fn what_is_no_request_is_counted_and_real_text_is_kept_beside_its_counts() {
         .omits("replaced");
     assert_eq!(means(&planned), [104.0, 9.0]);
 }
+
+#[test]
+fn an_answer_that_looks_like_a_number_is_words() {
+    let scratch = Scratch::with("model: m\nworkload: {dataset: log.jsonl}");
+    let log = |key: &str| {
+        ["3.14", "1995", "2, 3"]
+            .map(|answer| format!("{}\n", json!({key: "2+2?", "output": answer})))
+            .concat()
+    };
+    for key in ["prompt", "input"] {
+        scratch.write("log.jsonl", log(key));
+        assert_eq!(means(&plan(&scratch, "sweep")), [1.0, 1.0], "{key}");
+    }
+    scratch.write("log.jsonl", r#"{"prompt": "the", "output_tokens": "12x"}"#);
+    scratch
+        .run("plan sweep.yaml")
+        .exits(2)
+        .says("`12x` is not a count");
+}
+
+#[test]
+fn parquet_types_that_cannot_be_read_are_left_out_or_named() {
+    let scratch = Scratch::case("parquet-intervals");
+    assert_eq!(
+        means(&plan(&scratch, "column").says("columns of intervals")),
+        [700.0, 90.0]
+    );
+    scratch
+        .run("plan nested.yaml")
+        .exits(2)
+        .says("a type that cannot be read")
+        .omits("panicked");
+}

@@ -46,6 +46,15 @@ impl Role {
         .split(' ')
     }
 
+    /// Of several columns of times, the lowest is the request's: `timestamp`, then its arrival, then its record's own.
+    pub fn time_rank(name: &str) -> u8 {
+        match bare(name).as_str() {
+            "timestamp" => 0,
+            "starttime" | "createdat" | "created" => 2,
+            _ => 1,
+        }
+    }
+
     /// Whether a column of this name plays the role. It may have been flattened, as in `usage.prompt_tokens`.
     pub fn is_played_by(self, name: &str, columns: &Columns) -> bool {
         match self.named(columns) {
@@ -59,11 +68,19 @@ impl Role {
     }
 }
 
-struct Field<'a> {
+pub struct Field<'a> {
     /// Both are bare.
     path: String,
     name: String,
-    value: &'a Value,
+    pub value: &'a Value,
+}
+
+impl Field<'_> {
+    /// A name such as `input` or `answer` leaves open whether it holds a count or the words.
+    pub fn is_named_as_count(&self) -> bool {
+        ["token", "len"].iter().any(|part| self.name.contains(part))
+            || ["isl", "osl"].contains(&self.name.as_str())
+    }
 }
 
 /// An object's fields and those of the objects in it, the outermost first.
@@ -97,7 +114,7 @@ impl<'a> Fields<'a> {
         self.0.iter().any(|field| field.name == name)
     }
 
-    pub fn playing(&self, role: Role, columns: &Columns) -> Option<&'a Value> {
+    pub fn playing(&self, role: Role, columns: &Columns) -> Option<&Field<'a>> {
         let named = role.named(columns).map(bare);
         let plays = |field: &&Field| match &named {
             Some(named) => field.path == *named || field.name == *named,
@@ -113,18 +130,20 @@ impl<'a> Fields<'a> {
                     && role.usual_names().any(|usual| usual == field.name)
             }
         };
-        let is_telling =
-            |field: &&Field| role == Role::Time || !is_text(field.value) && !field.value.is_null();
+        let is_telling = |field: &&Field| {
+            role == Role::Time
+                || field.value.is_number()
+                || field.is_named_as_count() && !field.value.is_null()
+        };
         let mut playing = self.0.iter().filter(plays);
-        Some(playing.clone().find(is_telling).or(playing.next())?.value)
+        playing.clone().find(is_telling).or(playing.next())
     }
 }
 
 /// Whether it is words, and not a count that is mistyped.
-pub fn is_text(value: &Value) -> bool {
-    value
-        .as_str()
-        .is_some_and(|text| token_count(text).is_err() && text.contains(char::is_alphabetic))
+pub fn is_text(cell: &str) -> bool {
+    let is_in_numbers = |c: char| c.is_ascii_digit() || c.is_whitespace() || ",.'_+-".contains(c);
+    token_count(cell).is_err() && !cell.chars().all(is_in_numbers)
 }
 
 pub fn count_in(value: Option<&Value>) -> Result<u32> {

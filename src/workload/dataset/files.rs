@@ -7,10 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
-use parquet::file::reader::SerializedFileReader;
 
 use super::reader::Reader;
-use super::{json, table};
+use super::{json, parquet_rows, table};
 
 const GZIP: &[u8] = b"\x1f\x8b";
 const PARQUET: &[u8] = b"PAR1";
@@ -68,7 +67,7 @@ fn read_file(path: &Path, reader: &mut Reader) -> Result<()> {
     let mut file = BufReader::new(File::open(path)?);
     let bytes: Box<dyn Read> = match file.fill_buf()? {
         start if start.starts_with(PARQUET) => {
-            return read_parquet(file.into_inner(), reader).context("as Parquet");
+            return parquet_rows::read(file.into_inner(), reader).context("as Parquet");
         }
         start if start.starts_with(GZIP) => Box::new(MultiGzDecoder::new(file)),
         _ => Box::new(file),
@@ -86,13 +85,4 @@ fn read_file(path: &Path, reader: &mut Reader) -> Result<()> {
         Some(b'{') => json::read_objects(whole, reader),
         Some(_) => table::read(whole, &opening, reader),
     }
-}
-
-fn read_parquet(file: File, reader: &mut Reader) -> Result<()> {
-    for row in SerializedFileReader::new(file)? {
-        if !reader.add(&row?.to_json_value())? {
-            break;
-        }
-    }
-    Ok(())
 }

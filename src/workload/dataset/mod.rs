@@ -5,6 +5,7 @@ mod fields;
 mod files;
 mod fit;
 mod json;
+mod parquet_rows;
 mod reader;
 mod row;
 mod table;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
 use super::chat::{Chat, generated};
-use super::fields::{Fields, Role, count_in, is_text};
+use super::fields::{Fields, Role, count_in, is_text, token_count};
 use super::row::{Row, Written, chained};
 use super::times::Times;
 use super::{Dataset, traces};
@@ -26,6 +26,8 @@ pub struct Reader<'a> {
     pub timed: bool,
     in_ms: bool,
     wants_turns: bool,
+    /// Whether the input, and the output, have held words. From then on a `42` there is words too.
+    holds_text: [bool; 2],
     /// Of the present file.
     pub entries: usize,
     conversations: u32,
@@ -47,6 +49,7 @@ impl<'a> Reader<'a> {
             timed: false,
             in_ms: false,
             wants_turns: spec.conversations.is_some(),
+            holds_text: [false; 2],
             entries: 0,
             conversations: 0,
             latest_turns: HashMap::new(),
@@ -154,7 +157,9 @@ impl<'a> Reader<'a> {
         } else {
             0
         };
-        let time = fields.playing(Role::Time, self.columns).map(word);
+        let time = fields
+            .playing(Role::Time, self.columns)
+            .map(|field| word(field.value));
         self.timed |= time.is_some();
         for mut row in rows {
             if self.dataset.wants_times() && self.dataset.has_room() {
@@ -182,15 +187,31 @@ impl<'a> Reader<'a> {
         conversation
     }
 
+    /// `has_words` says that the row has no count elsewhere, so that what is no count here need not be a mistyped one.
+    fn text_or_count<'v>(
+        &mut self,
+        fields: &Fields<'v>,
+        role: Role,
+        has_words: bool,
+    ) -> (Option<&'v str>, Option<&'v Value>) {
+        let Some(field) = fields.playing(role, self.columns) else {
+            return (None, None);
+        };
+        let holds_text = &mut self.holds_text[role as usize];
+        let text = field.value.as_str().filter(|_| !field.is_named_as_count());
+        *holds_text |=
+            text.is_some_and(|text| is_text(text) || has_words && token_count(text).is_err());
+        match text {
+            Some(text) if *holds_text => (Some(text), None),
+            _ => (None, Some(field.value)),
+        }
+    }
+
     /// `None` if the entry is no request.
     fn requests(&mut self, fields: &Fields) -> Result<Option<Vec<Row>>> {
-        let [input, output] =
-            [Role::Input, Role::Output].map(|role| fields.playing(role, self.columns));
-        let [(input_text, input), (output_text, output)] =
-            [input, output].map(|value| match value {
-                Some(value) if is_text(value) => (value.as_str(), None),
-                _ => (None, value),
-            });
+        let (input_text, input) = self.text_or_count(fields, Role::Input, false);
+        let has_words = input_text.is_some() || input.is_none();
+        let (output_text, output) = self.text_or_count(fields, Role::Output, has_words);
         let prompt = fields.get("prompt").or(fields.get("prompttokenids"));
         let choice = fields.get("choices").map(|choices| &choices[0]);
         let reply = || {

@@ -25,6 +25,8 @@ struct Header {
     input: usize,
     output: Option<usize>,
     time: Option<usize>,
+    /// Why the time column is in doubt, which matters only to a replay.
+    time_doubt: Option<String>,
 }
 
 fn builder(delimiter: u8) -> ReaderBuilder {
@@ -69,11 +71,9 @@ fn find_header(opening: &[u8], columns: &Columns) -> Result<Header> {
                 inputs.extend(named("prompt"));
             }
             // A log may well have the time of the request beside others.
-            if columns.time.is_none()
-                && let Some(plain) = named("timestamp")
-            {
-                times = vec![plain];
-            }
+            let rank = |index: &usize| Role::time_rank(&names[*index]);
+            let first_rank = times.iter().map(rank).min();
+            times.retain(|index| Some(rank(index)) == first_rank);
             // Under the wrong separator a whole header is one cell, which must not pass for a column.
             let Some(&input) = inputs.first() else {
                 continue;
@@ -81,19 +81,18 @@ fn find_header(opening: &[u8], columns: &Columns) -> Result<Header> {
             if names.len() == 1 && names[0].contains([',', ';', '\t', '|']) {
                 continue;
             }
-            for (role, found, named) in [
-                ("input", &inputs, &columns.input),
-                ("output", &outputs, &columns.output),
-                ("time", &times, &columns.time),
-            ] {
-                if let [first, second, ..] = found[..] {
-                    bail!(
-                        "both `{}` and `{}` could be the {role} column; name one as \
-                         workload.columns.{role}",
-                        names[first],
-                        names[second]
-                    );
-                } else if let Some(named) = named
+            let doubt = |role: &str, found: &[usize]| {
+                Some(format!(
+                    "both `{}` and `{}` could be the {role} column; name one as workload.columns.{role}",
+                    names[*found.first()?],
+                    names[*found.get(1)?]
+                ))
+            };
+            if let Some(doubt) = doubt("input", &inputs).or(doubt("output", &outputs)) {
+                bail!(doubt);
+            }
+            for (found, named) in [(&outputs, &columns.output), (&times, &columns.time)] {
+                if let Some(named) = named
                     && found.is_empty()
                 {
                     bail!(
@@ -105,6 +104,7 @@ fn find_header(opening: &[u8], columns: &Columns) -> Result<Header> {
             return Ok(Header {
                 delimiter,
                 rows: row + 1,
+                time_doubt: doubt("time", &times),
                 names,
                 input,
                 output: outputs.first().copied(),
@@ -147,6 +147,7 @@ pub fn read(source: &mut dyn BufRead, opening: &[u8], rows: &mut Reader) -> Resu
     let columns = rows.columns;
     let header = find_header(opening, columns)?;
     rows.timed |= header.time.is_some();
+    rows.times.distrust(header.time_doubt.clone());
     let mut reader = builder(header.delimiter).from_reader(source.take(MOST_ROW_BYTES));
     let (mut record, mut seen, mut holds_text) = (ByteRecord::new(), 0, None);
     // The reader ends a record at the CR of a CRLF, and counts that line only with the next record.
@@ -173,7 +174,7 @@ pub fn read(source: &mut dyn BufRead, opening: &[u8], rows: &mut Reader) -> Resu
         {
             continue;
         }
-        if *holds_text.get_or_insert_with(|| is_text(&cell(header.input).into())) {
+        if *holds_text.get_or_insert_with(|| is_text(&cell(header.input))) {
             let cells = header
                 .names
                 .iter()

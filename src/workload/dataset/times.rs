@@ -43,6 +43,10 @@ impl Times {
         })
     }
 
+    pub fn distrust(&mut self, reason: Option<String>) {
+        self.fault = self.fault.take().or(reason);
+    }
+
     /// Only a replay needs the times, so a fault in them costs the dataset its times and no more.
     pub fn settle(mut self, dataset: &mut Dataset, in_ms: bool) {
         if dataset.wants_times() {

@@ -1,0 +1,2 @@
+model: m
+workload: {dataset: column.parquet}
