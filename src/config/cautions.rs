@@ -35,7 +35,11 @@ pub fn check_against_models(
     let asks_hits = workloads
         .iter()
         .any(|workload| !workload.primers(None).is_empty());
-    if asks_hits && valid.iter().all(|candidate| uncached(candidate)) {
+    let may_cache = sweep
+        .auto
+        .as_ref()
+        .is_some_and(|auto| !auto.fixes(flags::PREFIX_CACHING));
+    if asks_hits && !may_cache && valid.iter().all(|candidate| uncached(candidate)) {
         bail!(
             "cache-hit-pct asks for prefix hits, but prefix caching is off; remove \
              `no-enable-prefix-caching` or set cache-hit-pct to 0"

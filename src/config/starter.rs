@@ -6,6 +6,7 @@ use crate::domain::{Candidate, text};
 use crate::model::{Memory, Room};
 use crate::space::auto::{Auto, layouts};
 use crate::vllm::flags;
+use crate::vllm::variables::CPU_KV_CACHE;
 use crate::workload::model_files::ModelConfig;
 
 /// vLLM's share before 0.35, so that a context which fits here fits on any release.
@@ -91,6 +92,9 @@ impl Starter {
                 flags::MAX_LEN,
                 text::excerpt(caution, 300)
             ));
+        }
+        if self.hardware.is_none() && self.today.is_none() {
+            lines.push(format!("env: {{{CPU_KV_CACHE}: 4}} # GiB; unasked, vLLM on a CPU wants 92% of the memory to be free"));
         }
         lines
     }

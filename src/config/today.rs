@@ -119,15 +119,16 @@ fn container(node: &Node) -> Option<Vec<Vec<String>>> {
     Some(script)
 }
 
-/// With the script's own variables and defaults filled in. Any other reference is left for the run to expand.
+/// With the script's or the container's own variables and defaults filled in. Any other reference is left for the run to expand.
 fn expand(word: &str, assigned: &IndexMap<String, String>) -> String {
     static REFERENCE: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"\$(?:(\w+)|\{(\w+)(?::-([^}]*))?\})").expect("the pattern is valid")
+        Regex::new(r"\$(?:(\w+)|\{(\w+)(?::-([^}]*))?\}|\((\w+)\))").expect("the pattern is valid")
     });
     let value = |found: &Captures| {
         let name = found
             .get(1)
             .or(found.get(2))
+            .or(found.get(4))
             .map_or("", |name| name.as_str());
         let default = found
             .get(3)

@@ -28,6 +28,7 @@ pub const SPECULATION: &str = "speculative-config";
 pub const API_SERVERS: &str = "api-server-count";
 pub const STREAM_INTERVAL: &str = "stream-interval";
 pub const QUANTIZATION: &str = "quantization";
+pub const PREFIX_CACHING: &str = "enable-prefix-caching";
 pub const KV_DTYPE: &str = "kv-cache-dtype";
 /// The values of that which lose nothing.
 pub const PLAIN_KV_DTYPES: [&str; 3] = ["auto", "float16", "bfloat16"];

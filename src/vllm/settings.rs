@@ -84,7 +84,7 @@ impl Candidate {
     }
 
     pub fn caches_prefixes(&self) -> bool {
-        self.switch("enable-prefix-caching") != Some(false)
+        self.switch(flags::PREFIX_CACHING) != Some(false)
     }
 
     pub fn is_eager(&self) -> bool {
@@ -123,7 +123,7 @@ impl Candidate {
             flags::MAX_LEN,
             flags::MEMORY,
             "kv-cache-dtype",
-            "enable-prefix-caching",
+            flags::PREFIX_CACHING,
         ];
         let mut names = self.flags.keys().chain(other.flags.keys());
         self.model == other.model

@@ -9,6 +9,9 @@ pub const FOR_MEASURING: [(&str, &str); 2] =
 /// It seeds a racy scan for internal ports, so a server must not inherit it.
 pub const PORT: &str = "VLLM_PORT";
 
+/// In GiB. Other backends ignore it.
+pub const CPU_KV_CACHE: &str = "VLLM_CPU_KVCACHE_SPACE";
+
 pub fn is_own(name: &str) -> bool {
     name.starts_with("VLLM_")
 }

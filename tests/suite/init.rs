@@ -91,6 +91,7 @@ fn todays_command_is_read_wherever_it_stands() {
 ("docker.sh", format!("docker run --name vllm --gpus all -v /srv/vllm:/root -e VLLM_X=1 vllm/vllm-openai:latest --model org/m {flags}")),
         ("compose.YML", format!("services:\n  db: {{image: postgres}}\n  llm:\n    image: vllm/vllm-openai\n    environment: [VLLM_X=1]\n    command: --model org/m {flags}")),
         ("shell.yaml", format!("kind: Pod\nspec:\n  containers:\n  - image: ours\n    env: [{{name: VLLM_X, value: '1'}}]\n    command: [/bin/sh, -c]\n    args: ['vllm serve org/m {flags}']")),
+        ("refs.yaml", "kind: Pod\nspec:\n  containers:\n  - image: vllm/vllm-openai\n    env: [{name: VLLM_X, value: '1'}, {name: M, value: org/m}, {name: TP, value: '2'}]\n    args: [--model=$(M), -tp, $(TP), --max-num-seqs=64]".to_owned()),
         ("list.yaml", "kind: Service\n---\nkind: Pod\nspec:\n  containers:\n  - image: vllm/vllm-openai\n    env: [{name: VLLM_X, value: '1'}, {name: HF_TOKEN, value: hush-hush}]\n    args: [org/m, --tensor-parallel-size, '2', --max-num-seqs 64]".to_owned()),
     ];
     let typed = scratch
@@ -127,4 +128,24 @@ fn todays_command_is_read_wherever_it_stands() {
         command(&planned(&scratch, "org/m --baseline '--enforce-eager'"))
             .contains("--enforce-eager")
     );
+}
+
+#[test]
+fn auto_may_switch_on_the_cache_that_todays_command_lacks() {
+    let scratch = Scratch::new();
+    scratch.write(
+        "sweep.yaml",
+        scratch
+            .run("init org/m --baseline=--no-enable-prefix-caching")
+            .exits(0)
+            .stdout,
+    );
+    let plan = "plan sweep.yaml --set workload.cache-hit-pct=50";
+    scratch.run(plan).exits(0).says("switched back on");
+    scratch
+        .run(&format!(
+            "{plan} --set server.args.enable-prefix-caching=false"
+        ))
+        .exits(2)
+        .says("prefix caching is off");
 }

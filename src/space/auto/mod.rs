@@ -54,7 +54,7 @@ impl Auto {
     }
 
     /// Whether the user has settled this flag, or a field of it.
-    fn fixes(&self, flag: &str) -> bool {
+    pub fn fixes(&self, flag: &str) -> bool {
         self.fixed
             .keys()
             .any(|name| crate::vllm::names::head(name) == flag)

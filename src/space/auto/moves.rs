@@ -136,13 +136,13 @@ pub const MOVES: [Move; 14] = [
         ..LOSSLESS
     },
     Move {
-        flag: "enable-prefix-caching",
+        flag: flags::PREFIX_CACHING,
         label: "prefix-cache",
         when: "switched back on, since prompts share prefixes",
         hope: 1.3,
         values: |auto, from| {
             if auto.has_prefixes {
-                drop_if(from, "enable-prefix-caching", false)
+                drop_if(from, flags::PREFIX_CACHING, false)
             } else {
                 Vec::new()
             }
