@@ -306,7 +306,17 @@ impl Ranking<'_> {
                 closest.unwrap_or_default()
             );
         };
-        let gpus = text::count(winner.gpus() as usize, "GPU");
+        let gpus = match winner.known_gpus {
+            _ if winner
+                .state
+                .info()
+                .is_some_and(|info| info.device.as_deref() == Some("cpu")) =>
+            {
+                "a CPU".to_owned()
+            }
+            Some(gpus) => text::count(gpus as usize, "GPU"),
+            None => "this server".to_owned(),
+        };
         let Some(rate) = winner.recommended else {
             return format!(
                 "The best set-up on {gpus} has not passed a long trial {budget}, so do not size a fleet on it yet."

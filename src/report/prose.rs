@@ -147,19 +147,24 @@ fn literal(text: &str) -> String {
 pub fn markdown(summary: &Summary) -> String {
     let run = summary.run;
     let mut lines = vec![format!("## {}\n", literal(&run.sweep().name))];
-    for ranking in &summary.rankings {
-        let workload =
-            (summary.rankings.len() > 1).then(|| format!("For {}: ", ranking.workload.name));
-        let simulated = if summary.is_simulated() {
-            "SIMULATED. "
-        } else {
-            ""
+    let simulated = if summary.is_simulated() {
+        "SIMULATED. "
+    } else {
+        ""
+    };
+    let decisions = summary.rankings.iter().map(|ranking| {
+        let scope = match (summary.rankings.len(), ranking.winner()) {
+            (1, _) => String::new(),
+            (_, None) => format!("For {}: ", ranking.workload.name),
+            (_, Some(row)) => format!(
+                "For {} alone, with {}: ",
+                ranking.workload.name, row.candidate.id
+            ),
         };
-        lines.push(format!(
-            "{simulated}{}\n",
-            literal(&(workload.unwrap_or_default() + &ranking.decision().replace('`', "")))
-        ));
-    }
+        scope + &ranking.decision().replace('`', "")
+    });
+    let paragraphs = summary.overall_line().into_iter().chain(decisions);
+    lines.extend(paragraphs.map(|text| format!("{simulated}{}\n", literal(&text))));
     if let Some(comparison) = &summary.comparison {
         lines.extend(
             comparison
@@ -210,11 +215,6 @@ pub fn markdown(summary: &Summary) -> String {
             format!("\n{remark}\n")
         });
     }
-    lines.extend(
-        summary
-            .overall_line()
-            .map(|line| format!("**{}**\n", literal(&line))),
-    );
     // An indented block, which no text inside it can close.
     lines.extend(summary.command().map(|command| {
         format!(

@@ -79,12 +79,16 @@ impl<'a> Summary<'a> {
     }
 
     /// Of the overall winner: enough for any one of the workloads.
-    pub fn replicas(&self) -> Option<u64> {
+    pub fn fleet(&self) -> Option<Sizing> {
+        let capacity = self.run.sweep().capacity.as_ref();
         let sized = self
             .deployed()
             .into_iter()
-            .map(|(_, row)| Sizing::of(row, None, self.run.sweep().capacity.as_ref())?.replicas);
-        sized.collect::<Option<Vec<_>>>()?.into_iter().max()
+            .map(|(_, row)| Sizing::of(row, None, capacity));
+        sized
+            .collect::<Option<Vec<_>>>()?
+            .into_iter()
+            .max_by_key(|sizing| sizing.replicas)
     }
 
     /// The different values that the run's servers gave, joined.
@@ -193,7 +197,8 @@ impl<'a> Summary<'a> {
                     None => format!("none for {}", ranking.workload.name),
                 };
                 let rates: Vec<String> = self.deployed().into_iter().map(rate).collect();
-                format!("Least bad across all workloads: {}, with at least {percent}% of each one's best rate per GPU. Confirmed: {}", row.candidate.id, rates.join(", "))
+                let fleet = self.fleet().and_then(|fleet| fleet.decision("of any one of them"));
+                format!("Least bad across all workloads: {}, with at least {percent}% of each one's best rate per GPU. Confirmed: {}{}", row.candidate.id, rates.join(", "), fleet.map_or(String::new(), |fleet| format!(". {fleet}")))
             },
         );
         (self.rankings.len() > 1).then_some(line)

@@ -251,3 +251,21 @@ fn a_fleet_scaled_by_the_rule_meets_the_budget() {
         }
     }
 }
+
+#[test]
+fn a_variable_of_the_shell_stays_a_reference() {
+    let scratch = Scratch::with(QUICK).set("SCRATCH", "/made-up");
+    scratch
+        .sweep(&format!("{ONE} --set 'server.env.HF_HOME=${{SCRATCH}}/hf'"))
+        .exits(0);
+    let manifest = scratch.read("out/deploy/kubernetes.yaml");
+    assert!(
+        manifest.contains(r#"key: "SCRATCH""#) && manifest.contains(r#""$(SCRATCH)/hf""#),
+        "{manifest}"
+    );
+    assert!(
+        scratch
+            .read("out/deploy/compose.yaml")
+            .contains(r#""${SCRATCH}/hf""#)
+    );
+}

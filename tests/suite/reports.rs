@@ -218,6 +218,24 @@ fn workloads_share_starts_and_one_setting_is_confirmed_for_all() {
         .run("report run")
         .says("Least bad across all workloads: seqs-64_tokens-256")
         .omits("none for");
+    scratch
+        .run("report run --set capacity.target-rate=5000")
+        .exits(0);
+    let replicas = scratch.read("run/deploy/kubernetes.yaml");
+    let replicas = replicas
+        .split_once("replicas: ")
+        .unwrap()
+        .1
+        .split_once(' ')
+        .unwrap()
+        .0;
+    let markdown = scratch.read("run/report.md");
+    let opening = markdown.lines().nth(2).unwrap();
+    assert!(
+        opening.contains("seqs-64_tokens-256")
+            && opening.contains(&format!("run {replicas} replicas")),
+        "{opening}"
+    );
 }
 
 #[test]

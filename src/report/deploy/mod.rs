@@ -52,23 +52,23 @@ fn resource_name(model: &str) -> String {
 }
 
 /// The variables whose values were never stored: those that `texts` refer to, and those that the server was handed.
-fn secret_names<'a>(sweep: &'a Sweep, texts: &[&String]) -> BTreeSet<&'a str> {
-    let is_used = |name: &&String| {
-        !name.starts_with("SERVETUNE_")
-            || texts
-                .iter()
-                .any(|text| references::needed(text).contains(name))
-    };
-    sweep
+fn secret_names(sweep: &Sweep, texts: &[&String]) -> BTreeSet<String> {
+    let handed = sweep
         .secrets
         .names()
-        .filter(is_used)
-        .map(String::as_str)
-        .collect()
+        .filter(|name| !name.starts_with("SERVETUNE_"));
+    let is_variable = |name: &String| {
+        sweep.secrets.names().any(|it| it == name) || sweep.secrets.get(name).is_some()
+    };
+    let used = texts
+        .iter()
+        .flat_map(|text| references::needed(text))
+        .filter(is_variable);
+    handed.cloned().chain(used).collect()
 }
 
 /// The arguments and the variables, as Kubernetes and as Compose must be given them.
-fn spelled(args: &[String], row: &Row, secrets: &BTreeSet<&str>) -> [Value; 2] {
+fn spelled(args: &[String], row: &Row, secrets: &BTreeSet<String>) -> [Value; 2] {
     let for_kubernetes = |text: &str| {
         let plain = |text: &str| {
             if text.contains("$(") || text.contains("$$") || text.ends_with('$') {
@@ -143,7 +143,7 @@ fn context(summary: &Summary, row: &Row) -> Value {
             Value::from(served.as_str())
         )
     });
-    let replicas = summary.replicas();
+    let replicas = summary.fleet().and_then(|fleet| fleet.replicas);
     json!({
         "heading": text::excerpt(&format!("{}. {}", row.candidate.id, summary.source()), 300),
         "name": resource_name(model),
