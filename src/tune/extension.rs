@@ -14,6 +14,14 @@ use crate::store::{FORMAT_VERSION, Folder, Header, Run};
 /// Beyond this many tolerances, a search would not let any candidate's interval stand.
 const WIDEST: f64 = 3.0;
 
+/// A failure for one of these says nothing of the candidate.
+const CIRCUMSTANCES: [Cause; 4] = [
+    Cause::GpusBusy,
+    Cause::NotReady,
+    Cause::Program,
+    Cause::Model,
+];
+
 /// What keeps all of `old`'s evidence from holding. `gpu_model` is this machine's, where servers run on it.
 fn differences(old: &Run, new: &Sweep, gpu_model: Option<String>) -> Vec<String> {
     let (was, mut found) = (old.sweep(), traffic_differences(old.sweep(), new));
@@ -186,7 +194,7 @@ pub fn carry_over(run: &mut Run, demands: &[Demand]) -> Result<()> {
             && old.states[*index]
                 .failure
                 .as_ref()
-                .is_none_or(|fault| fault.cause != Cause::GpusBusy)
+                .is_none_or(|fault| !CIRCUMSTANCES.contains(&fault.cause))
     };
     let valid = sweep
         .candidates
@@ -199,6 +207,8 @@ pub fn carry_over(run: &mut Run, demands: &[Demand]) -> Result<()> {
 
     let asks_the_same = old.header.derived_from.is_none()
         && old.sweep().search.loads == sweep.search.loads
+        && old.sweep().search.tolerance <= sweep.search.tolerance
+        && (old.sweep().confirm_full_node || !sweep.confirm_full_node)
         && old
             .sweep()
             .workloads

@@ -5,7 +5,7 @@ use servetune::store::Run;
 
 use crate::simulated::cases::{CASES, Case, server_s, winner};
 use crate::simulated::gpu::Model;
-use crate::support::{QUICK, Scratch};
+use crate::support::{ONE, QUICK, Scratch};
 
 const GRID: Case = Case {
     seqs: "8, 16",
@@ -177,4 +177,60 @@ fn what_differs_is_said_and_measured() {
         .sweep("--extend nowhere")
         .exits(2)
         .says("--extend");
+}
+
+#[test]
+fn a_stricter_search_is_confirmed_anew() {
+    let (_, dir) = GRID.run(1, &[]);
+    for set in ["search.confirm=full-node", "search.tolerance=2%"] {
+        let run = GRID.run_extending(2, &[set], dir.path()).0;
+        assert!(run.starts() > 0 && best(&run).1.is_some(), "{set}");
+    }
+}
+
+#[test]
+fn a_displacement_that_there_was_no_time_to_check_is_said() {
+    let (_, dir) = GRID.run(1, &[]);
+    let wider = Case {
+        seqs: "8, 16, 64",
+        ..GRID
+    };
+    let run = wider
+        .run_extending(2, &["search.time-limit=200s"], dir.path())
+        .0;
+    assert!(
+        run.warnings.concat().contains("may owe its place"),
+        "{:?}",
+        run.warnings
+    );
+    assert_eq!(run.ending, Some(servetune::domain::Ending::TimeLimit));
+}
+
+#[test]
+fn a_start_that_timed_out_is_tried_again() {
+    let scratch = Scratch::with(QUICK);
+    let slow = format!("{ONE} --set server.args.sim-start-time=3");
+    scratch
+        .run(&format!(
+            "run sweep.yaml --out old {slow} --set server.startup-timeout=1s"
+        ))
+        .exits(1);
+    scratch.sweep(&format!("--extend old {slow}")).exits(0);
+}
+
+#[test]
+fn a_url_with_other_limits_is_another_server() {
+    let scratch = Scratch::with(QUICK).set("VLLM_SERVER_DEV_MODE", 1);
+    let (server, url) = scratch.simulator("--max-num-seqs 2");
+    let by_url = format!("--set 'server={{url: \"{url}\"}}' --set sweep=null");
+    scratch
+        .run(&format!("run sweep.yaml --out old {by_url}"))
+        .exits(0);
+    server.end_with(Signal::SIGTERM);
+    let port = url.rsplit(':').next().unwrap();
+    let _server = scratch.simulator(&format!("--max-num-seqs 4 --port {port}"));
+    scratch
+        .sweep(&format!("--extend old {by_url} --set slo.p90-e2el=300ms"))
+        .exits(0)
+        .says("its sequence cap was 2 and is now 4");
 }

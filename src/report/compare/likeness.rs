@@ -139,10 +139,21 @@ pub fn traffic_differences(old: &Sweep, new: &Sweep) -> Vec<String> {
 /// Fails, with the differences, unless both have the same workloads and budgets.
 pub fn check_comparable(old: &Sweep, new: &Sweep) -> Result<()> {
     let differences = workload_differences(old, new, all_traits);
+    let rows = |sweep: &Sweep| {
+        sweep
+            .workloads
+            .iter()
+            .map(|it| it.fingerprint.clone())
+            .collect::<Vec<_>>()
+    };
+    let cure = if rows(old) == rows(new) {
+        "For another budget, first make a what-if with `servetune report --slo`"
+    } else {
+        "If the dataset is the same file, an earlier servetune read less of it; make a new reference"
+    };
     ensure!(
         differences.is_empty(),
-        "the runs cannot be compared: {}. For another budget, first make a what-if \
-         with `servetune report --slo`",
+        "the runs cannot be compared: {}. {cure}",
         differences.join("; ")
     );
     Ok(())

@@ -81,6 +81,8 @@ impl LiveServer {
             let fault = log::explain(&log::read_from(&self.log, self.log_start), &what, kind);
             if process.never_ran {
                 fault.because(Cause::Program)
+            } else if kind == FaultKind::Refused && fault.message == what {
+                fault.because(Cause::NotReady)
             } else {
                 fault
             }

@@ -3,11 +3,11 @@
 use anyhow::Result;
 
 use super::Coordinator;
+use crate::config::Target;
 use crate::domain::{CandidateState, Event, ServerInfo};
 use crate::estimate::Change;
 use crate::rate::TIE;
 use crate::space::ranking;
-use crate::store::RunEvent;
 use crate::tune::{Executor, Update};
 
 type Fact = fn(&ServerInfo) -> Option<String>;
@@ -18,6 +18,20 @@ const IDENTITY: [(&str, Fact); 3] = [
     ("the device", |info| info.device.clone()),
 ];
 
+/// A server that we did not start may have been given other flags since.
+const SETTINGS: [(&str, Fact); 4] = [
+    ("its sequence cap", |info| Some(info.max_seqs?.to_string())),
+    ("its token budget", |info| {
+        Some(info.max_tokens?.to_string())
+    }),
+    ("its KV cache in tokens", |info| {
+        Some(info.kv_tokens?.to_string())
+    }),
+    ("its number of GPUs", |info| {
+        Some(info.replica_gpus?.to_string())
+    }),
+];
+
 impl<E: Executor> Coordinator<'_, E> {
     fn other_server(&self) -> Option<String> {
         let carried = || {
@@ -26,12 +40,17 @@ impl<E: Executor> Coordinator<'_, E> {
                 .iter()
                 .flat_map(|state| &state.ready[..state.carried_ready])
         };
-        IDENTITY.into_iter().find_map(|(name, fact)| {
-            let now = self.run.first_info(fact)?;
-            let seen: Vec<String> = carried().filter_map(|(info, _)| fact(info)).collect();
-            let was = seen.first().filter(|_| !seen.contains(&now))?;
-            Some(format!("{name} was {was} and is now {now}"))
-        })
+        let is_url = matches!(self.workspace.sweep.target, Target::Url(_));
+        let settings = SETTINGS.into_iter().filter(|_| is_url);
+        IDENTITY
+            .into_iter()
+            .chain(settings)
+            .find_map(|(name, fact)| {
+                let now = self.run.first_info(fact)?;
+                let seen: Vec<String> = carried().filter_map(|(info, _)| fact(info)).collect();
+                let was = seen.first().filter(|_| !seen.contains(&now))?;
+                Some(format!("{name} was {was} and is now {now}"))
+            })
     }
 
     fn other_speed(&self) -> Option<String> {
@@ -76,12 +95,9 @@ impl<E: Executor> Coordinator<'_, E> {
             _ => return Ok(()),
         };
         if !indices.is_empty() {
-            let text = format!(
+            self.warn_once(format!(
                 "the earlier run's evidence no longer holds, so it is measured again: {reason}"
-            );
-            self.workspace
-                .tell(Update::Event("", &Event::Warning { text: text.clone() }));
-            self.record(RunEvent::Warning { text })?;
+            ))?;
         }
         for index in indices {
             self.append(index, Event::Outdated)?;
@@ -105,14 +121,17 @@ impl<E: Executor> Coordinator<'_, E> {
             order.into_iter().find(is_old)
         };
         let due = (0..self.workspace.demands.len()).find_map(displaced);
-        let Some(index) = due.filter(|index| {
-            !states.iter().any(is_checked)
-                && self.has_start_for(*index)
-                && self.has_time_to_search()
-        }) else {
+        let Some(index) = due.filter(|_| !states.iter().any(is_checked)) else {
             return Ok(false);
         };
         let id = &self.candidate(index).id;
+        if !self.has_start_for(index) || !self.has_time_to_search() {
+            let text = format!(
+                "no start or time was left to measure {id} again, so the new leader may owe its place to a faster machine"
+            );
+            self.out_of_time |= !self.has_time_to_search();
+            return self.warn_once(text).map(|()| false);
+        }
         self.workspace.tell(Update::Note(&format!(
             "{id}: measuring it again, to check that the machine is as fast as it was"
         )));

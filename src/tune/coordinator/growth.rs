@@ -99,8 +99,8 @@ impl<E: Executor> Coordinator<'_, E> {
         if !has_starts || self.spare_starts() == 0 {
             let text =
                 "auto.max-starts ended the search while changes were still worth trying".to_owned();
-            if self.running.is_empty() && !self.run.warnings.contains(&text) {
-                self.record(RunEvent::Warning { text })?;
+            if self.running.is_empty() {
+                self.warn_once(text)?;
             }
             return Ok(Vec::new());
         }

@@ -116,6 +116,15 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         Ok(())
     }
 
+    fn warn_once(&mut self, text: String) -> Result<()> {
+        if self.run.warnings.contains(&text) {
+            return Ok(());
+        }
+        self.workspace
+            .tell(Update::Event("", &Event::Warning { text: text.clone() }));
+        self.record(RunEvent::Warning { text })
+    }
+
     fn candidates(&self) -> &[Candidate] {
         &self.run.sweep().candidates
     }
@@ -198,13 +207,8 @@ impl<'a, E: Executor> Coordinator<'a, E> {
 
     async fn dispatch(&mut self) -> Result<()> {
         let outlook = Outlook::of(&self.workspace.sweep, &self.workspace.folder.path, 1);
-        if let Some(text) = outlook
-            .warning
-            .filter(|text| !self.run.warnings.contains(text))
-        {
-            self.workspace
-                .tell(Update::Event("", &Event::Warning { text: text.clone() }));
-            self.record(RunEvent::Warning { text })?;
+        if let Some(text) = outlook.warning {
+            self.warn_once(text)?;
         }
         for (index, submitted) in self.executor.orphans() {
             let goal = if submitted.confirms() {

@@ -132,7 +132,7 @@ impl<S: Server> Worker<'_, S> {
             (_, Cause::Plugin) => Some(Setback::Unsupported),
             (FaultKind::Changed | FaultKind::PortTaken, _) => None,
             (FaultKind::OutOfMemory, _) if lower_memory >= Some(LEAST_SHARED_MEMORY) => None,
-            (FaultKind::OutOfMemory | FaultKind::Refused, Cause::Unknown) => {
+            (FaultKind::OutOfMemory | FaultKind::Refused, Cause::Unknown | Cause::NotReady) => {
                 Some(Setback::Oversized)
             }
             (_, Cause::Unknown) => Some(Setback::Broken),
