@@ -173,8 +173,21 @@ impl<'a> Prospects<'a> {
         (of(true), of(false))
     }
 
+    /// Typical ones stand in for a model or a GPU that is not known.
+    fn on_hardware<T>(&self, figure: impl FnOnce(&Architecture, &Device) -> T) -> T {
+        let (typical, h100) = (Architecture::typical(), Device::h100());
+        figure(
+            self.auto.model.as_ref().unwrap_or(&typical),
+            self.auto.device.as_ref().unwrap_or(&h100),
+        )
+    }
+
+    fn speed(&self, candidate: &Candidate) -> Speed {
+        self.on_hardware(|model, device| Speed::of(model, device, candidate))
+    }
+
     fn source(&self, target: &Candidate) -> Option<(usize, &'a Fit, f64)> {
-        let (states, own) = (self.states, target.variant());
+        let (states, own, speed) = (self.states, target.variant(), self.speed(target));
         let apart = |a: Option<u64>, b: u32| {
             a.map_or(0.0, |a| {
                 (a as f64 * target.ranks() as f64 / f64::from(b)).ln().abs()
@@ -189,19 +202,20 @@ impl<'a> Prospects<'a> {
                 .filter(|_| state.failure.is_none())?;
             let (fit, estimate) = (finding.fit.as_ref()?, finding.estimate.as_ref()?);
             let changes = target.changes_from(&self.candidates[index]);
-            let weight = |flag: &String| match flag.as_str() {
-                flags::MAX_SEQS | flags::MAX_TOKENS => 0.0,
-                flags::TENSOR_PARALLEL => 3.0,
-                _ => 1.0,
-            };
+            let is_limit = |flag: &str| flag == flags::MAX_SEQS || flag == flags::MAX_TOKENS;
+            let others = changes.keys().filter(|flag| !is_limit(flag)).count();
+            // The roofline errs by a share of what it changes. Half the GPUs with half the bits change next to nothing.
+            let theirs = self.speed(&self.candidates[index]);
+            let stretch = |part: fn(&Speed) -> f64| (part(&speed) / part(&theirs)).ln().abs();
+            let scaling = stretch(|it| it.step_s + it.experts_s) + stretch(|it| it.per_token_s);
             let limits = 0.3 * apart(own.tokens, fit.limits.max_tokens)
                 + 0.1 * apart(own.seqs, fit.limits.max_seqs);
             // A fit to one overloaded trial is a poorer guide than a contender's, and so is one that saw only light load.
-            let lightness = (best * f64::from(self.candidates[index].gpus()) / estimate.rate).ln();
-            let distance = changes.keys().map(weight).sum::<f64>()
-                + limits
-                + 5.0 * estimate.own_error
-                + 2.0 * lightness;
+            let lightness = (best * f64::from(target.gpus()) / estimate.rate)
+                .ln()
+                .max(0.0);
+            let distance =
+                others as f64 + 3.0 * scaling + limits + 5.0 * estimate.own_error + 2.0 * lightness;
             Some((distance, (index, fit, estimate.rate)))
         });
         sources
@@ -211,13 +225,10 @@ impl<'a> Prospects<'a> {
 
     /// The twin of `source`, as it would be with the flags of `target`.
     fn transferred(&self, fit: &Fit, source: &Candidate, target: &Candidate) -> Fit {
-        let (typical, h100) = (Architecture::typical(), Device::h100());
-        let (model, device) = (
-            self.auto.model.as_ref().unwrap_or(&typical),
-            self.auto.device.as_ref().unwrap_or(&h100),
-        );
-        let kv_tokens =
-            |candidate| Some(Memory::of(model, device, candidate).ok()?.kv_tokens as f64);
+        let kv_tokens = |candidate| {
+            let memory = self.on_hardware(|model, device| Memory::of(model, device, candidate));
+            Some(memory.ok()?.kv_tokens as f64)
+        };
         // Before 0.35 the share that is left to vLLM is 0.9, and only then is it ever raised.
         let mut as_started = source.clone();
         if target.flags.contains_key(flags::MEMORY) {
@@ -248,11 +259,7 @@ impl<'a> Prospects<'a> {
             },
             ..fit.limits
         };
-        let cost = scaled(
-            &fit.cost,
-            &Speed::of(model, device, source),
-            &Speed::of(model, device, target),
-        );
+        let cost = scaled(&fit.cost, &self.speed(source), &self.speed(target));
         Fit {
             limits,
             cost,
