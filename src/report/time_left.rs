@@ -10,6 +10,8 @@ use crate::store::Run;
 const OVERDUE: f64 = 0.15;
 /// A confirmation runs below the capacity, and is sometimes repeated. Set on development seeds.
 const CONFIRM_STRETCH: f64 = 1.2;
+/// `sweep: auto` usually makes one more start, whatever it has made, for this many candidates. Set on development seeds.
+const PER_AUTO_START: usize = 4;
 
 /// Whether a search has come to an end for each workload.
 pub fn is_done(run: &Run, state: &CandidateState) -> bool {
@@ -40,7 +42,12 @@ pub fn expected_candidates(run: &Run) -> usize {
     match &sweep.auto {
         _ if sweep.search.strategy == Strategy::Grid => valid,
         _ if run.ending.is_some() || is_closing => begun,
-        Some(auto) => begun + 2 * auto.max_starts.min(5).saturating_sub(run.starts() + 1),
+        Some(auto)
+            if run.starts() + auto.reserved_starts(sweep.workloads.len()) >= auto.max_starts =>
+        {
+            begun
+        }
+        Some(_) => begun + PER_AUTO_START,
         None => valid.min(5 + valid / 10).max(begun),
     }
 }
@@ -83,7 +90,7 @@ pub fn seconds_left(run: &Run, now: f64) -> Option<f64> {
     ) as f64;
     let shares = holding().any(|state| state.launch.is_some());
     let starts_each = if sweep.auto.is_some() {
-        0.5
+        1.0 / PER_AUTO_START as f64
     } else {
         f64::from(!shares)
     };
