@@ -10,6 +10,16 @@ use crate::vllm::flags;
 
 /// Ten years: beyond any real use, and far from any overflow.
 const LONGEST_S: f64 = 3.2e8;
+/// For what jiff refuses: days, and numbers as a script prints them, such as `13.600000000000001ms` or `5e-2s`.
+const UNITS: [(&str, f64); 7] = [
+    ("ms", 1e-3),
+    ("s", 1.0),
+    ("m", 60.0),
+    ("h", 3600.0),
+    ("d", 86_400.0),
+    ("day", 86_400.0),
+    ("days", 86_400.0),
+];
 
 pub fn number(text: &str) -> Option<f64> {
     text.trim()
@@ -21,13 +31,10 @@ pub fn number(text: &str) -> Option<f64> {
 /// Seconds. A bare number is multiplied by `bare_unit_s`.
 pub fn seconds(text: &str, bare_unit_s: f64) -> Option<f64> {
     let text = text.trim().to_lowercase();
-    let days = || {
-        number(
-            text.strip_suffix('d')
-                .or(text.strip_suffix("days"))
-                .or(text.strip_suffix("day"))?,
-        )
-        .map(|days| days * 86_400.0)
+    let with_unit = || {
+        UNITS
+            .iter()
+            .find_map(|(unit, unit_s)| Some(number(text.strip_suffix(unit)?)? * unit_s))
     };
     // "10:30" could be minutes or hours, and "1,500 ms" one and a half or fifteen hundred.
     let ambiguous = text.matches(':').count() == 1
@@ -44,7 +51,7 @@ pub fn seconds(text: &str, bare_unit_s: f64) -> Option<f64> {
     };
     let seconds = number(&text)
         .map(|number| number * bare_unit_s)
-        .or_else(days)
+        .or_else(with_unit)
         .or_else(|| friendly().map(|span| span.as_secs_f64()));
     seconds.filter(|seconds| (0.0..=LONGEST_S).contains(seconds))
 }

@@ -81,6 +81,7 @@ fn files_as_people_type_them_plan_like_clean_ones() {
         ("8192", "8K"),
         ("pct: 50", "pct: 50%"),
         ("1500", "1.5 s"),
+        ("1500", "1500.0000000000002ms"),
         ("{level: 3}", "'{\"level\": 3}'"),
         (
             "workload:\n  input-len: 1000",
