@@ -4,7 +4,7 @@ use super::calibration::{Calibration, pooled};
 use super::speed::{Sample, Standing};
 use crate::domain::{Basis, Bottleneck, Estimate, Fit};
 use crate::stats::Z90;
-use crate::stats::sample::standard_error;
+use crate::stats::sample::{mean, standard_error};
 use crate::twin::{Binding, Forecast, Precision, resampled, slowed};
 
 /// The error in speed that no number of trials removes, because the long run has rarer batches than they do: a fixed
@@ -86,12 +86,18 @@ impl Calibration<'_> {
         if precision == Precision::Fine {
             let long = self.forecast(&fit, precision);
             rate = long.capacity(&usual, Some(coarse));
-            let parts = long
+            let parts: Vec<f64> = long
                 .parts(Precision::Coarse)
                 .take(RESAMPLES)
-                .map(|part| part.capacity(&usual, Some(rate)));
-            luck = deviation(parts.collect())
-                * (Precision::Coarse as usize as f64 / precision as usize as f64).sqrt();
+                .map(|part| part.capacity(&usual, Some(rate)))
+                .collect();
+            // Conversations that once lose the cache do not win it back, so the worst spell decides a run of any length.
+            // That luck does not average out, and shows in how much more the parts carry than the whole.
+            let collapse = mean(parts.iter().map(|part| apart(*part) - apart(rate)))
+                .filter(|_| self.evidence.traffic.has_conversations())
+                .map_or(0.0, |gap| gap.max(0.0));
+            let averaged = (Precision::Coarse as usize as f64 / precision as usize as f64).sqrt();
+            luck = (averaged * deviation(parts)).hypot(collapse);
             let draws = (0..RESAMPLES).map(|draw| {
                 let other = resampled(
                     &fit,
