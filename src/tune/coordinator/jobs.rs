@@ -194,6 +194,12 @@ impl<E: Executor> Coordinator<'_, E> {
             return Some((index, self.job_for_all_workloads(index)));
         }
         let mut job = self.job(index, workloads.clone(), Goal::Confirm);
+        // A finalist that falls behind leaves the confirmation to the next, but after the last start there is none.
+        if self.starts_left() == 1 {
+            job.tasks
+                .iter_mut()
+                .for_each(|task| task.rate_to_beat = None);
+        }
         // Its own start ends what its screening counted for, also where it does not lead.
         let others = self
             .screened_workloads(index)
