@@ -7,7 +7,7 @@ mod support;
 
 use harness::{BINARY, Scratch, number, paced, vllm};
 use serde_json::Value;
-use servetune::domain::{Fit, Ratios, Shape, mix};
+use servetune::domain::{Fit, Ratios, Shape, Trial, mix};
 use servetune::store::{Folder, Run};
 use servetune::twin::{Forecast, Precision};
 use servetune::workload::COMMON_WORDS;
@@ -393,7 +393,7 @@ fn first_run() {
 fn agents() {
     let traces = format!("{}/weka", std::env::var("SERVETUNE_TEST_DATA").unwrap());
     println!(
-        "| KV tokens | Requests | Implied by the trace | The twin | Measured |\n|---|---|---|---|---|"
+        "| KV tokens | Requests | Implied by the trace | The twin at 0.8 req/s | At the trials' rates | Measured |\n|---|---|---|---|---|---|"
     );
     let caches = [(400_000, true), (6_000, false)].into_iter().enumerate();
     for (_, (blocks, is_large)) in caches.filter(|(index, _)| is_chosen(*index)) {
@@ -417,14 +417,8 @@ fn agents() {
             ratios: Ratios::default(),
             ..state.finding(0).unwrap().fit.clone().unwrap()
         };
-        let twin = 100.0
-            * Forecast::new(
-                &run.sweep().workloads[0].slo,
-                &traffic,
-                &fit,
-                Precision::Coarse,
-            )
-            .hit_share(&fit, 0.8);
+        let slo = &run.sweep().workloads[0].slo;
+        let forecast = Forecast::new(slo, &traffic, &fit, Precision::Coarse);
         let loaded = || {
             state
                 .trials
@@ -438,10 +432,16 @@ fn agents() {
             / loaded()
                 .filter_map(|trial| trial.counts.cache_queries)
                 .sum::<f64>();
+        // A few dozen conversations arrive well above or below the rate that was asked for, and the hits follow.
+        let requests: usize = loaded().map(|trial| trial.completed).sum();
+        let hits = |trial: &Trial| {
+            trial.completed as f64 * forecast.hit_share(&fit, trial.judgement.arrival_rate)
+        };
+        let twin = 100.0 * loaded().map(hits).sum::<f64>() / requests as f64;
         println!(
-            "| {} | {} | {implied:.1}% | {twin:.1}% | {measured:.1}% |",
+            "| {} | {requests} | {implied:.1}% | {:.1}% | {twin:.1}% | {measured:.1}% |",
             fit.limits.kv_tokens.unwrap(),
-            loaded().map(|trial| trial.completed).sum::<usize>()
+            100.0 * forecast.hit_share(&fit, 0.8)
         );
         if is_large {
             expect(
