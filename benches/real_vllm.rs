@@ -437,11 +437,11 @@ fn agents() {
         let hits = |trial: &Trial| {
             trial.completed as f64 * forecast.hit_share(&fit, trial.judgement.arrival_rate)
         };
-        let twin = 100.0 * loaded().map(hits).sum::<f64>() / requests as f64;
+        let as_arrived = 100.0 * loaded().map(hits).sum::<f64>() / requests as f64;
+        let twin = 100.0 * forecast.hit_share(&fit, 0.8);
         println!(
-            "| {} | {requests} | {implied:.1}% | {:.1}% | {twin:.1}% | {measured:.1}% |",
-            fit.limits.kv_tokens.unwrap(),
-            100.0 * forecast.hit_share(&fit, 0.8)
+            "| {} | {requests} | {implied:.1}% | {twin:.1}% | {as_arrived:.1}% | {measured:.1}% |",
+            fit.limits.kv_tokens.unwrap()
         );
         if is_large {
             expect(
