@@ -4,7 +4,7 @@
 //! used, which cancels much of the error of both.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex, PoisonError};
 
 use serde_json::Value;
 
@@ -174,16 +174,18 @@ impl<'a> Prospects<'a> {
     }
 
     /// Typical ones stand in for a model or a GPU that is not known.
-    fn on_hardware<T>(&self, figure: impl FnOnce(&Architecture, &Device) -> T) -> T {
-        let (typical, h100) = (Architecture::typical(), Device::h100());
-        figure(
-            self.auto.model.as_ref().unwrap_or(&typical),
-            self.auto.device.as_ref().unwrap_or(&h100),
+    fn hardware(&self) -> (&'a Architecture, &'a Device) {
+        static TYPICAL: LazyLock<(Architecture, Device)> =
+            LazyLock::new(|| (Architecture::typical(), Device::h100()));
+        (
+            self.auto.model.as_ref().unwrap_or(&TYPICAL.0),
+            self.auto.device.as_ref().unwrap_or(&TYPICAL.1),
         )
     }
 
     fn speed(&self, candidate: &Candidate) -> Speed {
-        self.on_hardware(|model, device| Speed::of(model, device, candidate))
+        let (model, device) = self.hardware();
+        Speed::of(model, device, candidate)
     }
 
     fn source(&self, target: &Candidate) -> Option<(usize, &'a Fit, f64)> {
@@ -225,10 +227,9 @@ impl<'a> Prospects<'a> {
 
     /// The twin of `source`, as it would be with the flags of `target`.
     fn transferred(&self, fit: &Fit, source: &Candidate, target: &Candidate) -> Fit {
-        let kv_tokens = |candidate| {
-            let memory = self.on_hardware(|model, device| Memory::of(model, device, candidate));
-            Some(memory.ok()?.kv_tokens as f64)
-        };
+        let (model, device) = self.hardware();
+        let kv_tokens =
+            |candidate| Some(Memory::of(model, device, candidate).ok()?.kv_tokens as f64);
         // Before 0.35 the share that is left to vLLM is 0.9, and only then is it ever raised.
         let mut as_started = source.clone();
         if target.flags.contains_key(flags::MEMORY) {
