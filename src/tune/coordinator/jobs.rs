@@ -12,6 +12,12 @@ use crate::space::{ranking, wrongly_pruned};
 use crate::tune::Executor;
 use crate::vllm::{enable_profiler, flags, variables};
 
+fn confirm_whoever_leads(job: &mut Job) {
+    for task in &mut job.tasks {
+        task.rate_to_beat = None;
+    }
+}
+
 impl<E: Executor> Coordinator<'_, E> {
     pub(super) fn has_time_to_search(&self) -> bool {
         let (Some(timetable), states) = (&self.timetable, &self.run.states) else {
@@ -196,9 +202,7 @@ impl<E: Executor> Coordinator<'_, E> {
         let mut job = self.job(index, workloads.clone(), Goal::Confirm);
         // A finalist that falls behind leaves the confirmation to the next, but after the last start there is none.
         if self.starts_left() == 1 {
-            job.tasks
-                .iter_mut()
-                .for_each(|task| task.rate_to_beat = None);
+            confirm_whoever_leads(&mut job);
         }
         // Its own start ends what its screening counted for, also where it does not lead.
         let others = self
@@ -236,9 +240,7 @@ impl<E: Executor> Coordinator<'_, E> {
     /// It is deployed whoever leads, so it has no rate to beat.
     fn job_for_all_workloads(&mut self, index: usize) -> Job {
         let mut job = self.job(index, self.unconfirmed_workloads(index), Goal::Confirm);
-        job.tasks
-            .iter_mut()
-            .for_each(|task| task.rate_to_beat = None);
+        confirm_whoever_leads(&mut job);
         job
     }
 
