@@ -146,6 +146,8 @@ struct Engine<'a> {
     /// In order of admission. Finished requests are removed lazily.
     admitted: Vec<u32>,
     decoding: u32,
+    /// Those that the last step finished. A step that was planned while it ran counts them against the cap.
+    leaving: u32,
     /// Sums over the decoding requests.
     context: f64,
     growth: f64,
@@ -222,6 +224,7 @@ fn replay<'a>(
         endings: BinaryHeap::new(),
         admitted: Vec::new(),
         decoding: 0,
+        leaving: 0,
         context: 0.0,
         groups: vec![(0.0, 0.0); groups],
         shared: 0.0,
@@ -257,6 +260,7 @@ impl Engine<'_> {
                 };
                 if arrival >= self.now - previous_step_s {
                     (self.now, previous_step_s) = (self.now.max(arrival), 0.0);
+                    self.leaving = 0;
                 }
                 (self.context, self.shared, self.growth) = (0.0, 0.0, 0.0);
                 self.admitted.clear();
@@ -277,6 +281,10 @@ impl Engine<'_> {
             }
             self.now += stalled_s;
 
+            // If they leave no seat, there is nothing to plan until they have gone.
+            if !self.fit.pipelined || self.leaving >= limits.max_seqs {
+                self.leaving = 0;
+            }
             let planned_at = if self.fit.pipelined {
                 self.now - previous_step_s
             } else {
@@ -297,7 +305,7 @@ impl Engine<'_> {
                 let arrival = self
                     .arrivals
                     .next_s()
-                    .filter(|arrival| *arrival > planned_at);
+                    .filter(|arrival| *arrival > planned_at || self.leaving > 0);
                 let until = arrival
                     .into_iter()
                     .chain(stalls.first().map(|stall| stall.start_s))
@@ -329,6 +337,7 @@ impl Engine<'_> {
             self.now += elapsed;
             self.step += steps;
             self.context += self.growth * steps as f64;
+            self.leaving = 0;
             self.finish_due();
             for prefill in prefilled.drain(..) {
                 self.begin_decoding(prefill);
@@ -422,9 +431,10 @@ impl Engine<'_> {
         let (mut tokens, mut pairs) = (0.0, 0.0);
         while budget >= 1.0 {
             let running = self.decoding + prefilled.len() as u32;
+            let has_seat = running + self.leaving < limits.max_seqs;
             let mut prefill = match self.prefilling.take() {
                 Some(prefill) => prefill,
-                None if may_admit && running < limits.max_seqs => {
+                None if may_admit && has_seat => {
                     let Some(mut next) = self
                         .preempted
                         .last()
@@ -535,6 +545,7 @@ impl Engine<'_> {
 
     fn finish(&mut self, id: usize) {
         self.replay.timings[id].e2el = self.latency(id);
+        self.leaving += 1;
         let room = self.free_tokens();
         if let Some(histories) = &mut self.histories {
             let next_turn = self

@@ -21,6 +21,9 @@ const REQUESTS_PER_TRIAL: usize = 800;
 const PRIOR_WEIGHTS: (f64, f64) = (0.06, 2.5);
 /// A relative error beyond this is an outlier and weighs linearly (Huber's loss).
 const OUTLIER: f64 = 0.15;
+/// Another form of server is not fitted if it begins with this multiple of the loss, and is taken if it ends with this.
+const HOPELESS: f64 = 2.0;
+const CLEARLY_BETTER: f64 = 0.9;
 
 /// The same server with every time multiplied by e^`slowness`.
 pub fn slowed(fit: &Fit, slowness: f64) -> Fit {
@@ -76,11 +79,18 @@ pub fn first_guess(trial: &Observed, limits: EngineLimits) -> Option<Fit> {
 /// Improves `start` on the trials, with the pipelining and the cliff that suit them best, and gives each its slowness.
 pub fn fit(start: &Fit, trials: &mut [&mut Observed]) -> Fit {
     let mut best = Descent::new(start, trials);
-    best.descend(20);
-    best.consider(Fit {
+    // Both begin at the same point: coefficients that have bent to the wrong order of steps do not bend back.
+    let flipped = Fit {
         pipelined: !start.pipelined,
-        ..best.fit.clone()
-    });
+        ..start.clone()
+    };
+    let mut other = Descent::new(&flipped, trials);
+    let is_contender = other.loss() < HOPELESS * best.loss();
+    best.descend(20);
+    if is_contender {
+        other.descend(20);
+        best.keep_better(other);
+    }
     let limits = start.limits;
     let graphed = largest_graph(limits.max_seqs.into(), limits.drafts, limits.unusual_graph);
     for cliff in GRAPH_BOUNDS {
@@ -127,8 +137,13 @@ pub fn fit_limits(start: &Fit, trials: &[&mut Observed]) -> Fit {
         (descent.loss(), descent.fit)
     };
     // A limit has to explain the trials clearly better than the looser one before it.
-    let keep_better =
-        |best: (f64, Fit), other: (f64, Fit)| if other.0 < 0.9 * best.0 { other } else { best };
+    let keep_better = |best: (f64, Fit), other: (f64, Fit)| {
+        if other.0 < CLEARLY_BETTER * best.0 {
+            other
+        } else {
+            best
+        }
+    };
     let budgets = (7..=14)
         .rev()
         .map(|power| 1 << power)
@@ -196,11 +211,15 @@ impl<'a> Descent<'a> {
             ..self.clone()
         };
         other.residuals = other.residuals_at(&other.point);
-        if other.loss() < 2.0 * self.loss() {
+        if other.loss() < HOPELESS * self.loss() {
             other.descend(6);
-            if other.loss() < 0.9 * self.loss() {
-                *self = other;
-            }
+            self.keep_better(other);
+        }
+    }
+
+    fn keep_better(&mut self, other: Descent<'a>) {
+        if other.loss() < CLEARLY_BETTER * self.loss() {
+            *self = other;
         }
     }
 

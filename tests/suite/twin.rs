@@ -108,6 +108,65 @@ fn the_quick_engine_agrees_with_the_scheduler_whichever_limit_binds() {
     }
 }
 
+/// The trial is from paced vLLM: Llama 70B on 4 GPUs with a cap of 2, and 200 tokens in and 8 out.
+#[test]
+fn under_async_scheduling_a_seat_comes_free_a_step_late() {
+    let fixture = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/tests/fixtures/paced-cap-2.csv"
+    );
+    let record = |row| Record {
+        scheduled_s: number(row, "scheduled_s"),
+        ttft_s: number(row, "ttft_s") as f32,
+        e2el_s: number(row, "e2el_s") as f32,
+        input_tokens: 200,
+        output_tokens: 8,
+        chunks: 8,
+        outcome: Outcome::Ok,
+        ..Record::default()
+    };
+    let records: Vec<Record> = Scratch::new().table(fixture).iter().map(record).collect();
+    let seen: Vec<f32> = records.iter().map(|record| record.e2el_s).collect();
+    let limits = EngineLimits {
+        max_seqs: 2,
+        max_tokens: 8192,
+        block_size: 16,
+        ..EngineLimits::default()
+    };
+    // The step times of its roofline, so nothing is fitted that could make up for a wrong order of steps.
+    let cost = StepCost {
+        decode_step: 16.9e-3,
+        prefill_step: 16.9e-3,
+        per_prefill_token: 65e-6,
+        per_decode: 74e-6,
+        per_context_token: 28e-9,
+        per_attention_pair: 1e-9,
+        front_end: 3e-3,
+        early_shares: [1.0; 2],
+        decode_tokens: 0.0,
+        ungraphed: 1.6e-3,
+        per_decode_log: 0.0,
+    };
+    let fit = Fit {
+        pipelined: true,
+        ..Fit::new(limits, cost)
+    };
+    let measurement = Measurement {
+        records,
+        completed: seen.len(),
+        ..Measurement::default()
+    };
+    let mut observed = observe(&measurement, seen.len(), limits);
+    assert!(error(observed.predicted_e2el(&fit), seen) < 0.05);
+
+    let guess = twin::first_guess(&observed, limits).unwrap();
+    let fitted = twin::fit(&guess, &mut [&mut observed]);
+    assert!(
+        fitted.pipelined && fitted.cost.decode_tokens < 5.0,
+        "{fitted:?}"
+    );
+}
+
 #[test]
 #[ignore = "needs LLMServingSim's per-request times in the folder that SERVETUNE_TEST_DATA names"]
 fn public_data_fitted_on_100_requests_it_predicts_the_rest() {
