@@ -66,6 +66,23 @@ fn a_change_that_gave_nothing_is_left_out() {
 }
 
 #[test]
+fn a_cap_that_binds_is_lifted_all_the_way_on_one_start() {
+    for seed in [4, 74] {
+        let (run, _dir) = DEPLOYMENTS[2].draw(seed).run(&[
+            "workload={input-len: 200, output-len: 8}",
+            "slo={p90-e2el: 800ms}",
+            "baseline=-tp 4 --max-num-seqs 2",
+            "server.hardware.count=4",
+            "auto.max-starts=3",
+            "search.max-trial-time=10s",
+            "search.tolerance=20%",
+        ]);
+        assert!(started(&run).any(|candidate| candidate.variant().seqs == Some(1024)));
+        assert!(confirmed(&run).variant().seqs > Some(16));
+    }
+}
+
+#[test]
 fn a_good_command_stays() {
     let (run, _dir) = DEPLOYMENTS[0]
         .draw(0)

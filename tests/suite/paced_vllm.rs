@@ -39,16 +39,14 @@ fn auto_sizes_a_70b_model_as_vllm_does_and_lifts_a_cap_that_binds() {
          sweep: auto\nauto: {{max-starts: 3}}\nsearch: {{max-trial-time: 10s, tolerance: 20%}}",
         paced::installation(), paced::PROGRAM));
     let plan = scratch.run("plan sweep.yaml --json").exits(0).json();
-    scratch
-        .sweep("")
-        .exits(0)
-        .says("Change: max-num-seqs from 2 to");
+    let ended = scratch.sweep("").exits(0);
+    println!("{}{}", ended.stderr, ended.stdout);
+    ended.says("Change: max-num-seqs from 2 to");
     scratch.assert_clean();
     let rows = scratch.table("out/results.csv");
-    assert!(
-        number(&rows[0], "gain_over_baseline_pct") > 50.0
-            && number(&rows[0], "recommended_rate") > 0.0
-    );
+    // Without a cap it carries about five times as much, and with a cap of 4 not twice.
+    assert!(number(&rows[0], "gain_over_baseline_pct") > 150.0);
+    assert!(number(&rows[0], "recommended_rate") > 0.0);
     let told = number(
         rows.iter()
             .find(|row| row["candidate"] == "baseline")

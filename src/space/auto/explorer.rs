@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Auto;
-use super::ladder::{Ladder, WORTHWHILE, is_probe, limit_hope};
+use super::ladder::{Ladder, WORTHWHILE, is_probe, lifts_cap, limit_hope};
 use super::layouts::layout_changes;
 use super::moves::{Change, MOVES, lossy_sets, open_moves};
 use super::offspring::Lineage;
@@ -167,6 +167,9 @@ impl Explorer {
         let promise = |index: usize| {
             let candidate = &candidates[index];
             let each = self.prospects(candidates, states).filter_map(|prospects| {
+                if lifts_cap(&prospects, candidate) {
+                    return Some(f64::INFINITY);
+                }
                 let promise = prospects.predict(candidate)? * limit_hope(&prospects, candidate)
                     / prospects.rate_to_lead(candidate);
                 Some(if is_probe(&prospects, candidate) {

@@ -81,6 +81,21 @@ pub fn is_probe(prospects: &Prospects, candidate: &Candidate) -> bool {
     }
 }
 
+/// Whether it has vLLM's own cap, where every candidate so far had a lower one. No twin has then seen such batches, so
+/// none can tell what they cost, or at which cap they stop paying.
+pub fn lifts_cap(prospects: &Prospects, candidate: &Candidate) -> bool {
+    let own = candidate.variant();
+    let usual = candidate.origin.as_ref().and_then(|it| it.defaults.seqs);
+    let is_lower = |index: usize| {
+        let cap = prospects.candidates[index].variant().seqs;
+        cap.is_some() && cap < own.seqs
+    };
+    own.seqs == usual.min(own.tokens)
+        && (0..prospects.states.len())
+            .filter(|index| prospects.measured(*index).is_some())
+            .all(is_lower)
+}
+
 /// What its limits may give beyond the prediction.
 pub fn limit_hope(prospects: &Prospects, candidate: &Candidate) -> f64 {
     let has_threshold = |candidate: &Candidate| candidate.variant().long_prefill.is_some();
@@ -170,6 +185,15 @@ impl Ladder<'_> {
         rungs
     }
 
+    /// `from` with vLLM's own cap, if that is news. It is taken to do as well as the best of the `higher` caps.
+    fn uncapped(&self, from: &Rung, higher: &[Rung]) -> Option<Rung> {
+        let budget = from.candidate.variant().tokens;
+        let cap = self.lineage.defaults.seqs.min(budget)?;
+        let candidate = self.variant(&from.candidate, flags::MAX_SEQS, cap)?;
+        let rate = higher.iter().map(|rung| rung.rate).reduce(f64::max)?;
+        lifts_cap(&self.prospects, &candidate).then_some(Rung { candidate, rate })
+    }
+
     /// `from` with the cap that suits it: its own unless another is clearly better, and then the largest that is as good,
     /// up to vLLM's own. With it come the caps near a lower one, which a better twin may prefer.
     fn with_best_cap(&self, from: Rung, cap: u64) -> (Rung, Vec<Candidate>) {
@@ -179,6 +203,13 @@ impl Ladder<'_> {
             .iter()
             .any(|rung| rung.rate > WORTHWHILE * from.rate);
         let mut rungs = self.climb(&from, flags::MAX_SEQS, higher().filter(|_| binds), true);
+        if let Some(uncapped) = self.uncapped(&from, &rungs) {
+            let own = uncapped.candidate.variant().seqs;
+            let between = higher().filter(|other| Some(*other) < own);
+            let between =
+                between.filter_map(|other| self.variant(&from.candidate, flags::MAX_SEQS, other));
+            return (uncapped, between.collect());
+        }
         // A cap that is never reached changes nothing but the memory for sampling.
         let crowd = self.seen.running + 4.0 * self.seen.running.sqrt() + 2.0;
         let is_near = |other: &u64| self.seen.full_kv().is_some() || *other as f64 <= crowd;
