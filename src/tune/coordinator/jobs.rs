@@ -124,7 +124,7 @@ impl<E: Executor> Coordinator<'_, E> {
             let workloads = (0..self.workspace.demands.len()).collect();
             return Ok(Some((index, self.job(index, workloads, Goal::Confirm))));
         } else if self.starts_left() == 0 {
-            return self.pass_over_screened().map(|()| None);
+            return self.pass_over_unproven().map(|()| None);
         }
         Ok(self.confirmation().or_else(|| self.compromise()))
     }
