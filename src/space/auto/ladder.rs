@@ -68,8 +68,11 @@ pub fn is_probe(prospects: &Prospects, candidate: &Candidate) -> bool {
         seen.prefill_step() / candidate.ranks(),
     );
     let below = |limit: u64| BUDGETS.into_iter().rfind(|other| *other < limit);
-    let measured = (0..prospects.states.len()).filter(|index| prospects.measured(*index).is_some());
-    let lowest = measured.filter_map(budget_of).min().unwrap_or(u64::MAX);
+    let lowest = prospects
+        .all_measured()
+        .filter_map(budget_of)
+        .min()
+        .unwrap_or(u64::MAX);
     let is_flat = kin()
         .any(|(other, its)| budget_of(other) == Some(lowest) && its >= (1.0 - 2.0 * TIE) * rate);
     if is_flat && lowest < step && own == lowest / 2 {
@@ -90,19 +93,16 @@ pub fn lifts_cap(prospects: &Prospects, candidate: &Candidate) -> bool {
         let cap = prospects.candidates[index].variant().seqs;
         cap.is_some() && cap < own.seqs
     };
-    own.seqs == usual.min(own.tokens)
-        && (0..prospects.states.len())
-            .filter(|index| prospects.measured(*index).is_some())
-            .all(is_lower)
+    own.seqs == usual.min(own.tokens) && prospects.all_measured().all(is_lower)
 }
 
 /// What its limits may give beyond the prediction.
 pub fn limit_hope(prospects: &Prospects, candidate: &Candidate) -> f64 {
     let has_threshold = |candidate: &Candidate| candidate.variant().long_prefill.is_some();
-    let mut measured =
-        (0..prospects.states.len()).filter(|index| prospects.measured(*index).is_some());
     if has_threshold(candidate)
-        && !measured.any(|index| has_threshold(&prospects.candidates[index]))
+        && !prospects
+            .all_measured()
+            .any(|index| has_threshold(&prospects.candidates[index]))
     {
         THRESHOLD_HOPE
     } else if is_probe(prospects, candidate) {

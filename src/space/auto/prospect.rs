@@ -99,6 +99,10 @@ impl<'a> Prospects<'a> {
         Some(estimate.as_ref().map_or(0.0, |it| it.rate) / f64::from(self.candidates[index].gpus()))
     }
 
+    pub fn all_measured(&self) -> impl Iterator<Item = usize> {
+        (0..self.states.len()).filter(|index| self.measured(*index).is_some())
+    }
+
     /// The rate per GPU that would put this candidate first.
     pub fn rate_to_lead(&self, candidate: &Candidate) -> f64 {
         let needed = |(other, state): (&Candidate, &CandidateState)| {
@@ -158,9 +162,9 @@ impl<'a> Prospects<'a> {
                 .all(|flag| in_effect(other, flag) == in_effect(candidate, flag))
         };
         let is_new = |it: &&Move| {
-            let mut measured =
-                (0..self.states.len()).filter(|index| self.measured(*index).is_some());
-            !measured.any(|index| is_like(&self.candidates[index], it.flag))
+            !self
+                .all_measured()
+                .any(|index| is_like(&self.candidates[index], it.flag))
         };
         let of = |is_modelled: bool| {
             MOVES
