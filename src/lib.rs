@@ -24,6 +24,8 @@ pub mod server;
 #[doc(hidden)]
 pub mod share;
 #[doc(hidden)]
+pub mod shell;
+#[doc(hidden)]
 pub mod sim;
 #[doc(hidden)]
 pub mod space;
