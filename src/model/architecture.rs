@@ -48,6 +48,11 @@ pub(super) struct Cache {
     pub kv_heads: f64,
     /// The values that one head keeps for a token: its key and its value.
     pub head_values: f64,
+    /// These two for the layers of full attention, where they differ from those with a window.
+    #[serde(default)]
+    pub full_heads: Option<(f64, f64)>,
+    #[serde(default)]
+    pub is_latent: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -85,13 +90,6 @@ impl Architecture {
 
     pub fn is_quantized(&self) -> bool {
         self.quantization != Quantization::default()
-    }
-
-    /// Whether vLLM can split its attention over this many ranks.
-    pub fn splits_into(&self, ranks: u64) -> bool {
-        let (heads, kv_heads) = (self.heads as u64, self.cache.kv_heads as u64);
-        heads.is_multiple_of(ranks)
-            && (kv_heads.is_multiple_of(ranks) || ranks.is_multiple_of(kv_heads))
     }
 
     fn counted_bytes(&self) -> f64 {
@@ -168,13 +166,14 @@ impl Architecture {
         self.parameters(matrices, layout) * bits / 8.0
     }
 
-    /// On the fullest GPU. In a pipeline, the first stage has the embedding and the last the head.
-    pub(super) fn weight_bytes(&self, layout: &Layout) -> f64 {
+    /// On each GPU of one stage. In a pipeline, the first has the embedding and the last the head.
+    pub(super) fn weight_bytes(&self, layout: &Layout, stage: usize, layers: f64) -> f64 {
+        let (is_first, is_last) = (stage == 0, stage as f64 + 1.0 == layout.pipeline);
         let share = |part: Part| match part {
-            Part::Head if self.ties_embeddings || layout.pipeline > 1.0 => 0.0,
-            Part::Vision if layout.text_only => 0.0,
-            Part::Head | Part::Embedding | Part::Vision => 1.0,
-            _ => 1.0 / layout.pipeline,
+            Part::Head => f64::from(is_last && !(self.ties_embeddings && is_first)),
+            Part::Vision => f64::from(is_first && !layout.text_only),
+            Part::Embedding => f64::from(is_first),
+            _ => layers / self.layers,
         };
         self.matrices
             .iter()
@@ -182,17 +181,19 @@ impl Architecture {
             .sum()
     }
 
-    /// What one token takes in one attention layer on one GPU.
-    pub(super) fn token_bytes(&self, layout: &Layout) -> f64 {
-        let heads = (self.cache.kv_heads / layout.tensor).max(1.0);
+    /// What one token takes on one GPU, in a layer of full attention and in one with a window.
+    pub(super) fn token_bytes(&self, layout: &Layout) -> [f64; 2] {
+        let usual = (self.cache.kv_heads, self.cache.head_values);
         let bits = layout
             .kv_bits
             .or(self.quantization.kv_bits)
             .unwrap_or(layout.value_bits);
-        heads * self.cache.head_values * bits / 8.0 / layout.context_shards
+        [self.cache.full_heads.unwrap_or(usual), usual].map(|(heads, values)| {
+            (heads / layout.tensor).max(1.0) * values * bits / 8.0 / layout.context_shards
+        })
     }
 
-    /// The cache that vLLM sets aside on each GPU for a request of `context` tokens.
+    /// The cache that vLLM sets aside on one rank for a request of `context` tokens, in all pipeline stages together.
     pub(super) fn request_bytes(&self, context: f64, budget: f64, layout: &Layout) -> f64 {
         let cache = &self.cache;
         // vLLM forms groups of equally many layers of one kind, and pads the last of each kind.
@@ -209,8 +210,10 @@ impl Architecture {
         let group = if most < 1.25 * fewest { most } else { fewest };
         let [full, windowed, recurrent] = kinds.map(|layers| (layers / group).ceil() * group);
         // A window must also hold the chunk that is being prefilled, and a state is kept twice for the prefix cache.
-        let tokens = full * context + windowed * context.min(cache.window + budget);
+        let [in_full, in_window] = self.token_bytes(layout);
+        let tokens =
+            full * in_full * context + windowed * in_window * context.min(cache.window + budget);
         let states = 2.0 * recurrent * cache.state_bytes / layout.tensor;
-        (tokens * self.token_bytes(layout) + states) / layout.pipeline
+        tokens + states
     }
 }

@@ -6,43 +6,63 @@ use crate::vllm::default_limits;
 
 pub const GIB: f64 = (1u64 << 30) as f64;
 
+/// What decides a GPU's speed, as its data sheet has it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rates {
+    pub memory_gb_s: f64,
+    /// Dense, in 16 bits.
+    pub tflops: f64,
+    /// To another GPU, in one direction.
+    pub link_gb_s: f64,
+    pub has_fp8: bool,
+}
+
 struct Sheet {
+    /// A GPU's name must have each of these words.
     name: &'static str,
     /// Of its largest version: the maker's figure, and about what CUDA reports of that.
     memory_gib: (f64, f64),
-    memory_gb_s: f64,
-    /// Dense, in 16 bits.
-    tflops: f64,
-    has_fp8: bool,
-    /// To another GPU, in one direction.
-    link_gb_s: f64,
+    rates: Rates,
 }
 
 const fn sheet(
     name: &'static str,
     memory_gib: (f64, f64),
-    rates: [f64; 3],
+    [memory_gb_s, tflops, link_gb_s]: [f64; 3],
     has_fp8: bool,
 ) -> Sheet {
-    let [memory_gb_s, tflops, link_gb_s] = rates;
     Sheet {
         name,
         memory_gib,
-        memory_gb_s,
-        tflops,
-        has_fp8,
-        link_gb_s,
+        rates: Rates {
+            memory_gb_s,
+            tflops,
+            link_gb_s,
+            has_fp8,
+        },
     }
 }
 
 /// The first stands in for a GPU that is not listed.
-const SHEETS: [Sheet; 17] = [
+const SHEETS: &[Sheet] = &[
     sheet("H100", (80.0, 79.19), [3350.0, 989.0, 450.0], true),
+    sheet("H100 NVL", (94.0, 93.1), [3900.0, 835.0, 300.0], true),
+    sheet("H100 PCIE", (80.0, 79.19), [2000.0, 756.0, 64.0], true),
+    sheet("GH200", (96.0, 94.5), [4000.0, 989.0, 450.0], true),
+    sheet("GH200 144G", (144.0, 142.5), [4900.0, 989.0, 450.0], true),
+    sheet("GB200", (186.0, 184.0), [8000.0, 2500.0, 900.0], true),
+    // Its memory is the host's, of which a part must stay with the CPU.
+    sheet("GB10", (128.0, 107.0), [273.0, 125.0, 25.0], true),
     sheet("B300", (288.0, 267.7), [8000.0, 2250.0, 900.0], true),
     sheet("B200", (180.0, 178.4), [8000.0, 2250.0, 900.0], true),
     sheet("H200", (141.0, 139.8), [4800.0, 989.0, 450.0], true),
     sheet("H20", (96.0, 95.0), [4000.0, 148.0, 450.0], true),
     sheet("A100", (80.0, 79.25), [2039.0, 312.0, 300.0], false),
+    sheet("A100 40GB", (40.0, 39.4), [1555.0, 312.0, 300.0], false),
+    sheet("A100 PCIE", (80.0, 79.25), [1935.0, 312.0, 32.0], false),
+    sheet("A100 PCIE 40GB", (40.0, 39.4), [1555.0, 312.0, 32.0], false),
+    sheet("A6000", (48.0, 47.4), [768.0, 155.0, 32.0], false),
+    sheet("PRO 6000", (96.0, 95.0), [1597.0, 480.0, 64.0], true),
     sheet("A10", (24.0, 22.1), [600.0, 125.0, 32.0], false),
     sheet("A10G", (24.0, 22.1), [600.0, 70.0, 32.0], false),
     sheet("L40S", (48.0, 44.42), [864.0, 362.0, 32.0], true),
@@ -54,18 +74,37 @@ const SHEETS: [Sheet; 17] = [
     sheet("5090", (32.0, 31.4), [1792.0, 210.0, 64.0], true),
     sheet("MI300X", (192.0, 191.9), [5300.0, 1307.0, 448.0], true),
     sheet("MI325X", (256.0, 255.9), [6000.0, 1307.0, 448.0], true),
+    sheet("MI355X", (288.0, 287.9), [8000.0, 2500.0, 538.0], true),
 ];
 
+/// The sheet with the most words, all of which the name has.
 fn listed(gpu: &str) -> Option<&'static Sheet> {
     let gpu = gpu.to_uppercase().replace("RTX", " ");
-    SHEETS
-        .iter()
-        .find(|sheet| gpu.split([' ', '-', '_']).any(|word| word == sheet.name))
+    let has = |wanted: &str| {
+        gpu.split([' ', '-', '_'])
+            .any(|word| word == wanted || word.strip_suffix('B') == Some(wanted))
+    };
+    let fitting = SHEETS.iter().filter(|sheet| sheet.name.split(' ').all(has));
+    fitting.max_by_key(|sheet| sheet.name.split(' ').count())
 }
 
-/// The maker's figure, in bytes.
-pub fn listed_memory(gpu: &str) -> Option<f64> {
-    Some(listed(gpu)?.memory_gib.0 * GIB)
+pub fn is_same_model(one: &str, other: &str) -> bool {
+    match [one, other].map(|gpu| listed(gpu).and_then(|sheet| sheet.name.split(' ').next())) {
+        [None, None] => {
+            one.to_lowercase().contains(&other.to_lowercase())
+                || other.to_lowercase().contains(&one.to_lowercase())
+        }
+        [one, other] => one == other,
+    }
+}
+
+/// In bytes. `stated` is the size in its name, which for a superchip such as the "GH200 480GB" is that of its CPU.
+pub fn nominal_memory(gpu: &str, stated: Option<f64>) -> Option<f64> {
+    let sheet = listed(gpu);
+    let is_superchip = sheet.is_some_and(|sheet| sheet.name.starts_with('G'));
+    stated
+        .filter(|_| !is_superchip)
+        .or(sheet.map(|sheet| sheet.memory_gib.0 * GIB))
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,6 +112,9 @@ pub struct Device {
     pub name: String,
     /// What vLLM can use.
     pub memory_bytes: f64,
+    /// The user's own figures, in place of a data sheet's.
+    #[serde(default)]
+    pub given: Option<Rates>,
 }
 
 impl Device {
@@ -87,6 +129,7 @@ impl Device {
         Device {
             name: name.to_owned(),
             memory_bytes: memory_bytes as f64 * share,
+            given: None,
         }
     }
 
@@ -94,8 +137,23 @@ impl Device {
         Device::new("H100", 80 << 30)
     }
 
-    fn sheet(&self) -> &'static Sheet {
-        listed(&self.name).unwrap_or(&SHEETS[0])
+    pub fn has_known_speed(&self) -> bool {
+        self.given.is_some() || listed(&self.name).is_some()
+    }
+
+    /// A MIG instance has about the share of the GPU that it has of its memory.
+    pub fn rates(&self) -> Rates {
+        let sheet = listed(&self.name).unwrap_or(&SHEETS[0]);
+        let share = if self.name.contains("MIG") {
+            (self.memory_bytes / GIB / sheet.memory_gib.1).min(1.0)
+        } else {
+            1.0
+        };
+        self.given.unwrap_or(Rates {
+            memory_gb_s: share * sheet.rates.memory_gb_s,
+            tflops: share * sheet.rates.tflops,
+            ..sheet.rates
+        })
     }
 
     /// The sequence cap and the token budget that vLLM takes on it.
@@ -106,23 +164,23 @@ impl Device {
     // The shares of the data sheet's rates that kernels reach are those that reproduce the `h100-8b` profile.
 
     pub(super) fn bytes_per_s(&self) -> f64 {
-        0.87e9 * self.sheet().memory_gb_s
+        0.87e9 * self.rates().memory_gb_s
     }
 
     pub(super) fn flops(&self, in_8_bits: bool) -> f64 {
-        let gain = if in_8_bits && self.sheet().has_fp8 {
+        let gain = if in_8_bits && self.rates().has_fp8 {
             1.6
         } else {
             1.0
         };
-        0.67e12 * self.sheet().tflops * gain
+        0.67e12 * self.rates().tflops * gain
     }
 
     pub(super) fn link_bytes_per_s(&self) -> f64 {
-        0.67e9 * self.sheet().link_gb_s
+        0.67e9 * self.rates().link_gb_s
     }
 
     pub(super) fn has_fast_link(&self) -> bool {
-        self.sheet().link_gb_s > 100.0
+        self.rates().link_gb_s > 100.0
     }
 }

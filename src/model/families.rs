@@ -4,12 +4,43 @@ use serde_json::{Value, json};
 
 /// Values of `model_type` whose every large matrix and cache `read` accounts for.
 const FAMILIAR: &str = "llama llama4 mistral ministral mixtral qwen2 qwen2_moe qwen2_vl qwen2_5_vl qwen3 qwen3_moe \
-    qwen3_vl qwen3_vl_moe qwen3_next qwen3_5 qwen3_5_moe gemma gemma2 gemma3 phi phi3 granite granitemoe \
+    qwen3_vl qwen3_vl_moe qwen3_next qwen3_5 qwen3_5_moe gemma gemma2 gemma3 gemma4 phi phi3 granite granitemoe \
     granitemoehybrid deepseek_v2 deepseek_v3 kimi_k2 glm4 glm4_moe gpt_oss nemotron nemotron_h olmo2 olmoe cohere \
     cohere2 starcoder2 gpt_neox smollm3 minimax_m2";
 
 /// Those whose MLP has two matrices, and no gate.
 const UNGATED: &str = "phi starcoder2 gpt_neox gpt2 gptj gpt_bigcode opt falcon bloom nemotron nemotron_h apertus arcee";
+
+/// Parts of the names of keys that `read` counts, or that take no memory. In a family that we do not know, any other
+/// number may describe a structure that changes the weights or the cache.
+const UNDERSTOOD: &str = "hidden_size n_embd num_hidden_layers n_layer num_attention_heads n_head num_key_value_heads n_kv_heads \
+    vocab_size intermediate_size hidden_dim ffn_dim n_inner max_position n_positions n_ctx seq_len max_length layer_types \
+    sliding_window max_window_layers num_experts num_local_experts routed_experts shared_experts experts_per_tok \
+    first_k_dense sparse_step _lora_rank nextn mtp_ vision_config quantization_config dropout pdrop eps token_id _token rope \
+    rotary theta init bias loss scal router topk_group n_group _tp cap multiplier label temperature top_ summary_ \
+    task_specific auto_map architectures clip moe_layer_freq ep_size penalty beam min_length no_repeat chunk_size_feed num_return";
+const UNDERSTOOD_WHOLE: &str = "dim head_dim v_head_dim qk_nope_head_dim";
+
+/// Whether a key of this name and value cannot describe more than we count.
+pub fn is_understood(key: &str, value: &Value) -> bool {
+    let is_word = matches!(value, Value::String(_) | Value::Bool(_)) && !key.ends_with("_dtype");
+    is_word
+        || is_neutral(key, value)
+        || key == "torch_dtype"
+        || UNDERSTOOD.split(' ').any(|part| key.contains(part))
+        || UNDERSTOOD_WHOLE.split(' ').any(|name| key == name)
+}
+
+/// Whether the value says that the structure of this key is not there.
+pub fn is_neutral(key: &str, value: &Value) -> bool {
+    match value {
+        // In MiniMax's list, 1 is ordinary attention.
+        Value::Array(items) => items
+            .iter()
+            .all(|item| key == "attn_type_list" && item == 1),
+        other => other.is_null() || other == false || other == 0,
+    }
+}
 
 pub struct Family<'a>(&'a str);
 
@@ -41,6 +72,9 @@ impl<'a> Family<'a> {
                 "tie_word_embeddings": true, "head_dim": 256, "sliding_window_pattern": 6, "vocab_size": 262_208,
                 "num_attention_heads": 8, "num_key_value_heads": 4, "max_position_embeddings": 131_072,
             }),
+            "gemma4" => {
+                json!({"tie_word_embeddings": true, "head_dim": 256, "global_head_dim": 512})
+            }
             "cohere2" => json!({"tie_word_embeddings": true, "sliding_window_pattern": 4}),
             "cohere" | "starcoder2" | "gpt2" | "gpt_bigcode" | "opt" | "falcon" | "bloom" => {
                 json!({"tie_word_embeddings": true})

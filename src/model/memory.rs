@@ -1,5 +1,7 @@
 //! How a candidate divides a GPU's memory, and whether it can start.
 
+use std::cmp::Reverse;
+
 use super::architecture::Architecture;
 use super::device::{Device, GIB};
 use crate::domain::{Candidate, text};
@@ -24,7 +26,7 @@ pub enum Room {
 
 #[derive(Clone, Debug)]
 pub struct Memory {
-    /// On each GPU.
+    /// On each GPU of the pipeline stage that has the least room.
     pub weight_bytes: f64,
     pub kv_bytes: f64,
     /// For the replica: the requests of full length that fit at once, times that length.
@@ -68,14 +70,49 @@ impl Memory {
                     .to_owned(),
             );
         }
+        let stages = model
+            .stages(candidate)
+            .unwrap_or(vec![model.layers])
+            .into_iter()
+            .enumerate();
+        let each = stages
+            .filter(|(_, layers)| *layers > 0.0)
+            .map(|stage| Memory::of_stage(model, device, candidate, stage));
+        let tightest = each.min_by_key(|it| {
+            (
+                !matches!(it.room, Room::Lacking(_)),
+                it.kv_tokens,
+                Reverse(it.weight_bytes as u64),
+            )
+        });
+        let memory = tightest.ok_or("it has no layers")?;
+        Ok(match model.refusal(candidate) {
+            Some(reason) => Memory {
+                room: Room::Lacking(reason),
+                kv_tokens: 0,
+                kv_bytes: 0.0,
+                ..memory
+            },
+            None => memory,
+        })
+    }
+
+    fn of_stage(
+        model: &Architecture,
+        device: &Device,
+        candidate: &Candidate,
+        (stage, layers): (usize, f64),
+    ) -> Memory {
         let layout = candidate.layout();
         let (seqs, tokens) = candidate.limits_or(device.default_limits());
         let (seqs, tokens) = (seqs as f64, tokens as f64);
         let asked = candidate.number(flags::MAX_LEN).or(model.context);
         let context = asked.unwrap_or(1 << 12);
-        let need = |context: u64| model.request_bytes(context as f64, tokens, &layout);
+        let need = |context: u64| {
+            model.request_bytes(context as f64, tokens, &layout) * layers / model.layers
+        };
 
-        let weight_bytes = model.weight_bytes(&layout);
+        let weight_bytes = model.weight_bytes(&layout, stage, layers);
         // A share that is given leaves room for the graphs beyond it.
         let utilization = candidate
             .flags
@@ -144,12 +181,12 @@ impl Memory {
             }) = middle;
         }
         let kv_tokens = (layout.data * kv_bytes / need(context) * context as f64) as u64;
-        Ok(Memory {
+        Memory {
             weight_bytes,
             kv_bytes,
             kv_tokens,
             longest_context,
             room,
-        })
+        }
     }
 }

@@ -7,8 +7,9 @@ mod memory;
 mod quantization;
 mod read;
 mod speed;
+mod splitting;
 
 pub use architecture::Architecture;
-pub use device::{Device, GIB, listed_memory};
+pub use device::{Device, GIB, Rates, is_same_model, nominal_memory};
 pub use memory::{Memory, Room};
 pub use speed::Speed;

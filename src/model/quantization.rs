@@ -39,6 +39,9 @@ pub(super) struct Quantization {
     /// For each weight, scales included. Later entries win.
     parts: Vec<(Part, f64)>,
     pub kv_bits: Option<f64>,
+    /// The columns that share a scale, where vLLM needs each GPU to have whole groups.
+    #[serde(default)]
+    pub group: Option<f64>,
     pub is_tiled: bool,
     /// Whether we do not know the method, so that only the checkpoint's index can tell its size.
     pub is_guess: bool,
@@ -133,7 +136,25 @@ impl Quantization {
         }
         let has_fp8_cache =
             word("kv_cache_quant_algo") == "fp8" || config["kv_cache_scheme"].is_object();
+        let in_groups = config["config_groups"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(_, group)| &group["weights"]);
+        // With reordered columns, every GPU keeps all of the scales.
+        let places = in_groups
+            .chain([config])
+            .filter(|it| it["desc_act"] != true && it["actorder"] != "group");
+        let sizes = places.flat_map(|it| {
+            [
+                &it["group_size"],
+                &it["q_group_size"],
+                &it["weight_block_size"][1],
+                &it["block_structure"][1],
+            ]
+        });
         Quantization {
+            group: sizes.filter_map(Value::as_f64).find(|size| *size > 1.0),
             parts,
             kv_bits: has_fp8_cache.then_some(8.0),
             is_tiled: method == "mxfp4",

@@ -3,14 +3,18 @@
 use serde_json::{Value, json};
 
 use super::architecture::{Architecture, Cache, Experts, Matrices, Part};
-use super::families::Family;
+use super::families::{Family, is_neutral, is_understood};
 use super::quantization::Quantization;
 
 /// Far above any real model's.
 const MOST_LAYERS: f64 = 4096.0;
 
 /// Keys of structures that we cannot count.
-const BEYOND_US: [&str; 8] = [
+const BEYOND_US: [&str; 12] = [
+    "enable_moe_block",
+    "hidden_size_per_layer_input",
+    "compress_ratios",
+    "expert_dtype",
     "layers_block_type",
     "moe_latent_size",
     "block_configs",
@@ -175,6 +179,7 @@ impl Config<'_> {
         hidden: f64,
         heads: f64,
         head_width: f64,
+        kv_keys: &[&str],
     ) -> Result<([Matrices; 2], Cache), String> {
         let (split, for_cache, kv_heads, head_values) = match self.size(&["kv_lora_rank"]) {
             Some(rank) => {
@@ -200,7 +205,7 @@ impl Config<'_> {
                 } else {
                     heads
                 };
-                let kv_heads = self.size(&["num_key_value_heads"]).unwrap_or(unsaid);
+                let kv_heads = self.size(kv_keys).unwrap_or(unsaid);
                 let projections = if self.get(&["attn_output_gate"]) == true {
                     3.0
                 } else {
@@ -224,6 +229,7 @@ impl Config<'_> {
             Cache {
                 kv_heads,
                 head_values,
+                is_latent: self.size(&["kv_lora_rank"]).is_some(),
                 ..Cache::default()
             },
         ))
@@ -273,14 +279,25 @@ impl Architecture {
         );
         let defaults = family.defaults();
         let config = Config(vec![text, whole, &defaults]);
-        if let Some(key) = BEYOND_US.iter().find(|key| !config.get(&[key]).is_null()) {
+        let keys = text
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|_| !family.is_familiar());
+        let strange = keys
+            .filter(|(key, value)| !is_understood(key, value))
+            .map(|(key, _)| key.as_str());
+        let beyond = BEYOND_US
+            .into_iter()
+            .filter(|key| !is_neutral(key, config.get(&[key])));
+        if let Some(key) = beyond.chain(strange).next() {
             return Err(format!(
                 "we cannot count what `{key}` in its config describes"
             ));
         }
-        let hidden = config.need(&["hidden_size", "n_embd"])?;
-        let layers = config.need(&["num_hidden_layers", "n_layer"])?;
-        let heads = config.need(&["num_attention_heads", "n_head"])?;
+        let hidden = config.need(&["hidden_size", "n_embd", "dim"])?;
+        let layers = config.need(&["num_hidden_layers", "n_layer", "n_layers"])?;
+        let heads = config.need(&["num_attention_heads", "n_head", "n_heads"])?;
         let vocabulary = config.need(&["vocab_size"])?;
         if layers > MOST_LAYERS {
             return Err(format!("its config has more than {MOST_LAYERS} layers"));
@@ -294,16 +311,33 @@ impl Architecture {
                 "intermediate_size",
                 "ffn_dim",
                 "n_inner",
+                "hidden_dim",
             ])
             .unwrap_or(4.0 * hidden);
         let experts = config.experts();
         let kinds = config.layers(layers as usize, experts.is_some())?;
         let count = |kind: Layer| kinds.iter().filter(|other| **other == kind).count() as f64;
 
-        let (mut attention, cache) = config.attention(hidden, heads, head_width)?;
-        for matrices in &mut attention {
-            matrices.parameters *= count(Layer::Full) + count(Layer::Windowed);
-        }
+        let kv_keys = [
+            "num_global_key_value_heads",
+            "num_key_value_heads",
+            "n_kv_heads",
+        ];
+        let (windowed, cache) = config.attention(hidden, heads, head_width, &kv_keys[1..])?;
+        let (full, full_cache) = config.attention(
+            hidden,
+            heads,
+            config.size(&["global_head_dim"]).unwrap_or(head_width),
+            &kv_keys,
+        )?;
+        let attention = [(full, Layer::Full), (windowed, Layer::Windowed)]
+            .into_iter()
+            .flat_map(|(both, kind)| {
+                both.map(|matrices| Matrices {
+                    parameters: matrices.parameters * count(kind),
+                    ..matrices
+                })
+            });
         let (recurrence, state_bytes) = if count(Layer::Recurrent) > 0.0 {
             config.recurrence(hidden)?
         } else {
@@ -375,6 +409,7 @@ impl Architecture {
                 window: config.window().unwrap_or(0.0),
                 recurrent_layers: count(Layer::Recurrent),
                 state_bytes,
+                full_heads: Some((full_cache.kv_heads, full_cache.head_values)),
                 ..cache
             },
             quantization,

@@ -37,12 +37,15 @@ impl Speed {
             .experts
             .map_or(0.0, |experts| (experts.active / experts.count).min(1.0));
         let attending = model.cache.full_layers + 0.25 * model.cache.window_layers;
+        let [in_full, in_window] = model.token_bytes(&layout);
+        let context_bytes =
+            model.cache.full_layers * in_full + 0.25 * model.cache.window_layers * in_window;
         let mut speed = Speed {
             step_s: model.layers * LAYER_S,
             experts_s: 0.0,
             per_token_s: 0.0,
             per_sample_s: 0.0,
-            per_context_token_s: attending * model.token_bytes(&layout) / device.bytes_per_s(),
+            per_context_token_s: context_bytes / device.bytes_per_s(),
             per_attention_pair_s: 4.0 * attending * model.heads * model.head_width
                 / layout.tensor
                 / device.flops(false),

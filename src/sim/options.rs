@@ -18,7 +18,7 @@ use crate::workload::model_files::ModelFiles;
 
 /// vLLM's flags that the simulator does not model are accepted too, and have no effect.
 const OWN_FLAGS: &str = "sim-profile sim-speed sim-start-time sim-version sim-crash-after sim-hang-after \
-     sim-oom-above sim-fault-once sim-plugin sim-gpu sim-gpu-bytes";
+     sim-oom-above sim-fault-once sim-plugin sim-gpu sim-gpu-bytes sim-gpu-rates";
 
 /// Why the server does not start, and the status with which vLLM would exit.
 pub struct Refusal(pub i32, pub String);
@@ -340,7 +340,12 @@ async fn derive(given: &Given, model: &str) -> Result<(Profile, EngineLimits), R
     let architecture = config.architecture.map_err(unusable)?;
     let gpu = given.value("sim-gpu")?.unwrap_or("H100".to_owned());
     let device = match given.value("sim-gpu-bytes")? {
-        Some(bytes) => Device::new(&gpu, bytes),
+        Some(bytes) => Device {
+            given: given
+                .value::<String>("sim-gpu-rates")?
+                .and_then(|rates| serde_json::from_str(&rates).ok()),
+            ..Device::new(&gpu, bytes)
+        },
         None => Hardware::named(&gpu, 1)
             .map_err(|error| unusable(error.to_string()))?
             .device(),

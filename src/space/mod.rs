@@ -5,8 +5,10 @@ mod neighbours;
 mod planner;
 mod quality;
 mod rank;
+mod stated_limits;
 
 pub use neighbours::{Edge, edges};
 pub use planner::{Hint, Planner, background};
 pub use quality::Quality;
 pub use rank::{ranking, tied, wrongly_pruned};
+pub use stated_limits::StatedLimits;

@@ -91,8 +91,12 @@ pub fn words(flags: &Flags) -> Vec<String> {
         .collect()
 }
 
-/// A file that `vllm serve --config` turns into the same words.
-pub fn config_file(model: &str, flags: &Flags) -> anyhow::Result<String> {
+/// A file that `vllm serve --config` turns into the same words, each of which has passed through `fill`.
+pub fn config_file(
+    model: &str,
+    flags: &Flags,
+    fill: impl Fn(&str) -> String,
+) -> anyhow::Result<String> {
     let scalar = |text: &String| match text.parse::<serde_json::Number>() {
         Ok(number) if number.to_string() == *text && !text.contains('e') => Value::Number(number),
         _ => text.as_str().into(),
@@ -101,6 +105,7 @@ pub fn config_file(model: &str, flags: &Flags) -> anyhow::Result<String> {
     for (setting, value) in flags {
         let groups = groups(setting, value);
         for (name, values) in &groups {
+            let values: Vec<String> = values.iter().map(|value| fill(value)).collect();
             let (key, value) = match &values[..] {
                 [] => (name.clone(), true.into()),
                 // A key cannot be repeated, but it can carry its value.

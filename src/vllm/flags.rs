@@ -50,19 +50,23 @@ pub const SWITCH_PREFIXES: [&str; 8] = [
     "enable-", "disable-", "enforce-", "trust-", "skip-", "async-", "use-", "no-",
 ];
 
-/// Each server gets a free port on loopback, whatever a production file says.
-pub const RESERVED: [&str; 6] = [
-    "host",
-    "port",
-    "uds",
-    "ssl-keyfile",
-    "ssl-certfile",
-    "ssl-ca-certs",
-];
+/// Where a server listens. One that is measured gets a free port on loopback, whatever a production file says.
+pub const ADDRESS: [&str; 3] = ["host", "port", "uds"];
+/// The files of a server's TLS, and its other settings. One that is measured has none.
+pub const TLS_FILES: [&str; 3] = ["ssl-keyfile", "ssl-certfile", "ssl-ca-certs"];
+const TLS_SETTINGS: [&str; 3] = ["ssl-cert-reqs", "ssl-ciphers", "enable-ssl-refresh"];
+pub const API_KEY: &str = "api-key";
+
+/// Whether a flag says how a server is reached, and so is left out of a measurement and handed back after it.
+pub fn is_about_access(flag: &str) -> bool {
+    [ADDRESS, TLS_FILES, TLS_SETTINGS]
+        .as_flattened()
+        .contains(&flag)
+}
 
 /// These go to the server as variables, because a command line is public.
 pub const SECRET: [(&str, &str); 2] = [
-    ("api-key", super::variables::API_KEY),
+    (API_KEY, super::variables::API_KEY),
     ("hf-token", "HF_TOKEN"),
 ];
 

@@ -14,6 +14,24 @@ pub struct Image {
     pub resource: Option<&'static str>,
 }
 
+fn repository(image: &str) -> &str {
+    let last = image.rsplit('/').next().unwrap_or(image);
+    last.split([':', '@']).next().unwrap_or(last)
+}
+
+/// Whether an image is one of vLLM's own, or a copy, whose entry point is `vllm serve`.
+pub fn starts_vllm(image: &str) -> bool {
+    let name = repository(image);
+    name.starts_with("vllm-openai") || name.starts_with("vllm-cpu")
+}
+
+/// Whether it is vLLM's own, and not a copy or a build of someone's.
+pub fn is_official(image: &str) -> bool {
+    image
+        .trim_start_matches("docker.io/")
+        .starts_with("vllm/vllm-openai")
+}
+
 impl Image {
     pub fn of(version: Option<&str>, device: Option<&str>) -> Image {
         let (release, build) = version.map_or(("", ""), |version| {

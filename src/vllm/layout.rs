@@ -34,7 +34,13 @@ const AS_STORED: [&str; 8] = [
 pub fn default_limits(gpu: &str, memory_gib: f64) -> (u64, u64) {
     match memory_gib {
         160.0.. => (1024, 16_384),
-        70.0.. if !gpu.to_uppercase().contains("A100") => (1024, 8192),
+        70.0..
+            if !["A100", "GB10"]
+                .iter()
+                .any(|name| gpu.to_uppercase().contains(name)) =>
+        {
+            (1024, 8192)
+        }
         _ => (256, 2048),
     }
 }
@@ -61,6 +67,27 @@ impl Candidate {
             weight_bits: eight_if_fp8(flags::QUANTIZATION),
             kv_bits: eight_if_fp8(flags::KV_DTYPE),
         }
+    }
+
+    /// The layers of each pipeline stage, where they are given. What is no number cannot add up to any count.
+    pub fn pipeline_partition(&self) -> Option<Vec<f64>> {
+        let name = super::variables::PIPELINE_PARTITION;
+        let given = self
+            .env
+            .get(name)
+            .cloned()
+            .or(std::env::var(name).ok())
+            .filter(|text| !text.contains('$'))?;
+        Some(
+            given
+                .split(',')
+                .map(|count| count.trim().parse::<u32>().map_or(f64::NAN, f64::from))
+                .collect(),
+        )
+    }
+
+    pub fn splits_prefill(&self) -> bool {
+        self.number("prefill-context-parallel-size") > Some(1)
     }
 
     pub fn names_stored_quantization(&self) -> bool {

@@ -18,6 +18,9 @@ const NO_MODEL: [&str; 2] = [
     "is not a local folder",
 ];
 const CONTEXT_TOO_LONG: &str = "is greater than the derived max_model_len";
+/// The first number in brackets after each of these is a limit.
+const STATE_SLOTS: &str = "exceeds available Mamba cache";
+const UNSPLIT_ITEM: &str = "Chunked MM input disabled";
 const UNKNOWN_FLAG: &str = "unrecognized arguments";
 const PAST_PARSER: [&str; 2] = ["non-default args", "Starting vLLM server"];
 const KV_SIZE: &str = "KV cache size: ";
@@ -58,7 +61,7 @@ const WRAPPERS: [&str; 6] = [
 ];
 
 /// Words in the log in any letter case, what they mean, and what to try. The first that occurs wins.
-const CAUSES: [(&[&str], FaultKind, &str); 13] = [
+const CAUSES: [(&[&str], FaultKind, &str); 14] = [
     (
         &OUT_OF_MEMORY,
         FaultKind::OutOfMemory,
@@ -82,10 +85,11 @@ const CAUSES: [(&[&str], FaultKind, &str); 13] = [
         FaultKind::Crash,
         "another process changed its GPU memory during the start",
     ),
+    (&[STATE_SLOTS], FaultKind::Refused, "lower max-num-seqs"),
     (
-        &["exceeds available Mamba cache"],
+        &[UNSPLIT_ITEM],
         FaultKind::Refused,
-        "lower max-num-seqs",
+        "raise max-num-batched-tokens",
     ),
     (
         &[
@@ -237,10 +241,26 @@ fn named_flags(line: &str) -> Vec<String> {
         .collect()
 }
 
+pub fn stated_limit(line: &str) -> Option<Cause> {
+    let number_after = |sign: &str| {
+        line.split_once(sign)?
+            .1
+            .split(['(', ')'])
+            .nth(1)?
+            .parse()
+            .ok()
+    };
+    number_after(STATE_SLOTS)
+        .map(Cause::MostSequences)
+        .or(number_after(UNSPLIT_ITEM).map(Cause::LeastTokens))
+}
+
 fn cause(line: &str) -> Cause {
     let named = named_flags(line);
     let mut about_model = GATED.iter().chain(&NO_MODEL).chain(&[CONTEXT_TOO_LONG]);
-    if line.contains(UNKNOWN_FLAG) {
+    if let Some(limit) = stated_limit(line) {
+        limit
+    } else if line.contains(UNKNOWN_FLAG) {
         Cause::UnknownFlags(named)
     } else if about_model.any(|sign| line.contains(sign)) {
         Cause::Model

@@ -13,6 +13,15 @@ pub struct Gauges {
     pub kv_tokens: Option<u64>,
 }
 
+/// One engine's KV cache, from the labels of `cache_config_info`.
+pub(super) fn cache_tokens(label: impl Fn(&str) -> Option<u64>) -> Option<u64> {
+    let is_uniform = label("sliding_window")
+        .or(label("mamba_block_size"))
+        .is_none();
+    let in_blocks = || label("num_gpu_blocks")?.checked_mul(label("block_size")?);
+    label("kv_cache_size_tokens").or(in_blocks().filter(|_| is_uniform))
+}
+
 impl Gauges {
     pub fn parse(text: &str) -> Gauges {
         let mut gauges = Gauges::default();
@@ -43,14 +52,7 @@ impl Gauges {
                             .ok()
                     })
                 };
-                let is_uniform = label("sliding_window")
-                    .or(label("mamba_block_size"))
-                    .is_none();
-                let in_blocks = label("num_gpu_blocks")
-                    .zip(label("block_size"))
-                    .and_then(|(blocks, size)| blocks.checked_mul(size));
-                let tokens =
-                    label("kv_cache_size_tokens").or(if is_uniform { in_blocks } else { None });
+                let tokens = cache_tokens(label);
                 gauges.block_size = label("block_size")
                     .and_then(|size| size.try_into().ok())
                     .filter(|size| *size > 0);

@@ -5,6 +5,10 @@ use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
 use regex::Regex;
+use serde_json::Value;
+
+use super::metrics::cache_tokens;
+use crate::domain::text;
 
 pub const PROMPTS: &str = "request_prompt_tokens";
 pub const OUTPUTS: &str = "request_generation_tokens";
@@ -19,7 +23,9 @@ pub struct Scrape {
     births: BTreeSet<String>,
     /// Where its samples have times, as those that Prometheus hands on do.
     pub at_s: Option<f64>,
-    pub block_size: Option<f64>,
+    pub block_size: Option<u32>,
+    /// Of one engine.
+    pub kv_tokens: Option<u64>,
 }
 
 pub struct Lengths {
@@ -33,11 +39,62 @@ fn pattern(text: &str) -> Regex {
     Regex::new(text).expect("the pattern is valid")
 }
 
-/// Some collectors turn the colon into an underscore, and vLLM 0.10 has `gpu_` before some names.
+/// Collectors such as Ray's put a name of their own in front and turn the colon into an underscore, and vLLM 0.10 has `gpu_` before some names.
 static SAMPLE: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r"(?m)^[ \t]*vllm[:_](?:gpu_)?(\w+)(?:\{(.*)\})?[ \t]+(\S+)(?:[ \t]+(\d\S*))?")
+    pattern(
+        r"(?m)^[ \t]*(?:\w+[:_])?vllm[:_](?:gpu_)?(\w+)(?:\{(.*)\})?[ \t]+(\S+)(?:[ \t]+(\d\S*))?",
+    )
 });
 static LABEL: LazyLock<Regex> = LazyLock::new(|| pattern(r#"(\w+)\s*=\s*"((?:[^"\\]|\\.)*)""#));
+
+/// An answer of Prometheus's query API as a page of `/metrics`. Any other text stays as it is.
+pub fn as_page(text: String) -> Result<String> {
+    let answer: Value = serde_json::from_str(&text).unwrap_or_default();
+    if answer["status"].as_str().is_none()
+        || !(answer["data"].is_object() || answer["error"].is_string())
+    {
+        return Ok(text);
+    }
+    let line = |series: &Value| {
+        let (labels, [time, value]) = (
+            series["metric"].as_object()?,
+            series["value"].as_array()?.as_slice(),
+        ) else {
+            return None;
+        };
+        let others = labels.iter().filter(|(name, _)| *name != "__name__");
+        let others: Vec<String> = others
+            .map(|(name, value)| format!("{name}={value}"))
+            .collect();
+        let name = labels.get("__name__")?.as_str()?;
+        Some(format!(
+            "{name}{{{}}} {} {time}\n",
+            others.join(","),
+            value.as_str()?
+        ))
+    };
+    let page: String = answer["data"]["result"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(line)
+        .collect();
+    ensure!(
+        Scrape::is_one(&page),
+        "it is an answer of Prometheus without vLLM's own series; ask /api/v1/query for {{__name__=~\"vllm.*\"}}"
+    );
+    Ok(page)
+}
+
+/// Whether a label tells who collected a series, and not which server it is of.
+fn is_collectors(name: &str, labels: &Labels) -> bool {
+    let names_server = ["instance", "pod"]
+        .iter()
+        .any(|label| labels.contains_key(*label));
+    let may_differ = name.trim_end_matches('_').ends_with("replica")
+        || ["job", "service", "endpoint"].contains(&name);
+    name.starts_with("prometheus") || (names_server && may_differ)
+}
 
 impl Scrape {
     pub fn is_one(text: &str) -> bool {
@@ -50,6 +107,7 @@ impl Scrape {
     /// The pages of several servers may stand one after another.
     pub fn parse(text: &str) -> Result<Scrape> {
         let mut scrape = Scrape::default();
+        let mut collected: BTreeMap<(String, Labels), f64> = BTreeMap::new();
         for sample in SAMPLE.captures_iter(text) {
             let (name, labels) = (
                 &sample[1],
@@ -62,15 +120,16 @@ impl Scrape {
                     .collect()
             };
             if name == "cache_config_info" {
-                scrape.block_size = labels()
-                    .get("block_size")
-                    .and_then(|size| size.parse().ok());
+                let labels = labels();
+                let label = |key: &str| labels.get(key)?.parse::<u64>().ok();
+                scrape.block_size = label("block_size").and_then(|size| size.try_into().ok());
+                scrape.kv_tokens = cache_tokens(label);
             } else if name.strip_suffix("_created") == Some(PROMPTS) {
                 scrape.births.insert(sample[3].to_owned());
-            } else if [PROMPTS, OUTPUTS, "prefix_cache_"]
+            } else if [PROMPTS, OUTPUTS, "prefix_cache_", "external_prefix_cache_"]
                 .iter()
                 .any(|start| name.starts_with(start))
-                && ["_bucket", "_sum", "_total"]
+                && ["_bucket", "_sum", "_total", "_hits", "_queries"]
                     .iter()
                     .any(|end| name.ends_with(end))
             {
@@ -81,12 +140,9 @@ impl Scrape {
                 ensure!(
                     value.is_some(),
                     "`{}` is no count, in vllm:{name}",
-                    crate::domain::text::excerpt(&sample[3], 40)
+                    text::excerpt(&sample[3], 40)
                 );
-                *scrape
-                    .counters
-                    .entry((name.to_owned(), labels()))
-                    .or_default() += value.unwrap_or(0.0);
+                *collected.entry((name.to_owned(), labels())).or_default() += value.unwrap_or(0.0);
                 // Prometheus counts milliseconds, and OpenMetrics seconds.
                 let time = sample
                     .get(4)
@@ -95,6 +151,16 @@ impl Scrape {
                     .map(|time| if time > 1e11 { time / 1e3 } else { time })
                     .or(scrape.at_s);
             }
+        }
+        // Two collectors of one server report the same requests, and Ray gives a counter with and without `_total`.
+        for ((name, labels), value) in collected {
+            let mut own = labels.clone();
+            own.retain(|label, _| !is_collectors(label, &labels));
+            let counter = scrape
+                .counters
+                .entry((name.trim_end_matches("_total").to_owned(), own))
+                .or_default();
+            *counter = counter.max(value);
         }
         Ok(scrape)
     }
@@ -142,10 +208,14 @@ impl Scrape {
             .reduce(|a, b| a + b)
     }
 
-    pub fn hit_share(&self) -> Option<f64> {
-        let [hits, queries] =
-            ["hits", "queries"].map(|name| self.sum(format!("prefix_cache_{name}_total")));
-        Some(hits? / queries.filter(|queries| *queries > 0.0)?)
+    /// The shares of the prompt tokens that were found in the GPU, and through a KV connector.
+    pub fn hit_shares(&self) -> Option<(f64, f64)> {
+        let sum = |name: &str| self.sum(name.to_owned());
+        let external = sum("external_prefix_cache_hits").unwrap_or(0.0);
+        let queries = ["prefix_cache_queries", "external_prefix_cache_queries"]
+            .into_iter()
+            .find_map(|name| sum(name).filter(|queries| *queries > 0.0))?;
+        Some((sum("prefix_cache_hits")? / queries, external / queries))
     }
 
     /// Over all engines, whose buckets may end at different contexts.
@@ -170,13 +240,23 @@ impl Scrape {
                 below = total;
             }
         }
-        Some(Lengths {
+        let lengths = Lengths {
             requests: buckets.values().sum(),
             buckets: buckets
                 .into_iter()
                 .map(|(end, count)| (f64::from_bits(end), count))
                 .collect(),
             tokens: self.sum(format!("{histogram}_sum"))?,
-        })
+        };
+        // A sum that lost its last digits is far less than the buckets hold.
+        let lows = [0.0]
+            .into_iter()
+            .chain(lengths.buckets.iter().map(|(end, _)| *end));
+        let least: f64 = lows
+            .zip(&lengths.buckets)
+            .filter(|(low, _)| low.is_finite())
+            .map(|(low, (_, count))| low * count)
+            .sum();
+        (lengths.tokens >= 0.5 * least).then_some(lengths)
     }
 }

@@ -13,6 +13,18 @@ from typing import Any
 FOLDER = Path(__file__).parent
 
 
+def largest_item(vllm_config: Any) -> int:
+    """The tokens of the largest image or sound, where the scheduler cannot split one over steps."""
+    if not getattr(vllm_config.scheduler_config, "disable_chunked_mm_input", False):
+        return 0
+    if not vllm_config.model_config.is_multimodal_model:
+        return 0
+    from vllm.multimodal import MULTIMODAL_REGISTRY
+    from vllm.multimodal.encoder_budget import MultiModalBudget
+
+    return int(max(MultiModalBudget(vllm_config, MULTIMODAL_REGISTRY).mm_max_toks_per_item.values(), default=0))
+
+
 class Limits:
     """The three limits of one scheduler."""
 
@@ -21,7 +33,7 @@ class Limits:
         # Releases without a separate bound on admission use the size of the batch for it.
         self.cap = "max_num_active_reqs" if hasattr(scheduler, "max_num_active_reqs") else "max_num_running_reqs"
         self.answer_file = FOLDER / f"answer-{getattr(vllm_config.parallel_config, 'data_parallel_index', 0)}.json"
-        self.launch = self.in_force()
+        self.launch, self.largest_item = self.in_force(), largest_item(vllm_config)
         if (self.launch["seqs"], self.launch["tokens"]) != (
             self.config.max_num_seqs,
             self.config.max_num_batched_tokens,
@@ -43,6 +55,9 @@ class Limits:
             return
         if not all(0 < limits[name] <= self.launch[name] for name in ("seqs", "tokens")):
             raise ValueError("a limit is beyond what the server was started with")
+        # vLLM checks this only at a start, in these words. Such an item would never be scheduled.
+        if limits["tokens"] < self.largest_item:
+            raise ValueError(f"Chunked MM input disabled but max_tokens_per_mm_item ({self.largest_item}) is larger")
         if self.scheduler.get_num_unfinished_requests():
             raise ValueError("requests are still running")
         setattr(self.scheduler, self.cap, limits["seqs"])

@@ -31,6 +31,13 @@ pub fn memory_steps(version: Option<&str>) -> &'static [f64] {
     &STEPS[usize::from(minor.is_some_and(|minor| minor < 35))..]
 }
 
+/// What a model gives that generates no text.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pooling {
+    Embeddings,
+    Scores,
+}
+
 impl Candidate {
     pub fn gpus(&self) -> u32 {
         let sizes = flags::PARALLELISM
@@ -134,6 +141,27 @@ impl Candidate {
             })
     }
 
+    /// Whether an image or a sound has as many tokens for the one as for the other.
+    pub fn takes_same_media(&self, other: &Candidate) -> bool {
+        let is_about_media = |key: &String| {
+            key.split(['-', '.'])
+                .any(|word| ["mm", "model", "media", "hf", "revision"].contains(&word))
+        };
+        !self.changes_from(other).keys().any(is_about_media)
+    }
+
+    /// Whether its flags make the model one that embeds or scores.
+    pub fn pooling_api(&self) -> Option<Pooling> {
+        let mut words = ["task", "convert", "runner"]
+            .into_iter()
+            .filter_map(|flag| self.flags.get(flag)?.as_str());
+        words.find_map(|word| match word {
+            "score" | "classify" => Some(Pooling::Scores),
+            "embed" | "embedding" | "pooling" => Some(Pooling::Embeddings),
+            _ => None,
+        })
+    }
+
     pub fn has_dummy_weights(&self) -> bool {
         self.flags
             .get("load-format")
@@ -179,13 +207,13 @@ impl Candidate {
         }
     }
 
-    /// Without the flags that serve only a measurement.
+    /// Without the flags that serve only a measurement, or that would take away the metrics on which a fleet is scaled.
     pub fn for_deployment(mut self) -> Candidate {
         if self.has_dummy_weights() {
             self.flags.shift_remove("load-format");
         }
         self.flags
-            .retain(|name, _| !name.starts_with("profiler-config"));
+            .retain(|name, _| !name.starts_with("profiler-config") && name != "disable-log-stats");
         self
     }
 }

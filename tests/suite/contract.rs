@@ -83,7 +83,10 @@ fn the_typed_command_the_measured_one_and_best_yaml_parse_alike() {
             servetune::config::parse(&file.to_string(), "drawn", "drawn", &scratch.path(""), &[])
                 .unwrap();
         let (flags, best) = (&sweep.candidates[0].flags, format!("{case}.yaml"));
-        scratch.write(&best, command_line::config_file("m", flags).unwrap());
+        scratch.write(
+            &best,
+            command_line::config_file("m", flags, str::to_owned).unwrap(),
+        );
         commands.extend([
             typed,
             [vec!["m".to_owned()], command_line::words(flags)].concat(),

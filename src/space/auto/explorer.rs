@@ -16,7 +16,8 @@ use crate::domain::{
 };
 use crate::model::Device;
 use crate::rate::{Demand, TIE};
-use crate::space::{Quality, ranking};
+use crate::space::stated_limits::cure;
+use crate::space::{Quality, StatedLimits, ranking};
 use crate::vllm::flags;
 
 /// What the coordinator can offer.
@@ -42,6 +43,7 @@ fn base(prospects: &Prospects) -> Option<usize> {
     let is_curable = |state: &CandidateState| match &state.failure {
         Some(fault) => {
             fault.cause == Cause::Weights
+                || (fault.states_limit() && state.starts > 0)
                 || fault.cause == Cause::Unknown
                     && matches!(fault.kind, FaultKind::Refused | FaultKind::OutOfMemory)
         }
@@ -107,7 +109,7 @@ impl Explorer {
     fn lineage<'a>(
         &'a self,
         candidates: &'a [Candidate],
-        states: &[CandidateState],
+        states: &'a [CandidateState],
     ) -> Lineage<'a> {
         let usual = self
             .auto
@@ -134,6 +136,7 @@ impl Explorer {
             auto: &self.auto,
             baseline: &candidates[0],
             defaults,
+            stated: StatedLimits::of(candidates, states),
         }
     }
 
@@ -229,6 +232,15 @@ impl Explorer {
             (is_possible && !plain.changes_from(from).is_empty())
                 .then(|| Opening::of(&ladder, plain, from))?
         };
+        if let Some((flag, value)) = states[index]
+            .failure
+            .as_ref()
+            .and_then(cure)
+            .filter(|(flag, _)| !auto.fixes(flag))
+        {
+            let why = format!("vLLM refused the {flag} of {}", from.id);
+            return Vec::from_iter(open((vec![(flag, value.into())], why)));
+        }
         let known =
             open_moves(auto, from).filter(|it| seen.version.is_none_or(|minor| minor >= it.since));
         let single = known.flat_map(|it| {

@@ -107,6 +107,7 @@ pub fn first_candidates(auto: &Auto, mut baseline: Candidate) -> Vec<Candidate> 
         auto,
         baseline: &baseline,
         defaults: Variant::default(),
+        stated: Default::default(),
     };
     let mut others = Vec::new();
     for lossy in [Vec::new()].into_iter().chain(lossy_sets(auto, &baseline)) {

@@ -6,6 +6,7 @@ use super::Auto;
 use super::moves::{Change, MOVES};
 use crate::domain::{Candidate, Origin, Variant};
 use crate::model::Room;
+use crate::space::StatedLimits;
 use crate::vllm::{flags, refusal};
 
 /// A readable name that follows from the changes alone, so that a later run gives the same one.
@@ -79,6 +80,7 @@ pub fn inherit(auto: &Auto, baseline: &Candidate, winner: &Candidate) -> Option<
             .as_ref()
             .map(|origin| origin.defaults)
             .unwrap_or_default(),
+        stated: StatedLimits::default(),
     };
     Some(lineage.child(baseline, &changes?, "it won an earlier run"))
 }
@@ -88,6 +90,7 @@ pub struct Lineage<'a> {
     pub baseline: &'a Candidate,
     /// The limits that vLLM takes unasked.
     pub defaults: Variant,
+    pub stated: StatedLimits<'a>,
 }
 
 impl Lineage<'_> {
@@ -128,8 +131,9 @@ impl Lineage<'_> {
         child.swept = child.changes_from(self.baseline);
         child.departure = Some(child.departure_from(self.baseline));
         child.id = name(&child, self.auto);
-        child.invalid =
-            refusal(&child).or(match self.auto.memory(&child).map(|memory| memory.room) {
+        child.invalid = refusal(&child)
+            .or(self.stated.refusal(&child).map(|fault| fault.message))
+            .or(match self.auto.memory(&child).map(|memory| memory.room) {
                 Some(Room::Lacking(reason)) => Some(reason),
                 _ => None,
             });

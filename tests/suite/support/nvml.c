@@ -1,6 +1,7 @@
 /* A stand-in for libnvidia-ml. It reads the machine from the folder $GPUS at each call: `count`, `model`, and for
  * GPU N, `N.pid` (a compute process), `N.pid-mib` (its memory), `N.mib` (all memory in use), `N.throttle` (NVML's bit
- * mask) and `N.bridge` (GPUs with the same number above zero are joined by NVLink). */
+ * mask), `N.bridge` (GPUs with the same number above zero are joined by NVLink) and `N.mig` (its MIG instances, which
+ * are numbered from 100 * (N + 1) and have 10 GiB each). */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -48,17 +49,17 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **device) {
 }
 
 int nvmlDeviceGetUUID(void *device, char *text, unsigned size) {
-  snprintf(text, size, "GPU-%d0000000", index_of(device));
+  snprintf(text, size, index_of(device) < 100 ? "GPU-%d0000000" : "MIG-%d", index_of(device));
   return SUCCESS;
 }
 
 int nvmlDeviceGetName(void *device, char *text, unsigned size) {
-  snprintf(text, size, "NVIDIA H%llu", number("model"));
+  snprintf(text, size, index_of(device) < 100 ? "NVIDIA H%llu" : "NVIDIA H%llu MIG 1g.10gb", number("model"));
   return SUCCESS;
 }
 
 int nvmlDeviceGetMemoryInfo_v2(void *device, Memory *memory) {
-  memory->total = 80ULL << 30;
+  memory->total = (index_of(device) < 100 ? 80ULL : 10ULL) << 30;
   memory->used = property(device, "mib") << 20;
   memory->free = memory->total - memory->used;
   return SUCCESS;
@@ -87,4 +88,20 @@ int nvmlDeviceGetP2PStatus(void *one, void *other, int capability, int *status) 
   u64 bridge = property(one, "bridge");
   *status = capability == NVLINK && bridge && bridge == property(other, "bridge") ? OK : NOT_SUPPORTED;
   return SUCCESS;
+}
+
+int nvmlDeviceGetMigMode(void *device, unsigned *current, unsigned *pending) {
+  *current = *pending = property(device, "mig") > 0;
+  return SUCCESS;
+}
+
+int nvmlDeviceGetMaxMigDeviceCount(void *device, unsigned *count) {
+  *count = 7;
+  return SUCCESS;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(void *device, unsigned index, void **instance) {
+  enum { NOT_FOUND = 6 };
+  *instance = (void *)(uintptr_t)(100 * (index_of(device) + 1) + index + 1);
+  return index < property(device, "mig") ? SUCCESS : NOT_FOUND;
 }
