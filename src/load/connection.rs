@@ -26,6 +26,8 @@ pub struct Connection {
     loopback: bool,
     /// Whether to accept any certificate.
     pub insecure: bool,
+    /// With a value, each request under load is named by it and a number.
+    pub request_id_prefix: Option<String>,
 }
 
 fn builder() -> ClientBuilder {
@@ -115,6 +117,7 @@ impl Connection {
                     .parse::<std::net::IpAddr>()
                     .is_ok_and(|ip| ip.is_loopback() || ip.is_unspecified()),
             insecure: false,
+            request_id_prefix: None,
         })
     }
 

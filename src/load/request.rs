@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 use std::time::Instant;
 
 use bytes::Bytes;
+use reqwest::header::{HeaderName, HeaderValue};
 use reqwest::{Client, Method, Request, Response, Url};
 
 use super::connection::describe;
@@ -72,7 +73,7 @@ async fn read_body(mut response: Response, most_bytes: usize) -> Result<Vec<u8>,
 pub(super) async fn send(
     client: &Client,
     (url, api): (&Url, Api),
-    body: Vec<u8>,
+    (body, id): (Vec<u8>, Option<HeaderValue>),
     origin: Instant,
     reader: &mut StreamReader,
     mut on_token: impl FnMut(f64, Option<f64>),
@@ -81,6 +82,10 @@ pub(super) async fn send(
     let post = || {
         let mut request = Request::new(Method::POST, url.clone());
         *request.body_mut() = Some(body.clone().into());
+        request.headers_mut().extend(
+            id.clone()
+                .map(|id| (HeaderName::from_static("x-request-id"), id)),
+        );
         client.execute(request)
     };
     let mut response = post().await;
@@ -134,7 +139,7 @@ pub async fn send_once(
     send(
         client,
         (&url, api),
-        body,
+        (body, None),
         Instant::now(),
         &mut reader,
         |_, _| on_token(),

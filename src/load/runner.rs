@@ -107,6 +107,7 @@ impl LoadRun {
             client: self.connection.client()?,
             urls: urls.collect::<Result<_, _>>()?,
             bodies: self.bodies,
+            request_id_prefix: self.connection.request_id_prefix,
             keys: self.keys,
             most: self.most,
             all_answered: Notify::new(),
@@ -139,6 +140,7 @@ impl LoadRun {
 struct Sender {
     client: Client,
     urls: Vec<Url>,
+    request_id_prefix: Option<String>,
     bodies: Arc<[Bodies]>,
     keys: Keys,
     most: usize,
@@ -259,10 +261,14 @@ impl Sender {
                 detail.gaps_s.extend(gap_s.map(|gap| gap as f32));
             }
         };
+        let id = self.request_id_prefix.as_ref();
         let outcome = send(
             &self.client,
             (&self.urls[class], bodies.api),
-            body,
+            (
+                body,
+                id.and_then(|prefix| format!("{prefix}{index}").try_into().ok()),
+            ),
             self.origin,
             &mut reader,
             on_token,

@@ -6,6 +6,8 @@ use crate::domain::{
     Estimate, Limit, Load, Loads, Purpose, Statistic, Trial, TrialPlan, TrialRun, Verdict, text,
 };
 
+use crate::twin::LONG_PAUSE_S;
+
 /// Ten beyond a p99.
 pub const CONFIRM_REQUESTS: usize = 1000;
 /// The chance that a confirmation should pass. Chosen: a second attempt costs more than a few percent of rate.
@@ -68,7 +70,7 @@ fn requests(context: &Context, rate: f64, trials: &[&Trial]) -> usize {
         Some((CONFIRM_REQUESTS as f64 / beyond_pct / share) as usize)
     };
     // Only after several pauses does the cache hold what the load left there, and not what was primed.
-    let turn_s = latency_s(trials) + context.demand.traffic.mean_pause_s();
+    let turn_s = latency_s(trials) + context.demand.traffic.mean_pause_s(LONG_PAUSE_S);
     let usual = CONFIRM_REQUESTS.max((6.0 * rate * turn_s) as usize);
     context
         .slo()

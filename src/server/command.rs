@@ -38,14 +38,17 @@ pub fn words(
             if let Some(hardware) = sweep
                 .hardware
                 .as_ref()
-                .filter(|_| !sweep.has_fixed_profile())
+                .filter(|_| !sweep.has_fixed_profile() && !flags.contains_key("sim-gpu"))
             {
-                flags
-                    .entry("sim-gpu".to_owned())
-                    .or_insert(hardware.gpu.as_str().into());
+                flags.insert("sim-gpu".to_owned(), hardware.gpu.as_str().into());
                 flags
                     .entry("sim-gpu-bytes".to_owned())
                     .or_insert(hardware.memory_bytes.into());
+                flags.extend(
+                    hardware
+                        .rates
+                        .map(|rates| ("sim-gpu-rates".to_owned(), serde_json::json!(rates))),
+                );
             }
             [own_program, "sim", "serve"].map(str::to_owned).to_vec()
         }
@@ -133,10 +136,8 @@ pub async fn spawn(
         .map(|(name, value)| (name, sweep.secrets.expand(&value)))
         .collect();
     if let Some(devices) = devices {
-        env.extend([
-            ("CUDA_VISIBLE_DEVICES".to_owned(), devices.to_owned()),
-            ("CUDA_DEVICE_ORDER".to_owned(), "PCI_BUS_ID".to_owned()),
-        ]);
+        env.extend(vllm::variables::DEVICES.map(|name| (name.to_owned(), devices.to_owned())));
+        env.push(("CUDA_DEVICE_ORDER".to_owned(), "PCI_BUS_ID".to_owned()));
     }
     let orders = Orders {
         words: expand(words),

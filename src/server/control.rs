@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use crate::domain::{Cause, Fault, FaultKind, ServerInfo, text};
 use crate::load::{Connection, describe};
 use crate::vllm::{Gauges, routes};
+use crate::workload::Api;
 
 const QUICK: Duration = Duration::from_secs(10);
 const MOST_BODY_BYTES: usize = 16 << 20;
@@ -126,10 +127,14 @@ impl Control {
             };
             let waited = began.elapsed();
             if waited.as_secs_f64() >= patience_s {
-                let message = format!(
-                    "{url} was not ready within {}: {last_seen}",
-                    text::duration(patience_s)
-                );
+                let message = if patience_s > 0.0 {
+                    format!(
+                        "{url} was not ready within {}: {last_seen}",
+                        text::duration(patience_s)
+                    )
+                } else {
+                    format!("{url} does not answer: {last_seen}")
+                };
                 return Err(self.refusal(message).because(Cause::NotReady));
             }
             tokio::time::sleep(
@@ -137,6 +142,34 @@ impl Control {
             )
             .await;
         }
+    }
+
+    /// Fails if a request would be turned away, or answered by something that is no API. This one has no prompt, and so
+    /// costs the server nothing.
+    pub async fn check_access(&self, model: &str, api: Api) -> Result<(), Fault> {
+        let url = self.connection.generation_url(api);
+        let reply = self
+            .call(
+                Method::POST,
+                api.route(),
+                Some(json!({"model": model})),
+                QUICK,
+            )
+            .await;
+        let reply =
+            reply.map_err(|error| self.refusal(format!("POST {url}: {}", describe(&error))))?;
+        let cure = match reply.status {
+            300..=399 | 401 | 403 => cure(reply.status),
+            _ if reply.text().trim_start().starts_with('<') => {
+                "that is a web page, such as a login's; check server.url and the key"
+            }
+            _ => return Ok(()),
+        };
+        Err(self.refusal(format!(
+            "POST {url}: HTTP {}: {}; {cure}",
+            reply.status,
+            text::excerpt(&reply.text(), 200)
+        )))
     }
 
     pub async fn why_no_models(&self) -> Fault {
@@ -155,7 +188,7 @@ impl Control {
         ))
     }
 
-    /// The model to ask for: the wanted one if the server lists it, or else its only one.
+    /// The model to ask for: the wanted one if the server lists it, or else its only one. SGLang's router lists `unknown`.
     pub fn choose_model(&self, wanted: &str, models: &[Listed]) -> Result<Listed, Fault> {
         let by_id = models.iter().find(|model| model.id == wanted);
         let by_root = || {
@@ -165,8 +198,9 @@ impl Control {
             })
         };
         match (by_id.or_else(by_root), models) {
-            (Some(model), _) | (None, [model]) => Ok(model.clone()),
-            (None, []) => Ok(Listed {
+            (Some(model), _) => Ok(model.clone()),
+            (None, [model]) if model.id != "unknown" => Ok(model.clone()),
+            (None, [] | [_]) => Ok(Listed {
                 id: wanted.to_owned(),
                 root: None,
                 context: None,
@@ -241,15 +275,22 @@ impl Control {
         (info, config)
     }
 
-    /// Each text's tokens by the server's own tokenizer, if it offers that.
+    async fn tokenized(&self, model: &str, text: &str) -> Option<Value> {
+        let body = json!({"model": model, "prompt": text, "add_special_tokens": false});
+        let reply = self.call(Method::POST, routes::TOKENIZE, Some(body), QUICK);
+        Some(reply.await.ok()?.json())
+    }
+
+    /// By the server's own tokenizer, if it offers that.
+    pub async fn token_ids(&self, model: &str, text: &str) -> Option<Vec<u32>> {
+        let reply = self.tokenized(model, text).await?;
+        serde_json::from_value(reply.get("tokens")?.clone()).ok()
+    }
+
+    /// The number of each text's tokens, likewise.
     pub async fn count_tokens(&self, model: &str, texts: &[&str]) -> Option<Vec<u32>> {
         let count = async |text: &&str| {
-            let body = json!({"model": model, "prompt": text, "add_special_tokens": false});
-            let reply = self
-                .call(Method::POST, routes::TOKENIZE, Some(body), QUICK)
-                .await
-                .map_err(drop)?
-                .json();
+            let reply = self.tokenized(model, text).await.ok_or(())?;
             reply["count"]
                 .as_u64()
                 .or_else(|| Some(reply["tokens"].as_array()?.len() as u64))

@@ -27,7 +27,7 @@ impl Download {
         }
     }
 
-    /// Bytes on disk, because a file may be given its full length before it is filled.
+    /// Bytes on disk, because a file may be given its full length before it is filled. A finished one may become a link.
     pub fn bytes(&self) -> u64 {
         let blobs = self
             .folder
@@ -35,7 +35,7 @@ impl Download {
             .flat_map(|folder| std::fs::read_dir(folder.join("blobs")));
         blobs
             .flatten()
-            .filter_map(|file| Some(file.ok()?.metadata().ok()?.blocks() * 512))
+            .filter_map(|file| Some(file.ok()?.path().metadata().ok()?.blocks() * 512))
             .sum()
     }
 

@@ -6,6 +6,7 @@ use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::{P2pCapabilitiesIndex, P2pStatus, TopologyLevel};
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::{Device, Nvml};
+use procfs::{Current, Meminfo};
 
 use crate::domain::GpuUse;
 
@@ -15,6 +16,9 @@ static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| Nvml::init().ok());
 pub const IDLE_BYTES: u64 = 1536 << 20;
 /// A process that computes holds more than this for its CUDA context alone. The MPS daemon and a desktop hold less.
 const BYSTANDER_BYTES: u64 = 300 << 20;
+
+/// Chosen: of memory that the GPU shares with the host, this much can be used without starving the CPU.
+const HOST_SHARE: f64 = 0.9;
 
 /// How two GPUs reach each other, from the slowest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -29,8 +33,10 @@ pub enum Link {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gpu {
-    /// For `CUDA_VISIBLE_DEVICES`. An index is in PCI order, as NVML's are.
+    /// For `CUDA_VISIBLE_DEVICES`: an index in PCI order, as NVML's are, or the UUID of a MIG instance.
     pub id: String,
+    /// For a MIG instance, its GPU's index and its own.
+    pub instance: Option<(u32, u32)>,
     /// Absent for a GPU that is taken on trust.
     pub uuid: Option<String>,
     pub model: Option<String>,
@@ -40,15 +46,19 @@ impl Gpu {
     pub fn on_trust(id: &str) -> Gpu {
         Gpu {
             id: id.to_owned(),
+            instance: None,
             uuid: None,
             model: None,
         }
     }
 
-    /// A UUID may be abbreviated.
+    /// A UUID may be abbreviated. As for CUDA, the index of a divided GPU names its first instance.
     pub fn is_called(&self, name: &str) -> bool {
         self.id == name
-            || (name.starts_with("GPU-")
+            || self
+                .instance
+                .is_some_and(|(gpu, _)| gpu.to_string() == name)
+            || (name.contains('-')
                 && self
                     .uuid
                     .as_ref()
@@ -57,11 +67,29 @@ impl Gpu {
 
     fn device(&self) -> Option<Device<'static>> {
         self.uuid.as_ref()?;
-        NVML.as_ref()?.device_by_index(self.id.parse().ok()?).ok()
+        let nvml = NVML.as_ref()?;
+        match self.instance {
+            Some((gpu, place)) => nvml
+                .device_by_index(gpu)
+                .ok()?
+                .mig_device_by_index(place)
+                .ok(),
+            None => nvml.device_by_index(self.id.parse().ok()?).ok(),
+        }
     }
 
+    /// A GB10 has no memory of its own, and NVML gives none for it.
     pub fn memory_bytes(&self) -> Option<u64> {
-        Some(self.device()?.memory_info().ok()?.total)
+        let own = self.device()?.memory_info().ok().map(|memory| memory.total);
+        let is_integrated = self
+            .model
+            .as_ref()
+            .is_some_and(|model| model.contains("GB10"));
+        let shared = || {
+            Some((HOST_SHARE * Meminfo::current().ok()?.mem_total as f64) as u64)
+                .filter(|_| is_integrated)
+        };
+        own.or_else(shared)
     }
 
     pub fn used_bytes(&self) -> Option<u64> {
@@ -119,21 +147,39 @@ impl Gpu {
     }
 }
 
-/// Every GPU of this machine; none without NVML.
+/// Every GPU of this machine, with its instances in place of one that MIG divides. None without NVML.
 pub fn discover() -> Vec<Gpu> {
     let Some(nvml) = NVML.as_ref() else {
         return Vec::new();
     };
-    let gpu = |index: u32| {
-        nvml.device_by_index(index).ok().map(|device| Gpu {
-            id: index.to_string(),
-            uuid: device.uuid().ok(),
-            model: device.name().ok(),
-        })
-    };
-    (0..nvml.device_count().unwrap_or(0))
-        .filter_map(gpu)
-        .collect()
+    let mut found = Vec::new();
+    for index in 0..nvml.device_count().unwrap_or(0) {
+        let Ok(device) = nvml.device_by_index(index) else {
+            continue;
+        };
+        if !device.mig_mode().is_ok_and(|mode| mode.current == 1) {
+            found.push(Gpu {
+                id: index.to_string(),
+                instance: None,
+                uuid: device.uuid().ok(),
+                model: device.name().ok(),
+            });
+            continue;
+        }
+        found.extend(
+            (0..device.mig_device_count().unwrap_or(0)).filter_map(|place| {
+                let instance = device.mig_device_by_index(place).ok()?;
+                let uuid = instance.uuid().ok()?;
+                Some(Gpu {
+                    id: uuid.clone(),
+                    instance: Some((index, place)),
+                    uuid: Some(uuid),
+                    model: instance.name().ok(),
+                })
+            }),
+        );
+    }
+    found
 }
 
 pub fn driver_version() -> Option<String> {

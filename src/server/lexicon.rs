@@ -46,39 +46,51 @@ impl Lexicon {
             .clone()
     }
 
+    pub fn prose(&self) -> Option<Vocabulary> {
+        let tokenizer = self.tokenizer.as_ref()?;
+        let marked = tokenizer
+            .encode_fast(Vocabulary::marked_prose(), false)
+            .ok()?;
+        Vocabulary::prose(marked.get_ids())
+    }
+
     pub fn count(&self, texts: &[&str]) -> Option<Vec<u32>> {
         let tokenizer = self.tokenizer.as_ref()?;
-        // In small batches, because an encoding is many times larger than its text.
-        let batches = texts.chunks(64).map(|batch| {
-            Some(
-                tokenizer
-                    .encode_batch_fast(batch.to_vec(), false)
-                    .ok()?
-                    .iter()
-                    .map(|tokens| tokens.len() as u32)
-                    .collect(),
-            )
-        });
-        batches
-            .collect::<Option<Vec<Vec<u32>>>>()
-            .map(|counts| counts.concat())
+        // In small batches of short pieces, because an encoding is many times larger than its text.
+        let all = texts.iter().enumerate();
+        let pieces: Vec<(usize, &str)> = all
+            .flat_map(|(index, text)| pieces(text).map(move |piece| (index, piece)))
+            .collect();
+        let mut counts = vec![0; texts.len()];
+        for batch in pieces.chunks(16) {
+            let (indices, texts): (Vec<usize>, Vec<&str>) = batch.iter().copied().unzip();
+            let encoded = tokenizer.encode_batch_fast(texts, false).ok()?;
+            for (index, tokens) in indices.into_iter().zip(encoded) {
+                counts[index] += tokens.len() as u32;
+            }
+        }
+        Some(counts)
     }
+}
+
+fn pieces(mut text: &str) -> impl Iterator<Item = &str> {
+    const BYTES: usize = 256 << 10;
+    std::iter::from_fn(move || {
+        let piece;
+        (piece, text) = text.split_at(text.floor_char_boundary(BYTES));
+        Some(piece).filter(|piece| !piece.is_empty())
+    })
 }
 
 /// Where a candidate's model is looked for. The simulator never needs the hub.
 pub fn model_files(sweep: &Sweep, candidate: &Candidate, online: bool) -> ModelFiles {
-    let mut env: Vec<(String, String)> = candidate
+    let env: Vec<(String, String)> = candidate
         .env
         .clone()
         .into_iter()
         .chain(sweep.secrets.variables())
         .collect();
-    env.extend(candidate.flags.get(flags::DOWNLOAD_DIR).map(|dir| {
-        (
-            "HF_HUB_CACHE".to_owned(),
-            sweep.dir.join(flags::word(dir)).display().to_string(),
-        )
-    }));
+
     let simulated = matches!(sweep.target, Target::Simulate(_));
     let hub = (online && !simulated && !std::path::Path::new(&candidate.model).is_dir())
         .then(hub_client)
@@ -86,6 +98,10 @@ pub fn model_files(sweep: &Sweep, candidate: &Candidate, online: bool) -> ModelF
     ModelFiles {
         model: candidate.model.clone(),
         revision: candidate.flags.get(flags::REVISION).map(flags::word),
+        download_dir: candidate
+            .flags
+            .get(flags::DOWNLOAD_DIR)
+            .map(|dir| sweep.dir.join(flags::word(dir))),
         env,
         hub,
     }

@@ -6,6 +6,7 @@ mod download;
 mod flag_check;
 mod gpus;
 pub mod guardian;
+mod inputs;
 mod lexicon;
 mod links;
 mod live;
@@ -23,6 +24,7 @@ pub use download::Download;
 pub use flag_check::{
     Objection, Objections, check_flags, refuse_unknown_flags, strange_flags, version,
 };
+pub use inputs::inputs;
 pub use lexicon::{Lexicon, Lexicons, model_files};
 pub use live::{LiveServer, Site};
 pub use pool::{Claim, Lease, Pool};

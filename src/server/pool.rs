@@ -13,6 +13,7 @@ use super::gpus::{self, Gpu, IDLE_BYTES};
 use super::links::Links;
 use crate::config::{Hardware, Sweep, Target};
 use crate::domain::text;
+use crate::vllm::variables;
 
 #[derive(Default)]
 struct Taken {
@@ -98,7 +99,9 @@ impl Drop for Lease {
 }
 
 fn visible_devices() -> Option<Vec<String>> {
-    let listed = std::env::var("CUDA_VISIBLE_DEVICES").ok()?;
+    let listed = variables::DEVICES
+        .iter()
+        .find_map(|name| std::env::var(name).ok())?;
     // CUDA stops reading at the first entry that names no device, such as -1.
     Some(
         listed
@@ -112,12 +115,12 @@ fn visible_devices() -> Option<Vec<String>> {
     )
 }
 
-/// The named GPUs. Without NVML, and for MIG instances, a name is taken on trust.
+/// The named GPUs. Without NVML, a name is taken on trust.
 fn select(found: &[Gpu], names: &[String]) -> Result<Vec<Gpu>> {
     let pick = |name: &String| {
         let known = found.iter().find(|gpu| gpu.is_called(name));
         ensure!(
-            known.is_some() || found.is_empty() || name.starts_with("MIG-"),
+            known.is_some() || found.is_empty(),
             "there is no GPU {name}; this machine has {}",
             text::count(found.len(), "GPU")
         );
@@ -143,7 +146,7 @@ impl Pool {
             )?,
         };
         if let Some((hardware, model)) = sweep.hardware.as_ref().zip(pool.gpu_model())
-            && !model.to_lowercase().contains(&hardware.gpu.to_lowercase())
+            && !hardware.is_like(&model)
         {
             pool.warning = Some(format!(
                 "server.hardware names {}, but the {model} GPUs of this machine are used",
@@ -185,6 +188,7 @@ impl Pool {
             gpu: pool.gpu_model()?,
             count: pool.gpu_count(),
             memory_bytes: pool.gpu_bytes()?,
+            rates: None,
         };
         Some((hardware, pool.gpus.into_iter().map(|gpu| gpu.id).collect()))
     }
@@ -283,6 +287,11 @@ impl Pool {
 
     /// Why a server of this many GPUs can never run here.
     pub fn misfit(&self, count: u32) -> Option<String> {
+        if count > 1 && self.gpus.first().is_some_and(|gpu| gpu.instance.is_some()) {
+            return Some(format!(
+                "it needs {count} GPUs, and a server can use only one MIG instance"
+            ));
+        }
         (1..count as usize).contains(&self.gpus.len()).then(|| {
             format!(
                 "it needs {count} GPUs, and the sweep has {}",
@@ -383,6 +392,7 @@ mod tests {
         let gpu = |(index, model): (usize, &&str)| Gpu {
             id: index.to_string(),
             uuid: Some(format!("GPU-{index}abc")),
+            instance: None,
             model: Some((*model).to_owned()),
         };
         models.iter().enumerate().map(gpu).collect()

@@ -8,9 +8,10 @@ use super::lexicon::Lexicon;
 use super::session::Session;
 use crate::domain::{Fault, FaultKind, text};
 use crate::load::Failure;
-use crate::workload::{
-    Api, Bodies, COMMON_WORDS, Caller, Drawn, OPENER, PromptStyle, Vocabulary, Workload,
-};
+use crate::workload::{Api, Bodies, Caller, Drawn, PromptStyle, Prompts, Vocabulary, Workload};
+
+/// In tokens. The server's own first token and one word of ours leave no room for less.
+const SHORTEST_TEXT: u32 = 4;
 
 /// Why a request outside a trial got no answer.
 pub(super) enum Unanswered {
@@ -69,42 +70,54 @@ impl Session {
         }
     }
 
+    /// In the form that the workload asks for, or else in the other.
     async fn find_style(
         &mut self,
         workload: &Workload,
         lexicon: &Lexicon,
     ) -> Result<Bodies, Unanswered> {
-        let mut refused_ids = None;
         // An answer comes as text, and cannot be joined to ids.
-        if workload.has_text()
-            || (workload.api() == Api::Completions && !workload.carries_answers())
-        {
-            let bodies = Bodies::new(workload, &self.model, &PromptStyle::bare(lexicon.ids()));
-            match self.try_out(&bodies).await {
-                Err(Unanswered::Failed(
-                    failure @ (Failure::Status(400 | 422 | 500, _) | Failure::Stream(_)),
-                )) if !workload.has_text() => {
-                    refused_ids = Some(failure);
-                }
-                outcome => return outcome.map(|()| bodies),
-            }
-        }
-        let as_text = async {
-            let bodies = self.text_bodies(workload, lexicon).await?;
-            self.try_out(&bodies).await.map(|()| bodies)
+        let takes_ids = workload.api() == Api::Completions && !workload.carries_answers();
+        let prefers_ids = workload.spec.prompts == Some(Prompts::TokenIds)
+            || workload.longest().0 < SHORTEST_TEXT;
+        let as_ids = takes_ids && prefers_ids;
+        let refusal = match self.try_form(workload, lexicon, as_ids).await {
+            Err(Unanswered::Failed(
+                failure @ (Failure::Status(400 | 422 | 500, _) | Failure::Stream(_)),
+            )) if takes_ids && !workload.has_text() => failure,
+            outcome => return outcome,
         };
-        match (as_text.await, refused_ids) {
-            (Ok(bodies), Some(failure)) => {
+        match self.try_form(workload, lexicon, !as_ids).await {
+            Ok(bodies) => {
+                let [refused, sent] = if as_ids {
+                    ["token ids", "text"]
+                } else {
+                    ["text", "token ids"]
+                };
                 self.warn(format!(
-                    "the server refused a prompt of token ids ({failure}), so prompts are \
-                     sent as text"
+                    "the server refused a prompt of {refused} ({refusal}), so prompts are sent as {sent}"
                 ));
                 Ok(bodies)
             }
             // Both forms failed, so the form was not the trouble.
-            (Err(Unanswered::Failed(_)), Some(failure)) => Err(Unanswered::Failed(failure)),
-            (outcome, _) => outcome,
+            Err(Unanswered::Failed(_)) => Err(Unanswered::Failed(refusal)),
+            outcome => outcome,
         }
+    }
+
+    async fn try_form(
+        &mut self,
+        workload: &Workload,
+        lexicon: &Lexicon,
+        as_ids: bool,
+    ) -> Result<Bodies, Unanswered> {
+        let style = if as_ids || workload.has_text() {
+            PromptStyle::bare(lexicon.ids())
+        } else {
+            self.text_style(workload, lexicon).await?
+        };
+        let bodies = Bodies::new(workload, &self.model, &style);
+        self.try_out(&bodies).await.map(|()| bodies)
     }
 
     /// One real request, and a brief one for each other adapter, so that a wrong name shows at once.
@@ -118,29 +131,48 @@ impl Session {
         Ok(())
     }
 
-    /// Finds words that are one token each on this server, and how many tokens it adds to them.
-    async fn text_bodies(
+    /// Finds text whose tokens on this server are known, and how many the server adds to them.
+    async fn text_style(
         &mut self,
         workload: &Workload,
         lexicon: &Lexicon,
-    ) -> Result<Bodies, Unanswered> {
-        let mut style = None;
-        if let Some(vocabulary) = lexicon.words() {
-            style = self.measured_style(workload, vocabulary).await?;
-        }
-        let style = match style {
-            Some(style) => style,
-            None => {
-                let vocabulary = self.common_words().await;
-                let usual = PromptStyle {
-                    overhead: 1,
-                    ..PromptStyle::bare(vocabulary.clone())
-                };
-                self.measured_style(workload, vocabulary)
-                    .await?
-                    .unwrap_or(usual)
-            }
+    ) -> Result<PromptStyle, Unanswered> {
+        let first_choice = if workload.wants_prose() {
+            lexicon.prose()
+        } else {
+            lexicon.words()
         };
+        let mut style = self.measured_style(workload, first_choice).await?;
+        if style.is_none() {
+            let tokens = self
+                .control
+                .token_ids(&self.model, &Vocabulary::marked_prose())
+                .await;
+            let prose = tokens.and_then(|tokens| Vocabulary::prose(&tokens));
+            style = self.measured_style(workload, prose).await?;
+        }
+        if style.is_none() && workload.wants_prose() {
+            style = self.measured_style(workload, lexicon.words()).await?;
+        }
+        if style.is_none() {
+            style = self
+                .measured_style(workload, Some(Vocabulary::common_words()))
+                .await?;
+        }
+        let style = style.unwrap_or_else(|| PromptStyle {
+            overhead: 1,
+            ..PromptStyle::bare(Vocabulary::common_words())
+        });
+        if workload.wants_prose() && !matches!(style.vocabulary, Vocabulary::Prose { .. }) {
+            let problem = lexicon
+                .problem
+                .as_deref()
+                .unwrap_or("it counts otherwise than the server");
+            self.warn(format!(
+                "prompts are words in random order, because sentences need the model's \
+                 tokenizer ({problem}); set workload.tokenizer"
+            ));
+        }
         if workload
             .budget()
             .is_some_and(|budget| budget.input.0 <= style.overhead)
@@ -150,17 +182,21 @@ impl Session {
                 "the server adds {added} to every prompt, so none can be as short as input-len asks"
             ));
         }
-        Ok(Bodies::new(workload, &self.model, &style))
+        Ok(style)
     }
 
-    /// From two prompts of different lengths. `None` if the server's count does not rise by one for each word.
+    /// From two prompts of different lengths. `None` if the server's count does not rise as ours does.
     async fn measured_style(
         &mut self,
         workload: &Workload,
-        vocabulary: Vocabulary,
+        vocabulary: Option<Vocabulary>,
     ) -> Result<Option<PromptStyle>, Unanswered> {
         const FEW: u32 = 4;
-        let mut style = PromptStyle::bare(vocabulary);
+        let mut style = match vocabulary {
+            Some(vocabulary) if workload.wants_prose() => PromptStyle::bare(vocabulary),
+            Some(vocabulary) => PromptStyle::bare(vocabulary.shuffled()),
+            None => return Ok(None),
+        };
         let bodies = Bodies::new(workload, &self.model, &style).without_images();
         let output = workload.short_output(1);
         let prompt = |words: u32| Drawn {
@@ -198,37 +234,6 @@ impl Session {
         };
         // Without usage, only the opener is known to be added.
         Ok(counted.map_or(Some(1), added))
-    }
-
-    /// Everyday words, less those that the server's tokenizer splits.
-    async fn common_words(&self) -> Vocabulary {
-        let words: Vec<&str> = COMMON_WORDS.split_whitespace().collect();
-        let texts: Vec<String> = std::iter::once(OPENER.to_owned())
-            .chain(words.iter().map(|word| format!("{OPENER} {word}")))
-            .collect();
-        let counts = self
-            .control
-            .count_tokens(
-                &self.model,
-                &texts.iter().map(String::as_str).collect::<Vec<_>>(),
-            )
-            .await;
-        let whole = counts.map(|counts| {
-            words
-                .iter()
-                .zip(&counts[1..])
-                .filter(|(_, count)| **count == counts[0] + 1)
-                .map(|(word, _)| *word)
-                .collect::<Vec<_>>()
-        });
-        Vocabulary::Words(
-            whole
-                .filter(|whole| whole.len() >= 8)
-                .unwrap_or(words)
-                .into_iter()
-                .map(str::to_owned)
-                .collect(),
-        )
     }
 
     pub(super) fn stalled(&self) -> Fault {

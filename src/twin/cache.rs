@@ -13,8 +13,9 @@ pub struct PrefixCache {
     written: VecDeque<(Option<usize>, u64)>,
     dropped: usize,
     held: u64,
-    /// Where each group's prefix stands among all that was ever written.
-    places: Vec<Option<usize>>,
+    /// By group, the parts of its prefix, the last and oldest first: the place of each among all that was ever written.
+    /// A short prompt renews only the beginning of a prefix.
+    places: Vec<VecDeque<usize>>,
 }
 
 impl PrefixCache {
@@ -56,11 +57,22 @@ impl PrefixCache {
         let block = self.limits.block_size.max(1);
         let shared = shape.shared.min(shape.input.saturating_sub(1)) / block * block;
         let group = shape.group as usize;
-        self.places.resize(self.places.len().max(group + 1), None);
-        let place = self.places[group].replace(self.dropped + self.written.len());
-        if let Some(place) = place {
-            self.held -= std::mem::take(&mut self.written[place - self.dropped]).1;
+        self.places
+            .resize(self.places.len().max(group + 1), VecDeque::new());
+        let mut found = 0;
+        while let Some(place) = self.places[group]
+            .back()
+            .filter(|_| found < u64::from(shared))
+        {
+            let part = &mut self.written[place - self.dropped].1;
+            let taken = (*part).min(u64::from(shared) - found);
+            (*part, found) = (*part - taken, found + taken);
+            if *part == 0 {
+                self.places[group].pop_back();
+            }
         }
+        self.held -= found;
+        self.places[group].push_back(self.dropped + self.written.len());
         let own = shape
             .input
             .saturating_sub(shared.max(shape.history))
@@ -73,9 +85,9 @@ impl PrefixCache {
             let (group, tokens) = self.written.pop_front().unwrap_or_default();
             (self.held, self.dropped) = (self.held - tokens, self.dropped + 1);
             if let Some(group) = group {
-                self.places[group] = None;
+                self.places[group].pop_front_if(|place| *place < self.dropped);
             }
         }
-        if place.is_some() { shared } else { 0 }
+        found as u32
     }
 }

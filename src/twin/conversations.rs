@@ -3,6 +3,9 @@
 use super::engine::Request;
 use crate::domain::Traffic;
 
+/// No trial waits out a longer pause, and a cache of unknown size is not trusted to keep a history through one.
+pub const LONG_PAUSE_S: f64 = 60.0;
+
 /// The next turn of a conversation that began before time 0.
 #[derive(Clone, Copy, Debug)]
 pub struct Resumed {
@@ -19,10 +22,18 @@ pub fn under_way(
     latency_s: f64,
     kv_tokens: Option<u64>,
 ) -> Vec<Resumed> {
-    let requests: Vec<Request> = (0..traffic.shapes.len())
+    resumed(&requests_of(traffic), rate, latency_s, kv_tokens)
+}
+
+/// How long an unused context lasts in the cache.
+pub fn retention_s(traffic: &Traffic, rate: f64, latency_s: f64, kv_tokens: Option<u64>) -> f64 {
+    filling_time_s(&requests_of(traffic), rate, latency_s, kv_tokens)
+}
+
+fn requests_of(traffic: &Traffic) -> Vec<Request> {
+    (0..traffic.shapes.len())
         .map(|index| Request::of(traffic, index))
-        .collect();
-    resumed(&requests, rate, latency_s, kv_tokens)
+        .collect()
 }
 
 /// Time is bent into a circle: a conversation that would outlast the requests' span goes on at its beginning.
@@ -33,9 +44,7 @@ pub(super) fn resumed(
     kv_tokens: Option<u64>,
 ) -> Vec<Resumed> {
     let span_s = requests.len() as f64 / rate;
-    let kept_s = kv_tokens.map_or(f64::INFINITY, |tokens| {
-        retention_s(requests, rate, latency_s, tokens as f64)
-    });
+    let kept_s = filling_time_s(requests, rate, latency_s, kv_tokens);
     let (mut at_s, mut resumed) = (0.0, Vec::new());
     for (index, request) in requests.iter().enumerate() {
         let Some(pause_s) = request.pause_s.filter(|_| index > 0).map(f64::from) else {
@@ -48,7 +57,7 @@ pub(super) fn resumed(
             resumed.push(Resumed {
                 index,
                 due_s: at_s,
-                is_cached: pause_s < kept_s,
+                is_cached: pause_s <= kept_s,
             });
         }
     }
@@ -56,10 +65,12 @@ pub(super) fn resumed(
     resumed
 }
 
-/// How long an unused context lasts: the time at which running and lingering ones just fill the cache (Che's
-/// approximation).
-fn retention_s(requests: &[Request], rate: f64, latency_s: f64, kv_tokens: f64) -> f64 {
+/// The idle time at which running and lingering contexts just fill the cache (Che's approximation).
+fn filling_time_s(requests: &[Request], rate: f64, latency_s: f64, kv_tokens: Option<u64>) -> f64 {
     const SAMPLE: usize = 2000;
+    let Some(kv_tokens) = kv_tokens else {
+        return LONG_PAUSE_S;
+    };
     let pairs = || requests.windows(2).take(SAMPLE);
     let filled = |kept_s: f64| {
         let held = pairs().map(|pair| {
@@ -73,7 +84,7 @@ fn retention_s(requests: &[Request], rate: f64, latency_s: f64, kv_tokens: f64) 
     let (mut short, mut long) = (1e-3f64, 1e5);
     while long > 1.02 * short {
         let middle = (short * long).sqrt();
-        *(if filled(middle) < kv_tokens {
+        *(if filled(middle) < kv_tokens as f64 {
             &mut short
         } else {
             &mut long

@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use statrs::distribution::{ContinuousCDF, Normal};
 
 use super::cache::PrefixCache;
+use super::conversations::LONG_PAUSE_S;
 use super::engine::{Keep, Replay, Request, Timing, converse, simulate};
 use super::failures::OpenRequests;
 use crate::domain::{
@@ -105,7 +106,9 @@ impl<'a> Forecast<'a> {
             let output = scaled(shape.output, f64::from(came) / f64::from(asked));
             at += (traffic.unit_times[index] - previous) / f64::from(*slowdown);
             previous = traffic.unit_times[index];
-            let history = (f64::from(shape.history) * longer) as u32;
+            let may_last =
+                fit.limits.kv_tokens.is_some() || f64::from(shape.pause_s) <= LONG_PAUSE_S;
+            let history = (f64::from(shape.history) * longer) as u32 * u32::from(may_last);
             let real = Shape {
                 input,
                 output,

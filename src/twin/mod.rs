@@ -17,7 +17,7 @@ mod step;
 
 pub use background::{resampled, with_background};
 pub use cache::PrefixCache;
-pub use conversations::{Resumed, under_way};
+pub use conversations::{LONG_PAUSE_S, Resumed, retention_s, under_way};
 pub use failures::fit_failures;
 pub use fitting::{first_guess, fit, fit_limits, slowed};
 pub use forecast::{Binding, Forecast, Precision};

@@ -11,7 +11,7 @@ use super::fitted::Workload;
 use super::images::Album;
 use super::spec::Api;
 use super::tokens::Tokens;
-use super::vocabulary::{OPENER, Vocabulary};
+use super::vocabulary::{OPENER, Vocabulary, escaped};
 use crate::domain::mix;
 
 #[derive(Clone, Debug)]
@@ -86,12 +86,6 @@ fn put(body: &mut Vec<u8>, parts: &[&str]) {
     parts.iter().for_each(|part| body.extend(part.as_bytes()));
 }
 
-/// As inside a JSON string.
-fn put_escaped(body: &mut Vec<u8>, text: &str) {
-    let quoted = Value::from(text).to_string();
-    put(body, &[&quoted[1..quoted.len() - 1]]);
-}
-
 const ANSWER: &str = r#",{"role":"assistant","content":""#;
 
 impl Bodies {
@@ -102,7 +96,7 @@ impl Bodies {
             workload: workload.clone(),
             api: workload.api(),
             carries_answers: workload.carries_answers(),
-            words: matches!(style.vocabulary, Vocabulary::Words(_)),
+            words: !matches!(style.vocabulary, Vocabulary::Ids(_)),
             overhead: style.overhead,
             turn_overhead: style.turn_overhead,
             heads: models.map(|model| head(workload, model)).collect(),
@@ -235,16 +229,17 @@ impl Bodies {
         }
     }
 
-    /// One that the server did not give, before the trial or in a request that failed, is made up.
+    /// One that the server did not give, before the trial or in a request that failed, is made up. So is one for which
+    /// the next prompt has too little room.
     fn put_answer(&self, body: &mut Vec<u8>, caller: &Caller, turn: usize, serial: u64) {
-        if let Some(answer) = caller.answer_to(turn) {
-            return put_escaped(body, answer);
+        let (asked, next) = (caller.turns[turn].shape, caller.turns[turn + 1].shape);
+        let room = next.input.saturating_sub(asked.input);
+        if let Some(answer) = caller.answer_to(turn).filter(|_| room >= asked.output) {
+            return put(body, &[&escaped(answer)]);
         }
         let opener = if self.api == Api::Chat { OPENER } else { "" };
         put(body, &[opener]);
-        let words = caller.turns[turn]
-            .shape
-            .output
+        let words = (asked.output.min(room.saturating_sub(self.turn_overhead)))
             .saturating_sub(u32::from(!opener.is_empty()));
         self.tokens.put(body, mix(!serial, turn as u64), words);
     }
@@ -268,29 +263,38 @@ impl Bodies {
             .input
             .saturating_sub(drawn.prefix)
             .min(self.tokens.stamp);
-        let shared = drawn.prefix.min(left.saturating_sub(own));
+        // What the server adds to a completion stands before it, and so is shared already.
+        let added = self.overhead * u32::from(self.api == Api::Completions);
+        let shared = drawn
+            .prefix
+            .saturating_sub(added)
+            .min(left.saturating_sub(own));
         self.tokens.put(
             body,
             mix(keys.trial, u64::from(drawn.shape.group) << 32),
             shared,
         );
         left -= shared;
-        for block in row.iter().flat_map(|row| &row.blocks) {
-            let tokens = left.min(row.map_or(0, |row| row.block_tokens as u32));
-            self.tokens
-                .put(body, mix(pass_key(keys.trial, drawn), *block), tokens);
+        let salt = caller.drawn().salt;
+        let block_tokens = row.map_or(0, |row| row.block_tokens as u32);
+        let shared_blocks = drawn.shape.shared.div_ceil(block_tokens.max(1));
+        for (block, place) in row.iter().flat_map(|row| &row.blocks).zip(0..) {
+            let tokens = left.min(block_tokens);
+            let salt = if place < shared_blocks { 0 } else { salt };
+            self.tokens.put(
+                body,
+                mix(pass_key(keys.trial, drawn) ^ salt, *block),
+                tokens,
+            );
             left -= tokens;
         }
         let serial = keys.first_serial + caller.number;
-        self.tokens.put(
-            body,
-            if turn == 0 {
-                serial
-            } else {
-                mix(serial, turn as u64)
-            },
-            left,
-        );
+        let own_key = if turn == 0 {
+            serial
+        } else {
+            mix(serial, turn as u64)
+        };
+        self.tokens.put(body, own_key ^ salt, left);
     }
 
     /// A log's own messages, with the server's answers in place of the logged ones.
@@ -308,8 +312,8 @@ impl Bodies {
             ],
         );
         for (turn, pair) in logged.windows(2).enumerate() {
-            put(body, &[ANSWER]);
-            put_escaped(body, caller.answer_to(turn).unwrap_or(&pair[0].answer));
+            let answer = caller.answer_to(turn).unwrap_or(&pair[0].answer);
+            put(body, &[ANSWER, &escaped(answer)]);
             put(body, &["\"", &pair[0].calls, "}", &pair[1].after]);
         }
         put(body, &["]", &logged[0].tools]);
@@ -322,5 +326,5 @@ fn pass_key(trial: u64, drawn: &Drawn) -> u64 {
 
 /// Stands before a dataset's own text, the same for all of one pass: real cache hits remain, and reuse brings none.
 fn tag(trial: u64, drawn: &Drawn) -> String {
-    format!("{:06} ", pass_key(trial, drawn) % 1_000_000)
+    format!("{:06} ", (pass_key(trial, drawn) ^ drawn.salt) % 1_000_000)
 }

@@ -13,7 +13,18 @@ pub struct Drawn {
     pub row: Option<usize>,
     /// How many times the dataset has been gone through. Each pass gets other words, so that reuse is not a cache hit.
     pub pass: u64,
+    /// Unless 0, keys all that it shares with no other caller, so that none of that is in the cache yet.
+    pub salt: u64,
     pub adapter: usize,
+}
+
+impl Drawn {
+    /// With at least so many tokens from its group's prefix.
+    pub fn sharing(mut self, tokens: u32) -> Drawn {
+        self.prefix = self.prefix.max(tokens);
+        self.shape.shared = self.prefix;
+        self
+    }
 }
 
 #[derive(Clone, Debug, Default)]

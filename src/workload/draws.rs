@@ -167,7 +167,13 @@ fn draw(length: &Length, rng: &mut ChaCha8Rng) -> Option<u32> {
 /// `previous` with more input, and another answer.
 fn next_turn(previous: Drawn, (input, output): (u32, u32), pause_s: f32) -> Drawn {
     let mut next = previous;
-    next.shape.history = input.min(previous.shape.input + previous.shape.output);
+    let with_answer = previous.shape.input + previous.shape.output;
+    // An answer that comes back shorter, as without its reasoning, is not the one in the cache.
+    next.shape.history = if input >= with_answer {
+        with_answer
+    } else {
+        input.min(previous.shape.input)
+    };
     (next.shape.input, next.shape.output, next.shape.pause_s) = (input, output, pause_s);
     next
 }
@@ -181,7 +187,11 @@ impl ClassDraws {
         ClassDraws {
             workload: workload.clone(),
             converses: workload.has_conversations(),
-            first: is_ordered.then(|| lengths.random_range(0..openers.len().max(1))),
+            first: if workload.spec.in_order {
+                Some(0)
+            } else {
+                is_ordered.then(|| lengths.random_range(0..openers.len().max(1)))
+            },
             openers,
             lengths,
             count: 0,
@@ -276,7 +286,8 @@ impl ClassDraws {
                 ),
                 None => self
                     .workload
-                    .request((row.input, row.output), group, adapter),
+                    .request((row.input, row.output), group, adapter)
+                    .sharing(row.cached),
             };
             if let Some(seen) = self.seen.as_mut().filter(|_| !row.blocks.is_empty()) {
                 let (shared, known) = known_tokens(seen, row, opener, adapter);

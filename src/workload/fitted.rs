@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::budget::TokenBudget;
 use super::caller::Drawn;
 use super::dataset::Dataset;
-use super::spec::{Api, Arrivals, WorkloadSpec};
+use super::spec::{Api, Arrivals, Prompts, WorkloadSpec};
 use crate::domain::Shape;
 
 #[derive(Clone, Debug)]
@@ -105,8 +105,13 @@ impl Workload {
         );
 
         ensure!(
+            spec.prefix_groups == 1 || spec.prefix.of(1000) > 0 || dataset.most_cached() > 0,
+            "`prefix-groups` needs a `cache-hit-pct` above 0, or a dataset with counts of cached tokens"
+        );
+        ensure!(
             spec.conversations.is_none() || dataset.has_conversations(),
-            "no row of this dataset has a second turn; remove `conversations`"
+            "no row of this dataset continues another; name the field that a conversation's turns \
+             share as `columns.session`, or remove `conversations`"
         );
         ensure!(
             !dataset.is_chat_log() || spec.api.is_none_or(|api| api == Api::Chat),
@@ -143,11 +148,13 @@ impl Workload {
         }
     }
 
-    /// Whether its later turns hold the server's own answers. A trace's prefix blocks already say what was reused.
+    /// Whether its later turns hold the server's own answers. A trace's prefix blocks, or whole prompts, already say what was reused.
     pub fn carries_answers(&self) -> bool {
         self.dataset()
             .map_or(self.spec.conversations.is_some(), |dataset| {
-                dataset.has_conversations() && !dataset.has_bare_blocks()
+                let is_told =
+                    dataset.has_bare_blocks() || (dataset.has_text() && !dataset.is_chat_log());
+                dataset.has_conversations() && !is_told
             })
     }
 
@@ -175,6 +182,11 @@ impl Workload {
         self.classes()
             .iter()
             .all(|class| class.dataset().is_some_and(Dataset::has_text))
+    }
+
+    /// Whether its made-up prompts are to be sentences.
+    pub fn wants_prose(&self) -> bool {
+        self.spec.prompts.unwrap_or_default() == Prompts::Text
     }
 
     pub fn documents(&self) -> u32 {
@@ -256,7 +268,8 @@ impl Workload {
                 .collect();
         }
         let (longest, each) = (self.longest().0, self.spec.prefix_groups);
-        let groups = if self.spec.prefix.of(longest) == 0 {
+        let cached = self.dataset().map_or(0, Dataset::most_cached);
+        let groups = if self.spec.prefix.of(longest).max(cached) == 0 {
             0
         } else {
             self.groups()
@@ -270,6 +283,7 @@ impl Workload {
                 group % each,
                 (group / each) as usize,
             )
+            .sharing(cached)
         };
         (groups - kept..groups).map(primer).collect()
     }

@@ -20,5 +20,7 @@ pub use caller::{Caller, Drawn};
 pub use fitted::Workload;
 pub use length::Length;
 pub use schedule::Schedule;
-pub use spec::{Api, Arrivals, ClassSpec, Columns, Conversations, Images, Prefix, WorkloadSpec};
-pub use vocabulary::{COMMON_WORDS, OPENER, Vocabulary};
+pub use spec::{
+    Api, Arrivals, ClassSpec, Columns, Conversations, Images, Prefix, Prompts, WorkloadSpec,
+};
+pub use vocabulary::Vocabulary;

@@ -8,16 +8,23 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
+use crate::domain::text;
 use crate::model::Architecture;
+use crate::vllm::Pooling;
 
 /// Larger than any real tokenizer.
 const MOST_BYTES: u64 = 256 << 20;
+/// The largest real configs list every module's quantisation, in a few hundred kilobytes.
+const MOST_CONFIG_BYTES: usize = 4 << 20;
+const MOST_NESTING: usize = 32;
 
 /// Where a model's files are looked for.
 #[derive(Clone, Debug, Default)]
 pub struct ModelFiles {
     pub model: String,
     pub revision: Option<String>,
+    /// Where the weights go, if not to the cache. vLLM still looks for the config and the tokenizer there.
+    pub download_dir: Option<PathBuf>,
     /// Variables that the server will get on top of ours, such as `HF_HOME` and `HF_TOKEN`.
     pub env: Vec<(String, String)>,
     /// Without it, the network is never used.
@@ -31,6 +38,8 @@ pub struct ModelConfig {
     pub vocab_size: Option<u32>,
     pub attention_heads: Option<u64>,
     pub mixture_of_experts: bool,
+    /// Absent for a model that generates.
+    pub pooling: Option<Pooling>,
     /// What the safetensors index states.
     pub checkpoint_bytes: Option<u64>,
     /// Or why it cannot be sized.
@@ -44,6 +53,7 @@ impl Default for ModelConfig {
             vocab_size: None,
             attention_heads: None,
             mixture_of_experts: false,
+            pooling: None,
             checkpoint_bytes: None,
             architecture: Err("its config.json cannot be read".to_owned()),
         }
@@ -62,37 +72,67 @@ impl ModelFiles {
             .filter(|value| !value.is_empty())
     }
 
+    /// With a leading `~` expanded, as the hub's own library does.
+    fn folder(&self, name: &str) -> Option<PathBuf> {
+        let typed = PathBuf::from(self.variable(name)?);
+        let in_home = typed.strip_prefix("~").ok().zip(self.variable("HOME"));
+        Some(in_home.map_or(typed.clone(), |(rest, home)| Path::new(&home).join(rest)))
+    }
+
     fn user_cache(&self) -> Option<PathBuf> {
-        self.variable("XDG_CACHE_HOME")
-            .map(PathBuf::from)
-            .or_else(|| Some(Path::new(&self.variable("HOME")?).join(".cache")))
+        self.folder("XDG_CACHE_HOME")
+            .or_else(|| Some(self.folder("HOME")?.join(".cache")))
     }
 
     fn home(&self) -> Option<PathBuf> {
-        self.variable("HF_HOME")
-            .map(PathBuf::from)
+        self.folder("HF_HOME")
             .or_else(|| Some(self.user_cache()?.join("huggingface")))
     }
 
-    /// Where the model lies in the Hugging Face cache, or will. `None` for a model that is a folder.
-    pub fn repository(&self) -> Option<PathBuf> {
+    /// Where the model may lie: in the download folder, and in the Hugging Face cache. Nowhere for a model that is a folder.
+    fn repositories(&self) -> impl Iterator<Item = PathBuf> {
         let named = self
-            .variable("HF_HUB_CACHE")
-            .or_else(|| self.variable("HUGGINGFACE_HUB_CACHE"));
-        let repository = named
-            .map(PathBuf::from)
-            .or_else(|| Some(self.home()?.join("hub")))?
-            .join(format!("models--{}", self.model.replace('/', "--")));
-        (!Path::new(&self.model).exists()).then_some(repository)
+            .folder("HF_HUB_CACHE")
+            .or_else(|| self.folder("HUGGINGFACE_HUB_CACHE"));
+        let caches = self
+            .download_dir
+            .clone()
+            .into_iter()
+            .chain(named.or_else(|| Some(self.home()?.join("hub"))));
+        let name = format!("models--{}", self.model.replace('/', "--"));
+        caches
+            .filter(|_| !Path::new(&self.model).exists())
+            .map(move |cache| cache.join(&name))
+    }
+
+    /// Where the weights lie, or will.
+    pub fn repository(&self) -> Option<PathBuf> {
+        self.repositories().next()
+    }
+
+    /// Whether the server streams it from object storage, where we cannot look.
+    pub fn is_in_object_storage(&self) -> bool {
+        self.model.contains("://")
+    }
+
+    /// The commit that the revision stands for in the Hugging Face cache.
+    pub fn cached_commit(&self) -> Option<String> {
+        let reference = Path::new("refs").join(self.revision.as_deref().unwrap_or("main"));
+        let commit = self
+            .repositories()
+            .find_map(|repository| std::fs::read_to_string(repository.join(&reference)).ok());
+        Some(commit?.trim().to_owned())
     }
 
     fn cached(&self, file: &str) -> Option<PathBuf> {
-        let repository = self.repository()?;
-        let revision = self.revision.as_deref().unwrap_or("main");
-        let commit = std::fs::read_to_string(repository.join("refs").join(revision))
-            .unwrap_or_else(|_| revision.to_owned());
-        Some(repository.join("snapshots").join(commit.trim()).join(file))
-            .filter(|path| path.is_file())
+        let commit = self
+            .cached_commit()
+            .or(self.revision.clone())
+            .unwrap_or_else(|| "main".to_owned());
+        let mut places = self
+            .repositories()
+            .map(|repository| repository.join("snapshots").join(&commit).join(file));
+        places.find(|path| path.is_file())
     }
 
     async fn read(&self, file: &str) -> Result<Vec<u8>> {
@@ -170,7 +210,7 @@ impl ModelFiles {
 
     /// Keeps a copy of what comes from the hub, so that `plan` and the simulator, which use no network, can size a model
     /// that has not been downloaded.
-    async fn read_json(&self, file: &str) -> Result<Value> {
+    async fn read_kept(&self, file: &str) -> Result<Vec<u8>> {
         let name = format!(
             "{}@{}@{file}",
             self.model,
@@ -192,7 +232,58 @@ impl ModelFiles {
             (Err(error), Some(copy)) if self.hub.is_none() => std::fs::read(copy).or(Err(error))?,
             (read, _) => read?,
         };
-        Ok(serde_json::from_slice(&read)?)
+        Ok(read)
+    }
+
+    /// As JSON5, because Python writes `Infinity` and `NaN`.
+    async fn read_config(&self, file: &str) -> Result<Value> {
+        let bytes = self.read_kept(file).await?;
+        ensure!(
+            bytes.len() <= MOST_CONFIG_BYTES,
+            "{file} is larger than {} MiB",
+            MOST_CONFIG_BYTES >> 20
+        );
+        let steps = bytes
+            .iter()
+            .map(|byte| isize::from(b"[{".contains(byte)) - isize::from(b"]}".contains(byte)));
+        ensure!(
+            text::nesting(steps) <= MOST_NESTING,
+            "{file} is nested more than {MOST_NESTING} levels deep"
+        );
+        json5::from_str(&String::from_utf8_lossy(&bytes)).map_err(|error| {
+            anyhow!(
+                "{file} is not valid JSON: {}",
+                text::excerpt(&error.to_string(), 200)
+            )
+        })
+    }
+
+    /// With the quantisation that ModelOpt declares in a file of its own. A Mistral checkpoint may have only `params.json`.
+    async fn whole_config(&self) -> Result<Value> {
+        let mut whole = match self.read_config("config.json").await {
+            Err(error) => self.read_config("params.json").await.or(Err(error))?,
+            config => config?,
+        };
+        if let Some(fields) = whole.as_object_mut()
+            && fields.get("quantization_config").is_none_or(Value::is_null)
+            && let Ok(beside) = self.read_config("hf_quant_config.json").await
+        {
+            fields.insert(
+                "quantization_config".to_owned(),
+                beside.get("quantization").unwrap_or(&beside).clone(),
+            );
+        }
+        Ok(whole)
+    }
+
+    /// As vLLM tells it: by the name of the model's class, or by the modules of sentence-transformers.
+    async fn pooling(&self, whole: &Value) -> Option<Pooling> {
+        let class = whole["architectures"][0].as_str()?;
+        if class.ends_with("ForSequenceClassification") {
+            return Some(Pooling::Scores);
+        }
+        let is_encoder = class.contains("Bert") || class.contains("berta");
+        (is_encoder || self.read_kept("modules.json").await.is_ok()).then_some(Pooling::Embeddings)
     }
 
     pub async fn tokenizer(&self) -> Result<Tokenizer> {
@@ -209,12 +300,14 @@ impl ModelFiles {
 
     /// The size of a checkpoint in several files, by its own index.
     async fn checkpoint_bytes(&self) -> Option<u64> {
-        let index = self.read_json("model.safetensors.index.json").await.ok()?;
+        let index: Value =
+            serde_json::from_slice(&self.read_kept("model.safetensors.index.json").await.ok()?)
+                .ok()?;
         index["metadata"]["total_size"].as_u64()
     }
 
     pub async fn config(&self) -> Result<ModelConfig> {
-        let whole = self.read_json("config.json").await?;
+        let whole = self.whole_config().await?;
         let config = whole.get("text_config").unwrap_or(&whole);
         let number = |key: &str| config.get(key).and_then(Value::as_u64);
         let length_keys = [
@@ -246,6 +339,7 @@ impl ModelFiles {
             vocab_size: number("vocab_size").and_then(|size| size.try_into().ok()),
             attention_heads: number("num_attention_heads"),
             checkpoint_bytes,
+            pooling: self.pooling(&whole).await,
             architecture: Architecture::read(&whole, checkpoint_bytes),
             mixture_of_experts: ["num_local_experts", "num_experts", "n_routed_experts"]
                 .into_iter()

@@ -3,10 +3,10 @@
 use super::caller::{Caller, Drawn};
 use super::fitted::Workload;
 use crate::domain::{Load, Purpose, Traffic, TrialPlan, mix};
-use crate::twin::{Resumed, under_way};
+use crate::twin::{LONG_PAUSE_S, Resumed, retention_s, under_way};
 
-/// The requests from which the conversations under way are drawn.
-const PAST_REQUESTS: usize = 20_000;
+/// The fewest and the most requests from which the conversations under way are drawn.
+const PAST_REQUESTS: (usize, usize) = (20_000, 200_000);
 
 pub struct Schedule {
     /// Each sends one request, before the trial.
@@ -32,13 +32,11 @@ impl Workload {
         let mut primers: Vec<Caller> = prefixes
             .map(|(drawn, number)| numbered(Caller::new(vec![drawn]), number))
             .collect();
-        let mut ongoing = Vec::new();
+        let (mut ongoing, mut kept_s) = (Vec::new(), None);
         if has_pauses && self.has_conversations() {
-            for ((caller, is_cached), number) in self
-                .ongoing(plan, kv_tokens)
-                .into_iter()
-                .zip(primers.len() as u64..)
-            {
+            let under_way;
+            (under_way, kept_s) = self.ongoing(plan, kv_tokens);
+            for ((caller, is_cached), number) in under_way.into_iter().zip(primers.len() as u64..) {
                 let mut caller = numbered(caller, number);
                 let previous = caller.turns[caller.turn - 1].shape;
                 // The answer before it is made up, so the cache holds no more than the prompt that it answered.
@@ -63,7 +61,10 @@ impl Workload {
         let mut new = self
             .new_callers(plan, has_pauses)
             .zip(spent_numbers..)
-            .map(|(caller, number)| numbered(caller, number))
+            .map(move |(mut caller, number)| {
+                kept_s.inspect(|kept_s| shorten_pauses(&mut caller.turns, *kept_s, number));
+                numbered(caller, number)
+            })
             .peekable();
         let mut ongoing = ongoing.into_iter().peekable();
         let merged = std::iter::from_fn(move || {
@@ -122,21 +123,38 @@ impl Workload {
     }
 
     /// The conversations that the load would have under way, each with whether its history would be in the cache.
-    fn ongoing(&self, plan: &TrialPlan, kv_tokens: Option<u64>) -> Vec<(Caller, bool)> {
-        let draws = self.draws(mix(plan.seed, 0), PAST_REQUESTS).flatten();
-        let past: Vec<Drawn> = draws.take(PAST_REQUESTS).collect();
-        let (shapes, unit_times) = past
-            .iter()
-            .map(|drawn| (drawn.shape, drawn.unit_time))
-            .unzip();
-        let traffic = Traffic { shapes, unit_times };
-        let users = plan.load.in_flight();
+    /// They stand in for those that the trial does not wait for. A closed loop has to wait for its users, and so also
+    /// gets the longest pause that a history outlasts.
+    fn ongoing(
+        &self,
+        plan: &TrialPlan,
+        kv_tokens: Option<u64>,
+    ) -> (Vec<(Caller, bool)>, Option<f64>) {
+        let offered = plan.load.rate().map_or(0.0, |rate| rate * plan.max_s) as usize;
+        let count = plan
+            .max_requests
+            .min(offered)
+            .clamp(PAST_REQUESTS.0, PAST_REQUESTS.1);
+        let draws = self.draws(mix(plan.seed, 0), count).flatten();
+        let mut past: Vec<Drawn> = draws.take(count).collect();
+        let traffic_of = |past: &[Drawn]| {
+            let (shapes, unit_times) = past
+                .iter()
+                .map(|drawn| (drawn.shape, drawn.unit_time))
+                .unzip();
+            Traffic { shapes, unit_times }
+        };
+        let (traffic, users) = (traffic_of(&past), plan.load.in_flight());
         let rate = plan.load.rate().unwrap_or(
-            f64::from(users.unwrap_or(1)) / (plan.latency_s() + traffic.mean_pause_s()).max(1e-3),
+            f64::from(users.unwrap_or(1))
+                / (plan.latency_s() + traffic.mean_pause_s(LONG_PAUSE_S)).max(1e-3),
         );
-        let resumed = under_way(&traffic, rate, plan.latency_s(), kv_tokens);
+        let kept_s = users.map(|_| retention_s(&traffic, rate, plan.latency_s(), kv_tokens));
+        kept_s.inspect(|kept_s| shorten_pauses(&mut past, *kept_s, 0));
+        let resumed = under_way(&traffic_of(&past), rate, plan.latency_s(), kv_tokens);
         let resumed = resumed
             .into_iter()
+            .take_while(|resumed| resumed.due_s <= plan.max_s)
             .take(users.map_or(usize::MAX, |users| users as usize));
         let caller = |(resumed, place): (Resumed, u64)| {
             let is_own = |drawn: &&Drawn| drawn.shape.follows(&past[resumed.index].shape);
@@ -147,9 +165,10 @@ impl Workload {
                     .take_while(is_own)
                     .count();
             let end = resumed.index + past[resumed.index..].iter().take_while(is_own).count();
-            // A pass of its own, because a short dataset has each conversation under way many times.
+            // Words of its own, because a short dataset has each conversation under way many times.
             let turns = past[first..end].iter().map(|drawn| Drawn {
-                pass: u64::MAX - place,
+                pass: 0,
+                salt: mix(drawn.salt, !place),
                 ..*drawn
             });
             let mut caller = Caller::new(turns.collect());
@@ -159,9 +178,25 @@ impl Workload {
             } else {
                 (resumed.due_s * rate, 0.0)
             };
-            (caller, resumed.is_cached)
+            let is_cached = resumed.is_cached && caller.drawn().shape.history > 0;
+            (caller, is_cached)
         };
-        resumed.zip(0..).map(caller).collect()
+        (resumed.zip(0..).map(caller).collect(), kept_s)
+    }
+}
+
+/// A long pause is not waited out. If the cache would have lost the history by its end, other words take its place.
+fn shorten_pauses(turns: &mut [Drawn], kept_s: f64, caller: u64) {
+    for turn in 1..turns.len() {
+        let (previous, own) = (turns[turn - 1], &mut turns[turn]);
+        if own.shape.follows(&previous.shape) {
+            let pause_s = f64::from(own.shape.pause_s);
+            own.shape.pause_s = pause_s.min(LONG_PAUSE_S) as f32;
+            own.salt = previous.salt;
+            if pause_s > kept_s.max(LONG_PAUSE_S) {
+                (own.salt, own.shape.history) = (mix(caller, turn as u64), 0);
+            }
+        }
     }
 }
 

@@ -60,6 +60,34 @@ impl Api {
     }
 }
 
+/// What made-up prompts consist of.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Prompts {
+    #[default]
+    Text,
+    RandomWords,
+    /// Random words where ids cannot be sent.
+    TokenIds,
+}
+
+impl Prompts {
+    pub const NAMES: [(&str, Prompts); 3] = [
+        ("text", Prompts::Text),
+        ("random-words", Prompts::RandomWords),
+        ("token-ids", Prompts::TokenIds),
+    ];
+
+    pub fn name(self) -> &'static str {
+        Prompts::NAMES[self as usize].0
+    }
+
+    /// Of run folders up to format 3, which do not say.
+    fn unrecorded() -> Option<Prompts> {
+        Some(Prompts::TokenIds)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Arrivals {
@@ -87,26 +115,20 @@ pub struct Columns {
     pub input: Option<String>,
     pub output: Option<String>,
     pub time: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub session: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cached: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Conversations {
     /// How many there are, and the new input in each later one. A dataset has its own.
     pub turns: Option<(Length, Length)>,
     /// The mean pause after an answer. Absent for the recorded pauses.
     pub think_s: Option<f64>,
     /// Recorded pauses are cut to this.
-    pub max_pause_s: f64,
-}
-
-impl Default for Conversations {
-    fn default() -> Conversations {
-        Conversations {
-            turns: None,
-            think_s: None,
-            max_pause_s: 60.0,
-        }
-    }
+    pub max_pause_s: Option<f64>,
 }
 
 impl Conversations {
@@ -191,8 +213,14 @@ pub struct WorkloadSpec {
     /// More fields for each request, `temperature` among them.
     pub extra_body: Map<String, Value>,
     pub tokenizer: Option<String>,
+    /// Absent where the sweep file leaves it open.
+    #[serde(default = "Prompts::unrecorded")]
+    pub prompts: Option<Prompts>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub conversations: Option<Conversations>,
+    /// Whether a dataset's rows are sent one by one, though they have session ids.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ignores_sessions: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub images: Option<Images>,
     /// LoRA names, with their shares.
@@ -201,10 +229,13 @@ pub struct WorkloadSpec {
     /// Whether they are taken in turn, and not at random.
     #[serde(skip)]
     pub round_robin: bool,
+    /// Whether a dataset's rows go in the file's order, from the first.
+    #[serde(skip)]
+    pub in_order: bool,
     /// The texts in one request to embed or rerank. `input` is the length of each.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub documents: Option<u32>,
-    /// With any, only `arrivals` and `tokenizer` count here.
+    /// With any, only `arrivals`, `tokenizer` and `prompts` count here.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub mix: Vec<ClassSpec>,
 }
@@ -227,19 +258,6 @@ impl WorkloadSpec {
 
     pub fn fills_context(&self) -> bool {
         self.classes().any(|class| class.input == Some(Length::Max))
-    }
-
-    /// Whether it is one class of independent requests for text.
-    pub fn is_plain(&self) -> bool {
-        let has_shares = [&self.input, &self.output]
-            .iter()
-            .any(|length| matches!(length, Some(Length::Shares(_))));
-        self.generates()
-            && !has_shares
-            && self.conversations.is_none()
-            && self.images.is_none()
-            && self.adapters.is_empty()
-            && self.mix.is_empty()
     }
 
     pub fn asked_hit_pct(&self) -> f64 {
@@ -303,10 +321,13 @@ impl Default for WorkloadSpec {
             ignore_eos: true,
             extra_body: Map::new(),
             tokenizer: None,
+            prompts: None,
             conversations: None,
+            ignores_sessions: false,
             images: None,
             adapters: Vec::new(),
             round_robin: false,
+            in_order: false,
             documents: None,
             mix: Vec::new(),
         }

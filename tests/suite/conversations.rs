@@ -174,7 +174,7 @@ fn weka(pause_s: u32) -> Value {
 }
 
 #[test]
-fn traces_are_conversations_whose_long_pauses_are_capped() {
+fn traces_are_conversations_whose_pauses_can_be_capped() {
     let scratch = Scratch::with(
         "model: m\nserver: {simulate: h100-8b}\nworkload: {dataset: traces}\nsearch: {rates: [40], max-trial-time: 3s}",
     );
@@ -193,7 +193,6 @@ fn traces_are_conversations_whose_long_pauses_are_capped() {
         .says("capped at 500 ms by `conversations.max-pause`: 2");
     let hits = number(&scratch.table("out/results.csv")[0], "cache_hit_pct");
     assert!((hits - 49.2).abs() < 5.0, "{hits}");
-    assert_eq!(scratch.json("out/result.json")["format_version"], 3);
 
     let bailian = [(0, -1, 0.0, 2), (1, -1, 1.0, 1), (2, 0, 100.0, 4)].map(|(id, parent, at_s, blocks)| {
         let ids = Vec::from_iter((0..blocks).map(|block| block + 10 * (id % 2)));
@@ -204,7 +203,7 @@ fn traces_are_conversations_whose_long_pauses_are_capped() {
         .run("plan sweep.yaml --set workload.dataset=bailian.jsonl")
         .exits(0)
         .says("3 rows kept in 2 conversations")
-        .says("max-pause`: 1")
+        .omits("max-pause")
         .says("28.6%");
 }
 

@@ -93,19 +93,17 @@ fn rows_that_are_left_out_are_counted() {
 }
 
 #[test]
-fn a_long_file_is_sampled_from_end_to_end_unless_it_is_replayed() {
+fn a_long_file_is_sampled_from_end_to_end() {
     let rows: String = (0..1_500_000)
         .map(|row| format!("{row},{},5\n", 100 * (1 + row / 500_000)))
         .collect();
     let content = format!("time,input,output\n{rows}");
-    plan(&content, "")
-        .exits(0)
-        .says("500000 rows kept; a random sample of its 1500000 rows")
-        .says("min 100, median 200");
-    plan(&content, "--set workload.arrivals=trace")
-        .exits(0)
-        .says("was not read")
-        .says("min 100, median 100");
+    for options in ["", "--set workload.arrivals=trace"] {
+        plan(&content, options)
+            .exits(0)
+            .says("a sample from all over its 1500000 rows")
+            .says("min 100, median 200, p90 300");
+    }
 }
 
 #[test]

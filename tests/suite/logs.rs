@@ -1,6 +1,9 @@
 //! Request logs as they are found.
 
+use std::io::Write;
+
 use serde_json::json;
+use servetune::domain::mix;
 
 use crate::support::stand_in::StandIn;
 use crate::support::{Ended, Scratch, number};
@@ -44,22 +47,211 @@ fn lengths_are_found_in_any_wrapping() {
         .exits(2)
         .says("line 4: a quote is left open");
     assert_eq!(
-        means(&plan(&Scratch::case("redacted-log"), "sweep").says("replaced by random tokens")),
+        means(&plan(&Scratch::case("redacted-log"), "sweep").says("replaced by made-up text")),
         [3000.0, 120.0]
     );
 }
 
 #[test]
-fn a_damaged_archive_is_an_error_and_no_shorter_log() {
+fn a_damaged_archive_is_never_taken_for_a_whole_log() {
     let scratch = Scratch::case("log-shapes");
-    for (name, file) in [("gzip", "lengths.csv.gz"), ("parquet", "lengths.parquet")] {
+    let cases = [
+        ("gzip", "lengths.csv.gz", 0, "cut short"),
+        ("parquet", "lengths.parquet", 2, "lengths.parquet"),
+    ];
+    for (name, file, code, message) in cases {
         let whole = std::fs::read(scratch.path(file)).unwrap();
         scratch.write(file, &whole[..whole.len() - 10]);
         scratch
             .run(&format!("plan {name}.yaml"))
-            .exits(2)
-            .says(file);
+            .exits(code)
+            .says(message);
     }
+}
+
+fn plan_file(scratch: &Scratch, file: &str) -> Ended {
+    scratch.write(
+        "log.yaml",
+        format!("model: m\nworkload: {{dataset: '{file}'}}"),
+    );
+    scratch.run("plan log.yaml --json")
+}
+
+#[test]
+fn packed_cut_and_spreadsheet_forms_are_read() {
+    let scratch = Scratch::case("runs/log-forms");
+    let [gzipped, brotli] = ["gzipped.parquet.gz", "brotli.parquet"]
+        .map(|file| means(&plan_file(&scratch, file).exits(0)));
+    assert_eq!(gzipped, brotli);
+    plan_file(&scratch, "cut.jsonl.gz")
+        .exits(0)
+        .says("cut short: 1");
+    plan_file(&scratch, "serial-dates.csv")
+        .exits(0)
+        .says("over 312 h");
+    scratch.run("import cut.prom").exits(2).says("cut short");
+}
+
+#[test]
+fn what_unpacks_to_far_too_much_is_refused() {
+    let gzip = |bytes: &[u8]| {
+        let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
+        encoder.write_all(bytes).unwrap();
+        encoder.finish().unwrap()
+    };
+    let scratch = Scratch::new();
+    for (head, piece, message) in [
+        ("{\"x\":[", "{\"a\":0},", "a row is larger"),
+        ("", "{}\n", "no request came"),
+        ("input,output\n", "\n", "runs on for more"),
+        ("input,output\n", "1,1\n", "times its size"),
+    ] {
+        // Ten gigabytes, if it were read.
+        let block = gzip(piece.repeat((4 << 20) / piece.len()).as_bytes());
+        scratch.write(
+            "log.gz",
+            [gzip(head.as_bytes()), block.repeat(2500)].concat(),
+        );
+        plan_file(&scratch, "log.gz").exits(2).says(message);
+    }
+    plan_file(&Scratch::case("runs/log-forms"), "one-cell.parquet")
+        .exits(2)
+        .says("a row is larger");
+}
+
+#[test]
+fn a_long_log_of_text_is_sampled_from_end_to_end() {
+    let scratch = Scratch::new();
+    let row = |row: usize| {
+        let words = if row < 6000 { 1000 } else { 4000 };
+        json!({"prompt": "abc ".repeat(words), "output_tokens": 20}).to_string() + "\n"
+    };
+    scratch.write("day.jsonl", (0..12_000).map(row).collect::<String>());
+    let [input, _] = means(
+        &plan_file(&scratch, "day.jsonl")
+            .exits(0)
+            .says("all over its 12000 rows"),
+    );
+    assert!((input - 2500.0).abs() < 25.0, "{input}");
+}
+
+#[test]
+fn an_empty_answer_ends_a_request_like_any_other() {
+    plan(&Scratch::case("traffic/empty-answer"), "sweep").says("8 rows kept in 4 conversations");
+}
+
+fn measured_hits(scratch: &Scratch) -> f64 {
+    let search = "--set 'search={rates: [30], max-trial-time: 3s}' --set server.args.sim-speed=20";
+    scratch.sweep(search).exits(0);
+    number(&scratch.table("out/results.csv")[0], "cache_hit_pct")
+}
+
+#[test]
+fn counts_of_cached_tokens_become_cache_hits() {
+    let scratch = Scratch::case("traffic/cached-token-counts");
+    plan(&scratch, "sweep").says("84.4% of the prompt tokens");
+    let hits = measured_hits(&scratch);
+    assert!((hits - 84.4).abs() < 2.0, "{hits}");
+
+    // Anthropic's `input_tokens` is only what was not cached.
+    scratch.write(
+        "usage.csv",
+        "Input Tokens;Cache read input tokens;Output tokens\n200;800;10\n",
+    );
+    let planned = plan_file(&scratch, "usage.csv")
+        .exits(0)
+        .says("80.0% of the prompt tokens");
+    assert_eq!(means(&planned), [1000.0, 10.0]);
+}
+
+#[test]
+fn rows_of_one_session_are_a_conversation_unless_their_prompts_do_not_grow() {
+    let scratch = Scratch::case("traffic/session-id");
+    let planned = plan_file(&scratch, "turns.jsonl")
+        .exits(0)
+        .says("12 rows kept in 4 conversations");
+    let reusable = planned.json()["workloads"]["default"]["reusable"]
+        .as_str()
+        .unwrap()[..4]
+        .parse::<f64>()
+        .unwrap();
+    let hits = measured_hits(&scratch);
+    assert!(
+        reusable > 60.0 && (hits - reusable).abs() < 8.0,
+        "{hits} of {reusable}"
+    );
+    scratch
+        .run("plan sweep.yaml --set workload.conversations=false")
+        .exits(0)
+        .says("12 rows kept")
+        .omits("in 4 conversations");
+
+    let rows = (0..200).map(|row| format!("tenant{},{},5\n", row % 3, 100 + mix(1, row) % 900));
+    scratch.write(
+        "tenants.csv",
+        format!("Session ID,input,output\n{}", rows.collect::<String>()),
+    );
+    plan_file(&scratch, "tenants.csv")
+        .exits(0)
+        .says("session is not followed")
+        .omits("reusable");
+}
+
+#[test]
+fn a_chat_log_that_repeats_a_sessions_messages_is_sent_turn_by_turn() {
+    let say = |role: &str, content: &str| json!({"role": role, "content": content});
+    let messages = [
+        say("user", "one"),
+        say("assistant", "two"),
+        say("user", "three"),
+        say("assistant", "four"),
+    ];
+    let rows = [("a", 0..2), ("b", 2..4), ("a", 0..4), ("b", 0..4)].map(|(session, said)| {
+        json!({"session_id": session, "messages": messages[said]}).to_string()
+    });
+    let scratch = Scratch::new();
+    scratch.write("chats.jsonl", rows.join("\n"));
+    plan_file(&scratch, "chats.jsonl")
+        .exits(0)
+        .says("4 rows kept in 3 conversations");
+}
+
+#[test]
+fn a_long_pause_loses_its_history_and_is_not_waited_for() {
+    let scratch = Scratch::with(
+        "model: m\nserver: {simulate: h100-8b, args: {sim-speed: 20, num-gpu-blocks-override: 20000}}\n\
+         workload: {dataset: turns.csv}\nsearch: {max-trial-time: 3s}",
+    );
+    let hits = |pause_s: u32, search: &str| {
+        let turn = |row: u32| {
+            format!(
+                "{},{},{},4\n",
+                row / 4,
+                row % 4 * pause_s,
+                1000 + 100 * (row % 4)
+            )
+        };
+        scratch.write(
+            "turns.csv",
+            format!(
+                "session_id,time,input,output\n{}",
+                (0..400).map(turn).collect::<String>()
+            ),
+        );
+        let out = format!("{pause_s}-{}", search.len());
+        scratch
+            .run(&format!(
+                "run sweep.yaml --out {out} --set 'search.{search}'"
+            ))
+            .exits(0);
+        number(
+            &scratch.table(&format!("{out}/results.csv"))[0],
+            "cache_hit_pct",
+        )
+    };
+    assert!(hits(1, "rates=[60]") > 60.0);
+    assert!(hits(3600, "rates=[60]") < 5.0);
+    assert!(hits(3600, "concurrency=[3000]") < 5.0);
 }
 
 #[test]

@@ -139,6 +139,61 @@ fn an_imported_workload_reproduces_the_run_that_it_came_from() {
 }
 
 #[test]
+fn the_same_traffic_is_read_through_any_collector() {
+    let import = |case: &str, files: &str| {
+        Scratch::case(&format!("traffic/{case}"))
+            .run(&format!("import {files}"))
+            .exits(0)
+    };
+    for (case, file) in [
+        ("counters-without-total", "metrics.txt"),
+        ("prometheus-json", "query.json"),
+        ("ray-serve-names", "metrics.txt"),
+    ] {
+        import(case, file)
+            .says("# mean 800")
+            .says("# mean 150")
+            .says("50.0% hit");
+    }
+    import("external-cache-hits", "metrics.txt")
+        .says("cache-hit-pct: 70.3%")
+        .says("60.0% more in an external cache");
+    import("replicated-prometheus", "before.txt after.txt")
+        .says("From 6000 requests")
+        .says("target-rate: 10 ");
+
+    let scratch = Scratch::new();
+    scratch.write("rate.json", r#"{"status": "success", "data": {"resultType": "vector", "result": [{"metric": {}, "value": [1, "2"]}]}}"#);
+    scratch
+        .run("import rate.json")
+        .exits(2)
+        .says("an answer of Prometheus");
+}
+
+#[test]
+fn imported_hits_hold_in_the_scraped_cache_and_fall_in_a_smaller_one() {
+    let scratch = Scratch::case("traffic/counters-without-total");
+    let cache = r#"vllm:cache_config_info{block_size="16",num_gpu_blocks="4000"} 1.0"#;
+    scratch.write(
+        "metrics.txt",
+        format!("{}\n{cache}\n", scratch.read("metrics.txt")),
+    );
+    scratch.write(
+        "sweep.yaml",
+        scratch.run("import metrics.txt").exits(0).stdout,
+    );
+    let [same, smaller] = [4000, 800].map(|blocks| {
+        let server = format!("server={{simulate: h100-8b, args: {{sim-speed: 50, max-model-len: 2048, num-gpu-blocks-override: {blocks}}}}}");
+        scratch.run(&format!("run sweep.yaml --out {blocks} --set '{server}' --set 'search={{rates: [100], max-trial-time: 4s}}'")).exits(0);
+        number(&scratch.table(&format!("{blocks}/results.csv"))[0], "cache_hit_pct")
+    });
+    assert!(
+        (same - 50.0).abs() < 3.0 && smaller < 35.0,
+        "{same} and {smaller}"
+    );
+}
+
+#[test]
 fn prompts_beyond_the_last_bucket_still_fit_the_context() {
     let scratch = Scratch::new();
     let page = "vllm:request_prompt_tokens_bucket{le=\"2000\"} 0

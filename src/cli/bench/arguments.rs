@@ -70,6 +70,32 @@ fn goodput(text: &str) -> Result<(Metric, f64), &'static str> {
         .ok_or("expected ttft, tpot or e2el with milliseconds, such as ttft:1000")
 }
 
+#[derive(Clone, Copy, serde::Deserialize)]
+pub struct RangeRatios {
+    pub input: f64,
+    pub output: f64,
+}
+
+fn range_ratios(text: &str) -> Result<RangeRatios, &'static str> {
+    let both = |ratio| RangeRatios {
+        input: ratio,
+        output: ratio,
+    };
+    let ratios = text
+        .trim()
+        .parse()
+        .map(both)
+        .ok()
+        .or_else(|| serde_json::from_str(text).ok());
+    ratios
+        .filter(|it| {
+            [it.input, it.output]
+                .iter()
+                .all(|ratio| (0.0..1.0).contains(ratio))
+        })
+        .ok_or(r#"expected a number from 0 to below 1, or two as in {"input": 0.3, "output": 0.5}"#)
+}
+
 fn object(text: &str) -> serde_json::Result<Map<String, Value>> {
     serde_json::from_str(text)
 }
@@ -102,6 +128,9 @@ pub struct Arguments {
     /// Sent with every request
     #[arg(long, value_name = "KEY=VALUE", num_args = 1.., help_heading = "Server")]
     pub header: Vec<String>,
+    /// Each request's X-Request-Id is this and a number
+    #[arg(long, value_name = "TEXT", help_heading = "Server")]
+    pub request_id_prefix: Option<String>,
     /// A PEM file of certificates to trust
     #[arg(long, value_name = "FILE", help_heading = "Server")]
     pub ca_cert: Option<PathBuf>,
@@ -128,8 +157,8 @@ pub struct Arguments {
     /// A hub id or a folder [default: the model]
     #[arg(long, help_heading = "Model")]
     pub tokenizer: Option<String>,
-    /// All of these read tokenizer.json
-    #[arg(long, value_name = "MODE", value_parser = ["auto", "hf", "slow"], help_heading = "Model")]
+    /// Accepted; tokenizer.json is read, or else the server counts
+    #[arg(long, value_name = "MODE", help_heading = "Model")]
     pub tokenizer_mode: Option<String>,
     /// Load no tokenizer here
     #[arg(long, help_heading = "Model")]
@@ -164,6 +193,9 @@ pub struct Arguments {
     /// Send no row of the dataset twice, even if that makes fewer prompts
     #[arg(long, help_heading = "Prompts")]
     pub no_oversample: bool,
+    /// Send a dataset's rows in the file's order
+    #[arg(long, help_heading = "Prompts")]
+    pub disable_shuffle: bool,
     /// A dataset's text goes to a completions route as it stands
     #[arg(long, help_heading = "Prompts")]
     pub skip_chat_template: bool,
@@ -177,9 +209,9 @@ pub struct Arguments {
     pub random_input_len: u32,
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = tokens(), help_heading = "Prompts")]
     pub random_output_len: u32,
-    /// Lengths are drawn from L(1-R) to L(1+R)
-    #[arg(long, value_name = "R", default_value = "0", value_parser = within(0.0, 0.999), help_heading = "Prompts")]
-    pub random_range_ratio: f64,
+    /// Lengths are drawn from L(1-R) to L(1+R). One for each is written {"input": 0.3, "output": 0.5}
+    #[arg(long, value_name = "R", default_value = "0", value_parser = range_ratios, help_heading = "Prompts")]
+    pub random_range_ratio: RangeRatios,
     /// A shared prefix, added to the input length
     #[arg(long, value_name = "N", default_value_t = 0, value_parser = clap::value_parser!(u32).range(0..=LONGEST), help_heading = "Prompts")]
     pub random_prefix_len: u32,

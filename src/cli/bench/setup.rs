@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use regex::Regex;
+use reqwest::header::HeaderValue;
 use serde_json::{Map, Value, json};
 
 use super::arguments::{Arguments, Backend, DatasetName};
@@ -14,7 +15,7 @@ use crate::server::{Control, Lexicon};
 use crate::tune::fit_dataset;
 use crate::workload::dataset::Dataset;
 use crate::workload::model_files::ModelFiles;
-use crate::workload::{Api, Arrivals, Images, Length, Prefix, Workload, WorkloadSpec};
+use crate::workload::{Api, Arrivals, Images, Length, Prefix, Prompts, Workload, WorkloadSpec};
 
 /// `KEY=VALUE` options. A value is never quoted back, because it may be a secret.
 pub fn pairs<'a>(flag: &str, given: &'a [String]) -> Result<Vec<(&'a str, &'a str)>> {
@@ -63,6 +64,13 @@ impl Arguments {
         };
         let mut connection = Connection::new(&endpoint, &secrets)?;
         connection.insecure = self.insecure;
+        connection.request_id_prefix = self.request_id_prefix.clone();
+        ensure!(
+            self.request_id_prefix
+                .iter()
+                .all(|prefix| HeaderValue::try_from(prefix).is_ok()),
+            "--request-id-prefix has a character that HTTP does not allow"
+        );
         let Some(route) = self
             .endpoint
             .as_ref()
@@ -162,8 +170,8 @@ impl Arguments {
     /// With the dataset, if there is one. Its lengths have yet to be counted.
     pub fn spec(&self) -> Result<(WorkloadSpec, Option<Dataset>)> {
         let exactly = |tokens: u32| Length::Between(tokens, tokens);
-        let around = |added: u32, tokens: u32| {
-            let (tokens, ratio) = (f64::from(tokens), self.random_range_ratio);
+        let around = |added: u32, tokens: u32, ratio: f64| {
+            let tokens = f64::from(tokens);
             Length::Between(
                 added + ((tokens * (1.0 - ratio)) as u32).max(1),
                 added + (tokens * (1.0 + ratio)).ceil() as u32,
@@ -196,6 +204,9 @@ impl Arguments {
                 .iter()
                 .map(|name| (name.clone(), 1.0))
                 .collect(),
+            prompts: Some(Prompts::RandomWords),
+            in_order: self.disable_shuffle,
+            ignores_sessions: true,
             round_robin: self.lora_assignment == "round-robin",
             documents: has_parts.then_some(self.random_batch_size),
             api: Some(api),
@@ -227,10 +238,15 @@ impl Arguments {
                 let input = around(
                     self.random_prefix_len,
                     self.input_len.unwrap_or(self.random_input_len),
+                    self.random_range_ratio.input,
                 );
                 (
                     input,
-                    around(0, self.output_len.unwrap_or(self.random_output_len)),
+                    around(
+                        0,
+                        self.output_len.unwrap_or(self.random_output_len),
+                        self.random_range_ratio.output,
+                    ),
                     self.random_prefix_len,
                     1,
                 )
@@ -298,12 +314,12 @@ impl Arguments {
         ))
     }
 
-    /// Token ids can be made without a tokenizer, so for them the hub is not worth waiting for.
+    /// The server can count made-up prompts, so for them the hub is not worth waiting for.
     pub async fn lexicon(&self, model: &str, spec: &WorkloadSpec) -> Lexicon {
-        let needs_words = spec.dataset.is_some() || spec.api != Some(Api::Completions);
+        let needs_hub = spec.dataset.is_some() || self.tokenizer.is_some();
         let files = |name: &str| {
             let hub =
-                (needs_words && !self.skip_tokenizer_init && !std::path::Path::new(name).exists())
+                (needs_hub && !self.skip_tokenizer_init && !std::path::Path::new(name).exists())
                     .then(hub_client)
                     .flatten();
             ModelFiles {

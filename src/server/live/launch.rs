@@ -7,7 +7,7 @@ use crate::load::Connection;
 use crate::server::command::{self, Placement};
 use crate::server::control::{Control, Listed};
 use crate::server::download::Download;
-use crate::server::{gpus, ports};
+use crate::server::{gpus, inputs, ports};
 use crate::vllm::{flags, log, routes, variables};
 
 impl LiveServer {
@@ -142,6 +142,7 @@ impl LiveServer {
                 .drafts
                 .max(candidate.drafts().unwrap_or(0).min(1 << 10)),
             download_s: self.download_s,
+            inherited: inputs::inherited(&self.site.sweep, candidate),
             host: self
                 .process
                 .as_ref()

@@ -208,7 +208,14 @@ impl Server for LiveServer {
             .as_ref()
             .ok_or_else(not_started)?
             .check_answers();
-        answered.map_err(|reason| set_up(reason).because(Cause::Plugin))
+        answered.map_err(|reason| match log::stated_limit(&reason) {
+            Some(limit) => Fault::new(
+                FaultKind::Refused,
+                format!("{reason}; raise max-num-batched-tokens"),
+            )
+            .because(limit),
+            None => set_up(reason).because(Cause::Plugin),
+        })
     }
 
     async fn probe(&mut self, index: usize) -> Result<(), Fault> {
@@ -232,15 +239,6 @@ impl Server for LiveServer {
             self.warnings.push(format!(
                 "no cache hit is possible: the shared prefix of {prefix} tokens is \
                  shorter than the server's block of {block}"
-            ));
-        }
-        if let Some(problem) = &lexicon.problem
-            && !site.sweep.is_simulated()
-            && !workload.has_text()
-        {
-            self.warnings.push(format!(
-                "prompts are made without the model's tokenizer ({problem}); set \
-                 workload.tokenizer to use one"
             ));
         }
         let session = self.session.as_mut().ok_or_else(not_started)?;

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use super::fields::Fields;
 use super::row::{Messages, Row, Text, Written};
+use crate::domain::digest;
 
 pub struct Chat {
     /// In OpenAI's form.
@@ -133,10 +134,7 @@ impl Chat {
     pub fn answers(&self) -> Vec<usize> {
         let is_reply = |place: &usize| {
             let (asked, message) = (&self.messages[place - 1], &self.messages[*place]);
-            is_answer(message)
-                && !is_answer(asked)
-                && asked["role"] != "system"
-                && generated(message).is_some()
+            is_answer(message) && !is_answer(asked) && asked["role"] != "system"
         };
         (1..self.messages.len()).filter(is_reply).collect()
     }
@@ -156,8 +154,27 @@ impl Chat {
 
     /// The request that was logged: a closing message by the assistant is its answer.
     pub fn last_request(&self) -> Option<Row> {
-        let end = self.messages.len() - usize::from(self.messages.last().is_some_and(is_answer));
-        (end > 0).then(|| Row::opening(self.request(0, end, false)))
+        let end = self.asked();
+        (end > 0).then(|| Row::opening(self.request(0, end)))
+    }
+
+    /// The number of messages in that request.
+    pub fn asked(&self) -> usize {
+        self.messages.len() - usize::from(self.messages.last().is_some_and(is_answer))
+    }
+
+    /// Tells whether another request begins with the same messages.
+    pub fn digest_of_first(&self, messages: usize) -> Option<u64> {
+        Some(digest(joined(self.messages.get(..messages)?).as_bytes()))
+    }
+
+    /// The request that was logged, as the turn after one of `messages` messages and its answer.
+    pub fn turn_after(&self, messages: usize) -> Option<Row> {
+        let end = self.asked();
+        (messages + 1 < end && is_answer(&self.messages[messages])).then(|| Row {
+            text: Some(Box::new(self.request(messages + 1, end))),
+            ..Row::default()
+        })
     }
 
     /// One request for each answer, and one more if the log ends with a question.
@@ -171,20 +188,23 @@ impl Chat {
         );
         let starts = [0].into_iter().chain(ends.iter().map(|end| end + 1));
         let turn = |(start, end): (usize, &usize)| {
-            let text = self.request(start, *end, Some(end) != ends.last());
-            if start == 0 {
+            let text = self.request(start, *end);
+            // An empty answer is the one token that ends it.
+            let output = u32::from(*end < self.messages.len() && text.reply.is_none());
+            let row = if start == 0 {
                 Row::opening(text)
             } else {
                 Row {
                     text: Some(Box::new(text)),
                     ..Row::default()
                 }
-            }
+            };
+            Row { output, ..row }
         };
         starts.zip(&ends).map(turn).collect()
     }
 
-    fn request(&self, start: usize, end: usize, is_followed: bool) -> Written {
+    fn request(&self, start: usize, end: usize) -> Written {
         const MARK: &str = "\u{f8ff}start\u{f8ff}";
         let (mut sent, mut prompt) = (Messages::default(), joined(&self.messages[start..end]));
         if start == 0 {
@@ -203,7 +223,7 @@ impl Chat {
         } else {
             sent.after = listed(&self.messages[start..end]);
         }
-        if let Some(answer) = self.messages.get(end).filter(|_| is_followed) {
+        if let Some(answer) = self.messages.get(end) {
             sent.answer = generated(answer).unwrap_or_default();
             // The server's answer stands for the arguments, and the next turn needs only the ids.
             let hollow = |call: &Value| json!({"id": call["id"], "type": "function", "function": {"name": call["function"]["name"], "arguments": "{}"}});

@@ -18,23 +18,34 @@ fn bare(name: &str) -> String {
         .collect()
 }
 
-/// The three things that a row of lengths can give.
+/// What a row of lengths can give.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
     Input,
     Output,
     Time,
+    Session,
+    Cached,
 }
 
 impl Role {
-    pub const ALL: [(Role, &str); 3] = [
+    pub const ALL: [(Role, &str); 5] = [
         (Role::Input, "input"),
         (Role::Output, "output"),
         (Role::Time, "time"),
+        (Role::Session, "session"),
+        (Role::Cached, "cached"),
     ];
 
     pub fn named(self, columns: &Columns) -> Option<&str> {
-        [&columns.input, &columns.output, &columns.time][self as usize].as_deref()
+        [
+            &columns.input,
+            &columns.output,
+            &columns.time,
+            &columns.session,
+            &columns.cached,
+        ][self as usize]
+            .as_deref()
     }
 
     fn usual_names(self) -> std::str::Split<'static, char> {
@@ -42,6 +53,8 @@ impl Role {
             Role::Input => "contexttokens requesttokens inputtokens prompttokens inputlength inputlen promptlen promptlength isl input",
             Role::Output => "generatedtokens responsetokens outputtokens completiontokens outputlength outputlen osl output",
             Role::Time => "timestamp time arrivaltime arrivals arrival datetime starttime createdat created",
+            Role::Session => "sessionid conversationid threadid chatid session xsessionid",
+            Role::Cached => "cachedtokens prompttokensdetailscachedtokens inputtokensdetailscachedtokens cachedprompttokens cachedinputtokens numcachedtokens cachereadtokens cachereadinputtokens promptcachehittokens",
         }
         .split(' ')
     }
@@ -110,6 +123,14 @@ impl<'a> Fields<'a> {
             .map(|field| field.value)
     }
 
+    /// The tokens of the prompt that the count in `input` leaves out.
+    pub fn beside_input(&self, input: &Field) -> Result<u32> {
+        let beside = self.0.iter().filter(|field| {
+            field.name.starts_with("cache") && is_beside_input(&input.name, &field.name)
+        });
+        beside.map(|field| count_in(Some(field.value))).sum()
+    }
+
     pub fn has(&self, name: &str) -> bool {
         self.0.iter().any(|field| field.name == name)
     }
@@ -138,6 +159,13 @@ impl<'a> Fields<'a> {
         let mut playing = self.0.iter().filter(plays);
         playing.clone().find(is_telling).or(playing.next())
     }
+}
+
+/// Anthropic's `input_tokens` leaves out what was read from the cache or written to it, and these say how much.
+pub fn is_beside_input(input: &str, name: &str) -> bool {
+    let ends = |name: &str, end: &str| bare(name).trim_start_matches("usage") == end;
+    ends(input, "inputtokens")
+        && (ends(name, "cachereadinputtokens") || ends(name, "cachecreationinputtokens"))
 }
 
 /// Whether it is words, and not a count that is mistyped.

@@ -1,16 +1,19 @@
 //! A dataset's files, recognised by their content and read as a stream.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::ErrorKind::UnexpectedEof;
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::bufread::MultiGzDecoder;
 
+use super::limits::Unpacker;
 use super::reader::Reader;
 use super::{json, parquet_rows, table};
 
+/// A log is often copied while it is being written.
+pub const CUT_SHORT: &str = "last rows left out as cut short";
 const GZIP: &[u8] = b"\x1f\x8b";
 const PARQUET: &[u8] = b"PAR1";
 /// A folder may hold a README or a licence beside the files with these endings.
@@ -55,9 +58,7 @@ pub fn read(path: &Path, reader: &mut Reader) -> Result<()> {
         );
     }
     for file in files {
-        if !reader.dataset.truncated {
-            read_file(&file, reader).with_context(|| name(&file))?;
-        }
+        read_file(&file, reader).with_context(|| name(&file))?;
     }
     Ok(())
 }
@@ -69,7 +70,16 @@ fn read_file(path: &Path, reader: &mut Reader) -> Result<()> {
         start if start.starts_with(PARQUET) => {
             return parquet_rows::read(file.into_inner(), reader).context("as Parquet");
         }
-        start if start.starts_with(GZIP) => Box::new(MultiGzDecoder::new(file)),
+        start if start.starts_with(GZIP) => {
+            let mut unpacked = BufReader::new(Unpacker::new(file));
+            if unpacked.fill_buf()?.starts_with(PARQUET) {
+                // Parquet is read from its end.
+                let mut copy = tempfile::tempfile()?;
+                io::copy(&mut unpacked, &mut copy)?;
+                return parquet_rows::read(copy, reader).context("as Parquet");
+            }
+            Box::new(unpacked)
+        }
         _ => Box::new(file),
     };
     let decoder = DecodeReaderBytesBuilder::new()
@@ -77,7 +87,11 @@ fn read_file(path: &Path, reader: &mut Reader) -> Result<()> {
         .strip_bom(true)
         .build(bytes);
     let (mut rest, mut opening) = (BufReader::with_capacity(1 << 16, decoder), Vec::new());
-    rest.by_ref().take(1 << 16).read_to_end(&mut opening)?;
+    match rest.by_ref().take(1 << 16).read_to_end(&mut opening) {
+        // The format's reader meets that end again, after the whole rows.
+        Err(error) if error.kind() != UnexpectedEof => return Err(error.into()),
+        _ => {}
+    }
     let whole: &mut dyn BufRead = &mut opening.as_slice().chain(rest);
     match opening.trim_ascii_start().first() {
         None => bail!("it is empty"),

@@ -16,12 +16,13 @@ impl Dataset {
     /// Keeps about `wanted` rows of a dataset of text, chosen evenly, so that no more than that need be tokenised.
     pub fn thin_text(&mut self, wanted: usize) {
         let (count, mut index) = (self.rows.len() as u64, 0);
-        if self.has_text() {
+        if self.has_text() && self.rows.len() > wanted {
+            self.drawn_from = self.drawn_from.or(Some(self.rows.len()));
             self.rows.retain(|row| {
                 let caller = if row.conversation == 0 {
                     index
                 } else {
-                    row.conversation.into()
+                    row.conversation
                 };
                 index += 1;
                 mix(1, caller) % count < wanted as u64
@@ -67,7 +68,7 @@ impl Dataset {
         }
         let replaced = added.iter().flatten().count() * usize::from(!is_real);
         self.remark(
-            "rows whose text is replaced by random tokens, as the log's own counts differ from it",
+            "rows whose text is replaced by made-up text, as the log's own counts differ from it",
             replaced,
         );
 
@@ -77,6 +78,8 @@ impl Dataset {
             "no row of the dataset fits the context of {} tokens; raise max-model-len",
             context.unwrap_or(0)
         );
+        self.part_unrelated_turns();
+        self.settle_cached(spec);
         self.settle_pauses(spec);
         self.rows.sort_by(|a, b| a.at_s.total_cmp(&b.at_s));
         Ok(())
@@ -87,7 +90,7 @@ impl Dataset {
         let mut wholes: Vec<u32> = Vec::with_capacity(added.len());
         for (index, added) in added.iter().enumerate() {
             let follows = index > 0 && self.rows[index].follows(&self.rows[index - 1]);
-            let history = if follows {
+            let history = if follows && self.rows[index].messages().is_some() {
                 wholes[index - 1].saturating_add(self.rows[index - 1].output)
             } else {
                 0
@@ -128,36 +131,56 @@ impl Dataset {
             let needed = row.input.saturating_add(row.output + margin(row));
             let empty = row.input == 0 || (row.output == 0 && spec.generates());
             let too_long = !empty && context.is_some_and(|context| needed > context);
-            // A turn of text cannot be sent without those before it.
+            // A turn of messages cannot be sent without those before it.
             let is_cut_off = row.conversation != 0 && broken == Some(row.conversation);
             self.too_long += usize::from(too_long);
             self.empty += usize::from(empty || (is_cut_off && !too_long));
-            if row.text.is_some() && (empty || too_long) {
+            if row.messages().is_some() && (empty || too_long) {
                 broken = Some(row.conversation);
             }
             !(empty || too_long || is_cut_off)
         });
     }
 
+    /// A count of cached tokens is followed where nothing else says what a prompt shares.
+    fn settle_cached(&mut self, spec: &WorkloadSpec) {
+        let is_told = self.has_text() || self.has_bare_blocks() || spec.prefix.of(1000) > 0;
+        for index in 0..self.rows.len() {
+            let follows = index > 0 && self.rows[index].follows(&self.rows[index - 1]);
+            let row = &mut self.rows[index];
+            row.cached = if is_told || follows {
+                0
+            } else {
+                row.cached.min(row.input)
+            };
+        }
+        let what = "rows whose cached tokens are sent as one shared prefix, which no cache loses; \
+            if production has many, log session ids or set prefix-groups";
+        let rows = self.rows.iter().filter(|row| row.cached > 0).count();
+        self.remark(what, rows * usize::from(spec.prefix_groups == 1));
+    }
+
     fn settle_pauses(&mut self, spec: &WorkloadSpec) {
-        let (wanted, mut cut) = (spec.conversations.clone().unwrap_or_default(), 0);
+        let wanted = spec.conversations.clone().unwrap_or_default();
+        let longest_s = wanted.max_pause_s.unwrap_or(f64::INFINITY) as f32;
+        let mut cut = 0;
         for index in 1..self.rows.len() {
             let recorded = self.rows[index]
                 .pause_s
                 .filter(|_| wanted.think_s.is_none());
             self.rows[index].pause_s = self.rows[index].follows(&self.rows[index - 1]).then(|| {
-                cut += usize::from(recorded > Some(wanted.max_pause_s as f32));
+                cut += usize::from(recorded > Some(longest_s));
                 recorded.map_or(wanted.pause_s(uniform(5, index)), |pause_s| {
-                    pause_s.min(wanted.max_pause_s as f32)
+                    pause_s.min(longest_s)
                 })
             });
         }
-        self.remark(
-            &format!(
-                "pauses that are capped at {} by `conversations.max-pause`",
-                text::duration(wanted.max_pause_s)
-            ),
-            cut,
-        );
+        if let Some(longest_s) = wanted.max_pause_s {
+            let longest = text::duration(longest_s);
+            self.remark(
+                &format!("pauses that are capped at {longest} by `conversations.max-pause`"),
+                cut,
+            );
+        }
     }
 }

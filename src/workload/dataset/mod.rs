@@ -5,9 +5,12 @@ mod fields;
 mod files;
 mod fit;
 mod json;
+mod limits;
 mod parquet_rows;
 mod reader;
 mod row;
+mod sample;
+mod sessions;
 mod table;
 mod times;
 mod traces;
@@ -23,10 +26,6 @@ use super::spec::WorkloadSpec;
 use crate::domain::{mix, text};
 use reader::Reader;
 
-/// No more than this many rows are kept, or this much text and prefix blocks.
-const MOST_ROWS: usize = 500_000;
-const MOST_BYTES: usize = 48 << 20;
-
 #[derive(Default)]
 pub struct Dataset {
     format: &'static str,
@@ -37,15 +36,11 @@ pub struct Dataset {
     too_long: usize,
     /// Whatever else is not sent as it was logged, and how often.
     remarks: IndexMap<String, usize>,
-    /// Whether reading stopped before the end of the file.
-    truncated: bool,
     /// How many rows the kept ones were drawn from, where there were too many to keep.
-    drawn_from: Option<usize>,
-    /// Whether the rows' own times are replayed, so that neighbours must stay together.
-    replayed: bool,
+    pub drawn_from: Option<usize>,
     /// Why the file's times could not be read.
     pub time_fault: Option<String>,
-    bytes: usize,
+
     has_conversations: bool,
 }
 
@@ -64,57 +59,9 @@ impl Dataset {
             .with_context(|| format!("dataset {}", path.display()))
     }
 
-    fn has_room(&self) -> bool {
-        self.rows.len() < MOST_ROWS && self.bytes < MOST_BYTES
-    }
-
-    fn push(&mut self, row: Row) {
-        let only_lengths = self.bytes == 0 && row.bytes() == 0 && row.conversation == 0;
-        if self.has_room() {
-            self.bytes += row.bytes();
-            self.rows.push(row);
-        } else if only_lengths && !self.replayed {
-            // Traffic changes over a day, so the head of a long file does not stand for it. Reservoir sampling gives
-            // every row the same chance, but would tear apart rows that share a prefix or a burst.
-            let seen = self.drawn_from.unwrap_or(MOST_ROWS) + 1;
-            self.drawn_from = Some(seen);
-            if let Some(kept) = self
-                .rows
-                .get_mut((mix(3, seen as u64) % seen as u64) as usize)
-            {
-                *kept = row;
-            }
-        } else {
-            self.truncated = true;
-        }
-    }
-
     fn remark(&mut self, what: &str, count: usize) {
         if count > 0 {
             *self.remarks.entry(what.to_owned()).or_default() += count;
-        }
-    }
-
-    /// The times of a sample mean nothing, so they are not read.
-    fn wants_times(&self) -> bool {
-        self.drawn_from.is_none()
-    }
-
-    /// Puts each conversation's turns together. The gap to a turn with a time of its own becomes its pause.
-    fn gather_turns(&mut self) {
-        self.rows.sort_by_key(|row| row.conversation);
-        for turns in self
-            .rows
-            .chunk_by_mut(|previous, row| row.follows(previous))
-        {
-            for turn in (1..turns.len()).rev() {
-                let gap_s = turns[turn].at_s - turns[turn - 1].at_s;
-                turns[turn].pause_s = turns[turn]
-                    .pause_s
-                    .or((gap_s > 0.0).then_some(gap_s as f32));
-                turns[turn].at_s = turns[0].at_s;
-                self.has_conversations = true;
-            }
         }
     }
 
@@ -155,6 +102,11 @@ impl Dataset {
         !self.has_text() && self.rows.iter().any(|row| !row.blocks.is_empty())
     }
 
+    /// The longest prefix that its counts of cached tokens stand for.
+    pub fn most_cached(&self) -> u32 {
+        self.rows.iter().map(|row| row.cached).max().unwrap_or(0)
+    }
+
     pub fn summary(&self) -> String {
         let mut summary = format!(
             "{}, {} kept",
@@ -182,30 +134,30 @@ impl Dataset {
         );
         summary.extend(
             self.drawn_from
-                .map(|rows| format!("; a random sample of its {rows} rows")),
+                .map(|rows| format!("; a sample from all over its {rows} rows")),
         );
         summary.extend(
             self.time_fault
                 .iter()
                 .map(|fault| format!("; its times are ignored ({fault})")),
         );
-        summary.extend(
-            self.truncated
-                .then_some("; the rest of the file was not read"),
-        );
+
         summary
     }
 
     pub fn lost_anything(&self) -> bool {
-        self.empty + self.too_long + self.remarks.len() > 0
-            || self.truncated
-            || self.time_fault.is_some()
+        self.empty + self.too_long + self.remarks.len() > 0 || self.time_fault.is_some()
     }
 
     /// Equal for equal traffic, however the file was saved.
     pub fn fingerprint(&self) -> u64 {
         self.rows.iter().fold(0, |hash, row| {
             let hash = mix(hash, u64::from(row.input) << 32 | u64::from(row.output));
+            let hash = if row.cached > 0 {
+                mix(hash, row.cached.into())
+            } else {
+                hash
+            };
             row.pause_s
                 .map_or(hash, |pause_s| mix(hash, (pause_s * 1e3) as u64))
         })

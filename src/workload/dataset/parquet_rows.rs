@@ -3,12 +3,16 @@
 use std::fs::File;
 use std::panic::{self, AssertUnwindSafe};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use parquet::basic::ConvertedType;
+use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::schema::types::Type;
 
+use super::limits::check_shrinkage;
 use super::reader::Reader;
+
+const MOST_ROW_BYTES: u64 = 60 << 20;
 
 pub fn read(file: File, reader: &mut Reader) -> Result<()> {
     // The library panics at types that it lacks, and at some damage.
@@ -21,8 +25,41 @@ pub fn read(file: File, reader: &mut Reader) -> Result<()> {
     })
 }
 
+/// From what the file says of itself, since a page is unpacked as a whole.
+fn check_size(metadata: &ParquetMetaData, packed: u64) -> Result<()> {
+    let (mut unpacked, mut rows) = (0u64, 0u64);
+    for group in metadata.row_groups() {
+        // Values that repeat take no room in the file, and a JSON value's once they are read.
+        let size = |column: &ColumnChunkMetaData| {
+            let values = column.num_values().unsigned_abs();
+            column
+                .uncompressed_size()
+                .unsigned_abs()
+                .max(values.saturating_mul(16))
+        };
+        let bytes = group
+            .columns()
+            .iter()
+            .map(size)
+            .fold(0, u64::saturating_add);
+        let own_rows = group.num_rows().unsigned_abs();
+        ensure!(
+            bytes / own_rows.max(1) <= MOST_ROW_BYTES,
+            "a row is larger than {} MiB",
+            MOST_ROW_BYTES >> 20
+        );
+        (unpacked, rows) = (
+            unpacked.saturating_add(bytes),
+            rows.saturating_add(own_rows),
+        );
+    }
+    Ok(check_shrinkage(packed, unpacked, rows)?)
+}
+
 fn read_rows(file: File, reader: &mut Reader) -> Result<()> {
+    let packed = file.metadata()?.len();
     let file = SerializedFileReader::new(file)?;
+    check_size(file.metadata(), packed)?;
     let schema = file.metadata().file_metadata().schema();
     let (intervals, columns): (Vec<_>, Vec<_>) =
         schema.get_fields().iter().cloned().partition(|column| {
@@ -35,9 +72,7 @@ fn read_rows(file: File, reader: &mut Reader) -> Result<()> {
         .with_fields(columns)
         .build()?;
     for row in file.get_row_iter(Some(wanted))? {
-        if !reader.add(&row?.to_json_value())? {
-            break;
-        }
+        reader.add(&row?.to_json_value())?;
     }
     Ok(())
 }

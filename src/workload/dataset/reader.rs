@@ -8,31 +8,51 @@ use serde_json::{Map, Value};
 use super::chat::{Chat, generated};
 use super::fields::{Fields, Role, count_in, is_text, token_count};
 use super::row::{Row, Written, chained};
+use super::sample::{Sample, Unit};
 use super::times::Times;
 use super::{Dataset, traces};
-use crate::domain::text;
+use crate::domain::{digest, text};
 use crate::vllm::flags::word;
 use crate::workload::{Arrivals, Columns, WorkloadSpec};
 
 /// Shared prefixes of token ids are followed in vLLM's usual blocks.
 const ID_BLOCK_TOKENS: usize = 16;
 
+/// Two million tokens. Counting a longer text would take gigabytes.
+const LONGEST_TEXT_BYTES: usize = 8 << 20;
+
+/// The latest request of a session in a chat log.
+struct Said {
+    conversation: u64,
+    messages: usize,
+    digest: Option<u64>,
+}
+
 /// It lasts over all the files of a folder.
 pub struct Reader<'a> {
     pub columns: &'a Columns,
     pub dataset: Dataset,
+    sample: Sample,
+    /// The rows that were requests, kept or not.
+    pub requests: usize,
     pub times: Times,
     /// Whether any row has had a time, and whether those are Mooncake's milliseconds.
     pub timed: bool,
     in_ms: bool,
     wants_turns: bool,
+    follows_sessions: bool,
+    is_replayed: bool,
+    /// Of the first row with text.
+    is_chat: Option<bool>,
     /// Whether the input, and the output, have held words. From then on a `42` there is words too.
     holds_text: [bool; 2],
     /// Of the present file.
     pub entries: usize,
-    conversations: u32,
+    conversations: u64,
+    /// By the digest of a session's id.
+    said: HashMap<u64, Said>,
     /// Bailian's `chat_id` of each conversation's latest turn.
-    latest_turns: HashMap<String, u32>,
+    latest_turns: HashMap<String, u64>,
     /// The first entry that was no request.
     stranger: Option<String>,
 }
@@ -41,10 +61,13 @@ impl<'a> Reader<'a> {
     pub fn new(spec: &'a WorkloadSpec) -> Reader<'a> {
         Reader {
             columns: &spec.columns,
-            dataset: Dataset {
-                replayed: spec.arrivals == Arrivals::Trace,
-                ..Dataset::default()
-            },
+            dataset: Dataset::default(),
+            sample: Sample::new(),
+            requests: 0,
+            follows_sessions: !spec.ignores_sessions,
+            is_replayed: spec.arrivals == Arrivals::Trace,
+            is_chat: None,
+            said: HashMap::new(),
             times: Times::default(),
             timed: false,
             in_ms: false,
@@ -58,33 +81,65 @@ impl<'a> Reader<'a> {
     }
 
     pub fn finish(self) -> Result<Dataset> {
-        let mut dataset = self.dataset;
-        if dataset.rows.is_empty() {
-            bail!(
-                self.stranger
-                    .unwrap_or(format!("it has no usable row ({} empty)", dataset.empty))
-            );
+        let (mut dataset, mut sample) = (self.dataset, self.sample);
+        if sample.entries.is_empty() {
+            bail!(self.stranger.unwrap_or(format!(
+                "it has no usable row ({} empty, {} too long)",
+                dataset.empty, dataset.too_long
+            )));
         }
         if self.timed {
-            self.times.settle(&mut dataset, self.in_ms);
+            self.times
+                .settle(&mut sample.entries, &mut dataset, self.in_ms);
         }
+        dataset.drawn_from = Some(sample.offered).filter(|rows| *rows > sample.entries.len());
+        dataset.rows = sample.into_rows();
         traces::settle_block_size(&mut dataset.rows);
         dataset.gather_turns();
         Ok(dataset)
     }
 
-    /// Returns false once no more rows are wanted.
-    pub fn add(&mut self, entry: &Value) -> Result<bool> {
+    /// `place` names the row.
+    pub fn push(&mut self, row: Row, time: Option<&str>, place: impl Fn() -> String) {
+        if row.text.is_some() && row.bytes() > LONGEST_TEXT_BYTES {
+            self.dataset.too_long += 1;
+            return;
+        }
+        self.requests += 1;
+        let unit = if row.conversation != 0 {
+            Unit::Conversation(row.conversation)
+        } else if self.is_replayed || (row.text.is_none() && !row.blocks.is_empty()) {
+            Unit::Stretch
+        } else {
+            Unit::Row
+        };
+        self.sample
+            .offer(row, unit, || self.times.read(time, place));
+    }
+
+    /// The conversation of a row with this id, or 0 for none.
+    pub fn session(&self, id: &str) -> u64 {
+        let id = id.trim();
+        let is_absent = ["", "-", "null", "none", "nan", "n/a"]
+            .iter()
+            .any(|none| id.eq_ignore_ascii_case(none));
+        if self.follows_sessions && !is_absent {
+            digest(id.as_bytes())
+        } else {
+            0
+        }
+    }
+
+    pub fn add(&mut self, entry: &Value) -> Result<()> {
         self.entries += 1;
         let place = self.entries;
         let object = entry.as_object().context("it is not a JSON object");
         object
             .and_then(|object| self.read(entry, object))
-            .with_context(|| format!("row {place}"))?;
-        Ok(!self.dataset.truncated)
+            .with_context(|| format!("row {place}"))
     }
 
-    fn new_conversation(&mut self) -> u32 {
+    fn new_conversation(&mut self) -> u64 {
         self.conversations += 1;
         self.conversations
     }
@@ -92,14 +147,18 @@ impl<'a> Reader<'a> {
     fn read(&mut self, entry: &Value, object: &Map<String, Value>) -> Result<()> {
         if entry["requests"].is_array() {
             self.dataset.format = "a Weka trace";
-            for turns in traces::weka(entry, self.conversations.into())? {
+            for turns in traces::weka(entry, self.conversations)? {
                 let conversation = self.new_conversation();
-                turns.into_iter().for_each(|row| {
-                    self.dataset.push(Row {
-                        conversation,
-                        ..row
-                    })
-                });
+                for row in turns {
+                    self.push(
+                        Row {
+                            conversation,
+                            ..row
+                        },
+                        None,
+                        String::new,
+                    );
+                }
             }
             return Ok(());
         }
@@ -120,7 +179,9 @@ impl<'a> Reader<'a> {
                 bail!("it has no field `{named}`; its fields are {}", keys());
             }
         }
-        let Some(mut rows) = self.requests(&fields)? else {
+        let session = fields.playing(Role::Session, self.columns);
+        let session = session.map_or(0, |id| self.session(&word(id.value)));
+        let Some(mut rows) = self.rows_of(&fields, session)? else {
             let lack = format!(
                 "has none of `prompt`, `messages`, `conversations` and `input_length`, only {}",
                 keys()
@@ -142,16 +203,17 @@ impl<'a> Reader<'a> {
             self.dataset.empty += 1;
             return Ok(());
         };
-        let (is_chat, earlier) = (
-            first.messages().is_some(),
-            self.dataset.rows.first().filter(|row| row.text.is_some()),
-        );
+        let is_chat = first.messages().is_some();
         ensure!(
-            first.text.is_none() || earlier.is_none_or(|row| row.messages().is_some() == is_chat),
+            first.text.is_none() || *self.is_chat.get_or_insert(is_chat) == is_chat,
             "plain prompts and chat messages cannot share a dataset; make them two classes of a `mix`"
         );
         let conversation = if fields.has("parentchatid") {
             self.link(&fields)
+        } else if let Some(said) = self.said.get(&session) {
+            said.conversation
+        } else if session != 0 && !is_chat {
+            session
         } else if self.wants_turns {
             self.new_conversation()
         } else {
@@ -161,22 +223,22 @@ impl<'a> Reader<'a> {
             .playing(Role::Time, self.columns)
             .map(|field| word(field.value));
         self.timed |= time.is_some();
-        for mut row in rows {
-            if self.dataset.wants_times() && self.dataset.has_room() {
-                row.at_s = self
-                    .times
-                    .read(time.as_deref(), || format!("row {}", self.entries));
-            }
-            self.dataset.push(Row {
-                conversation,
-                ..row
-            });
+        let place = self.entries;
+        for row in rows {
+            self.push(
+                Row {
+                    conversation,
+                    ..row
+                },
+                time.as_deref(),
+                || format!("row {place}"),
+            );
         }
         Ok(())
     }
 
     /// The conversation of one of Bailian's rows. A second reply to one turn begins another.
-    fn link(&mut self, fields: &Fields) -> u32 {
+    fn link(&mut self, fields: &Fields) -> u64 {
         self.dataset.format = "a Bailian trace";
         let continued = fields
             .get("parentchatid")
@@ -207,8 +269,42 @@ impl<'a> Reader<'a> {
         }
     }
 
+    /// A request that repeats the messages of its session's last one is that conversation's next turn.
+    fn chat_rows(&mut self, chat: &Chat, session: u64) -> Vec<Row> {
+        let opening = || {
+            if self.wants_turns {
+                chat.turns()
+            } else {
+                Vec::from_iter(chat.last_request())
+            }
+        };
+        if session == 0 {
+            return opening();
+        }
+        let said = self
+            .said
+            .get(&session)
+            .filter(|said| said.digest == chat.digest_of_first(said.messages));
+        let next =
+            said.and_then(|said| Some((vec![chat.turn_after(said.messages)?], said.conversation)));
+        let (rows, conversation) = match next {
+            Some(next) => next,
+            None => (opening(), self.new_conversation()),
+        };
+        let (messages, digest) = (chat.asked(), chat.digest_of_first(chat.asked()));
+        self.said.insert(
+            session,
+            Said {
+                conversation,
+                messages,
+                digest,
+            },
+        );
+        rows
+    }
+
     /// `None` if the entry is no request.
-    fn requests(&mut self, fields: &Fields) -> Result<Option<Vec<Row>>> {
+    fn rows_of(&mut self, fields: &Fields, session: u64) -> Result<Option<Vec<Row>>> {
         let (input_text, input) = self.text_or_count(fields, Role::Input, false);
         let has_words = input_text.is_some() || input.is_none();
         let (output_text, output) = self.text_or_count(fields, Role::Output, has_words);
@@ -265,14 +361,7 @@ impl<'a> Reader<'a> {
                     "rows with images or sound, whose tokens only the server counts",
                     chat.has_media().into(),
                 );
-                (
-                    "a chat log",
-                    if self.wants_turns {
-                        chat.turns()
-                    } else {
-                        Vec::from_iter(chat.last_request())
-                    },
-                )
+                ("a chat log", self.chat_rows(&chat, session))
             }
             _ if let Some(Value::Array(ids)) = prompt => ("token ids", vec![token_ids(ids)?]),
             _ if let Some(prompt) = prompt.and_then(Value::as_str).or(input_text) => {
@@ -287,7 +376,7 @@ impl<'a> Reader<'a> {
             }
             _ => return Ok(None),
         };
-        if self.dataset.rows.is_empty() {
+        if self.requests == 0 {
             self.dataset.format = format;
         }
         let mut last = rows.pop().unwrap_or_default();
@@ -298,6 +387,9 @@ impl<'a> Reader<'a> {
             );
             self.in_ms = !fields.has("chatid");
         }
+        let beside = fields
+            .playing(Role::Input, self.columns)
+            .map_or(Ok(0), |input| fields.beside_input(input))?;
         // A request's cap is only a bound on its answer, so it counts where nothing else gives the length.
         let (stated, cap) = (
             count_in(output)?,
@@ -306,13 +398,20 @@ impl<'a> Reader<'a> {
                 .or(fields.get("maxcompletiontokens")),
         );
         (last.input, last.output) = (
-            count_in(input)?.max(last.input),
+            (count_in(input)? + beside).max(last.input),
             if output.is_some_and(|count| !count.is_null()) {
                 stated
+            } else if last.output > 0 {
+                last.output
             } else {
                 count_in(cap)?
             },
         );
+        last.cached = count_in(
+            fields
+                .playing(Role::Cached, self.columns)
+                .map(|field| field.value),
+        )?;
         if let Some(text) = last.text.as_mut().filter(|_| stated > 0) {
             text.reply = None;
         }

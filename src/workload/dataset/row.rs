@@ -23,7 +23,7 @@ pub struct Messages {
     pub after: String,
     /// The request's field of tools, behind a comma, if it has any.
     pub tools: String,
-    /// If a later turn follows: the logged answer as plain text, and its field of calls, to which that turn may refer.
+    /// The logged answer as plain text, and its field of calls, to which a later turn may refer.
     pub answer: String,
     pub calls: String,
 }
@@ -49,7 +49,9 @@ pub struct Row {
     pub block_tokens: f32,
     pub text: Option<Box<Written>>,
     /// Equal for the turns of one conversation, and 0 outside any.
-    pub conversation: u32,
+    pub conversation: u64,
+    /// The prompt tokens that the logging server found in its cache.
+    pub cached: u32,
     pub pause_s: Option<f32>,
 }
 

@@ -1,12 +1,13 @@
 //! CSV files of lengths or prompts: Azure's and BurstGPT's traces, and any other with named columns.
 
+use std::io::ErrorKind::UnexpectedEof;
 use std::io::{BufRead, Read};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use csv::{ByteRecord, ReaderBuilder};
 use serde_json::Value;
 
-use super::fields::{Role, is_text, token_count};
+use super::fields::{Role, is_beside_input, is_text, token_count};
 use super::reader::Reader;
 use super::row::Row;
 use crate::domain::text;
@@ -17,6 +18,9 @@ const MOST_TITLE_ROWS: usize = 50;
 /// A row is refused before it can grow beyond this, as after an unclosed quote.
 const MOST_ROW_BYTES: u64 = 16 << 20;
 
+/// More than a spreadsheet's empty rows take.
+const MOST_EMPTY_BYTES: u64 = 48 << 20;
+
 struct Header {
     delimiter: u8,
     /// How many records come before the data.
@@ -25,6 +29,10 @@ struct Header {
     input: usize,
     output: Option<usize>,
     time: Option<usize>,
+    session: Option<usize>,
+    cached: Option<usize>,
+    /// Those with more of the prompt's tokens.
+    beside_input: Vec<usize>,
     /// Why the time column is in doubt, which matters only to a replay.
     time_doubt: Option<String>,
 }
@@ -91,9 +99,9 @@ fn find_header(opening: &[u8], columns: &Columns) -> Result<Header> {
             if let Some(doubt) = doubt("input", &inputs).or(doubt("output", &outputs)) {
                 bail!(doubt);
             }
-            for (found, named) in [(&outputs, &columns.output), (&times, &columns.time)] {
-                if let Some(named) = named
-                    && found.is_empty()
+            for (role, _) in Role::ALL {
+                if let Some(named) = role.named(columns)
+                    && playing(role).is_empty()
                 {
                     bail!(
                         "it has no column `{named}`; its columns are {}",
@@ -105,6 +113,11 @@ fn find_header(opening: &[u8], columns: &Columns) -> Result<Header> {
                 delimiter,
                 rows: row + 1,
                 time_doubt: doubt("time", &times),
+                session: playing(Role::Session).first().copied(),
+                cached: playing(Role::Cached).first().copied(),
+                beside_input: (0..names.len())
+                    .filter(|index| is_beside_input(&names[input], &names[*index]))
+                    .collect(),
                 names,
                 input,
                 output: outputs.first().copied(),
@@ -152,7 +165,17 @@ pub fn read(source: &mut dyn BufRead, opening: &[u8], rows: &mut Reader) -> Resu
     let (mut record, mut seen, mut holds_text) = (ByteRecord::new(), 0, None);
     // The reader ends a record at the CR of a CRLF, and counts that line only with the next record.
     let unread_line_feed = u64::from(memchr::memmem::find(opening, b"\r\n").is_some());
-    while reader.read_byte_record(&mut record)? {
+    let (mut requests, mut last_request_at) = (rows.requests, 0);
+    loop {
+        match reader.read_byte_record(&mut record) {
+            Err(error) if matches!(error.kind(), csv::ErrorKind::Io(cause) if cause.kind() == UnexpectedEof) =>
+            {
+                rows.dataset.remark(super::files::CUT_SHORT, 1);
+                return Ok(());
+            }
+            Ok(false) if reader.get_ref().limit() > 0 => return Ok(()),
+            read => read?,
+        };
         let line = record.position().map_or(0, csv::Position::line) + unread_line_feed;
         ensure!(
             reader.get_ref().limit() > 0,
@@ -160,6 +183,14 @@ pub fn read(source: &mut dyn BufRead, opening: &[u8], rows: &mut Reader) -> Resu
             MOST_ROW_BYTES >> 20
         );
         reader.get_mut().set_limit(MOST_ROW_BYTES);
+        if rows.requests > requests {
+            (requests, last_request_at) = (rows.requests, reader.position().byte());
+        }
+        ensure!(
+            reader.position().byte() - last_request_at <= MOST_EMPTY_BYTES,
+            "no request came in the {} MiB before line {line}; is it a log?",
+            MOST_EMPTY_BYTES >> 20
+        );
         seen += 1;
         let cell = |index: usize| String::from_utf8_lossy(record.get(index).unwrap_or_default());
         let filled = record
@@ -180,13 +211,10 @@ pub fn read(source: &mut dyn BufRead, opening: &[u8], rows: &mut Reader) -> Resu
                 .iter()
                 .enumerate()
                 .map(|(index, name)| (name.clone(), Value::from(cell(index))));
-            if rows.add(&cells.collect())? {
-                continue;
-            } else {
-                break;
-            }
+            rows.add(&cells.collect())?;
+            continue;
         }
-        let mut parse = || -> Result<Option<Row>> {
+        let parse = || -> Result<Option<Row>> {
             ensure!(
                 header.swallowed_row(&record).is_none(),
                 "a quote is left open, and swallows the rows after it; close or remove it"
@@ -206,36 +234,26 @@ pub fn read(source: &mut dyn BufRead, opening: &[u8], rows: &mut Reader) -> Resu
                 !["total", "totals", "sum", "grand total"].contains(&first.as_str()),
                 "it is a row of totals, not a request; delete it"
             );
-            let (input, output) = (
-                token_count(&cell(header.input))?,
-                header
-                    .output
-                    .map_or(Ok(0), |index| token_count(&cell(index)))?,
-            );
-            if input == 0 {
-                return Ok(None);
-            }
-            let at_s = match header.time {
-                Some(index) if rows.dataset.wants_times() && rows.dataset.has_room() => rows
-                    .times
-                    .read(Some(&cell(index)), || format!("line {line}")),
-                _ => 0.0,
-            };
-            Ok(Some(Row {
-                input,
-                output,
-                at_s,
+            let count =
+                |index: Option<usize>| index.map_or(Ok(0), |index| token_count(&cell(index)));
+            let inputs = header.beside_input.iter().chain([&header.input]);
+            let row = Row {
+                input: inputs
+                    .map(|index| count(Some(*index)))
+                    .sum::<Result<u32>>()?,
+                output: count(header.output)?,
+                cached: count(header.cached)?,
+                conversation: header.session.map_or(0, |index| rows.session(&cell(index))),
                 ..Row::default()
-            }))
+            };
+            Ok((row.input > 0).then_some(row))
         };
         match parse().with_context(|| format!("line {line}"))? {
             None => rows.dataset.empty += 1,
-            Some(row) => rows.dataset.push(row),
+            Some(row) => rows.push(row, header.time.map(cell).as_deref(), || {
+                format!("line {line}")
+            }),
         }
         rows.dataset.format = "CSV of lengths";
-        if rows.dataset.truncated {
-            break;
-        }
     }
-    Ok(())
 }

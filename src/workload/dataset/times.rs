@@ -6,7 +6,7 @@ use jiff::civil::{Date, Time};
 use jiff::tz::TimeZone;
 
 use super::Dataset;
-use super::row::Row;
+use super::sample::Entry;
 use crate::domain::text;
 
 const NAMED_MONTHS: [&str; 8] = [
@@ -19,13 +19,15 @@ const NAMED_MONTHS: [&str; 8] = [
     "%b %d %Y",
     "%Y%m%d",
 ];
+/// The years 2009 to 2064.
+const SPREADSHEET_DAYS: std::ops::Range<f64> = 40_000.0..60_000.0;
+const DAY_S: f64 = 86_400.0;
 const CLOCKS: [&str; 4] = ["%H:%M:%S%.f", "%H:%M", "%I:%M:%S%.f %p", "%I:%M %p"];
 
 /// Reads one column. A date such as 01/02/2024 is kept in both readings until the column shows which is meant.
 #[derive(Default)]
 pub struct Times {
-    /// For each row, the time with the month first; absent once that reading has proved impossible.
-    month_first: Vec<Option<f64>>,
+    month_first_impossible: bool,
     day_first_impossible: bool,
     example: Option<String>,
     /// The first row whose time is missing or unreadable.
@@ -33,13 +35,14 @@ pub struct Times {
 }
 
 impl Times {
-    /// Seconds from any fixed origin, with the day first where that is open. `place` names the row.
-    pub fn read(&mut self, cell: Option<&str>, place: impl Fn() -> String) -> f64 {
+    /// Seconds from any fixed origin: with the day first where that is open, and with the month first. `place` names
+    /// the row.
+    pub fn read(&mut self, cell: Option<&str>, place: impl Fn() -> String) -> (f64, Option<f64>) {
         let seconds = cell.map_or_else(|| Err(anyhow!("it has no time")), |cell| self.parse(cell));
         seconds.unwrap_or_else(|error| {
             self.fault
                 .get_or_insert_with(|| format!("{}: {error}", place()));
-            0.0
+            (0.0, None)
         })
     }
 
@@ -48,30 +51,37 @@ impl Times {
     }
 
     /// Only a replay needs the times, so a fault in them costs the dataset its times and no more.
-    pub fn settle(mut self, dataset: &mut Dataset, in_ms: bool) {
-        if dataset.wants_times() {
-            dataset.time_fault = self
-                .fault
-                .take()
-                .or_else(|| Some(self.choose_order(&mut dataset.rows).err()?.to_string()));
-        }
+    pub fn settle(mut self, entries: &mut [Entry], dataset: &mut Dataset, in_ms: bool) {
+        dataset.time_fault = self
+            .fault
+            .take()
+            .or_else(|| Some(self.choose_order(entries).err()?.to_string()));
+        let times = || entries.iter().map(|entry| entry.row.at_s);
+        let is_near_whole = |number: f64, within: f64| (number - number.round()).abs() < within;
+        // A spreadsheet counts days from 1900, and needs many decimals for a whole second.
+        let could_be_days = times().all(|time| SPREADSHEET_DAYS.contains(&time))
+            && times().any(|time| !is_near_whole(time * 1e3, 1e-4));
+        let are_days = could_be_days && times().all(|time| is_near_whole(time * DAY_S, 0.05));
+        dataset.remark(
+            "times read as seconds, though they could be a spreadsheet's days; if so, save them as dates",
+            entries.len() * usize::from(could_be_days && !are_days),
+        );
         // In seconds, a number of twelve digits would be thousands of years off, so it counts in a finer unit.
-        let first = dataset.rows.first().map_or(0.0, |row| row.at_s);
+        let first = times().next().unwrap_or(0.0);
         let finer = [(1e17, 1e9), (1e14, 1e6), (1e11, 1e3)]
             .into_iter()
             .find(|(from, _)| first >= *from);
         let per_second = finer.map_or(if in_ms { 1e3 } else { 1.0 }, |(_, per_second)| per_second);
-        let are_sound = dataset.time_fault.is_none() && dataset.wants_times();
-        for row in &mut dataset.rows {
-            row.at_s = if are_sound {
-                row.at_s / per_second
-            } else {
-                0.0
+        for Entry { row, .. } in entries {
+            row.at_s = match dataset.time_fault {
+                Some(_) => 0.0,
+                None if are_days => (row.at_s * DAY_S).round(),
+                None => row.at_s / per_second,
             };
         }
     }
 
-    fn parse(&mut self, cell: &str) -> Result<f64> {
+    fn parse(&mut self, cell: &str) -> Result<(f64, Option<f64>)> {
         let cell = cell.trim();
         let unreadable = || {
             anyhow!(
@@ -81,39 +91,42 @@ impl Times {
         };
         let (day_first, month_first) = readings(cell).ok_or_else(unreadable)?;
         self.day_first_impossible |= day_first.is_none();
-        self.month_first.push(month_first);
+        self.month_first_impossible |= month_first.is_none();
         if day_first != month_first {
             self.example.get_or_insert_with(|| cell.to_owned());
         }
-        day_first.or(month_first).ok_or_else(unreadable)
+        Ok((
+            day_first.or(month_first).ok_or_else(unreadable)?,
+            month_first,
+        ))
     }
 
-    fn choose_order(self, rows: &mut [Row]) -> Result<()> {
+    fn choose_order(self, entries: &mut [Entry]) -> Result<()> {
         let Some(example) = self.example else {
             return Ok(());
         };
-        match self.month_first.into_iter().collect::<Option<Vec<f64>>>() {
-            None if self.day_first_impossible => {
+        let shift = |entry: &Entry| {
+            entry
+                .month_first_s
+                .map_or(0.0, |time| time - entry.row.at_s)
+        };
+        match (self.day_first_impossible, self.month_first_impossible) {
+            (true, true) => {
                 bail!("its dates mix day/month and month/day; write them as 2024-03-01")
             }
-            None => {}
-            Some(times) if self.day_first_impossible => rows
+            (true, false) => entries
                 .iter_mut()
-                .zip(times)
-                .for_each(|(row, time)| row.at_s = time),
-            Some(times) => {
-                let shift = times[0] - rows[0].at_s;
-                if rows
+                .for_each(|entry| entry.row.at_s += shift(entry)),
+            (false, false)
+                if entries
                     .iter()
-                    .zip(times)
-                    .any(|(row, time)| (time - row.at_s - shift).abs() > 1.0)
-                {
-                    bail!(
-                        "`{example}` could be day/month or month/day, and the gaps \
-                         differ; write dates as 2024-03-01"
-                    );
-                }
+                    .any(|entry| (shift(entry) - shift(&entries[0])).abs() > 1.0) =>
+            {
+                bail!(
+                    "`{example}` could be day/month or month/day, and the gaps differ; write dates as 2024-03-01"
+                )
             }
+            (false, _) => {}
         }
         Ok(())
     }
