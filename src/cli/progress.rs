@@ -1,6 +1,6 @@
 //! Live progress: bars on a terminal, and timestamped lines anywhere else.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::rc::Rc;
@@ -21,6 +21,22 @@ pub struct Progress {
     warned: RefCell<HashSet<String>>,
     /// Candidates on a server that is up already, for which being ready is no news.
     joining: RefCell<HashSet<String>>,
+    latest_line: Cell<Instant>,
+}
+
+/// Away from a terminal, a line comes after this long a silence. The journals are read at most as far apart.
+const LONGEST_SILENCE: Duration = Duration::from_secs(25);
+
+/// Whether the reader of a log needs it. The other steps of a search are in `trials.csv`.
+fn is_news(event: &Event) -> bool {
+    match event {
+        Event::Trial { trial } => {
+            matches!(trial.plan.purpose, Purpose::Alone | Purpose::Confirm)
+                || trial.failed > 0
+                || trial.client_limited
+        }
+        _ => true,
+    }
 }
 
 pub fn bar_style(template: &str) -> ProgressStyle {
@@ -123,6 +139,7 @@ impl Progress {
             by_candidate: RefCell::default(),
             warned: RefCell::default(),
             joining: RefCell::default(),
+            latest_line: Cell::new(Instant::now()),
         })
     }
 
@@ -137,6 +154,7 @@ impl Progress {
     }
 
     fn line(&self, text: &str) {
+        self.latest_line.set(Instant::now());
         self.bars.suspend(|| {
             console::note(format!(
                 "{} {text}",
@@ -145,7 +163,7 @@ impl Progress {
         });
     }
 
-    /// Keeps the overall bar up to date from the journals. Away from a terminal, it prints a line for each candidate done.
+    /// Keeps the overall bar up to date from the journals. Away from a terminal, it breaks a silence with what is under way.
     pub async fn follow(&self, folder: Folder) -> Infallible {
         loop {
             let (began, folder) = (Instant::now(), folder.clone());
@@ -157,16 +175,38 @@ impl Progress {
                 ))
             };
             if let Ok(Some(standing)) = tokio::task::spawn_blocking(read).await {
-                if self.bars.is_hidden() && standing.done as u64 > self.overall.position() {
-                    self.line(&standing.line());
+                if self.bars.is_hidden() && self.latest_line.get().elapsed() >= LONGEST_SILENCE {
+                    let activities = self.activities();
+                    self.line(&[vec![standing.line()], activities].concat().join("; "));
                 }
                 self.overall.set_length(standing.total as u64);
                 self.overall.set_position(standing.done as u64);
                 self.overall.set_message(standing.line());
             }
             // The client needs the CPU more, however large the journals are.
-            tokio::time::sleep((100 * began.elapsed()).max(Duration::from_secs(2))).await;
+            tokio::time::sleep(
+                (100 * began.elapsed()).clamp(Duration::from_secs(2), LONGEST_SILENCE),
+            )
+            .await;
         }
+    }
+
+    fn activities(&self) -> Vec<String> {
+        let activity = |(id, bar): (&String, &ProgressBar)| {
+            let done = (bar.position() > 0).then(|| {
+                format!(
+                    ", {} completed",
+                    text::count(bar.position() as usize, "request")
+                )
+            });
+            format!(
+                "{id}: {} for {}{}",
+                bar.message(),
+                text::duration(bar.elapsed().as_secs_f64()),
+                done.unwrap_or_default()
+            )
+        };
+        self.by_candidate.borrow().iter().map(activity).collect()
     }
 
     /// Each warning is shown once, whatever its figures.
@@ -210,6 +250,9 @@ impl Progress {
                     Event::Starting { .. } => self.activity(id, WAITING, "starting".to_owned()),
                     Event::Ready { .. } if self.joining.borrow_mut().remove(id) => return,
                     Event::Ready { .. } => self.activity(id, WAITING, "warming up".to_owned()),
+                    Event::Trial { .. } if self.bars.is_hidden() => {
+                        self.activity(id, WAITING, "between trials".to_owned())
+                    }
                     Event::Stopped { .. } => self
                         .by_candidate
                         .borrow_mut()
@@ -219,6 +262,7 @@ impl Progress {
                     _ => {}
                 }
                 event_line(event)
+                    .filter(|_| !self.bars.is_hidden() || is_news(event))
                     .iter()
                     .for_each(|line| self.line(&format!("{id}: {line}")));
             }

@@ -9,9 +9,9 @@ use super::console;
 use super::exit::{Failure, Outcome};
 use super::signals;
 use super::supervise::{Invocation, Site};
-use crate::config::units;
+use crate::config::{self, units};
 use crate::domain::{Clock, Entry, Event};
-use crate::server::Lexicons;
+use crate::server::{Lexicons, inputs};
 use crate::store::{CandidateJournal, Folder, Run, RunEvent};
 use crate::tune::restore;
 
@@ -50,6 +50,17 @@ async fn check(run: &Run) -> Result<Site> {
          that budget instead"
     );
     let site = Site::check(run.sweep()).await?;
+    // With nothing measured, a changed value may well be the cure for a failure.
+    if let Some(then) = &run.sweep().inputs
+        && run.states.iter().any(|state| !state.trials.is_empty())
+    {
+        let differences = then.differences(&inputs(run.sweep()));
+        ensure!(
+            differences.is_empty(),
+            "the servers would not be those that the run has measured: {}; restore that, or begin a new run",
+            differences.join("; ")
+        );
+    }
     if let (Site::Here(pool), Some(before)) = (&site, run.first_info(|info| info.gpu_model.clone()))
     {
         let now = pool.gpu_model().unwrap_or("no NVIDIA GPU".to_owned());
@@ -78,6 +89,14 @@ fn append(run: &mut Run, candidates: BTreeSet<usize>, event: &Event, at: f64) ->
 pub async fn resume(arguments: Arguments, json: bool) -> Outcome {
     let began = Clock::default().now();
     let (mut run, mut journal) = Run::reopen(Folder::at(arguments.dir))?;
+    let sweep = &mut run.header.sweep;
+    if let Some(again) = sweep
+        .file
+        .as_ref()
+        .and_then(|file| config::load(file, &[]).ok())
+    {
+        sweep.secrets.restore_from(again.secrets);
+    }
     let (site, lexicons) = (check(&run).await?, Lexicons::default());
     let workloads = restore(run.sweep(), &lexicons).await?;
     let (stop, entry) = (

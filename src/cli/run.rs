@@ -9,7 +9,7 @@ use super::signals;
 use super::supervise::{Invocation, Site};
 use crate::config::{self, Sweep};
 use crate::domain::{Clock, mask, text};
-use crate::report::check_comparable;
+use crate::report::{adopt_prompts, check_comparable};
 use crate::server::{Lexicons, Pool, refuse_unknown_flags, strange_flags};
 use crate::store::{Folder, Header, Run};
 use crate::tune::{add_unlisted_winners, extend, hints, inherit_winners, prepare};
@@ -184,6 +184,12 @@ pub async fn run(arguments: Arguments, json: bool) -> Outcome {
     reference
         .iter()
         .for_each(|old| add_unlisted_winners(&mut sweep, old));
+    for dir in arguments.compare_to.iter().chain(&arguments.extend) {
+        // One that cannot be read is reported where it is used.
+        if let Ok(old) = Run::read(Folder::at(dir)) {
+            adopt_prompts(old.sweep(), &mut sweep);
+        }
+    }
     let mut checked = Checked::new(sweep).await?;
     let header = &mut checked.header;
     if let Some((dir, old)) = arguments.compare_to.zip(reference) {

@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::console;
 use super::exit::Outcome;
 use crate::config::starter::Starter;
-use crate::config::{self, Hardware, Today};
+use crate::config::{self, Hardware, Today, references};
 use crate::load::hub_client;
 use crate::server::Pool;
 use crate::workload::model_files::ModelFiles;
@@ -28,7 +28,7 @@ pub struct InitArguments {
     /// How many one machine has [default: all of this machine's, or 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=72))]
     gpus: Option<u8>,
-    /// Today's command, or a script, config, Kubernetes or Compose file that holds it
+    /// Today's command, or a script, unit, Dockerfile, config, Compose or Kubernetes file that holds it
     #[arg(long, value_name = "COMMAND", allow_hyphen_values = true)]
     baseline: Option<String>,
 }
@@ -60,12 +60,57 @@ fn interval(text: &str) -> Result<f64, &'static str> {
         .ok_or("expected a time such as 90s or 10m")
 }
 
+/// The GPUs to plan for, and whether the sweep file has to name them.
+fn hardware(
+    gpu: Option<&str>,
+    count: Option<usize>,
+    found: Option<Hardware>,
+    today: Option<&Today>,
+) -> Result<(Option<Hardware>, bool)> {
+    let needed = today.map(|today| today.gpus.unwrap_or(1).max(today.candidate().gpus()) as usize);
+    let (has, wanted) = (
+        found.as_ref().map(|found| found.count),
+        count.or(needed).unwrap_or(1),
+    );
+    let in_production = today.and_then(|today| today.gpu.as_deref());
+    Ok(match (gpu, in_production, found) {
+        (Some(gpu), ..) => (
+            Some(Hardware::named(gpu, count.or(has).unwrap_or(wanted)).context("--gpu")?),
+            true,
+        ),
+        // Where this machine has other GPUs than production, `run` then says so.
+        (_, Some(gpu), found)
+            if let Ok(named) = Hardware::named(gpu, count.or(has).unwrap_or(wanted))
+                && found.as_ref().is_none_or(|found| !found.is_like(gpu)) =>
+        {
+            (Some(named), true)
+        }
+        (.., Some(found)) if count <= has => (
+            Some(Hardware {
+                count: count.unwrap_or(found.count),
+                ..found
+            }),
+            false,
+        ),
+        _ if count.is_some() => bail!(
+            "this machine has fewer GPUs than --gpus says; add --gpu with their model, such as H100"
+        ),
+        _ => (None, false),
+    })
+}
+
 pub async fn init(arguments: InitArguments) -> Outcome {
-    let today = arguments.baseline.as_deref().map(Today::read).transpose()?;
+    let read = |given: &str| Today::read(given, arguments.model.as_deref());
+    let today = arguments.baseline.as_deref().map(read).transpose()?;
     let named = arguments
         .model
         .or(today.as_ref().and_then(|today| today.model.clone()));
     let named = named.context("the baseline names no model; give one after `init`")?;
+    if let Some(variable) = references::names(&named).next() {
+        Err(anyhow!(
+            "the baseline's model is in {variable}, which nothing here sets; export it, or give the model after `init`"
+        ))?;
+    }
     // The sweep file may be saved anywhere, so a folder is named in full.
     let folder = std::path::absolute(&named)
         .ok()
@@ -73,19 +118,13 @@ pub async fn init(arguments: InitArguments) -> Outcome {
     let model = folder.map_or(named, |path| path.to_string_lossy().into_owned());
 
     let (found, ids) = Pool::discover().unzip();
-    let asked = arguments.gpus.map(usize::from);
-    let count = asked
-        .or(found.as_ref().map(|found| found.count))
-        .unwrap_or(1);
-    let is_told = arguments.gpu.is_some() || asked > found.as_ref().map(|found| found.count);
-    let hardware = match (&arguments.gpu, found) {
-        (Some(gpu), _) => Some(Hardware::named(gpu, count).context("--gpu")?),
-        (None, Some(found)) if !is_told => Some(Hardware { count, ..found }),
-        (None, _) if is_told => Err(anyhow!(
-            "this machine has fewer GPUs than --gpus says; add --gpu with their model, such as H100"
-        ))?,
-        (None, _) => None,
-    };
+    let (hardware, is_told) = hardware(
+        arguments.gpu.as_deref(),
+        arguments.gpus.map(usize::from),
+        found,
+        today.as_ref(),
+    )?;
+    let count = hardware.as_ref().map_or(1, |hardware| hardware.count);
 
     let files = ModelFiles {
         model,
@@ -107,8 +146,8 @@ pub async fn init(arguments: InitArguments) -> Outcome {
             .map(|ids| ids[..count].to_vec()),
         today,
     };
-    let (file, caution) = starter.write();
-    caution.iter().for_each(console::warn);
+    let (file, cautions) = starter.write();
+    cautions.iter().for_each(console::warn);
     console::result(file)
 }
 

@@ -9,14 +9,15 @@ use indexmap::IndexMap;
 use serde_json::Value;
 
 use super::flag_values::{overlay, setting};
+use super::keys;
 use super::node::{Kind, Node, canonical_key};
 use super::read_flags::{Reader, as_map, read_flags};
 use super::read_server::{locate_model, variable};
-use super::secret_signs::is_secret;
+use super::secret_signs::{is_harmless, may_be_swept};
 use super::secrets::Secrets;
-use crate::domain::{Candidate, Flags, mix};
-use crate::vllm::flags;
+use crate::domain::{Candidate, Flags};
 use crate::vllm::refusal;
+use crate::vllm::{flags, names};
 
 const MOST_CANDIDATES: usize = 10_000;
 const LONGEST_ID: usize = 90;
@@ -153,14 +154,19 @@ fn swept_setting(typed: &str, node: &Node) -> Result<(String, Value)> {
     if flags::SECRET.iter().any(|(flag, _)| *flag == key)
         || key
             .strip_prefix("env.")
-            .is_some_and(|name| !value.is_null() && is_secret(name, &flags::word(&value)))
+            .is_some_and(|name| !value.is_null() && !may_be_swept(name, &flags::word(&value)))
     {
         return Err(node.error(
-            "a secret cannot be swept, because swept values are written to the \
-             results; move it under `server`",
+            "this may be a secret, which cannot be swept, because swept values are written to the \
+             results; move it under `server`, or sweep references such as \"${NAME}\"",
         ));
-    } else if flags::RESERVED.contains(&key.as_str()) || key == "config" {
+    } else if flags::is_about_access(&key) || key == "config" {
         return Err(node.error("servetune sets this itself, so it cannot be swept"));
+    } else if !names::is_known(&key)
+        && !key.starts_with("env.")
+        && (key == "image" || keys::is_own(names::head(&key)))
+    {
+        return Err(node.error("only flags of vLLM, `model` and `env.NAME` can be swept; run one sweep for each of these values"));
     }
     Ok((key, value))
 }
@@ -207,15 +213,31 @@ pub fn read_baseline(
                 .cloned()
                 .partition(|(key, _)| is_ours(key));
             // Today's keys are not needed to measure today's flags.
-            let mut reader = Reader {
+            let mut keyless = Reader {
                 dir,
                 secrets: &mut Secrets::default(),
+                access: reader.access,
                 warnings: reader.warnings,
             };
             let mut given =
-                reader.resolve(None, vec![read_flags(&node.with(Kind::Map(flags)))?])?;
+                keyless.resolve(None, vec![read_flags(&node.with(Kind::Map(flags)))?])?;
             for (key, node) in &ours {
-                given.extend([swept_setting(key, node)?]);
+                let is_swept = others.iter().any(|other| other.swept.contains_key(key));
+                let setting = match (key.strip_prefix("env."), node.text()) {
+                    (Some(name), Ok(value))
+                        if !is_swept && !is_harmless(name, &variable(name, node)?) =>
+                    {
+                        (
+                            key.clone(),
+                            reader
+                                .secrets
+                                .keep_as(&format!("baseline-{name}"), &value)
+                                .into(),
+                        )
+                    }
+                    _ => swept_setting(key, node)?,
+                };
+                given.extend([setting]);
             }
             given
         }
@@ -250,10 +272,7 @@ fn identity(candidate: &Candidate) -> String {
 }
 
 fn digest(text: &str) -> String {
-    format!(
-        "{:06x}",
-        text.bytes().fold(0, |hash, byte| mix(hash, byte.into())) & 0xFF_FFFF
-    )
+    format!("{:06x}", crate::domain::digest(text.as_bytes()) & 0xFF_FFFF)
 }
 
 /// Text made safe as the name of a folder.

@@ -34,7 +34,8 @@ pub fn check_against_models(
     let uncached = |candidate: &Candidate| !candidate.caches_prefixes();
     let asks_hits = workloads
         .iter()
-        .any(|workload| !workload.primers(None).is_empty());
+        .flat_map(|workload| workload.classes())
+        .any(|class| class.spec.prefix.of(class.longest().0) > 0);
     let may_cache = sweep
         .auto
         .as_ref()
@@ -53,16 +54,13 @@ pub fn check_against_models(
             .is_some_and(|config| config.mixture_of_experts)
     });
     let dummy = any(&Candidate::has_dummy_weights);
-    let random = workloads.iter().any(|workload| !workload.has_text());
-    let artificial = if dummy {
-        "dummy weights"
-    } else {
-        "random prompts"
-    };
-    let cure = if dummy {
-        "load the real weights"
-    } else {
-        "give a dataset of real text"
+    let made_up = || workloads.iter().filter(|workload| !workload.has_text());
+    let artificial = |prompts: &str| {
+        if dummy {
+            "dummy weights; load the real weights".to_owned()
+        } else {
+            prompts.to_owned()
+        }
     };
     let warnings = [
         (
@@ -72,15 +70,18 @@ pub fn check_against_models(
                 .to_owned(),
         ),
         (
-            speculates && (dummy || random),
+            speculates && (dummy || made_up().next().is_some()),
             format!(
-                "speculative decoding accepts drafts at an unrealistic rate with \
-                 {artificial}; {cure}"
+                "speculative decoding accepts drafts at another rate than in production with {}",
+                artificial("made-up prompts; give a dataset of your own text")
             ),
         ),
         (
-            routes && (dummy || random),
-            format!("a mixture of experts routes unrealistically with {artificial}; {cure}"),
+            routes && (dummy || made_up().any(|workload| !workload.wants_prose())),
+            format!(
+                "a mixture of experts routes unrealistically with {}",
+                artificial("random prompts; set `prompts: text`")
+            ),
         ),
         (
             any(&Candidate::groups_tokens)
@@ -128,9 +129,13 @@ fn refusal(
 ) -> Option<String> {
     let context = candidate.context(config.and_then(|config| config.context));
     let heads = config.and_then(|config| config.attention_heads);
-    refusal_for_model(candidate, heads, context).or_else(|| {
-        workloads
-            .iter()
-            .find_map(|workload| workload.misfit(context?))
-    })
+    let for_layout =
+        config.and_then(|config| config.architecture.as_ref().ok()?.refusal(candidate));
+    refusal_for_model(candidate, heads, context)
+        .or(for_layout)
+        .or_else(|| {
+            workloads
+                .iter()
+                .find_map(|workload| workload.misfit(context?))
+        })
 }

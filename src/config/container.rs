@@ -35,6 +35,12 @@ pub fn isolates(engine: &[String]) -> bool {
     engine.iter().any(|word| ISOLATING.contains(&program(word)))
 }
 
+/// Whether a variable of our own environment reaches the server, without being one that `{env}` stands for.
+pub fn inherits(words: &[String], name: &str) -> bool {
+    let others = words.iter().filter(|word| *word != "{env}");
+    obstacle(&others.cloned().collect::<Vec<_>>(), name).is_none()
+}
+
 /// The cure, if a variable that is set for the command does not reach the server.
 fn obstacle(words: &[String], name: &str) -> Option<&'static str> {
     let has_placeholder = words.iter().any(|word| word == "{env}");

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::keys::{self, Section};
 use super::node::Node;
 use super::units;
-use crate::model::{Device, GIB, listed_memory};
+use crate::model::{Device, GIB, Rates, is_same_model, nominal_memory};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Hardware {
@@ -15,6 +15,9 @@ pub struct Hardware {
     pub count: usize,
     /// Of each GPU.
     pub memory_bytes: u64,
+    /// Where the user gives any of the figures.
+    #[serde(default)]
+    pub rates: Option<Rates>,
 }
 
 /// Such as `96GiB`. Data sheets write GB for GiB.
@@ -30,9 +33,7 @@ fn bytes(text: &str) -> Option<f64> {
 
 /// What a GPU's name says of its memory, or else the data sheet.
 fn memory_of(gpu: &str) -> Option<f64> {
-    gpu.split([' ', '-', '_'])
-        .find_map(bytes)
-        .or(listed_memory(gpu))
+    nominal_memory(gpu, gpu.split([' ', '-', '_']).find_map(bytes))
 }
 
 impl Hardware {
@@ -46,12 +47,61 @@ impl Hardware {
             gpu: gpu.to_owned(),
             count,
             memory_bytes: memory as u64,
+            rates: None,
         })
     }
 
-    pub fn device(&self) -> Device {
-        Device::new(&self.gpu, self.memory_bytes)
+    /// Whether another name is for the same model, as "H100" and "nvidia-h100-80gb" are for an "NVIDIA H100 80GB HBM3".
+    pub fn is_like(&self, gpu: &str) -> bool {
+        is_same_model(&self.gpu, gpu)
     }
+
+    pub fn device(&self) -> Device {
+        Device {
+            given: self.rates,
+            ..Device::new(&self.gpu, self.memory_bytes)
+        }
+    }
+}
+
+fn gb_per_s(node: &Node) -> Result<f64> {
+    node.read("a rate such as 900GB/s or 3.35TB/s", |text| {
+        let text = text.to_lowercase();
+        let (number, scale) = text
+            .strip_suffix("tb/s")
+            .map_or((text.trim_end_matches("gb/s"), 1.0), |number| (number, 1e3));
+        Some(units::number(number)? * scale).filter(|rate| *rate >= 1.0)
+    })
+}
+
+/// A GPU that is not listed needs the first two, and has neither NVLink nor FP8 unless the user says so.
+fn rates(node: &Node, section: &Section, device: &Device) -> Result<Option<Rates>> {
+    if section
+        .any_of(&["memory-bandwidth", "tflops", "link-bandwidth", "fp8"])
+        .is_none()
+    {
+        return Ok(None);
+    }
+    let listed = device.has_known_speed().then(|| device.rates());
+    let memory_gb_s = section
+        .read("memory-bandwidth", gb_per_s)?
+        .or(listed.map(|it| it.memory_gb_s));
+    let tflops = section
+        .read("tflops", Node::positive)?
+        .or(listed.map(|it| it.tflops));
+    let (memory_gb_s, tflops) = memory_gb_s
+        .zip(tflops)
+        .ok_or_else(|| node.error("give both `memory-bandwidth` and `tflops`"))?;
+    Ok(Some(Rates {
+        memory_gb_s,
+        tflops,
+        link_gb_s: section
+            .read("link-bandwidth", gb_per_s)?
+            .unwrap_or(listed.map_or(32.0, |it| it.link_gb_s)),
+        has_fp8: section
+            .read("fp8", Node::switch)?
+            .unwrap_or(listed.is_some_and(|it| it.has_fp8)),
+    }))
 }
 
 pub fn read(node: &Node) -> Result<Hardware> {
@@ -72,6 +122,7 @@ pub fn read(node: &Node) -> Result<Hardware> {
             .read("count", |node| node.count(1..=72))?
             .unwrap_or(1) as usize,
         memory_bytes: memory as u64,
+        rates: rates(node, &section, &Device::new(&gpu, memory as u64))?,
         gpu,
     })
 }

@@ -6,12 +6,12 @@ use anyhow::{Context, Result, bail};
 use serde_json::{Map, Value};
 
 use super::auto_tune::{RESULT_KEYS, Variables, batch_entries, is_variable, variable_name};
-use super::node::{Node, read_text, read_text_up_to};
+use super::node::{Node, read_text};
 use super::scrapes;
 use crate::vllm::names;
 use crate::vllm::scrape::Scrape;
 
-use super::secret_signs::is_secret_name;
+use super::secret_signs::is_secret;
 use super::shell_variables;
 use super::yaml_text::{self as yaml, item, section};
 use crate::vllm::flags;
@@ -31,8 +31,7 @@ pub fn import(
     model: Option<&str>,
     interval_s: Option<f64>,
 ) -> Result<String> {
-    let is_scrape =
-        files.len() > 1 || Scrape::is_one(&read_text_up_to(&files[0], scrapes::MOST_MIB)?);
+    let is_scrape = files.len() > 1 || Scrape::is_one(&scrapes::page(&files[0])?);
     let sweep = if is_scrape {
         scrapes::sweep_file(files, model, interval_s)?
     } else {
@@ -50,21 +49,15 @@ fn from_script(path: &Path, entry: Option<usize>, model: Option<&str>) -> Result
     Ok(if text.trim_start().starts_with(['[', '{']) {
         from_json(&Node::parse(&text, &origin)?, entry, model)?
     } else {
-        let (variables, cautions) = shell_variables::read(&text, &origin)?;
-        let cautions: String = cautions
-            .iter()
-            .map(|caution| format!("# Check: {caution}.\n"))
-            .collect();
-        cautions
-            + &without_secrets(variables)
-                .sweep_file()
-                .with_context(|| origin.clone())?
+        without_secrets(shell_variables::read(&text, path)?)
+            .sweep_file()
+            .with_context(|| origin.clone())?
     })
 }
 
 /// A secret stays in the environment, from which the server inherits it.
 fn without_secrets(mut variables: Variables) -> Variables {
-    variables.0.retain(|name, _| !is_secret_name(name));
+    variables.0.retain(|name, value| !is_secret(name, value));
     variables
 }
 

@@ -54,6 +54,16 @@ pub const TOP: &[Key] = &[
         Types("boolean object string"),
         "Adds a candidate to state the gain against: true for no swept flag, or today's flags.",
     ),
+    Key(
+        "baseline-image",
+        TEXT,
+        "The container image that runs today, for the deploy files.",
+    ),
+    Key(
+        "baseline-replicas",
+        Types("integer"),
+        "The replicas that run today. Without capacity.target-rate, the deploy files carry as much as they do.",
+    ),
     Key("workload", Of(WORKLOAD), "The traffic."),
     Key(
         "workloads",
@@ -195,6 +205,26 @@ pub const HARDWARE: &[Key] = &[
         TEXT,
         "Of each, such as 96GiB. Needed for a model that servetune does not know.",
     ),
+    Key(
+        "memory-bandwidth",
+        AMOUNT,
+        "Such as 3.35TB/s. Default: the data sheet's.",
+    ),
+    Key(
+        "tflops",
+        Types("number"),
+        "Dense, in 16 bits. Default: the data sheet's.",
+    ),
+    Key(
+        "link-bandwidth",
+        AMOUNT,
+        "To another GPU, in one direction. Default: the data sheet's, or PCIe 4.",
+    ),
+    Key(
+        "fp8",
+        SWITCH,
+        "Whether it computes in FP8. Default: as the data sheet says, or false.",
+    ),
 ];
 
 pub const WORKLOAD: &[Key] = &[
@@ -255,6 +285,11 @@ pub const WORKLOAD: &[Key] = &[
         "More fields for every request.",
     ),
     Key(
+        "prompts",
+        OneOf(&["text", "random-words", "token-ids"]),
+        "What made-up prompts consist of. Default: text.",
+    ),
+    Key(
         "tokenizer",
         TEXT,
         "A hub id or a folder. Default: the model's.",
@@ -307,7 +342,7 @@ pub const CONVERSATIONS: &[Key] = &[
     Key(
         "max-pause",
         AMOUNT,
-        "Recorded pauses are cut to this. Default: 60s.",
+        "Recorded pauses are cut to this. Default: they are not cut.",
     ),
 ];
 
@@ -328,6 +363,12 @@ pub const COLUMNS: &[Key] = &[
     Key("input", TEXT, "Prompt tokens."),
     Key("output", TEXT, "Generated tokens."),
     Key("time", TEXT, "Arrival times."),
+    Key(
+        "session",
+        TEXT,
+        "An id that the turns of one conversation share.",
+    ),
+    Key("cached", TEXT, "Prompt tokens that came from the cache."),
 ];
 
 pub const SEARCH: &[Key] = &[
@@ -428,6 +469,11 @@ pub const SLURM: &[Key] = &[
         "Shell lines that each job runs first, such as `module load cuda`.",
     ),
 ];
+
+/// Whether it is a key of the sweep file, at its top or under `server`.
+pub fn is_own(key: &str) -> bool {
+    TOP.iter().chain(SERVER).any(|known| known.0 == key)
+}
 
 /// A map whose keys have all been checked.
 pub struct Section<'a> {

@@ -5,17 +5,17 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 use std::rc::Rc;
-use std::sync::LazyLock;
 
 use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use regex::Regex;
+
 use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use serde_saphyr::{NonFiniteFloatPolicy, Spanned};
 
 use crate::domain::text;
+use crate::shell::{self, Place};
 
 const MOST_BYTES: u64 = 1 << 20;
 const MOST_DEPTH: usize = 32;
@@ -139,18 +139,68 @@ impl Node {
         Node::parse_with(yaml, origin, false)
     }
 
-    fn parse_with(yaml: &str, origin: &str, strict_booleans: bool) -> Result<Node> {
-        let options = serde_saphyr::options! {
+    fn options(strict_booleans: bool) -> serde_saphyr::Options {
+        serde_saphyr::options! {
             strict_booleans: strict_booleans,
             leading_zero_numbers_as_strings: true,
             non_finite_float_policy: NonFiniteFloatPolicy::PassThrough,
             // A snippet would print the lines around the error, secrets included.
             with_snippet: false,
             budget: serde_saphyr::budget! { max_depth: MOST_DEPTH, max_nodes: MOST_NODES, enforce_alias_anchor_ratio: false },
-        };
-        let raw = serde_saphyr::from_str_with_options(yaml, options)
+        }
+    }
+
+    fn parse_with(yaml: &str, origin: &str, strict_booleans: bool) -> Result<Node> {
+        let raw = serde_saphyr::from_str_with_options(yaml, Node::options(strict_booleans))
             .map_err(|error| anyhow!("{origin}: not valid YAML: {error}"))?;
         Ok(Node::from_raw(raw, &origin.into(), 0, String::new()))
+    }
+
+    /// Each document of another tool's file.
+    pub fn parse_documents(yaml: &str, origin: &str) -> Result<Vec<Node>> {
+        let documents: Vec<Raw> =
+            serde_saphyr::from_multiple_with_options(yaml, Node::options(true))
+                .map_err(|error| anyhow!("{origin}: not valid YAML: {error}"))?;
+        let node = |raw| Node::from_raw(raw, &origin.into(), 0, String::new());
+        Ok(documents.into_iter().map(node).collect())
+    }
+
+    /// An empty value, for errors about what stands at a place in a script.
+    pub fn at(place: &Place) -> Node {
+        Node {
+            kind: Kind::Scalar(Value::Null),
+            origin: place.origin.clone(),
+            line: place.line as u64,
+            path: String::new(),
+        }
+    }
+
+    pub fn place(&self) -> Place {
+        Place {
+            origin: self.origin.clone(),
+            line: self.line as usize,
+        }
+    }
+
+    /// The value under these keys, spelled exactly. A null counts as absent.
+    pub fn find(&self, keys: &[&str]) -> Option<&Node> {
+        let found = keys.iter().try_fold(self, |node, key| {
+            let mut entries = node.entries().ok()?.iter();
+            entries.find(|(name, _)| name == key).map(|(_, node)| node)
+        });
+        found.filter(|node| !node.is_null())
+    }
+
+    pub fn text_at(&self, keys: &[&str]) -> Option<String> {
+        self.find(keys)?.text().ok()
+    }
+
+    /// The items of the list under these keys, or none.
+    pub fn list_at(&self, keys: &[&str]) -> &[Node] {
+        match self.find(keys).map(|node| &node.kind) {
+            Some(Kind::List(items)) => items,
+            _ => &[],
+        }
     }
 
     fn from_raw(raw: Raw, origin: &Rc<str>, line: u64, path: String) -> Node {
@@ -300,14 +350,9 @@ impl Node {
 
     /// A list of words, or one string that is split as a shell would split it.
     pub fn words(&self) -> Result<Vec<String>> {
-        // Where YAML has joined lines, a closing backslash is left standing before a space.
-        static CONTINUATION: LazyLock<Regex> = LazyLock::new(|| {
-            Regex::new(r"\\[ \t]*(\n|$)|\\( +-)|( )\\ ").expect("the pattern is valid")
-        });
         match &self.kind {
             Kind::List(items) => items.iter().map(Node::text).collect(),
-            _ => shlex::split(&CONTINUATION.replace_all(&self.text()?, "$1$2$3"))
-                .ok_or_else(|| self.error("a quote is not closed")),
+            _ => shell::words(&self.text()?).map_err(|error| self.error(error)),
         }
     }
 

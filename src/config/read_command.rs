@@ -26,15 +26,17 @@ pub fn command(node: &Node, dir: &Path, secrets: &mut Secrets) -> Result<(Vec<St
             .any(|it| word.contains(it))
     };
     let (per_start, fixed): (Vec<_>, Vec<_>) = groups.into_iter().partition(|(name, values)| {
-        values.iter().any(has_placeholder)
-            && !flags::RESERVED.contains(&names::setting_name(name).as_str())
+        values.iter().any(has_placeholder) && !flags::is_about_access(&names::setting_name(name))
     });
     words.extend(
         per_start
             .into_iter()
             .map(|(name, values)| format!("{name}={}", values.join(" "))),
     );
-    let flags = read_flags(&from_groups(node, leading.first(), fixed))?;
+    let fixed = fixed
+        .into_iter()
+        .filter(|(_, values)| !values.iter().any(has_placeholder));
+    let flags = read_flags(&from_groups(node, leading.first(), fixed.collect()))?;
 
     // In a wrapper's words we cannot tell vLLM's flags from its own, and a wrong count of GPUs would change the ranking.
     let inner = words

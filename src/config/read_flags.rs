@@ -9,6 +9,7 @@ use super::flag_values::{overlay, setting};
 use super::node::{Kind, Node, read_text};
 use super::read_server::locate;
 use super::secrets::Secrets;
+use super::sweep::Access;
 use crate::domain::Flags;
 use crate::vllm::command_line::{self, Group};
 use crate::vllm::flags;
@@ -135,14 +136,14 @@ pub fn read_flags(node: &Node) -> Result<Flags> {
 pub struct Reader<'a> {
     pub dir: &'a Path,
     pub secrets: &'a mut Secrets,
+    pub access: &'a mut Access,
     pub warnings: &'a mut Vec<String>,
 }
 
 impl Reader<'_> {
     /// The flags that `vllm serve --config` takes from a file.
-    fn config_file(&mut self, path: &str) -> Result<Flags> {
-        let path = locate(path, self.dir);
-        let file = Node::parse_as_vllm_does(&read_text(&path)?, &path.display().to_string())?;
+    pub fn config_file(&mut self, text: &str, path: &Path) -> Result<Flags> {
+        let file = Node::parse_as_vllm_does(text, &path.display().to_string())?;
         let mut entries = Vec::new();
         for (key, node) in file.entries()? {
             match (&node.kind, key.split_once('=')) {
@@ -161,14 +162,15 @@ impl Reader<'_> {
         read_flags(&file.with(Kind::Map(without_repeats(entries))))
     }
 
-    /// `layers` from the lowest up, over the config file that is given or that they name. What servetune sets itself is
-    /// left out, and so are secrets. A null is kept, to remove the flag from whatever these are laid over.
+    /// `layers` from the lowest up, over the config file that is given or that they name. What says how the server is reached
+    /// goes to `access`, and secrets to `secrets`. A null is kept, to remove the flag from whatever these are laid over.
     pub fn resolve(&mut self, config: Option<String>, mut layers: Vec<Flags>) -> Result<Flags> {
         let named = layers
             .iter_mut()
             .filter_map(|layer| layer.shift_remove("config"));
         if let Some(path) = config.or(named.fold(None, |_, path| Some(flags::word(&path)))) {
-            layers.insert(0, self.config_file(&path)?);
+            let path = locate(&path, self.dir);
+            layers.insert(0, self.config_file(&read_text(&path)?, &path)?);
         }
         let mut merged = Flags::new();
         for layer in &layers {
@@ -180,14 +182,13 @@ impl Reader<'_> {
             .flatten()
             .filter(|(_, value)| value.is_null());
         merged.extend(removed);
-        for flag in flags::RESERVED {
-            let warning = format!(
-                "`{flag}` is ignored: each server gets a free port on 127.0.0.1, without TLS"
-            );
-            if merged.shift_remove(flag).is_some() && !self.warnings.contains(&warning) {
-                self.warnings.push(warning);
-            }
-        }
+        let about_access = merged.extract_if(.., |flag, _| flags::is_about_access(flag));
+        overlay(&mut self.access.flags, &about_access.collect());
+        self.access.keys = match merged.get(flags::API_KEY) {
+            Some(Value::Array(keys)) => keys.len(),
+            Some(Value::Null) | None => self.access.keys,
+            Some(_) => 1,
+        };
         for (flag, variable) in flags::SECRET {
             match merged.shift_remove(flag) {
                 None | Some(Value::Null | Value::Bool(_)) => {}

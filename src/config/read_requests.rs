@@ -40,9 +40,7 @@ pub fn conversations(node: &Node, has_dataset: bool) -> Result<Option<Conversati
     Ok(Some(Conversations {
         turns: turns.zip(turn_len),
         think_s: section.read("think-time", pause)?,
-        max_pause_s: section
-            .read("max-pause", pause)?
-            .unwrap_or(Conversations::default().max_pause_s),
+        max_pause_s: section.read("max-pause", pause)?,
     }))
 }
 

@@ -9,7 +9,7 @@ use super::flag_values::overlay;
 use super::keys::{self, Section};
 use super::node::{Kind, Node};
 use super::read_flags::{Reader, read_flags};
-use super::secret_signs::{assigned_secret, is_secret, is_secret_name};
+use super::secret_signs::{assigned_secret, is_harmless};
 use super::secrets::Secrets;
 use super::sweep::{Endpoint, Slurm, Target};
 use super::{read_command, references};
@@ -146,12 +146,8 @@ fn endpoint(server: &Section, url: &Node, dir: &Path, secrets: &mut Secrets) -> 
                 "a header's name may hold only letters, digits and dashes, and its \
                      value no line break",
             ));
-        } else if references::all(&value).next().is_none() && is_secret_name(name) {
-            let variable = format!("SERVETUNE_HEADER_{}", name.to_uppercase().replace('-', "_"));
-            secrets.keep(
-                &variable,
-                std::mem::replace(&mut value, format!("${{{variable}}}")),
-            );
+        } else if references::names(&value).next().is_none() && !is_harmless(name, &value) {
+            value = secrets.keep_as(&format!("header-{name}"), &value);
         }
         references::needed(&value)
             .iter()
@@ -209,16 +205,16 @@ pub fn base_env(server: &Section, secrets: &mut Secrets) -> Result<IndexMap<Stri
         .iter()
         .filter(|(_, node)| !node.is_null())
     {
-        if name == "CUDA_VISIBLE_DEVICES" {
+        if variables::DEVICES.contains(&name.as_str()) {
             return Err(
                 node.error("servetune sets this for each server; list the GPUs as `server.gpus`")
             );
         }
         let value = variable(name, node)?;
-        if is_secret(name, &value) {
-            secrets.keep_or_need(name, value);
-        } else {
+        if is_harmless(name, &value) {
             env.insert(name.clone(), value);
+        } else {
+            secrets.keep_or_need(name, value);
         }
     }
     Ok(env)
@@ -241,7 +237,7 @@ pub fn gpus(node: &Node) -> Result<Vec<String>> {
     Ok(devices)
 }
 
-pub fn slurm(node: &Node) -> Result<Slurm> {
+pub fn slurm(node: &Node, secrets: &mut Secrets) -> Result<Slurm> {
     let section = Section::new(
         Some(node).filter(|node| node.switch().is_err()),
         keys::SLURM,
@@ -291,11 +287,17 @@ pub fn slurm(node: &Node) -> Result<Slurm> {
             Ok(vec![node.text()?])
         }
     };
+    let mut storable = |texts: Vec<String>| {
+        texts
+            .iter()
+            .map(|text| secrets.keep_from_word(text))
+            .collect()
+    };
     Ok(Slurm {
-        sbatch_args,
+        sbatch_args: storable(sbatch_args),
         max_jobs: section
             .read("max-jobs", |node| node.count(1..=10_000))?
             .unwrap_or(8) as usize,
-        setup: section.read("setup", lines)?.unwrap_or_default(),
+        setup: storable(section.read("setup", lines)?.unwrap_or_default()),
     })
 }

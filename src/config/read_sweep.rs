@@ -9,7 +9,7 @@ use super::node::{Kind, Node, read_text};
 use super::read_flags::{Reader, as_map};
 use super::read_server::{self, locate, locate_model};
 use super::secrets::Secrets;
-use super::sweep::{DERIVED, Sweep, Target};
+use super::sweep::{Access, DERIVED, Sweep, Target};
 use super::{
     Hardware, candidates, container, hardware, read_auto, read_capacity, read_search, read_slo,
     read_workload,
@@ -22,13 +22,17 @@ pub fn load(path: &Path, assignments: &[String]) -> Result<Sweep> {
     let absolute =
         std::path::absolute(path).with_context(|| format!("cannot read {}", path.display()))?;
     let stem = path.file_stem().unwrap_or_default().to_string_lossy();
-    parse(
+    let sweep = parse(
         &read_text(path)?,
         &path.display().to_string(),
         &stem,
         absolute.parent().unwrap_or(&absolute),
         assignments,
-    )
+    )?;
+    Ok(Sweep {
+        file: absolute.to_str().map(Into::into),
+        ..sweep
+    })
 }
 
 /// `origin` names the text in errors, and relative paths start at `dir`.
@@ -58,9 +62,11 @@ pub fn parse(
     let (mut secrets, mut warnings) = (Secrets::default(), read_slo::bare_seconds(&root));
     let (target, in_command) = read_server::target(&server, dir, &mut secrets)?;
     let env = read_server::base_env(&server, &mut secrets)?;
+    let mut access = Access::default();
     let mut reader = Reader {
         dir,
         secrets: &mut secrets,
+        access: &mut access,
         warnings: &mut warnings,
     };
     let (flags, configured_model) = read_server::base_flags(&server, in_command, &mut reader)?;
@@ -122,6 +128,11 @@ pub fn parse(
             model
         },
         dir: dir.to_owned(),
+        file: None,
+        inputs: None,
+        access,
+        baseline_image: top.read("baseline-image", Node::text)?,
+        baseline_replicas: top.read("baseline-replicas", |node| node.count(1..=100_000))?,
         gpus: server.read("gpus", read_server::gpus)?,
         hardware: server.read("hardware", hardware::read)?.or(if derives {
             Some(Hardware::named("H100", 1)?)
@@ -160,7 +171,9 @@ pub fn parse(
             .unwrap_or(false),
         capacity: top.read("capacity", read_capacity::capacity)?,
         profile: top.read("profile", Node::switch)?.unwrap_or(false),
-        slurm: slurm.map(read_server::slurm).transpose()?,
+        slurm: slurm
+            .map(|node| read_server::slurm(node, &mut secrets))
+            .transpose()?,
         quality: top.read("quality", |node| {
             read_auto::quality(node, dir, &mut secrets)
         })?,

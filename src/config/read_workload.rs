@@ -14,11 +14,11 @@ use super::read_slo::{slo, unmeasurable};
 use super::sweep::NamedWorkload;
 use super::units;
 use crate::domain::{Class, Slo, text};
-use crate::workload::{Api, Arrivals, ClassSpec, Columns, Length, Prefix, WorkloadSpec};
+use crate::workload::{Api, Arrivals, ClassSpec, Columns, Length, Prefix, Prompts, WorkloadSpec};
 
 const MOST_WORKLOADS: usize = 32;
 const MOST_CLASSES: usize = 32;
-const MOST_GROUPS: u32 = 10_000;
+pub const MOST_GROUPS: u32 = 10_000;
 const MOST_DOCUMENTS: u32 = 4096;
 /// A rarer class would have no percentiles, even in a long forecast.
 const LEAST_SHARE: f64 = 0.001;
@@ -74,7 +74,7 @@ pub fn workloads(top: &Section, root: &Node, dir: &Path) -> Result<Vec<NamedWork
                 has_own_slo: section.get("slo").is_some(),
                 context: None,
                 fingerprint: None,
-                has_turns: false,
+                has_own_text: false,
             }),
         }
     };
@@ -108,7 +108,9 @@ fn mix(
     let mut classes = Vec::new();
     for (index, ((name, node), section)) in entries.iter().zip(&sections).enumerate() {
         let spec = spec(section, dir, above)?;
-        if let Some(node) = section.any_of(&["mix", "arrivals", "burstiness", "tokenizer"]) {
+        if let Some(node) =
+            section.any_of(&["mix", "arrivals", "burstiness", "tokenizer", "prompts"])
+        {
             return Err(node.error("this holds for all classes; move it beside `mix`"));
         } else if let Some(problem) = inconsistency(section, &spec) {
             return Err(node.error(problem));
@@ -185,6 +187,8 @@ fn spec(section: &Section, dir: &Path, above: &WorkloadSpec) -> Result<WorkloadS
             input: columns.read("input", Node::text)?,
             output: columns.read("output", Node::text)?,
             time: columns.read("time", Node::text)?,
+            session: columns.read("session", Node::text)?,
+            cached: columns.read("cached", Node::text)?,
         },
         api: section
             .read("api", |node| node.choice(&Api::NAMES))?
@@ -195,11 +199,16 @@ fn spec(section: &Section, dir: &Path, above: &WorkloadSpec) -> Result<WorkloadS
             .unwrap_or(above.ignore_eos),
         extra_body,
         tokenizer: section.read("tokenizer", |node| Ok(locate_model(&node.text()?, dir)))?,
+        prompts: section.read("prompts", |node| node.choice(&Prompts::NAMES))?,
         conversations: section
             .read("conversations", |node| {
                 read_requests::conversations(node, has_dataset)
             })?
             .flatten(),
+        ignores_sessions: has_dataset
+            && section
+                .get("conversations")
+                .is_some_and(|node| matches!(node.switch(), Ok(false))),
         images: section.read("images", read_requests::images)?,
         adapters: section
             .read("adapters", read_requests::adapters)?
@@ -247,7 +256,7 @@ fn inconsistency(section: &Section, spec: &WorkloadSpec) -> Option<&'static str>
             "`arrivals: trace` needs a `dataset` with times, and no `mix`",
         ),
         (
-            spec.prefix_groups > 1 && !has_prefix,
+            spec.prefix_groups > 1 && !has_prefix && !has_dataset,
             "`prefix-groups` needs a `cache-hit-pct` above 0",
         ),
         (

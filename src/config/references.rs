@@ -1,4 +1,5 @@
-//! References to environment variables: `${NAME}` and `${NAME:-default}`.
+//! References to environment variables in text that no shell reads: `${NAME}` and `${NAME:-default}` in a sweep file,
+//! and Kubernetes' `$(NAME)`.
 
 use std::sync::LazyLock;
 
@@ -7,7 +8,21 @@ use regex::{Captures, Regex};
 static REFERENCE: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"\$\{(\w+)(?::-([^}]*))?\}").expect("the pattern is valid"));
 
-/// The variables that a text refers to without a default.
+/// A stretch of a text, as another tool must be given it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Part {
+    Text(String),
+    Variable(String),
+}
+
+/// The variables that a text refers to.
+pub fn names(text: &str) -> impl Iterator<Item = &str> {
+    REFERENCE
+        .captures_iter(text)
+        .filter_map(|found| Some(found.get(1)?.as_str()))
+}
+
+/// Those without a default.
 pub fn needed(text: &str) -> Vec<String> {
     let plain = REFERENCE
         .captures_iter(text)
@@ -15,27 +30,20 @@ pub fn needed(text: &str) -> Vec<String> {
     plain.map(|found| found[1].to_owned()).collect()
 }
 
-/// Each reference as it is written.
-pub fn all(text: &str) -> impl Iterator<Item = &str> {
-    REFERENCE.find_iter(text).map(|found| found.as_str())
-}
-
-/// Rewrites a text for another tool: `plain` gets what lies between the references, and `reference` a name and its default.
-pub fn rewrite(
-    text: &str,
-    plain: impl Fn(&str) -> String,
-    reference: impl Fn(&str, Option<&str>) -> Option<String>,
-) -> String {
-    let (mut written, mut done) = (String::new(), 0);
-    for found in REFERENCE.captures_iter(text) {
-        if let Some(replacement) =
-            reference(&found[1], found.get(2).map(|default| default.as_str()))
-        {
-            written += &(plain(&text[done..found.get_match().start()]) + &replacement);
-            done = found.get_match().end();
-        }
+/// A reference stays a variable where `has_value` says so. Any other becomes the text that `expand` makes of it.
+pub fn parts(text: &str, has_value: impl Fn(&str) -> bool) -> Vec<Part> {
+    let (mut parts, mut done) = (Vec::new(), 0);
+    let plain = |text: &str| (!text.is_empty()).then(|| Part::Text(expand(text, |_| None)));
+    for found in REFERENCE
+        .captures_iter(text)
+        .filter(|found| has_value(&found[1]))
+    {
+        parts.extend(plain(&text[done..found.get_match().start()]));
+        parts.push(Part::Variable(found[1].to_owned()));
+        done = found.get_match().end();
     }
-    written + &plain(&text[done..])
+    parts.extend(plain(&text[done..]));
+    parts
 }
 
 /// A reference that has neither a value nor a default stays as it is.
@@ -47,6 +55,22 @@ pub fn expand(text: &str, value_of: impl Fn(&str) -> Option<String>) -> String {
             .unwrap_or_else(|| found[0].to_owned())
     };
     REFERENCE.replace_all(text, replace).into_owned()
+}
+
+/// As the kubelet does: `$$` is a dollar sign, and a reference without a value stays as it is.
+pub fn expand_for_kubernetes<'a>(
+    text: &str,
+    value_of: impl Fn(&str) -> Option<&'a String>,
+) -> String {
+    static FORMS: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"\$\$|\$\(([\w.-]+)\)").expect("the pattern is valid"));
+    let replace = |found: &Captures| match found.get(1) {
+        Some(name) => value_of(name.as_str())
+            .cloned()
+            .unwrap_or_else(|| found[0].to_owned()),
+        None => "$".to_owned(),
+    };
+    FORMS.replace_all(text, replace).into_owned()
 }
 
 /// A value in which `$` can only begin a reference, so that a shell's `$NAME` and Kubernetes' `$(NAME)` count too.

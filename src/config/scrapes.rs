@@ -5,26 +5,33 @@ use std::time::UNIX_EPOCH;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::footprint;
 use super::node::read_text_up_to;
 use super::read_lengths::LONGEST;
+use super::read_workload::MOST_GROUPS;
 use super::yaml_text::{self as yaml, section};
-use crate::domain::text;
-use crate::vllm::scrape::{Lengths, OUTPUTS, PROMPTS, Scrape};
+use crate::domain::{EngineLimits, text};
+use crate::vllm::scrape::{Lengths, OUTPUTS, PROMPTS, Scrape, as_page};
+use crate::workload::{Length, Prefix, WorkloadSpec};
 
 /// One engine's page has about 60 kB.
-pub const MOST_MIB: u64 = 64;
+const MOST_MIB: u64 = 64;
 
 const UNKNOWN: &str = "\
 # What histograms cannot tell, and what is assumed in its place:
 # - Lengths within a bucket: they are spread evenly, over the part of it that gives the true mean.
 # - Whether long prompts get long answers: they are drawn independently.
 # - Bursts and peaks: arrivals are Poisson, and a rate is the mean between two scrapes.
-# - What the cache hits come from: one shared prefix stands for them. If they are conversations, use `conversations`,
-#   whose hits end when the cache is full.
+# - What the cache hits come from: shared prefixes stand for them, so a larger cache gains little. If they are
+#   conversations, use `conversations`.
 ";
 
+pub fn page(path: &Path) -> Result<String> {
+    as_page(read_text_up_to(path, MOST_MIB)?).with_context(|| path.display().to_string())
+}
+
 fn read(path: &Path) -> Result<Scrape> {
-    let text = read_text_up_to(path, MOST_MIB)?;
+    let text = page(path)?;
     ensure!(
         Scrape::is_one(&text),
         "{} has none of vLLM's metrics; save them with `curl URL/metrics`",
@@ -137,25 +144,19 @@ pub fn sweep_file(
     };
     let answers = ranges(&outputs, mean(&prompts));
     let longest_answer = answers.last().map_or(0.0, |range| range.high);
-    let mut workload = vec![line(
-        "input-len",
-        &prompts,
-        &ranges(&prompts, longest_answer),
-    )];
+    let questions = ranges(&prompts, longest_answer);
+    let mut workload = vec![line("input-len", &prompts, &questions)];
     workload.push(if outputs.tokens > 0.0 {
         line("output-len", &outputs, &answers)
     } else {
         "api: embeddings # nothing was generated; or rerank".to_owned()
     });
-    if let Some(hits) = counted.hit_share().filter(|hits| *hits >= 0.005) {
-        // Only whole blocks hit, so a prefix loses half of one.
-        let prefix = (hits + counted.block_size.unwrap_or(16.0) / 2.0 / mean(&prompts)).min(1.0);
-        workload.push(format!(
-            "cache-hit-pct: {:.1}% # {:.1}% hit, in whole blocks",
-            100.0 * prefix,
-            100.0 * hits
-        ));
-    }
+    let spec = WorkloadSpec {
+        input: Some(length(&questions)),
+        output: Some(length(&answers)),
+        ..WorkloadSpec::default()
+    };
+    workload.extend(cache_lines(&counted, spec, mean(&prompts)));
     let capacity = match span {
         Some(Some((seconds, source))) => section("capacity", &[format!("target-rate: {} # over {}, {source}", text::significant(prompts.requests / seconds, 4), text::duration(seconds))]),
         Some(None) => "# The files do not show the time between them, so there is no rate; give --interval, as in --interval 10m.\n".to_owned(),
@@ -170,6 +171,40 @@ pub fn sweep_file(
         ),
         section("workload", &workload)
     ))
+}
+
+fn cache_lines(counted: &Scrape, spec: WorkloadSpec, mean_prompt: f64) -> Vec<String> {
+    let Some((local, external)) = counted.hit_shares() else {
+        return vec!["# The metrics have no hit rate of the prefix cache; add cache-hit-pct if prompts share text.".to_owned()];
+    };
+    if local + external < 0.005 {
+        return Vec::new();
+    }
+    let block_size = counted.block_size.unwrap_or(16).max(1);
+    let held = counted.kv_tokens.map_or(1.0, |_| footprint::HELD);
+    // Only whole blocks hit, so a prefix loses half of one.
+    let percent =
+        100.0 * ((local + external) / held + f64::from(block_size) / 2.0 / mean_prompt).min(1.0);
+    let mut hit = format!("{:.1}% hit, in whole blocks", 100.0 * local);
+    hit.extend(
+        (external > 0.0)
+            .then(|| format!(", and {:.1}% more in an external cache", 100.0 * external)),
+    );
+    let groups = match counted.kv_tokens {
+        Some(tokens) => {
+            let limits = EngineLimits { kv_tokens: Some(tokens), block_size, ..EngineLimits::default() };
+            let spec = WorkloadSpec { prefix: Prefix::Percent(percent), ..spec };
+            let groups = footprint::prefix_groups(&spec, limits, local, MOST_GROUPS);
+            format!("prefix-groups: {groups} # as many as give those hits in its KV cache of {tokens} tokens")
+        }
+        None => "# The metrics lack vllm:cache_config_info, so this is one prefix, which no cache loses; set prefix-groups.".to_owned(),
+    };
+    vec![format!("cache-hit-pct: {percent:.1}% # {hit}"), groups]
+}
+
+fn length(ranges: &[Range]) -> Length {
+    let share = |range: &Range| ((range.low as u32, range.high as u32), range.share);
+    Length::Shares(ranges.iter().map(share).collect())
 }
 
 struct Range {
@@ -217,7 +252,7 @@ fn shares(ranges: &[Range]) -> String {
     let entry = |range: &Range| {
         format!(
             "{}: {}%",
-            crate::workload::Length::Between(range.low as u32, range.high as u32),
+            Length::Between(range.low as u32, range.high as u32),
             text::significant(100.0 * range.share, 4)
         )
     };

@@ -1,16 +1,19 @@
-//! How a secret is told from an ordinary value.
+//! Which values may be stored with the results, and which are surely secrets.
 
 use std::sync::LazyLock;
 
 use regex::Regex;
 use serde_json::Value;
 
+use super::references;
+use crate::vllm::variables;
+
 pub static URL_PASSWORD: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r#"(://[^/:@\s"]*:)([^/@\s"]+)@"#).expect("the pattern is valid"));
 
 /// Whether a variable or header of this name holds a secret.
 pub fn is_secret_name(name: &str) -> bool {
-    const WORDS: &str = "token key apikey secret password passwd passphrase pass pat auth \
+    const WORDS: &str = "token key apikey secret password passwd pwd passphrase pass pat auth \
  credential credentials creds authorization cookie";
     let name = name.to_lowercase();
     let points_elsewhere = ["_path", "_file", "_dir"]
@@ -23,6 +26,7 @@ pub fn is_secret_name(name: &str) -> bool {
         usize::MAX
     };
     !points_elsewhere
+        && !["pwd", "oldpwd"].contains(&name.as_str())
         && name.rsplit(['_', '-']).take(telling_words).any(|word| {
             WORDS.split(' ').any(|telling| telling == word)
                 || ["token", "password", "secret"]
@@ -41,6 +45,33 @@ pub fn is_secret(name: &str, value: &str) -> bool {
         || holds_password(value)
         || TOKEN.is_match(value)
         || assigned_secret(value).is_some()
+}
+
+/// Whether a variable's value is known to give nothing away. No other value is stored.
+pub fn is_harmless(name: &str, value: &str) -> bool {
+    // A password, a path or a query may each hold a credential.
+    static BARE_ADDRESS: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"^[a-z0-9+]+://[\w.-]+(:\d+)?/?$").expect("the pattern is valid")
+    });
+    let literal = ["{port}", "{gpus}", "{id}"]
+        .iter()
+        .fold(references::expand(value, |_| None), |text, placeholder| {
+            text.replace(placeholder, "")
+        });
+    let literal = references::expand(&literal, |_| Some(String::new()));
+    let is_number = literal
+        .parse::<f64>()
+        .is_ok_and(|number| number.abs() < 1000.0 || variables::affects_engine(name));
+    let is_setting = is_number || super::units::switch(&literal).is_some() || literal.is_empty();
+    let is_known_text = variables::holds_plain_text(name)
+        && (!literal.contains("://") || BARE_ADDRESS.is_match(&literal));
+    !is_secret(name, value) && (is_setting || is_known_text)
+}
+
+/// A swept value is a result by the user's own choice, so a plain word or path of any variable will do.
+pub fn may_be_swept(name: &str, value: &str) -> bool {
+    let is_plain = !value.contains("://") && !value.contains(['=', ';', '&', '@']);
+    is_harmless(name, value) || (is_plain && !is_secret(name, value))
 }
 
 /// The password in a URL, as a proxy's may have.

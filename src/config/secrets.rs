@@ -1,4 +1,4 @@
-//! Keys and tokens. Only the names of their variables are ever stored.
+//! Keys, tokens and every other value that is not known to be harmless. Only the names of their variables are ever stored.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::references;
-use super::secret_signs::{URL_PASSWORD, holds_password, is_credential, is_secret, password_in};
+use super::secret_signs::{
+    URL_PASSWORD, holds_password, is_credential, is_harmless, is_secret, password_in,
+};
 use crate::domain::mask;
 
 /// Servers inherit our environment, and may print it.
@@ -76,7 +78,7 @@ impl Secrets {
     }
 
     /// Keeps a secret that has no variable of its own, and returns the reference to it.
-    fn keep_as(&mut self, stem: &str, value: &str) -> String {
+    pub fn keep_as(&mut self, stem: &str, value: &str) -> String {
         let (value, mut name) = (
             self.expand(value),
             format!("SERVETUNE_{}", stem.to_uppercase()),
@@ -89,28 +91,59 @@ impl Secrets {
         format!("${{{name}}}")
     }
 
-    /// One word of a command, with references for its secrets: `NAME=value`, a URL's password, or a field of JSON.
+    /// One word of a command or one line of a script, with references for its secrets: `NAME=value`, a URL's password,
+    /// or a field of JSON.
     pub fn keep_from_word(&mut self, word: &str) -> String {
+        static WHOLE: LazyLock<Regex> = LazyLock::new(|| {
+            Regex::new(r"^(-e|--env=)?([A-Z][A-Z0-9_]*)=(\S*)$").expect("the pattern is valid")
+        });
         static NAMED: LazyLock<Regex> = LazyLock::new(|| {
-            Regex::new(r#"((?:^-e|^|[\s,=])(\w+)=["']?|"(\w+)": ?")((?:Bearer )?[^\s,;"']+)"#)
+            let assignment = r#"(?:^-e|^|[\s,=])(?<name>\w+)=(?:"(?<double>[^"]*)"|'(?<single>[^']*)'|(?<bare>(?:Bearer )?[^\s,;"']+))"#;
+            Regex::new(&format!(r#"{assignment}|"(?<key>\w+)": ?"(?<field>[^"]+)"#))
                 .expect("the pattern is valid")
         });
         let word = URL_PASSWORD.replace_all(word, |found: &Captures| match &found[2] {
             password if password.starts_with('$') => found[0].to_owned(),
             password => format!("{}{}@", &found[1], self.keep_as("url-password", password)),
         });
+        // An option such as `type=bind` is no variable, and what a shell computes is not ours to keep.
+        let is_withheld = |name: &str, value: &str| {
+            let is_variable = name == name.to_uppercase() && !value.contains(['$', '`', '~']);
+            is_secret(name, value) || (is_variable && !is_harmless(name, value))
+        };
+        if let Some(found) = WHOLE
+            .captures(&word)
+            .filter(|found| is_withheld(&found[2], &found[3]))
+        {
+            self.keep_or_need(&found[2], found[3].to_owned());
+            return format!("{}${{{}}}", &word[..word.len() - found[3].len()], &found[2]);
+        }
         let replace = |found: &Captures| {
-            let (front, value) = (&found[1], &found[4]);
-            match (found.get(2).map(|name| name.as_str()), found.get(3)) {
-                (Some(name), _) if is_secret(name, value) => {
-                    self.keep_or_need(name, value.to_owned());
-                    format!("{front}${{{name}}}")
+            let whole = found.get_match();
+            let Some(value) = ["double", "single", "bare", "field"]
+                .iter()
+                .find_map(|group| found.name(group))
+            else {
+                return whole.as_str().to_owned();
+            };
+            let reference = match (
+                found.name("name").map(|name| name.as_str()),
+                found.name("key"),
+            ) {
+                (Some(name), _) if is_withheld(name, value.as_str()) => {
+                    self.keep_or_need(name, value.as_str().to_owned());
+                    format!("${{{name}}}")
                 }
-                (_, Some(key)) if is_credential(key.as_str(), &value.into()) => {
-                    format!("{front}{}", self.keep_as(key.as_str(), value))
+                (_, Some(key)) if is_credential(key.as_str(), &value.as_str().into()) => {
+                    self.keep_as(key.as_str(), value.as_str())
                 }
-                _ => found[0].to_owned(),
-            }
+                _ => return whole.as_str().to_owned(),
+            };
+            let around = [
+                &word[whole.start()..value.start()],
+                &word[value.end()..whole.end()],
+            ];
+            around.map(|text| text.replace('\'', "\"")).join(&reference)
         };
         NAMED.replace_all(&word, replace).into_owned()
     }
@@ -166,7 +199,7 @@ impl Secrets {
         let missing = self.needed.iter().find(|name| self.get(name).is_none());
         missing.map_or(Ok(()), |name| {
             Err(anyhow!(
-                "the environment variable {name} is not set; secrets are never \
+                "the environment variable {name} is not set; a value that may be a secret is never \
                  stored, so export it and try again"
             ))
         })
@@ -176,11 +209,13 @@ impl Secrets {
         references::expand(text, |name| self.get(name))
     }
 
-    /// The references in a text that `expand` would replace, as they are written.
-    pub fn expandable(&self, text: &str) -> BTreeSet<String> {
-        references::all(text)
-            .filter(|reference| self.expand(reference) != *reference)
-            .map(str::to_owned)
-            .collect()
+    /// Takes the values that this lacks, and the environment too, from the same sweep as it has been read again.
+    pub fn restore_from(&mut self, again: Secrets) {
+        let lacking = |name: &String| self.needed.contains(name) && env::var_os(name).is_none();
+        self.given = again
+            .given
+            .into_iter()
+            .filter(|(name, _)| lacking(name))
+            .collect();
     }
 }

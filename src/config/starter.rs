@@ -5,8 +5,8 @@ use super::{Hardware, Today};
 use crate::domain::{Candidate, text};
 use crate::model::{Memory, Room};
 use crate::space::auto::{Auto, layouts};
-use crate::vllm::flags;
 use crate::vllm::variables::CPU_KV_CACHE;
+use crate::vllm::{Pooling, flags};
 use crate::workload::model_files::ModelConfig;
 
 /// vLLM's share before 0.35, so that a context which fits here fits on any release.
@@ -53,6 +53,13 @@ impl Starter {
                 .max()
                 .filter(|tokens| *tokens > 0)
         };
+        let fits_in_fp8 = |candidate: &Candidate| {
+            let mut narrow = candidate.clone();
+            narrow
+                .flags
+                .insert(flags::QUANTIZATION.to_owned(), "fp8".into());
+            memory(&narrow).is_some_and(|memory| memory.longest_context > 0)
+        };
         let gpus = text::count(hardware.count, &hardware.gpu);
         match longest(Some(CAUTIOUS_MEMORY)).or(longest(None)) {
             Some(tokens) => (
@@ -65,8 +72,13 @@ impl Starter {
             None => (
                 None,
                 Some(format!(
-                    "weights of {} do not fit {gpus}; use more GPUs or a quantised checkpoint, or add weights-fp8 to auto.allow",
-                    text::bytes(model.stored_bytes() as u64)
+                    "weights of {} do not fit {gpus}; use more GPUs, GPUs with more memory or a smaller checkpoint{}",
+                    text::bytes(model.stored_bytes() as u64),
+                    if all.iter().any(fits_in_fp8) {
+                        ", or add weights-fp8 to auto.allow"
+                    } else {
+                        ""
+                    }
                 )),
             ),
         }
@@ -115,15 +127,68 @@ impl Starter {
             )
         });
         let lines: Vec<String> = flags.chain(variables).collect();
-        if lines.is_empty() {
+        let remarks = today
+            .remarks
+            .iter()
+            .map(|remark| format!("# Check: {}.\n", text::excerpt(remark, 800)));
+        let flags = if lines.is_empty() {
             "baseline: {}\n".to_owned()
         } else {
             section("baseline", &lines)
+        };
+        let image = today
+            .image
+            .iter()
+            .map(|image| format!("baseline-image: {}\n", yaml::text(image)));
+        let replicas = today
+            .replicas
+            .filter(|count| *count > 0)
+            .map(|count| format!("baseline-replicas: {count}\n"));
+        remarks
+            .chain([flags])
+            .chain(image)
+            .chain(replicas)
+            .collect()
+    }
+
+    /// The lines of `workload` and of `slo`, for requests that this model answers.
+    fn traffic(&self, context: u64) -> [String; 2] {
+        let (input, output) = ((context / 2).clamp(1, 1024), (context / 4).clamp(1, 128));
+        let (ttft, tpot) = if self.hardware.is_some() {
+            ("1s", "50ms")
+        } else {
+            ("10s", "500ms")
+        };
+        let by_flags = self
+            .today
+            .as_ref()
+            .and_then(|today| today.candidate().pooling_api());
+        match self
+            .config
+            .pooling
+            .filter(|by_model| *by_model == Pooling::Scores)
+            .or(by_flags)
+            .or(self.config.pooling)
+        {
+            Some(Pooling::Embeddings) => [
+                format!("api: embeddings\n  input-len: {input}"),
+                format!("p95-e2el: {ttft}"),
+            ],
+            Some(Pooling::Scores) => [
+                format!("api: rerank\n  input-len: {input}\n  documents: 10"),
+                format!("p95-e2el: {ttft}"),
+            ],
+            None => [
+                format!(
+                    "input-len: {input}\n  output-len: {output}\n  cache-hit-pct: 0 # the share of each prompt that is a common prefix"
+                ),
+                format!("p95-ttft: {ttft}\n  p95-tpot: {tpot}"),
+            ],
         }
     }
 
     /// The file, and what to warn of.
-    pub fn write(&self) -> (String, Option<String>) {
+    pub fn write(&self) -> (String, Vec<String>) {
         let (cut, caution) = self.fit();
         let given = self
             .today
@@ -133,12 +198,7 @@ impl Starter {
             .or(cut)
             .or(self.config.context.map(u64::from))
             .unwrap_or(2048);
-        let (input, output) = ((context / 2).clamp(1, 1024), (context / 4).clamp(1, 128));
-        let (ttft, tpot) = if self.hardware.is_some() {
-            ("1s", "50ms")
-        } else {
-            ("10s", "500ms")
-        };
+        let [workload, slo] = self.traffic(context);
         let gpus = match &self.hardware {
             Some(hardware) => text::excerpt(&format!("{} x {}", hardware.count, hardware.gpu), 80),
             None => "a machine without NVIDIA GPUs; `init --gpu H100 --gpus 8` plans for another"
@@ -151,13 +211,10 @@ impl Starter {
 model: {model}
 {server}
 workload: # the answer holds for this traffic only; `dataset: FILE` replays yours
-  input-len: {input}
-  output-len: {output}
-  cache-hit-pct: 0 # the share of each prompt that is a common prefix
+  {workload}
 
 slo: # all must hold; remove the section to maximise throughput
-  p95-ttft: {ttft}
-  p95-tpot: {tpot}
+  {slo}
 
 {baseline}
 sweep: auto # servetune chooses the layout and the flags
@@ -169,6 +226,7 @@ auto:
             server = section("server", &self.server_lines(cut, caution.as_ref())),
             baseline = self.baseline(),
         );
-        (file, caution)
+        let remarks = self.today.iter().flat_map(|today| today.remarks.clone());
+        (file, caution.into_iter().chain(remarks).collect())
     }
 }

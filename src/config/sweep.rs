@@ -6,8 +6,9 @@ use indexmap::{IndexMap, IndexSet};
 use serde::{Deserialize, Serialize};
 
 use super::hardware::Hardware;
+use super::inputs::Inputs;
 use super::secrets::Secrets;
-use crate::domain::{Candidate, Slo};
+use crate::domain::{Candidate, Flags, Slo};
 use crate::rate::Settings;
 use crate::space::Quality;
 use crate::space::auto::Auto;
@@ -42,6 +43,15 @@ impl Target {
     }
 }
 
+/// How production's server is reached and protected. Measurements go without it, and the winner gets it back.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Access {
+    /// Its address and its TLS.
+    pub flags: Flags,
+    /// How many API keys it accepts.
+    pub keys: usize,
+}
+
 /// A server that someone else runs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Endpoint {
@@ -66,9 +76,9 @@ pub struct NamedWorkload {
     /// Filled in before the run: the context that it was fitted to, and what identifies its dataset's rows.
     pub context: Option<u32>,
     pub fingerprint: Option<String>,
-    /// Whether it has conversations, which a trace may have without a word in the sweep file.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub has_turns: bool,
+    /// Whether no prompt is made up.
+    #[serde(default)]
+    pub has_own_text: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -103,7 +113,19 @@ pub struct Sweep {
     pub model: String,
     /// The sweep file's folder. Servers run in it, so that relative paths in their flags start there.
     pub dir: PathBuf,
+    /// The sweep file, from which `resume` takes the values that are not stored.
+    #[serde(default)]
+    pub file: Option<PathBuf>,
     pub target: Target,
+    /// Absent until a run begins, and in a run that did not record them.
+    #[serde(default)]
+    pub inputs: Option<Inputs>,
+    #[serde(default)]
+    pub access: Access,
+    #[serde(default)]
+    pub baseline_image: Option<String>,
+    #[serde(default)]
+    pub baseline_replicas: Option<u32>,
     pub gpus: Option<Vec<String>>,
     #[serde(default)]
     pub hardware: Option<Hardware>,
@@ -147,6 +169,14 @@ impl Sweep {
     /// Whether its simulator has a profile of its own, whatever the model and the GPUs are.
     pub fn has_fixed_profile(&self) -> bool {
         matches!(&self.target, Target::Simulate(profile) if profile != DERIVED)
+    }
+
+    /// Whether the servers were given a value for `${NAME}`.
+    pub fn had_variable(&self, name: &str) -> bool {
+        match &self.inputs {
+            Some(inputs) => inputs.values.get(name).is_some_and(Option::is_some),
+            None => self.secrets.names().any(|it| it == name) || self.secrets.get(name).is_some(),
+        }
     }
 
     pub fn check_any_valid(&self) -> anyhow::Result<()> {

@@ -12,8 +12,19 @@ pub fn text(text: &str) -> String {
     if plain {
         text.to_owned()
     } else {
-        Value::from(text).to_string()
+        printable(&Value::from(text).to_string())
     }
+}
+
+/// Escapes what JSON allows in a string, and YAML refuses or takes for a line break.
+pub fn printable(json: &str) -> String {
+    let escaped = |sign: char| match sign {
+        '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}' => {
+            format!("\\u{:04x}", u32::from(sign))
+        }
+        _ => sign.to_string(),
+    };
+    json.chars().map(escaped).collect()
 }
 
 /// As `text`, but a number that was typed as one stays one.
@@ -26,7 +37,9 @@ pub fn word(word: &str) -> String {
 }
 
 pub fn value(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), text)
+    value
+        .as_str()
+        .map_or_else(|| printable(&value.to_string()), text)
 }
 
 pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {

@@ -26,7 +26,7 @@ pub enum Event {
         joins: Option<String>,
     },
     Ready {
-        info: ServerInfo,
+        info: Box<ServerInfo>,
         startup_s: f64,
     },
     Trial {
@@ -45,6 +45,8 @@ pub enum Event {
     /// Whatever was measured on the launch no longer counts.
     Withdrawn {
         setback: Setback,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        fault: Option<Fault>,
     },
     Confirmed {
         workload: usize,
@@ -89,6 +91,9 @@ pub enum Event {
     },
     Stopped {
         gpu_use: Option<GpuUse>,
+        /// Whether a signal or the time limit ended its work.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        interrupted: bool,
     },
 }
 

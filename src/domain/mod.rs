@@ -32,7 +32,7 @@ pub use seam::{
 pub use slo::{Class, Limit, Metric, Slo, Statistic};
 pub use state::{CandidateState, Screening, WorkloadState};
 pub use stop::Stop;
-pub use traffic::{Shape, Traffic, mix, uniform};
+pub use traffic::{Shape, Traffic, digest, mix, uniform};
 pub use trial::{
     FEWEST_TO_PASS, Flaw, Judgement, Load, Metrics, Purpose, RAMP_LATENCIES, Trial, TrialPlan,
     TrialRun, Verdict,

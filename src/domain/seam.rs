@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -131,6 +132,9 @@ pub struct ServerInfo {
     /// The part of this start that went on fetching the model.
     #[serde(default)]
     pub download_s: f64,
+    /// The variables that its engine reads, and got from our environment and not from the sweep.
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub inherited: IndexMap<String, String>,
 }
 
 impl ServerInfo {
@@ -301,6 +305,10 @@ pub enum Cause {
     GpusBusy,
     /// The plugin did not load, or the server did not take the limits that it was given.
     Plugin,
+    /// A hybrid model has only this many slots for its state.
+    MostSequences(u64),
+    /// One image or sound has this many tokens, and cannot be split over steps.
+    LeastTokens(u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
@@ -322,6 +330,11 @@ impl Fault {
             message: super::mask::masked(&message.into()),
             log_excerpt: None,
         }
+    }
+
+    /// Whether vLLM has named a limit that the flags were beyond.
+    pub fn states_limit(&self) -> bool {
+        matches!(self.cause, Cause::MostSequences(_) | Cause::LeastTokens(_))
     }
 
     pub fn because(self, cause: Cause) -> Fault {

@@ -32,6 +32,8 @@ pub struct CandidateState {
     /// How often it was put on a server, and how many of those were up already.
     pub starts: usize,
     pub joined: usize,
+    /// How often its server was stopped or lost before its work was done.
+    interruptions: usize,
     /// What the latest start was for, and what the trials that count ran on.
     pub launch: Option<Launch>,
     trials_launch: Option<Launch>,
@@ -50,6 +52,8 @@ pub struct CandidateState {
     /// Crashes and hangs since the last retry.
     pub breakdowns: usize,
     pub failure: Option<Fault>,
+    /// The latest refusal that named a limit, of its own start or of a launch.
+    pub stated_limit: Option<Fault>,
     /// Whether `quality.command` has run, and its answer if it gave one.
     pub scored: Option<Option<f64>>,
     pub scoring_s: f64,
@@ -102,6 +106,7 @@ impl CandidateState {
                 joins,
             } => {
                 self.starts += 1;
+                self.interruptions += usize::from(self.holding.is_some());
                 self.held_since = entry.at;
                 self.joined += usize::from(joins.is_some());
                 self.had_own_start |= launch.is_none();
@@ -112,7 +117,7 @@ impl CandidateState {
                 if std::mem::replace(&mut self.trials_launch, self.launch) != self.launch {
                     self.superseded = self.trials.len();
                 }
-                self.ready.push((info, startup_s));
+                self.ready.push((*info, startup_s));
                 self.holding = Some((entry.at, false));
             }
             Event::Trial { trial } => {
@@ -146,7 +151,10 @@ impl CandidateState {
                     finding.estimate = Some(screening.estimate.scaled(factor));
                 }
             }
-            Event::Withdrawn { setback } => {
+            Event::Withdrawn { setback, fault } => {
+                self.stated_limit = fault
+                    .filter(Fault::states_limit)
+                    .or(self.stated_limit.take());
                 self.setbacks
                     .extend(self.launch.map(|launch| (launch, setback)));
                 self.superseded = self.trials.len();
@@ -167,6 +175,9 @@ impl CandidateState {
                     fault.kind,
                     FaultKind::PortTaken | FaultKind::Changed
                 ));
+                self.stated_limit = Some(fault.clone())
+                    .filter(Fault::states_limit)
+                    .or(self.stated_limit.take());
                 self.faults.push(fault);
             }
             Event::MemoryLowered { memory_utilization } => {
@@ -204,6 +215,7 @@ impl CandidateState {
                     (self.superseded, self.workloads) = (self.trials.len(), BTreeMap::new());
                 }
                 (self.failure, self.breakdowns, self.holding) = (None, 0, None);
+                self.stated_limit = None;
                 self.scored.take_if(|score| score.is_none());
             }
             Event::Carried { from } => {
@@ -212,6 +224,7 @@ impl CandidateState {
                 (self.carried_ready, self.carried_trials) = (self.ready.len(), self.trials.len());
                 (self.server_s, self.starting_s, self.holding) = (0.0, 0.0, None);
                 self.before_recheck.clear();
+                self.interruptions = 0;
                 self.profiled = None;
             }
             Event::Recheck => {
@@ -234,7 +247,11 @@ impl CandidateState {
                 }
             }
             Event::Profiled { saved } => self.profiled = Some(saved),
-            Event::Stopped { gpu_use } => {
+            Event::Stopped {
+                gpu_use,
+                interrupted,
+            } => {
+                self.interruptions += usize::from(interrupted);
                 self.gpu_use = gpu_use
                     .into_iter()
                     .chain(self.gpu_use.take())
@@ -258,6 +275,15 @@ impl CandidateState {
     /// How often this run started a server for it.
     pub fn launches(&self) -> usize {
         self.starts - self.joined - self.carried_launches
+    }
+
+    /// Its starts that a signal, a kill, the time limit or a fault made it repeat. One that is still up counts as lost.
+    pub fn lost_starts(&self) -> usize {
+        let restarts = self
+            .faults
+            .len()
+            .saturating_sub(self.failure.iter().count());
+        restarts + self.interruptions + usize::from(self.is_holding())
     }
 
     /// What this run's own starts said.

@@ -63,6 +63,16 @@ pub fn shell_line<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
         .unwrap_or_default()
 }
 
+/// How deep things lie inside each other, where `steps` are 1 for each that opens and -1 for each that closes. Parsers that
+/// recurse are not given more than they can hold.
+pub fn nesting(steps: impl Iterator<Item = isize>) -> usize {
+    let depths = steps.scan(0usize, |depth, step| {
+        *depth = depth.saturating_add_signed(step);
+        Some(*depth)
+    });
+    depths.max().unwrap_or(0)
+}
+
 /// The known word that a mistyped one most resembles, if any is close.
 pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let scored = known

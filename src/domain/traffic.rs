@@ -39,11 +39,11 @@ impl Traffic {
         self.shapes.iter().any(|shape| shape.conversation != 0)
     }
 
-    /// Over all requests, whether or not a pause comes before them.
-    pub fn mean_pause_s(&self) -> f64 {
+    /// Over all requests, whether or not a pause comes before them, with each cut to `longest_s`.
+    pub fn mean_pause_s(&self, longest_s: f64) -> f64 {
         self.shapes
             .iter()
-            .map(|shape| f64::from(shape.pause_s))
+            .map(|shape| f64::from(shape.pause_s).min(longest_s))
             .sum::<f64>()
             / self.shapes.len() as f64
     }
@@ -63,6 +63,11 @@ pub fn mix(a: u64, b: u64) -> u64 {
     x = (x ^ (x >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
     x = (x ^ (x >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
     x ^ (x >> 31)
+}
+
+/// The same on every machine and in every release, and no protection against forgery.
+pub fn digest(bytes: &[u8]) -> u64 {
+    bytes.iter().fold(0, |hash, byte| mix(hash, (*byte).into()))
 }
 
 /// The `index`th number in [0, 1) of a fixed stream.

@@ -1,12 +1,16 @@
 //! The winner as something to deploy: a config file, its variables and a command.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
+use indexmap::IndexMap;
 
 use super::row::Row;
 use super::summary::Summary;
+use crate::config::references::{self, Part};
 use crate::config::{Sweep, Target, slug};
 use crate::domain::{Flags, text};
-use crate::vllm::command_line;
+use crate::vllm::{command_line, flags, variables};
 
 /// Without what served only the measurement.
 pub fn deployed_flags(row: &Row) -> Flags {
@@ -15,21 +19,86 @@ pub fn deployed_flags(row: &Row) -> Flags {
     flags
 }
 
-/// A `${NAME}` that the server saw expanded is left for the shell to expand, because its value is never stored.
-fn shell_line<'a>(sweep: &Sweep, words: impl IntoIterator<Item = &'a str>) -> String {
-    let line = text::shell_line(words);
-    let references = sweep.secrets.expandable(&line);
-    references.iter().fold(line, |line, reference| {
-        line.replace(reference, &format!(r#"'"{reference}"'"#))
-    })
+/// A candidate as it is handed back: as it was measured, and as protected as production's server. A value that was never
+/// stored is a variable, and all else is plain text.
+pub struct Handover {
+    /// The model and the flags.
+    pub args: Vec<Vec<Part>>,
+    pub env: IndexMap<String, Vec<Part>>,
 }
 
-fn assignments(sweep: &Sweep, row: &Row) -> Vec<String> {
-    row.candidate
-        .env
-        .iter()
-        .map(|(name, value)| format!("{name}={}", shell_line(sweep, [value.as_str()])))
-        .collect()
+impl Handover {
+    /// `access` are those of production's flags for its address and TLS that apply.
+    pub fn of(sweep: &Sweep, row: &Row, access: &Flags) -> Handover {
+        let measured = |text: &String| references::parts(text, |name| sweep.had_variable(name));
+        let mut access = access.clone();
+        let keys: Vec<String> = variables::api_keys(sweep.access.keys).collect();
+        if keys.len() > 1 {
+            access.insert(
+                flags::API_KEY.to_owned(),
+                keys.iter().map(|name| format!("${{{name}}}")).collect(),
+            );
+        }
+        let words = [
+            vec![row.candidate.model.clone()],
+            command_line::words(&deployed_flags(row)),
+        ]
+        .concat();
+        let unmeasured = command_line::words(&access)
+            .into_iter()
+            .map(|word| references::parts(&word, |_| true));
+        let withheld = sweep
+            .secrets
+            .names()
+            .filter(|name| !name.starts_with("SERVETUNE_"))
+            .chain(keys.first());
+        let own = |name: &String| (name.clone(), vec![Part::Variable(name.clone())]);
+        let stored = row.resolved().env.into_iter().map(|(name, value)| {
+            if value == format!("${{{name}}}") {
+                own(&name)
+            } else {
+                (name, measured(&value))
+            }
+        });
+        Handover {
+            args: words.iter().map(measured).chain(unmeasured).collect(),
+            env: withheld.map(own).chain(stored).collect(),
+        }
+    }
+
+    /// The variables that must be given a value.
+    pub fn variables(&self) -> BTreeSet<&String> {
+        let parts = self.args.iter().chain(self.env.values()).flatten();
+        parts
+            .filter_map(|part| {
+                if let Part::Variable(name) = part {
+                    Some(name)
+                } else {
+                    None
+                }
+            })
+            .collect()
+    }
+
+    fn assignments(&self) -> Vec<String> {
+        self.env
+            .iter()
+            .map(|(name, value)| format!("{name}={}", shell_word(value)))
+            .collect()
+    }
+}
+
+/// A shell refuses to run it while a variable is missing, so that no server starts without its key.
+fn shell_word(parts: &[Part]) -> String {
+    let quoted = |part: &Part| match part {
+        Part::Text(text) => text::shell_line([text.as_str()]),
+        Part::Variable(name) => format!("\"${{{name}:?}}\""),
+    };
+    if parts.is_empty() {
+        "''".to_owned()
+    } else {
+        parts.iter().map(quoted).collect()
+    }
 }
 
 /// A running server has no flags of ours, and those of a candidate that was only screened have never been started.
@@ -38,24 +107,45 @@ pub fn is_deployable(sweep: &Sweep, row: &Row) -> bool {
 }
 
 pub fn command(sweep: &Sweep, row: &Row) -> Option<String> {
-    let words = command_line::words(&deployed_flags(row));
-    let line = shell_line(
-        sweep,
-        ["vllm", "serve", &row.candidate.model]
-            .into_iter()
-            .chain(words.iter().map(String::as_str)),
-    );
-    is_deployable(sweep, row).then(|| [assignments(sweep, row), vec![line]].concat().join(" "))
+    let handover = Handover::of(sweep, row, &sweep.access.flags);
+    let program = ["vllm serve".to_owned()];
+    let words = handover
+        .assignments()
+        .into_iter()
+        .chain(program)
+        .chain(handover.args.iter().map(|word| shell_word(word)));
+    is_deployable(sweep, row).then(|| words.collect::<Vec<_>>().join(" "))
 }
 
-fn config_file(summary: &Summary, row: &Row) -> Result<String> {
-    let source = text::excerpt(&summary.source(), 200);
-    let body = command_line::config_file(&row.candidate.model, &deployed_flags(row))?;
-    let references = summary.run.sweep().secrets.expandable(&body);
-    let advice: String = references
-        .iter()
-        .map(|reference| format!("# vLLM does not expand {reference}: write its value here.\n"))
+/// `stem` names it and the file of its variables.
+fn config_file(summary: &Summary, row: &Row, stem: &str) -> Result<String> {
+    let (sweep, source) = (summary.run.sweep(), text::excerpt(&summary.source(), 200));
+    let mut flags = deployed_flags(row);
+    flags.extend(sweep.access.flags.clone());
+    let body = command_line::config_file(&row.candidate.model, &flags, |text| {
+        references::expand(text, |name| {
+            sweep.had_variable(name).then(|| format!("${{{name}}}"))
+        })
+    })?;
+    let handover = Handover::of(sweep, row, &sweep.access.flags);
+    let unexpanded = handover
+        .variables()
+        .into_iter()
+        .filter(|name| body.contains(&format!("${{{name}}}")));
+    let mut advice: String = unexpanded
+        .map(|name| format!("# vLLM does not expand ${{{name}}}: write its value here.\n"))
         .collect();
+    if sweep.access.keys > 0 {
+        advice += &format!(
+            "# The API key is not in this file. Export {}, or the server is open to everyone.\n",
+            variables::API_KEY
+        );
+    }
+    if !handover.env.is_empty() {
+        advice += &format!(
+            "# It was measured with the variables in {stem}.env: run `set -a; . ./{stem}.env` first.\n"
+        );
+    }
     Ok(format!(
         "# For `vllm serve --config`: {}. {source}.\n{advice}{body}",
         row.candidate.id
@@ -77,11 +167,13 @@ pub fn files(summary: &Summary) -> Result<Vec<(String, Option<String>)>> {
     for (stem, winner) in winners {
         let winner = winner.filter(|row| is_deployable(summary.run.sweep(), row));
         let variables = winner
-            .map(|row| assignments(summary.run.sweep(), row))
+            .map(|row| Handover::of(summary.run.sweep(), row, &Flags::new()).assignments())
             .filter(|lines| !lines.is_empty());
         files.push((
             format!("{stem}.yaml"),
-            winner.map(|row| config_file(summary, row)).transpose()?,
+            winner
+                .map(|row| config_file(summary, row, &stem))
+                .transpose()?,
         ));
         files.push((
             format!("{stem}.env"),

@@ -76,6 +76,9 @@ impl<'a> Row<'a> {
         let (mut status, estimate, mut notes) =
             match (&candidate.invalid, &state.failure, state.finding(workload)) {
                 (Some(reason), ..) => (Status::Invalid, None, vec![reason.clone()]),
+                (_, Some(fault), _) if fault.states_limit() => {
+                    (Status::Invalid, None, vec![fault.message.clone()])
+                }
                 (_, Some(fault), _) => (Status::Failed, None, vec![fault.message.clone()]),
                 (.., Some(finding)) => (
                     finding.status,
@@ -285,9 +288,16 @@ impl<'a> Row<'a> {
         }
     }
 
-    /// The candidate with the memory utilisation that was found for it.
+    /// The candidate as it ran: with the memory utilisation that was found for it, and the variables that it inherited.
     pub fn resolved(&self) -> Candidate {
-        self.candidate.with_memory(self.state.memory_utilization)
+        let mut resolved = self.candidate.with_memory(self.state.memory_utilization);
+        resolved.env.extend(
+            self.state
+                .info()
+                .into_iter()
+                .flat_map(|info| info.inherited.clone()),
+        );
+        resolved
     }
 
     pub fn cells(&self, workload: &str, keys: &[&str], metric_names: &[String]) -> Cells {

@@ -1,7 +1,7 @@
 //! A trial's figures, under `vllm bench serve`'s names.
 
 use super::sample::{mean, quantile, variance};
-use super::verdict::judge;
+use super::verdict::{judge, read};
 use super::window::steady_window;
 use crate::domain::{
     Histogram, Measurement, Metric, Metrics, Outcome, Record, Slo, Statistic, Trial, TrialPlan,
@@ -33,6 +33,15 @@ pub fn summarize(number: usize, plan: TrialPlan, measurement: &Measurement, slo:
         );
     }
 
+    // A limit's figure is the one that was judged, which counts failed and open requests too.
+    for limit in &slo.limits {
+        let judged_s = read(limit, window, measurement).map(|reading| reading.value);
+        metrics.extend(
+            judged_s
+                .filter(|seconds| seconds.is_finite())
+                .map(|seconds| (limit.column(), 1e3 * seconds)),
+        );
+    }
     let counts = &measurement.counts;
     let lag_s = quantile(
         &mut measurement

@@ -156,7 +156,8 @@ fn answer_share(window: &[Record]) -> Option<(f64, f64)> {
     ))
 }
 
-fn read(limit: &Limit, window: &[Record], measurement: &Measurement) -> Option<Reading> {
+/// A failed request is infinitely slow, and an open one at least as slow as it is old.
+pub(super) fn read(limit: &Limit, window: &[Record], measurement: &Measurement) -> Option<Reading> {
     let values = |metric: Metric| -> Vec<f32> {
         let value = |record: &Record| {
             let age_s = (measurement.elapsed_s - record.scheduled_s) as f32;

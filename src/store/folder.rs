@@ -42,9 +42,11 @@ impl Folder {
     /// Fails unless the folder is new or empty.
     pub fn check_unused(&self) -> Result<()> {
         self.check_path()?;
-        let path = self.path.display();
+        let (path, journal) = (self.path.display(), self.path.join(Folder::RUN_JOURNAL));
+        // A full disk may have left a journal without its first line, and so without a run.
+        let is_unbegun = fs::read(&journal).is_ok_and(|bytes| !bytes.contains(&b'\n'));
         ensure!(
-            !self.path.join(Folder::RUN_JOURNAL).exists(),
+            is_unbegun || !journal.exists(),
             "{path} already holds a run; choose another --out, or continue it with \
              `servetune resume {path}`"
         );
@@ -53,7 +55,8 @@ impl Folder {
             "{path} is a file; --out must be a new or empty folder"
         );
         ensure!(
-            !fs::read_dir(&self.path).is_ok_and(|mut entries| entries.next().is_some()),
+            !fs::read_dir(&self.path)
+                .is_ok_and(|mut entries| entries.nth(is_unbegun.into()).is_some()),
             "{path} is not empty; --out must be a new or empty folder"
         );
         Ok(())

@@ -72,6 +72,13 @@ pub struct Journal<E> {
     entries: PhantomData<E>,
 }
 
+impl<E> Drop for Journal<E> {
+    fn drop(&mut self) {
+        // Closing is not enough while a child that has just been forked holds the file too.
+        let _ = self.file.unlock();
+    }
+}
+
 impl<E: Serialize + DeserializeOwned> Journal<E> {
     /// Locks the journal against a second writer, and returns what it already holds.
     pub fn open(path: &Path, durable: bool) -> Result<(Journal<E>, Vec<Entry<E>>)> {

@@ -13,9 +13,8 @@ use crate::domain::{Candidate, CandidateState, Ending, Entry};
 use crate::rate::Demand;
 use crate::space::{Hint, Planner};
 
-/// Raised whenever an older release could misread a folder. Version 2 adds shared starts, and version 3 `auto`,
-/// `quality`, `--extend` and all traffic but independent requests for text. A run is written as the lowest version that can hold it.
-pub const FORMAT_VERSION: u64 = 3;
+/// Raised whenever an older release could misread a folder.
+pub const FORMAT_VERSION: u64 = 4;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Header {
@@ -43,19 +42,7 @@ impl Header {
     pub fn new(sweep: Sweep, command: String) -> Header {
         let servetune_version = env!("CARGO_PKG_VERSION").to_owned();
         Header {
-            format_version: if sweep.auto.is_some()
-                || sweep.quality.is_some()
-                || !sweep
-                    .workloads
-                    .iter()
-                    .all(|named| named.spec.is_plain() && !named.has_turns)
-            {
-                FORMAT_VERSION
-            } else if sweep.reuse_server {
-                2
-            } else {
-                1
-            },
+            format_version: FORMAT_VERSION,
             servetune_version,
             sweep,
             hints: Vec::new(),

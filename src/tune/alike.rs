@@ -28,7 +28,7 @@ pub fn shares_cause(failed: &Candidate, fault: &Fault, other: &Candidate) -> boo
                     .filter(is_set)
                     .all(|flag| other.flags.get(flag) == failed.flags.get(flag))
         }
-        Cause::Unknown | Cause::NotReady | Cause::GpusBusy | Cause::Plugin => false,
+        _ => false,
     }
 }
 

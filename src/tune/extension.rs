@@ -4,12 +4,12 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::config::Sweep;
+use crate::config::{Inputs, Sweep};
 use crate::domain::{Candidate, Cause, Entry, Event, Purpose};
 use crate::rate::Demand;
 use crate::report::{Rejudged, traffic_differences};
 use crate::space::auto::inherit;
-use crate::store::{FORMAT_VERSION, Folder, Header, Run};
+use crate::store::{Folder, Header, Run};
 
 /// Beyond this many tolerances, a search would not let any candidate's interval stand.
 const WIDEST: f64 = 3.0;
@@ -46,6 +46,15 @@ fn differences(old: &Run, new: &Sweep, gpu_model: Option<String>) -> Vec<String>
             .filter(|(was, now)| was != now)
             .map(|(was, now)| format!("the GPU was {was} and is now {now}")),
     );
+    let now = new.inputs.clone().unwrap_or_default();
+    match &was.inputs {
+        Some(then) => found.extend(then.differences(&now)),
+        None if now == Inputs::default() => {}
+        None => found.push(
+            "it does not record the variables and the model's files that its servers got"
+                .to_owned(),
+        ),
+    }
     let sections = [
         (
             "the order of the workloads",
@@ -127,7 +136,7 @@ pub fn extend(header: &mut Header, dir: &Path, gpu_model: Option<String>) -> Res
     }
     if obstacles.is_empty() {
         // The folder may be `latest`, which this run is about to move.
-        (header.extends, header.format_version) = (Some(dir.canonicalize()?), FORMAT_VERSION);
+        header.extends = Some(dir.canonicalize()?);
     } else {
         sweep.warnings.push(format!(
             "nothing carries over from {}, so all is measured: {}",

@@ -3,7 +3,7 @@
 use indexmap::IndexSet;
 
 use super::prepare::Prepared;
-use crate::config::Target;
+use crate::config::{Hardware, Target};
 use crate::domain::Candidate;
 use crate::model::{Device, Memory, Room};
 use crate::server::Pool;
@@ -12,7 +12,12 @@ use crate::space::auto::first_candidates;
 impl Prepared {
     /// `None` where there is no GPU to size it for, and otherwise the reason if it cannot be sized.
     pub fn memory(&self, candidate: &Candidate) -> Option<Result<Memory, String>> {
-        let (device, config) = (self.device.as_ref()?, self.configs.get(&candidate.model)?);
+        let (usual, config) = (self.device.as_ref()?, self.configs.get(&candidate.model)?);
+        let simulated = candidate
+            .flags
+            .get("sim-gpu")
+            .and_then(|gpu| Hardware::named(gpu.as_str()?, 1).ok());
+        let device = &simulated.map_or(usual.clone(), |hardware| hardware.device());
         Some(
             config
                 .architecture
@@ -60,13 +65,27 @@ impl Prepared {
         let found = pool
             .gpu_model()
             .zip(pool.gpu_bytes())
-            .map(|(name, bytes)| Device::new(&name, bytes));
+            .map(|(name, bytes)| Device {
+                given: declared.as_ref().and_then(|device| device.given),
+                ..Device::new(&name, bytes)
+            });
         let starts_servers = !matches!(self.sweep.target, Target::Url(_));
         self.device = found
             .or(declared)
             .filter(|_| starts_servers && !self.sweep.has_fixed_profile());
         self.begin_auto(pool.gpu_count());
         let mut doubts = IndexSet::new();
+        let needs_speed = self.sweep.auto.is_some() || self.sweep.is_simulated();
+        if let Some(device) = self
+            .device
+            .as_ref()
+            .filter(|device| needs_speed && !device.has_known_speed())
+        {
+            doubts.insert(format!(
+                "the speed of the {} is not known, so predictions take an H100's; give memory-bandwidth and tflops under server.hardware",
+                device.name
+            ));
+        }
         for index in 0..self.sweep.candidates.len() {
             let candidate = &self.sweep.candidates[index];
             let lack = match self.memory(candidate) {

@@ -8,8 +8,9 @@ use crate::config::{DERIVED, NamedWorkload, Sweep, Target, check_against_models}
 use crate::domain::{Candidate, mix};
 use crate::load::{Connection, hub_client};
 use crate::model::Device;
-use crate::server::{Control, Lexicon, Lexicons, model_files};
+use crate::server::{Control, Lexicon, Lexicons, inputs, model_files};
 use crate::sim::Profile;
+use crate::vllm::variables;
 use crate::workload::dataset::Dataset;
 use crate::workload::model_files::{ModelConfig, ModelFiles};
 use crate::workload::{Workload, WorkloadSpec};
@@ -70,7 +71,8 @@ pub async fn prepare(mut sweep: Sweep, online: bool) -> Result<Prepared> {
         let (workload, warnings) =
             build(&sweep, &sweep.workloads[index], &lexicons, online).await?;
         sweep.workloads[index].fingerprint = fingerprint(&workload);
-        sweep.workloads[index].has_turns = workload.has_conversations();
+        sweep.workloads[index].has_own_text = workload.has_text();
+
         sweep.warnings.extend(warnings);
         workloads.push(Some(workload));
     }
@@ -79,6 +81,12 @@ pub async fn prepare(mut sweep: Sweep, online: bool) -> Result<Prepared> {
         &workloads.iter().flatten().collect::<Vec<_>>(),
         &configs,
     )?;
+    sweep.inputs = Some(inputs(&sweep));
+    // An exported key protects the servers that inherit it, and so must protect what is handed back.
+    sweep.access.keys = sweep
+        .access
+        .keys
+        .max(sweep.secrets.get(variables::API_KEY).is_some().into());
     Ok(Prepared {
         sweep,
         workloads,
@@ -96,7 +104,7 @@ pub async fn restore(sweep: &Sweep, lexicons: &Lexicons) -> Result<Vec<Workload>
         ensure!(
             fingerprint(&workload) == named.fingerprint,
             "the dataset of workload `{}`, or its tokenizer, has changed since the \
-             run began, or an earlier servetune read less of it; restore it, or begin a new run",
+             run began, or an earlier servetune read it otherwise; restore it, or begin a new run",
             named.name
         );
         workloads.push(workload);
@@ -205,6 +213,7 @@ async fn build(
     for (spec, name) in named.spec.classes().zip(names.chain([String::new()])) {
         let mut spec = WorkloadSpec {
             tokenizer: named.spec.tokenizer.clone(),
+            prompts: named.spec.prompts,
             ..spec.clone()
         };
         sweep.secrets.expand_in(&mut spec.extra_body);

@@ -266,6 +266,6 @@ fn a_variable_of_the_shell_stays_a_reference() {
     assert!(
         scratch
             .read("out/deploy/compose.yaml")
-            .contains(r#""${SCRATCH}/hf""#)
+            .contains(r#""${SCRATCH:?}/hf""#)
     );
 }

@@ -3,6 +3,7 @@
 //! Tests that need vLLM, Slurm, Chromium or public data are ignored by default; `.ci/run` shows how to run them.
 
 mod auto;
+mod baselines;
 mod browser;
 mod chaos;
 mod commands;
@@ -20,7 +21,9 @@ mod estimator;
 mod extending;
 mod formats;
 mod gpus;
+mod handover;
 mod init;
+mod layouts;
 mod lengths;
 mod load;
 mod logs;
@@ -29,6 +32,7 @@ mod memory;
 mod mixes;
 mod nights;
 mod paced_vllm;
+mod prompts;
 mod quality;
 mod real_vllm;
 mod reports;

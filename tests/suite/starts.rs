@@ -39,7 +39,7 @@ fn a_cause_that_depends_on_a_swept_value_does_not_end_the_sweep() {
         .says("--max-num-batched-tokens 4096");
     assert_eq!(
         scratch.column("out", "status"),
-        ["ok", "failed", "failed", "failed"]
+        ["ok", "invalid", "invalid", "invalid"]
     );
 
     let drafts = Scratch::wrapped(&format!(

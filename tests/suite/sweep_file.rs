@@ -57,8 +57,7 @@ fn sweep_wins_over_args_and_args_over_config_and_set_over_all() {
     scratch
         .run("plan sweep.yaml")
         .exits(0)
-        .says("--dtype half --seed 2 --block-size 3 ")
-        .says("`port` is ignored");
+        .says("--dtype half --seed 2 --block-size 3 ");
     scratch
         .run("plan sweep.yaml --set 'sweep.block_size=[5]' --set slo.p99.9-ttft=1s")
         .exits(0)

@@ -212,7 +212,7 @@ fn a_secret_in_a_command_is_passed_on_and_a_reference_is_left_to_the_shell() {
         "serve",
         "echo $1 $2 >passed; shift 2; exec $SERVETUNE sim serve \"$@\"",
     );
-    let server = r#"server={command: "./serve HF_TOKEN=${HF_TOKEN} --env=MY_KEY=typed_secret", env: {CACHE: "${PLACE}/c", HTTPS_PROXY: "http://me:proxy_secret@127.0.0.1:9"}}"#;
+    let server = r#"server={command: "./serve HF_TOKEN=${HF_TOKEN} --env=MY_KEY=typed_secret", env: {HF_HOME:  "${PLACE}/c", HTTPS_PROXY: "http://me:proxy_secret@127.0.0.1:9"}}"#;
     scratch
         .sweep(&format!("--set sweep=null --set '{server}'"))
         .exits(0)
@@ -223,7 +223,7 @@ fn a_secret_in_a_command_is_passed_on_and_a_reference_is_left_to_the_shell() {
     );
     assert_eq!(scratch.files_holding("out", "_secret"), "");
     scratch
-        .launch("sh", &["-c", ". out/best.env; echo $CACHE"])
+        .launch("sh", &["-c", ". out/best.env; echo $HF_HOME"])
         .wait()
         .says("/a b/c");
     for stored in [

@@ -167,11 +167,13 @@ fn import(content: &str) -> crate::support::Ended {
 fn the_script_an_env_file_and_a_batch_import_alike() {
     let script = "#!/bin/bash\nTAG=$(touch ran)\nBASE=${BASE:-\"$SCRIPT_DIR/../..\"}\nMODEL=${MODEL:-\"org/m\"} # mine\nexport SYSTEM='GPU'; TP=2\n#TP=8\n\
                   NUM_SEQS_LIST=${NUM_SEQS_LIST:-\"64 128\"}\nDOWNLOAD_DIR=\nMAX_LATENCY_ALLOWED_MS=500\nrun() {\n    TP=4\n}\ntouch ran\n";
-    let imported = import(script)
+    let sweep = import(script).exits(0).stdout;
+    import(&format!("{script}run"))
         .exits(0)
-        .says("# Check: line 11 sets TP in a branch or function")
-        .stdout;
-    let sweep = imported.split_once('\n').unwrap().1.to_owned();
+        .says("tensor-parallel-size: 4");
+    import(&format!("{script}[ -f big ] && run"))
+        .exits(2)
+        .says("line 14: TP is set under a condition");
     assert_eq!(
         import(
             "\u{feff}MODEL=org/m\r\nsystem = gpu\r\nTP= 2\r\nNUM_SEQS_LIST=64 \
@@ -188,7 +190,7 @@ fn the_script_an_env_file_and_a_batch_import_alike() {
         .says("vllm serve org/m --tensor-parallel-size 2");
     import("MODEL=$(touch ran)\n")
         .exits(2)
-        .says("line 1: MODEL is computed by the shell");
+        .says("line 1: only a shell could compute `$(touch ran)`");
     import(r#"[{"tp": 1, "imput_len": 5}]"#)
         .exits(2)
         .says("did you mean `input_len`?");

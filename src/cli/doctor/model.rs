@@ -20,6 +20,7 @@ async fn check_model(
         Err(error) => {
             // A container or a node may have the model where we cannot see it.
             let is_elsewhere = sweep.slurm.is_some()
+                || files.is_in_object_storage()
                 || matches!(&sweep.target, Target::Command { words, .. } if container::engine(words).is_some());
             let status = if is_elsewhere {
                 Status::Warning

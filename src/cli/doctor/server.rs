@@ -11,6 +11,7 @@ use crate::load::Connection;
 use crate::server::{Control, check_flags, check_program, strange_flags, version};
 use crate::tune::Cluster;
 use crate::vllm::late_refusal;
+use crate::workload::Api;
 
 async fn running_server(sweep: &Sweep, endpoint: &Endpoint) -> Result<String> {
     let control = Control::new(Connection::new(endpoint, &sweep.secrets)?)?;
@@ -19,6 +20,13 @@ async fn running_server(sweep: &Sweep, endpoint: &Endpoint) -> Result<String> {
         .await
         .context("start the server, or check server.url")?;
     let model = control.choose_model(&sweep.model, &models)?;
+    let api = sweep.workloads[0]
+        .spec
+        .classes()
+        .find_map(|class| class.api);
+    control
+        .check_access(&model.id, api.unwrap_or(Api::Completions))
+        .await?;
     Ok(format!(
         "{} answers, and `{}` will be asked for",
         endpoint.url,

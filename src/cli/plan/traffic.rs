@@ -26,6 +26,9 @@ fn distribution(dataset: &Dataset, length: fn(&Row) -> u32) -> String {
 }
 
 fn recorded(dataset: &Dataset) -> Option<String> {
+    if dataset.drawn_from.is_some() {
+        return None;
+    }
     let span_s = dataset.rows.last()?.at_s - dataset.rows.first()?.at_s;
     let rate = (dataset.rows.len() - 1) as f64 / span_s;
     (span_s > 0.0).then(|| {
@@ -68,7 +71,9 @@ fn class_settings(spec: &WorkloadSpec, workload: Option<&Workload>) -> Vec<(&'st
         (spec.asked_hit_pct() > 0.0).then(|| format!("{}%, in {groups}", spec.asked_hit_pct()));
     let implied = workload.filter(|it| {
         it.has_conversations()
-            || dataset.is_some_and(|dataset| dataset.has_text() || dataset.has_bare_blocks())
+            || dataset.is_some_and(|dataset| {
+                dataset.has_text() || dataset.has_bare_blocks() || dataset.most_cached() > 0
+            })
     });
     let adapters = spec
         .adapters
@@ -76,7 +81,7 @@ fn class_settings(spec: &WorkloadSpec, workload: Option<&Workload>) -> Vec<(&'st
         .map(|(name, share)| format!("{name} {}%", text::figure(100.0 * share)));
     let optional = [
         ("recorded", dataset.and_then(recorded)),
-        ("requests", (!spec.is_plain()).then(|| spec.to_string())),
+        ("requests", Some(spec.to_string())),
         ("adapters", adapters.reduce(|a, b| format!("{a}, {b}"))),
         ("cache hits", asked),
         (

@@ -9,7 +9,7 @@ use crate::domain::text;
 use crate::report::row::Row;
 use crate::report::summary::Summary;
 use crate::vllm::flags;
-use crate::workload::{Length, WorkloadSpec};
+use crate::workload::{Conversations, Length, Prompts, WorkloadSpec};
 
 /// What is known of a set-up, by name.
 pub type SetUp = IndexMap<String, String>;
@@ -28,17 +28,27 @@ fn traffic_traits(workload: &NamedWorkload) -> Traits {
         .context
         .filter(|_| spec.fills_context())
         .map_or(String::new(), |context| format!(" of {context}"));
+    // What `max-pause` cut shows in the dataset's rows.
+    let turns = |spec: &WorkloadSpec| {
+        let turns = spec.conversations.clone()?;
+        Some(Conversations {
+            max_pause_s: None,
+            ..turns
+        })
+    };
     let classes = spec.mix.iter().map(|class| {
         (
             &class.name,
             class.share,
             WorkloadSpec {
                 dataset: None,
+                prompts: None,
+                conversations: turns(&class.spec),
                 ..class.spec.clone()
             },
         )
     });
-    let kinds = json!({"conversations": spec.conversations, "images": spec.images, "adapters": spec.adapters, "documents": spec.documents, "mix": classes.collect::<Vec<_>>()});
+    let kinds = json!({"conversations": turns(spec), "images": spec.images, "adapters": spec.adapters, "documents": spec.documents, "mix": classes.collect::<Vec<_>>()});
     let [body, kinds] = [json!(spec.extra_body), kinds].map(|mut value| {
         value.sort_all_objects();
         value
@@ -97,6 +107,23 @@ pub fn counterpart(old: &Sweep, new: &Sweep, index: usize) -> Option<usize> {
         .position(|workload| alone || workload.name == old.workloads[index].name)
 }
 
+/// Where the sweep file leaves it open, has `new` make its prompts as `old` did, since the form changes the rate.
+pub fn adopt_prompts(old: &Sweep, new: &mut Sweep) {
+    for (index, was) in old.workloads.iter().enumerate() {
+        let Some(now) = counterpart(old, new, index) else {
+            continue;
+        };
+        let prompts = &mut new.workloads[now].spec.prompts;
+        if let (None, Some(form)) = (*prompts, was.spec.prompts.filter(|it| *it != Prompts::Text)) {
+            *prompts = Some(form);
+            new.warnings.push(format!(
+                "made-up prompts are `{}`, as in the earlier run; to measure with text, begin with a run that builds on none",
+                form.name()
+            ));
+        }
+    }
+}
+
 fn workload_differences(
     old: &Sweep,
     new: &Sweep,
@@ -113,9 +140,19 @@ fn workload_differences(
         } else {
             String::new()
         };
+        let now = &new.workloads[now];
+        let prompts = |of: &NamedWorkload| {
+            (
+                "prompts",
+                of.spec.prompts.unwrap_or_default().name().to_owned(),
+            )
+        };
+        let made_up =
+            (!was.has_own_text && !now.has_own_text).then(|| (prompts(was), prompts(now)));
         let changed = traits(was)
             .into_iter()
-            .zip(traits(&new.workloads[now]))
+            .zip(traits(now))
+            .chain(made_up)
             .filter(|(was, now)| was != now);
         differences
             .extend(changed.map(|((name, was), (_, now))| {
@@ -146,10 +183,12 @@ pub fn check_comparable(old: &Sweep, new: &Sweep) -> Result<()> {
             .map(|it| it.fingerprint.clone())
             .collect::<Vec<_>>()
     };
-    let cure = if rows(old) == rows(new) {
+    let cure = if differences.iter().all(|it| it.contains("prompts was ")) {
+        "Run with --compare-to and without `prompts`, which then follows the reference, or make a new reference"
+    } else if rows(old) == rows(new) {
         "For another budget, first make a what-if with `servetune report --slo`"
     } else {
-        "If the dataset is the same file, an earlier servetune read less of it; make a new reference"
+        "If the dataset is the same file, an earlier servetune read it otherwise; make a new reference"
     };
     ensure!(
         differences.is_empty(),

@@ -8,7 +8,7 @@ use anyhow::Result;
 use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 
-pub use likeness::{check_comparable, traffic_differences};
+pub use likeness::{adopt_prompts, check_comparable, traffic_differences};
 
 use super::prose::{figure, plain_table};
 use super::ranking::Ranking;
@@ -78,6 +78,15 @@ pub fn compare(old: &Summary, new: &Summary, threshold: f64) -> Result<Compariso
         ..Comparison::default()
     };
     whole.note_set_ups([likeness::set_up(old), likeness::set_up(new)]);
+    if let Some((was, now)) = old
+        .run
+        .sweep()
+        .inputs
+        .as_ref()
+        .zip(new.run.sweep().inputs.as_ref())
+    {
+        whole.set_up_differences.extend(was.differences(now));
+    }
     for was in &old.rankings {
         let Some(now) = counterpart(old.run.sweep(), new.run.sweep(), was.index)
             .map(|index| &new.rankings[index])

@@ -3,7 +3,7 @@
 # The measured vLLM is no numbered release: set the image to your own build of it.
 {%- endif %}
 {%- if replicas > 1 %}
-# capacity.target-rate needs {{ replicas }} replicas. Compose would give them all the same GPUs, so this is one:
+# The fleet needs {{ replicas }} replicas. Compose would give them all the same GPUs, so this is one:
 # run it on each machine, or copy the service with other device_ids and ports.
 {%- endif %}
 services:
@@ -18,7 +18,7 @@ services:
     environment: # one without a value is taken from the shell
 {%- endif %}
 {%- for secret in secrets %}
-      {{ secret }}:
+      {{ secret }}: {{ "${" ~ secret ~ ":?}" }}
 {%- endfor %}
 {%- if needs_hub_token %}
       HF_TOKEN:
@@ -34,8 +34,15 @@ services:
 {%- if folder %}
       - {type: bind, source: {{ compose_folder }}, target: {{ compose_folder }}, read_only: true}
 {%- endif %}
+      {%- for file in access.tls_files %}
+      - {type: bind, source: {{ file.source }}, target: {{ file.path }}, read_only: true}
+      {%- endfor %}
     healthcheck: # the measured start took {{ start | safe }}
+      {%- if access.has_tls %}
+      test: ["CMD", "python3", "-c", "import socket; socket.create_connection(('127.0.0.1', {{ port }}))"]
+      {%- else %}
       test: ["CMD", "python3", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:{{ port }}{{ health | safe }}')"]
+      {%- endif %}
       interval: {{ probe_period_s }}s
       start_period: {{ allowance_s }}s
     restart: unless-stopped

@@ -8,12 +8,20 @@
 {%- if secrets %}
 # First create the Secret {{ name | safe }}, with these keys: {{ secrets | join(", ") | safe }}.
 {%- endif %}
+{%- if access.tls_files %}
+# First create the Secret {{ name | safe }}-tls from today's files, with these keys: {{ access.tls_files | map(attribute="key") | join(", ") | safe }}.
+{%- endif %}
+{%- set probe %}
+{%- if access.checks_clients %}tcpSocket: {port: http}
+{%- else %}httpGet: {path: {{ health }}, port: http{% if access.has_tls %}, scheme: HTTPS{% endif %}}
+{%- endif %}
+{%- endset %}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: {{ name }}
 spec:
-  replicas: {{ replicas }} # {% if is_sized %}for capacity.target-rate{% else %}give capacity.target-rate to have this sized{% endif %}
+  replicas: {{ replicas }} # {{ replicas_reason | safe }}
   progressDeadlineSeconds: {{ allowance_s + 600 }}
   selector:
     matchLabels:
@@ -62,22 +70,42 @@ spec:
 {%- endif %}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
+            {%- if access.tls_files %}
+            - {name: tls, mountPath: /etc/vllm-tls, readOnly: true}
+            {%- endif %}
           startupProbe: # the measured start took {{ start | safe }}; raise this for a slow download
-            httpGet: {path: {{ health }}, port: http}
+            {{ probe | safe }}
             periodSeconds: {{ probe_period_s }}
             failureThreshold: {{ probes }}
           readinessProbe:
-            httpGet: {path: {{ health }}, port: http}
+            {{ probe | safe }}
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: {path: {{ health }}, port: http}
+            {{ probe | safe }}
             periodSeconds: {{ probe_period_s }}
             timeoutSeconds: 10
             failureThreshold: 6
       volumes:
         - name: shm
           emptyDir: {medium: Memory, sizeLimit: {{ shared_memory_gib }}Gi}
+        {%- if access.tls_files %}
+        - name: tls
+          secret: {secretName: {{ name ~ "-tls" }}}
+        {%- endif %}
+{%- if access.is_local %}
+---
+# Today's server can be reached only from its own machine, so this one takes no traffic until you allow its clients here.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ name }}
+spec:
+  podSelector:
+    matchLabels:
+      app: {{ name }}
+  policyTypes: [Ingress]
+{%- endif %}
 ---
 apiVersion: v1
 kind: Service

@@ -2,7 +2,7 @@
 
 mod operation;
 
-use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -11,13 +11,15 @@ use serde_json::{Value, json};
 
 pub use operation::Operation;
 
-use super::best::{deployed_flags, is_deployable};
+use super::best::{Handover, deployed_flags, is_deployable};
+use super::ranking::Ranking;
 use super::row::Row;
 use super::summary::Summary;
-use crate::config::{Sweep, references};
-use crate::domain::text;
-use crate::vllm::image::{Image, LOAD_GAUGES, PORT};
-use crate::vllm::{command_line, flags, routes};
+use crate::config::references::Part;
+use crate::config::{Sweep, Target, container_image, yaml_text};
+use crate::domain::{ServerInfo, text};
+use crate::vllm::image::{Image, LOAD_GAUGES, PORT, is_official};
+use crate::vllm::{flags, routes};
 
 /// The names' ending makes every value in them JSON, which YAML reads unchanged.
 const TEMPLATES: [(&str, &str); 3] = [
@@ -51,61 +53,89 @@ fn resource_name(model: &str) -> String {
     name.trim_end_matches('-').to_owned()
 }
 
-/// The variables whose values were never stored: those that `texts` refer to, and those that the server was handed.
-fn secret_names(sweep: &Sweep, texts: &[&String]) -> BTreeSet<String> {
-    let handed = sweep
-        .secrets
-        .names()
-        .filter(|name| !name.starts_with("SERVETUNE_"));
-    let is_variable = |name: &String| {
-        sweep.secrets.names().any(|it| it == name) || sweep.secrets.get(name).is_some()
+/// The arguments and the variables, with each variable in them as `reference` writes it. Both tools read `$$` as `$`.
+fn spelled(handover: &Handover, reference: fn(&str) -> String) -> Value {
+    let spell = |parts: &Vec<Part>| -> String {
+        let each = parts.iter().map(|part| match part {
+            Part::Text(text) => text.replace('$', "$$"),
+            Part::Variable(name) => reference(name),
+        });
+        each.collect()
     };
-    let used = texts
+    let secrets = handover.variables();
+    let variables = handover
+        .env
         .iter()
-        .flat_map(|text| references::needed(text))
-        .filter(is_variable);
-    handed.cloned().chain(used).collect()
+        .filter(|(name, _)| !secrets.contains(name));
+    json!({
+        "args": handover.args.iter().map(spell).collect::<Vec<_>>(),
+        "env": variables.map(|(name, value)| (name, spell(value))).collect::<Vec<_>>(),
+    })
 }
 
-/// The arguments and the variables, as Kubernetes and as Compose must be given them.
-fn spelled(args: &[String], row: &Row, secrets: &BTreeSet<String>) -> [Value; 2] {
-    let for_kubernetes = |text: &str| {
-        let plain = |text: &str| {
-            if text.contains("$(") || text.contains("$$") || text.ends_with('$') {
-                text.replace('$', "$$")
-            } else {
-                text.to_owned()
-            }
-        };
-        references::rewrite(text, plain, |name, default| {
-            if secrets.contains(name) {
-                Some(format!("$({name})"))
-            } else {
-                default.map(plain)
-            }
-        })
+/// The image that was measured, or else today's if that is the user's own build, or else vLLM's of the measured release.
+fn image(sweep: &Sweep, info: &ServerInfo) -> Image {
+    let measured = match &sweep.target {
+        Target::Command { words, .. } => container_image(words),
+        _ => None,
     };
-    let for_compose = |text: &str| {
-        references::rewrite(
-            text,
-            |text| text.replace('$', "$$"),
-            |name, default| match default {
-                Some(default) => Some(format!("${{{name}:-{default}}}")),
-                None => secrets.contains(name).then(|| format!("${{{name}}}")),
-            },
-        )
+    let released = Image::of(info.version.as_deref(), info.device.as_deref());
+    match measured.or(sweep
+        .baseline_image
+        .as_deref()
+        .filter(|image| !is_official(image)))
+    {
+        Some(name) => Image {
+            name: name.to_owned(),
+            is_exact: true,
+            ..released
+        },
+        None => released,
+    }
+}
+
+/// With the reason for that number.
+fn replicas(summary: &Summary) -> (u64, &'static str) {
+    let as_today = |(ranking, row): (&Ranking, &Row)| {
+        let today = f64::from(summary.run.sweep().baseline_replicas?);
+        let ratio = ranking
+            .baseline()
+            .and_then(Row::rate)
+            .zip(row.rate())
+            .map_or(1.0, |(was, now)| was / now);
+        Some((today * ratio - 1e-9).ceil().max(1.0) as u64)
     };
-    [&for_kubernetes as &dyn Fn(&str) -> String, &for_compose].map(|spell| {
-        let variables = row
-            .candidate
-            .env
-            .iter()
-            .filter(|(name, _)| !secrets.contains(name.as_str()));
-        json!({
-            "args": args.iter().map(|word| spell(word)).collect::<Vec<_>>(),
-            "env": variables.map(|(name, value)| (name, spell(value))).collect::<Vec<_>>(),
-        })
+    match (
+        summary.fleet().and_then(|fleet| fleet.replicas),
+        summary.deployed().into_iter().filter_map(as_today).max(),
+    ) {
+        (Some(sized), _) => (sized, "for capacity.target-rate"),
+        (_, Some(count)) => (count, "as much capacity as baseline-replicas"),
+        _ => (1, "give capacity.target-rate to have this sized"),
+    }
+}
+
+/// A container listens on every address of its own, so today's address decides where its port is published.
+fn access(sweep: &Sweep) -> Value {
+    let given = |flag: &str| sweep.access.flags.get(flag).map(flags::word);
+    let host = given("host").and_then(|host| {
+        host.parse::<IpAddr>()
+            .ok()
+            .or((host == "localhost").then_some(Ipv4Addr::LOCALHOST.into()))
+    });
+    let files = flags::TLS_FILES
+        .iter()
+        .filter_map(|flag| Some((flag, given(flag)?)));
+    json!({
+        "is_local": given("uds").is_some() || host.is_some_and(|host| host.is_loopback()),
+        "has_tls": given("ssl-certfile").is_some(),
+        "checks_clients": given("ssl-cert-reqs").is_some_and(|wanted| wanted == "2"),
+        "tls_files": files.map(|(flag, path)| json!({"key": flag, "path": tls_path(flag), "source": path})).collect::<Vec<_>>(),
     })
+}
+
+fn tls_path(flag: &str) -> String {
+    format!("/etc/vllm-tls/{flag}")
 }
 
 fn context(summary: &Summary, row: &Row) -> Value {
@@ -114,17 +144,19 @@ fn context(summary: &Summary, row: &Row) -> Value {
         &row.candidate.model,
         deployed_flags(row),
     );
-    let args = [vec![model.clone()], command_line::words(&flags)].concat();
-    let secrets = secret_names(
-        sweep,
-        &args
-            .iter()
-            .chain(row.candidate.env.values())
-            .collect::<Vec<_>>(),
-    );
-    let [kubernetes, compose] = spelled(&args, row, &secrets);
-    let info = row.state.info().cloned().unwrap_or_default();
-    let image = Image::of(info.version.as_deref(), info.device.as_deref());
+    let mut tls = sweep.access.flags.clone();
+    tls.retain(|flag, _| !flags::ADDRESS.contains(&flag.as_str()));
+    for (flag, value) in tls
+        .iter_mut()
+        .filter(|(flag, _)| flags::TLS_FILES.contains(&flag.as_str()))
+    {
+        *value = tls_path(flag).into();
+    }
+    let handover = Handover::of(sweep, row, &tls);
+    let secrets = handover.variables();
+    let kubernetes = spelled(&handover, |name| format!("$({name})"));
+    let compose = spelled(&handover, |name| format!("${{{name}:?}}"));
+    let image = image(sweep, &row.state.info().cloned().unwrap_or_default());
     let start_s = row
         .state
         .ready
@@ -143,8 +175,9 @@ fn context(summary: &Summary, row: &Row) -> Value {
             Value::from(served.as_str())
         )
     });
-    let replicas = summary.fleet().and_then(|fleet| fleet.replicas);
+    let (replicas, replicas_reason) = replicas(summary);
     json!({
+        "access": access(sweep),
         "heading": text::excerpt(&format!("{}. {}", row.candidate.id, summary.source()), 300),
         "name": resource_name(model),
         "image": image.name,
@@ -157,7 +190,7 @@ fn context(summary: &Summary, row: &Row) -> Value {
         "kubernetes": kubernetes,
         "compose": compose,
         "secrets": secrets,
-        "needs_hub_token": !secrets.contains("HF_TOKEN") && !Path::new(model).is_absolute(),
+        "needs_hub_token": !secrets.iter().any(|name| *name == "HF_TOKEN") && !Path::new(model).is_absolute(),
         "port": PORT,
         "health": routes::HEALTH,
         "start": text::duration(start_s),
@@ -165,9 +198,9 @@ fn context(summary: &Summary, row: &Row) -> Value {
         "probe_period_s": PROBE_PERIOD_S as u64,
         "probes": probes as u64,
         "allowance_s": (probes * PROBE_PERIOD_S) as u64,
-        "is_sized": replicas.is_some(),
-        "replicas": replicas.unwrap_or(1),
-        "most_replicas": (2 * replicas.unwrap_or(0)).max(16),
+        "replicas": replicas,
+        "replicas_reason": replicas_reason,
+        "most_replicas": (2 * replicas).max(16),
         "query": gauges.join(" + "),
         "operation": Operation::of(summary),
     })
@@ -192,7 +225,7 @@ pub fn files(summary: &Summary) -> Result<Vec<(String, Option<String>)>> {
             format!("deploy/{name}"),
             text.transpose()
                 .with_context(|| format!("cannot make {name}"))?
-                .map(|text| text + "\n"),
+                .map(|text| yaml_text::printable(&text) + "\n"),
         ))
     };
     TEMPLATES.into_iter().map(file).collect()

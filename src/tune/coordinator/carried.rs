@@ -12,7 +12,11 @@ use crate::tune::{Executor, Update};
 
 type Fact = fn(&ServerInfo) -> Option<String>;
 
-const IDENTITY: [(&str, Fact); 3] = [
+const IDENTITY: [(&str, Fact); 4] = [
+    // Under Slurm, a node's set-up may export others than the submitter has.
+    ("the environment", |info| {
+        info.host.as_ref().map(|_| format!("{:?}", info.inherited))
+    }),
     ("vLLM", |info| info.version.clone()),
     ("the GPU", |info| info.gpu_model.clone()),
     ("the device", |info| info.device.clone()),

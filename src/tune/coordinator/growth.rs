@@ -11,16 +11,10 @@ use crate::store::{Run, RunEvent};
 use crate::tune::sharing::obstacle;
 use crate::tune::{Executor, Update};
 
-/// Without the restarts after a fault, which must not cost the winner its confirmation.
+/// Without those that were lost, which must cost neither the search nor the winner's confirmation anything.
 pub(super) fn chosen_starts(run: &Run) -> usize {
-    let restarts = |state: &CandidateState| {
-        state
-            .faults
-            .len()
-            .saturating_sub(state.failure.iter().count())
-    };
     run.starts()
-        .saturating_sub(run.states.iter().map(restarts).sum())
+        .saturating_sub(run.states.iter().map(CandidateState::lost_starts).sum())
 }
 
 impl<E: Executor> Coordinator<'_, E> {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::Coordinator;
-use crate::domain::{Event, Job, Sharing};
+use crate::domain::{Event, Fault, Job, Sharing};
 use crate::share::{corrections, group};
 use crate::tune::Executor;
 use crate::tune::sharing::{most_variants, obstacle};
@@ -52,7 +52,15 @@ impl<E: Executor> Coordinator<'_, E> {
             bounds.is_none_or(|(seqs, tokens)| own.seqs <= seqs && own.tokens <= tokens)
         };
         // A rate that others are compared with must not be flattered.
-        let may_screen = |other: usize| !self.planner.is_reference(other) && is_within(other);
+        let is_refused = |other: usize| {
+            states[other]
+                .failure
+                .as_ref()
+                .is_some_and(Fault::states_limit)
+        };
+        let may_screen = |other: usize| {
+            !self.planner.is_reference(other) && is_within(other) && !is_refused(other)
+        };
         let found = ways
             .into_iter()
             .flatten()

@@ -22,7 +22,7 @@ use super::workspace::{Update, Workspace};
 use crate::domain::{
     Candidate, CandidateState, Cause, Ending, Entry, Event, Fault, FaultKind, Goal, Job, text,
 };
-use crate::space::Planner;
+use crate::space::{Planner, StatedLimits};
 use crate::store::{CandidateJournal, Journal, Run, RunEvent};
 
 /// How often GPUs that someone else holds are looked at.
@@ -205,6 +205,33 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             })
     }
 
+    /// Rules out the candidates that are beyond a limit which vLLM has stated, also those that a launch has screened.
+    fn heed_stated_limits(&mut self) -> Result<()> {
+        let stated = StatedLimits::of(self.candidates(), &self.run.states);
+        let is_open = |index: &usize| {
+            let state = &self.run.states[*index];
+            let has_run = state.had_own_start && !state.ready.is_empty() && state.launch.is_none();
+            state.failure.is_none()
+                && !has_run
+                && self.candidate(*index).invalid.is_none()
+                && !self.is_held(*index)
+        };
+        let refused = (0..self.run.states.len())
+            .filter(is_open)
+            .filter_map(|index| Some((index, stated.refusal(self.candidate(index))?)));
+        for (index, fault) in refused.collect::<Vec<_>>() {
+            self.append(index, Event::Failed { fault })?;
+        }
+        Ok(())
+    }
+
+    /// Whether a running job may write its journal.
+    fn is_held(&self, index: usize) -> bool {
+        self.variants
+            .iter()
+            .any(|(lead, others)| *lead == index || others.contains(&index))
+    }
+
     async fn dispatch(&mut self) -> Result<()> {
         let outlook = Outlook::of(&self.workspace.sweep, &self.workspace.folder.path, 1);
         if let Some(text) = outlook.warning {
@@ -231,6 +258,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                 self.drop_outdated()?;
                 self.correct_screened()?;
             }
+            self.heed_stated_limits()?;
             self.enforce_quality()?;
             self.set_aside_compared()?;
             let ended = self.ended;
@@ -449,6 +477,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
     async fn conclude(mut self) -> Result<Ending> {
         self.drop_outdated()?;
         self.correct_screened()?;
+        self.heed_stated_limits()?;
         self.set_aside_compared()?;
         self.enforce_quality()?;
         let unstarted = (0..self.run.states.len()).filter(|index| {

@@ -29,13 +29,14 @@ impl<E: Executor> Coordinator<'_, E> {
         };
         for index in 0..self.run.states.len() {
             let state = &self.run.states[index];
-            let is_held = self
-                .variants
-                .iter()
-                .any(|(lead, others)| *lead == index || others.contains(&index));
+
             let is_idle = state.starts == 0 && self.is_added(index)
                 || self.candidate(index).invalid.is_some();
-            if is_held || is_idle || state.failure.is_some() || state.set_aside.is_some() {
+            if self.is_held(index)
+                || is_idle
+                || state.failure.is_some()
+                || state.set_aside.is_some()
+            {
                 continue;
             }
             if let Some(reason) =

@@ -114,7 +114,9 @@ impl<'a> Cluster<'a> {
 
     /// Slurm's default is one CPU for the server and the load together. Small nodes get as many as they have.
     async fn sbatch(&self, arguments: Vec<String>, gpus: u32) -> Result<String> {
-        let variables = || self.workspace.sweep.secrets.variables();
+        let secrets = &self.workspace.sweep.secrets;
+        let variables = || secrets.variables();
+        let arguments: Vec<String> = arguments.iter().map(|word| secrets.expand(word)).collect();
         if names_cpus(&self.settings.sbatch_args) {
             return slurm("sbatch", arguments, variables()).await;
         }

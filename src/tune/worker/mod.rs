@@ -68,7 +68,12 @@ pub async fn work<S: Server>(workspace: &Workspace, job: &Job, server: &mut S) -
             _ => false,
         };
         worker.pass_on_warnings()?;
-        worker.record(Event::Stopped { gpu_use })?;
+        let interrupted = workspace.is_interrupted()
+            || job.deadline.is_some_and(|at| workspace.clock.now() >= at);
+        worker.record(Event::Stopped {
+            gpu_use,
+            interrupted,
+        })?;
     }
     Ok(())
 }
@@ -238,7 +243,7 @@ impl<S: Server> Worker<'_, S> {
     fn note_ready(&mut self, info: &ServerInfo, startup_s: f64) -> Result<()> {
         let earlier_kv = self.journal.state.info().and_then(|info| info.kv_tokens);
         self.record(Event::Ready {
-            info: info.clone(),
+            info: Box::new(info.clone()),
             startup_s,
         })?;
         let has_trials = self.journal.state.superseded < self.journal.state.trials.len();

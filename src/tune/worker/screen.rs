@@ -8,7 +8,7 @@ use super::{Halt, Worker};
 use crate::domain::{
     Cause, Entry, Event, Fault, FaultKind, Goal, Launch, Server, ServerInfo, Setback, Sharing, Task,
 };
-use crate::space::Planner;
+use crate::space::{Planner, StatedLimits};
 use crate::store::{CandidateJournal, Run};
 use crate::tune::Update;
 use crate::tune::timetable::Timetable;
@@ -29,18 +29,29 @@ impl<S: Server> Worker<'_, S> {
             .screening();
         let timetable = Timetable::of(&self.job);
         loop {
-            if launch.sharing == Sharing::Start {
-                self.server.set_limits(self.job.candidate.variant()).await?;
+            let limits = match launch.sharing {
+                Sharing::Start => self.server.set_limits(self.job.candidate.variant()).await,
+                Sharing::CompileCache => Ok(()),
+            };
+            match limits {
+                // The server goes on as it was, and can still screen the others.
+                Err(fault) if fault.states_limit() => drop(self.recover(fault)?),
+                limits => {
+                    limits?;
+                    let served = self.job.candidate.served_on(launch, info);
+                    self.note_ready(&served, startup_s)?;
+                    // The job was timed before anyone knew how long a start takes, or who leads.
+                    if let Some(timetable) = &timetable {
+                        let run = Run::read(workspace.folder.clone())?;
+                        self.job.search_until = Some(timetable.screen_until(
+                            workspace.clock.now(),
+                            run.sweep(),
+                            &run.states,
+                        ));
+                    }
+                    self.measure(&served, startup_s, &mut warmed).await?;
+                }
             }
-            let served = self.job.candidate.served_on(launch, info);
-            self.note_ready(&served, startup_s)?;
-            // The job was timed before anyone knew how long a start takes, or who leads.
-            if let Some(timetable) = &timetable {
-                let run = Run::read(workspace.folder.clone())?;
-                self.job.search_until =
-                    Some(timetable.screen_until(workspace.clock.now(), run.sweep(), &run.states));
-            }
-            self.measure(&served, startup_s, &mut warmed).await?;
             let Some((index, tasks)) = self.next_variant(&mut planner, timetable.as_ref()).await?
             else {
                 return Ok(());
@@ -67,8 +78,12 @@ impl<S: Server> Worker<'_, S> {
         }) {
             return Ok(None);
         }
+        let stated = StatedLimits::of(&header.sweep.candidates, &states);
         let taken: BTreeSet<usize> = (0..states.len())
-            .filter(|index| !self.job.variants.contains(index))
+            .filter(|index| {
+                !self.job.variants.contains(index)
+                    || stated.refusal(&header.sweep.candidates[*index]).is_some()
+            })
             .collect();
         let choosing = tokio::task::spawn_blocking(move || {
             let index = *planner.queue(&states, &taken).first()?;
@@ -96,6 +111,7 @@ impl<S: Server> Worker<'_, S> {
         let journal = CandidateJournal::open(&self.workspace.folder, &candidate.id)?;
         self.record(Event::Stopped {
             gpu_use: self.server.gpu_use(),
+            interrupted: false,
         })?;
         self.screened.push(self.job.candidate.id.clone());
         self.job.variants.retain(|other| *other != index);
@@ -122,6 +138,7 @@ impl<S: Server> Worker<'_, S> {
         )));
         self.record(Event::Withdrawn {
             setback: Setback::Oversized,
+            fault: None,
         })
     }
 
@@ -132,9 +149,10 @@ impl<S: Server> Worker<'_, S> {
             (_, Cause::Plugin) => Some(Setback::Unsupported),
             (FaultKind::Changed | FaultKind::PortTaken, _) => None,
             (FaultKind::OutOfMemory, _) if lower_memory >= Some(LEAST_SHARED_MEMORY) => None,
-            (FaultKind::OutOfMemory | FaultKind::Refused, Cause::Unknown | Cause::NotReady) => {
-                Some(Setback::Oversized)
-            }
+            (
+                FaultKind::OutOfMemory | FaultKind::Refused,
+                Cause::Unknown | Cause::NotReady | Cause::MostSequences(_),
+            ) => Some(Setback::Oversized),
             (_, Cause::Unknown) => Some(Setback::Broken),
             _ => None,
         }
@@ -155,12 +173,21 @@ impl<S: Server> Worker<'_, S> {
                 ))?;
                 // A server that has misled us once may have done so before.
                 for id in &self.screened {
-                    let (at, event) = (self.workspace.clock.now(), Event::Withdrawn { setback });
+                    let (at, event) = (
+                        self.workspace.clock.now(),
+                        Event::Withdrawn {
+                            setback,
+                            fault: None,
+                        },
+                    );
                     CandidateJournal::open(&self.workspace.folder, id)?
                         .append(Entry { at, event })?;
                 }
             }
         }
-        self.record(Event::Withdrawn { setback })
+        self.record(Event::Withdrawn {
+            setback,
+            fault: Some(fault.clone()),
+        })
     }
 }
