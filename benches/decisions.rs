@@ -4,13 +4,14 @@ mod support;
 
 use std::sync::OnceLock;
 
+use servetune::domain::{text, uniform};
 use servetune::estimate::Outcome;
 use servetune::report::{Summary, compare, seconds_left, what_if};
 use servetune::store::{Folder, Run};
 use support::cases::{BOUND_BY, CASES, Case, chosen_cases, server_s, winner};
 use support::deployments::DEPLOYMENTS;
 use support::gpu::Model;
-use support::{expect, in_parallel, median, percent, setting};
+use support::{expect, in_parallel, is_chosen, median, percent, setting};
 
 /// The same machine, slowed until its true capacity is 15% lower.
 fn degraded(case: Case) -> Case {
@@ -48,48 +49,61 @@ fn gate() {
         nightly(8, "128", "256"),
     ];
     let worse = in_parallel(cases.len(), |index| degraded(cases[index]));
-    let alarms = in_parallel(setting("PAIRS", 200), |pair| {
-        let (index, seed) = (pair % cases.len(), 3 * pair as u64);
-        let (old, dir) = cases[index].run(seed, &[]);
-        let alarm = |case: &Case, seed| {
-            compare(
-                &Summary::of(&old),
-                &Summary::of(&case.run_against(seed, dir.path()).0),
-                0.05,
-            )
-            .unwrap()
-            .outcome
-        };
-        (
-            alarm(&cases[index], seed + 1),
-            alarm(&worse[index], seed + 2),
-        )
-    });
     println!(
-        "| {} pairs | Regression | Inconclusive | No regression |\n|---|---|---|---|",
-        alarms.len()
+        "| Workload | Rates | Unchanged: regression | Inconclusive | 15% less capacity: regression | Inconclusive |\n|---|---|---|---|---|---|"
     );
-    let row = |name: &str, side: fn(&(Outcome, Outcome)) -> Outcome| {
-        let shares = [
-            Outcome::Regression,
-            Outcome::Inconclusive,
-            Outcome::NoRegression,
-        ]
-        .map(|outcome| percent(alarms.iter().map(|pair| side(pair) == outcome)));
-        println!(
-            "| {name} | {:.1}% | {:.1}% | {:.1}% |",
-            shares[0], shares[1], shares[2]
-        );
-        shares
-    };
-    expect(
-        row("The same machine", |pair| pair.0)[0] <= 5.0,
-        "gate: false alarms",
-    );
-    expect(
-        row("15% less capacity", |pair| pair.1)[0] >= 95.0,
-        "gate: drops caught",
-    );
+    for (index, (case, worse)) in cases
+        .into_iter()
+        .zip(worse)
+        .enumerate()
+        .filter(|it| is_chosen(it.0))
+    {
+        let sweep = case.sweep(&[]);
+        let capacity = case.true_capacity(&sweep.candidates[0], &sweep.workloads[0].slo, 20_000);
+        for rates in ["auto", "listed"] {
+            let pairs = in_parallel(setting("SEEDS", 40), |place| {
+                // The highest listed rate is from 0.7 to 1.5 times the capacity.
+                let highest = capacity * (0.7 + 0.8 * uniform(seed(place), 0));
+                let listed = [1.0 / 9.0, 1.0 / 3.0, 2.0 / 3.0, 1.0]
+                    .map(|share| text::significant(share * highest, 2));
+                let set = format!(
+                    "search.rates={}",
+                    if rates == "auto" {
+                        rates.to_owned()
+                    } else {
+                        format!("{listed:?}")
+                    }
+                );
+                let (old, dir) = case.run(seed(place), &[&set]);
+                [(case, 1), (worse, 2)].map(|(case, night)| {
+                    let (new, _records) =
+                        case.run_against(seed(place) + night, &[&set], dir.path());
+                    let comparison = compare(&Summary::of(&old), &Summary::of(&new), 0.05).unwrap();
+                    if setting("VERBOSE", 0) > 0 {
+                        eprintln!(
+                            "{index} {rates} {night} {:.2}: {}",
+                            highest / capacity,
+                            comparison.verdicts[0]
+                        );
+                    }
+                    comparison.outcome
+                })
+            });
+            let share = |night: usize, outcome: Outcome| {
+                percent(pairs.iter().map(|pair| pair[night] == outcome))
+            };
+            let [alarms, caught] = [0, 1].map(|night| share(night, Outcome::Regression));
+            let [unsure, missed] = [0, 1].map(|night| share(night, Outcome::Inconclusive));
+            println!(
+                "| {} | {rates} | {alarms:.1}% | {unsure:.1}% | {caught:.1}% | {missed:.1}% |",
+                case.name
+            );
+            expect(
+                alarms <= 5.0 && caught >= 95.0,
+                format!("gate: {}, {rates} rates", case.name),
+            );
+        }
+    }
 }
 
 /// How far apart two rates are, in percent. Two runs that both find no rate agree.
@@ -202,9 +216,15 @@ fn seed(place: usize) -> u64 {
 
 fn causes() {
     println!(
-        "| 15% lost in | Named first | Another named too | Unchanged nights with a regression or a cause |\n|---|---|---|---|"
+        "| 15% lost in | Named first | Another named too | Its interval holds | Unchanged nights with a regression or a cause |\n|---|---|---|---|---|"
     );
-    for (part, index) in BOUND_BY {
+    let everywhere = [("prefill_and_decode", 0), ("prefill_and_decode", 2)];
+    for (_, (part, index)) in BOUND_BY
+        .into_iter()
+        .chain(everywhere)
+        .enumerate()
+        .filter(|it| is_chosen(it.0))
+    {
         let case = Case {
             model: Model {
                 start_noise: 0.01,
@@ -217,39 +237,39 @@ fn causes() {
         let nights = in_parallel(setting("SEEDS", 40), |place| {
             let (old, dir) = case.run(seed(place), &[]);
             [(case, 1), (case.weakened(part), 2)].map(|(case, night)| {
-                let (new, _records) = case.run_against(seed(place) + night, dir.path());
+                let (new, _records) = case.run_against(seed(place) + night, &[], dir.path());
                 let comparison = compare(&Summary::of(&old), &Summary::of(&new), 0.05).unwrap();
                 if setting("VERBOSE", 0) > 0 {
-                    eprintln!("{part} {night}: {:?}", comparison.reasons());
+                    eprintln!(
+                        "{part} {night}: {} {:?}",
+                        comparison.verdicts[0],
+                        comparison.reasons()
+                    );
                 }
-                (
-                    comparison.outcome,
-                    comparison
-                        .causes
-                        .iter()
-                        .map(|cause| cause.part)
-                        .collect::<Vec<_>>(),
-                )
+                (comparison.outcome, comparison.causes)
             })
         });
-        let named = percent(
-            nights
-                .iter()
-                .map(|[_, (_, causes)]| causes.first() == Some(&part)),
-        );
+        let slowed = || nights.iter().map(|[_, (_, causes)]| causes);
+        let named =
+            percent(slowed().map(|causes| causes.first().is_some_and(|it| it.part == part)));
+        let others = percent(slowed().map(|causes| causes.iter().any(|it| it.part != part)));
+        // A smaller cache is counted, and has no interval.
+        let timed = slowed().flatten().filter(|cause| part.contains(cause.part));
+        let held = percent(timed.map(|it| {
+            it.part == "kv_cache" || (it.change_pct_low..=it.change_pct_high).contains(&15.0)
+        }));
         let alarms =
             percent(nights.iter().map(|[(outcome, causes), _]| {
                 *outcome == Outcome::Regression || !causes.is_empty()
             }));
         println!(
-            "| {part} | {named:.0}% | {:.0}% | {alarms:.0}% |",
-            percent(
-                nights
-                    .iter()
-                    .map(|[_, (_, causes)]| causes.iter().any(|it| *it != part))
-            )
+            "| {part}, {} | {named:.0}% | {others:.0}% | {held:.0}% | {alarms:.0}% |",
+            case.name
         );
-        expect(named >= 90.0 && alarms <= 5.0, format!("causes: {part}"));
+        expect(
+            named >= 90.0 && held >= 85.0 && alarms <= 5.0,
+            format!("causes: {part}, {}", case.name),
+        );
     }
 }
 

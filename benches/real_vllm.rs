@@ -5,12 +5,13 @@
 mod harness;
 mod support;
 
+use harness::stand_in::{Reply, Request, StandIn};
 use harness::{BINARY, Scratch, number, paced, vllm};
-use serde_json::Value;
-use servetune::domain::{Fit, Ratios, Shape, Trial, mix};
+use serde_json::{Value, json};
+use servetune::domain::{Fit, Ratios, Shape, Trial};
 use servetune::store::{Folder, Run};
 use servetune::twin::{Forecast, Precision};
-use servetune::workload::COMMON_WORDS;
+
 use support::{expect, is_chosen, median};
 
 const RATES: [&str; 4] = [
@@ -28,16 +29,15 @@ const TEXT: &str = "--dataset-name custom --dataset-path text.jsonl --custom-out
 /// One load run by either client. `command` includes the dataset's flags.
 fn load(
     scratch: &Scratch,
-    url: &str,
+    (url, model): (&str, &str),
     (program, command): (&str, &str),
     rate: f64,
     requests: usize,
     seed: usize,
 ) -> Value {
     let line = format!(
-        "{command} --base-url {url} --model {} --temperature 0 --disable-tqdm \
-         --request-rate {rate} --num-prompts {requests} --seed {seed} --percentile-metrics ttft,tpot,e2el --metric-percentiles 90 --save-result --result-filename load.json",
-        vllm::model()
+        "{command} --base-url {url} --model {model} --temperature 0 --disable-tqdm \
+         --request-rate {rate} --num-prompts {requests} --seed {seed} --percentile-metrics ttft,tpot,e2el --metric-percentiles 90 --save-result --result-filename load.json"
     );
     scratch
         .launch(program, &shlex::split(&line).unwrap())
@@ -59,7 +59,7 @@ fn warm_server(scratch: &Scratch) -> (harness::Running, String) {
     );
     load(
         scratch,
-        &url,
+        (&url, &vllm::model()),
         (BINARY, &format!("bench {RANDOM}")),
         50.0,
         200,
@@ -68,53 +68,94 @@ fn warm_server(scratch: &Scratch) -> (harness::Running, String) {
     (server, url)
 }
 
-/// Prompts of about 128 tokens that no earlier seed has put in the cache.
-fn text_prompts(seed: usize) -> String {
-    let words: Vec<&str> = COMMON_WORDS.split_whitespace().collect();
-    let prompt = |row: usize| {
-        let word = |place| words[mix(mix(seed as u64, row as u64), place) as usize % words.len()];
-        format!(
-            "{{\"prompt\": \"{}\"}}\n",
-            (0..124).map(word).collect::<Vec<_>>().join(" ")
-        )
-    };
-    (0..150).map(prompt).collect()
+const PROMPTS: usize = 150;
+
+/// Those that a sweep sends to a server that only records them, as a dataset.
+fn recorded_prompts(scratch: &Scratch, model: &str, input: u32) -> String {
+    let tokenizer = tokenizers::Tokenizer::from_file(format!("{model}/tokenizer.json")).unwrap();
+    let recorder = StandIn::new(move |request| {
+        let counted = tokenizer.encode(request.text(), true).unwrap().len();
+        request
+            .generates()
+            .then(|| Reply::counted(counted, request.wanted(), 1))
+    });
+    let workload = format!("input-len: {input}, output-len: 16, tokenizer: '{model}'");
+    scratch.write("recorded.yaml", recorder.sweep(&workload));
+    scratch
+        .run("run recorded.yaml --set search.max-trial-time=3s")
+        .exits(0);
+    let requests = recorder.generations();
+    let row = |request: &Request| json!({"prompt": request.text()}).to_string() + "\n";
+    requests.iter().rev().take(PROMPTS).map(row).collect()
 }
 
-fn agreement(dataset: &str) {
-    let (scratch, program) = (vllm::scratch(), vllm::program());
-    let (_server, url) = warm_server(&scratch);
-    let turns: Vec<[Value; 2]> = (1..=4)
-        .map(|seed| {
-            scratch.write("text.jsonl", text_prompts(seed));
-            [(BINARY, "bench"), (&program, "bench serve")].map(|(program, command)| {
-                load(
-                    &scratch,
-                    &url,
-                    (program, &format!("{command} {dataset}")),
-                    10.0,
-                    150,
-                    seed,
-                )
-            })
-        })
-        .collect();
-    println!("| Median, ms | servetune, 4 runs | `vllm bench serve`, 4 runs |\n|---|---|---|");
-    for metric in ["ttft", "tpot", "e2el"] {
-        let side = |side: usize| {
-            turns
-                .iter()
-                .map(|turn| {
-                    format!(
-                        "{:.1}",
-                        turn[side][format!("median_{metric}_ms")].as_f64().unwrap()
-                    )
-                })
-                .collect::<Vec<_>>()
-                .join(", ")
-        };
-        println!("| {} | {} | {} |", metric.to_uppercase(), side(0), side(1));
+/// A sweep's own text prompts, sent in turns by a sweep and by `vllm bench serve`.
+fn agreement(scratch: &Scratch, program: &str, (url, model): (&str, &str), input: u32) {
+    let run = |out: &str, workload: &str| {
+        scratch.write("sweep.yaml", format!(
+            "model: {model}\nserver: {{url: '{url}', reset-cache: true}}\n\
+             workload: {{input-len: {input}, output-len: 16, temperature: 0, {workload}}}\nsearch: {{rates: [10], max-trial-time: 10s}}"));
+        sweep(scratch, out, "").0.remove(0)
+    };
+    println!("| API | Prompt tokens: asked, counted | Hits: asked, measured |\n|---|---|---|");
+    for api in ["completions", "chat"] {
+        let row = run(api, &format!("api: {api}, cache-hit-pct: 50"));
+        let [counted, hits] = ["mean_input_tokens", "cache_hit_pct"].map(|it| number(&row, it));
+        println!("| {api} | {input}, {counted} | 50%, {hits:.1}% |");
+        expect(
+            counted == f64::from(input) && (hits - 50.0).abs() <= 1.0,
+            format!("{api}: lengths and hits"),
+        );
     }
+    let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+    for turn in 1..=5 {
+        ours.push(number(
+            &run(&turn.to_string(), "api: completions"),
+            "median_ttft_ms",
+        ));
+        scratch.write("text.jsonl", recorded_prompts(scratch, model, input));
+        let result = load(
+            scratch,
+            (url, model),
+            (program, &format!("bench serve {TEXT}")),
+            10.0,
+            PROMPTS,
+            turn,
+        );
+        expect(
+            result["total_input_tokens"] == PROMPTS * input as usize,
+            "vLLM's client counts the same tokens",
+        );
+        theirs.push(result["median_ttft_ms"].as_f64().unwrap());
+    }
+    println!("\nMedian TTFT in ms: servetune {ours:.1?}, vllm bench serve {theirs:.1?}");
+    let spread = |runs: &[f64]| {
+        runs.iter().fold(f64::MIN, |a, b| a.max(*b)) - runs.iter().fold(f64::MAX, |a, b| a.min(*b))
+    };
+    let within = spread(&ours).max(spread(&theirs));
+    expect(
+        (median(ours) - median(theirs)).abs() <= within,
+        "TTFT agrees within the spread of repeats",
+    );
+}
+
+fn text_on_the_cpu() {
+    let scratch = vllm::scratch().set("VLLM_SERVER_DEV_MODE", 1);
+    let (_server, url) = warm_server(&scratch);
+    agreement(&scratch, &vllm::program(), (&url, &vllm::model()), 256);
+}
+
+fn text_paced() {
+    let (scratch, model) = (
+        paced::scratch().set("VLLM_SERVER_DEV_MODE", 1),
+        paced::model(),
+    );
+    let (_server, url) = vllm::serve_with(
+        paced::PROGRAM,
+        &scratch,
+        &format!("{model} --max-model-len 2048"),
+    );
+    agreement(&scratch, paced::PROGRAM, (&url, &model), 1024);
 }
 
 fn validation() {
@@ -149,7 +190,7 @@ fn validation() {
         let command = format!("bench serve {RANDOM}");
         let p90 = load(
             &scratch,
-            &url,
+            (&url, &vllm::model()),
             (&program, &command),
             recommended,
             1000,
@@ -498,8 +539,8 @@ fn imported() {
 
 fn main() {
     support::run_parts(&[
-        ("random", || agreement(RANDOM)),
-        ("text", || agreement(TEXT)),
+        ("text", text_on_the_cpu),
+        ("paced-text", text_paced),
         ("validation", validation),
         ("paced", paced),
         ("shared", shared_starts),

@@ -9,7 +9,7 @@ use rand_chacha::ChaCha8Rng;
 use servetune::domain::{Load, Metric, Statistic, mix};
 
 use crate::support::cases::{Case, statistic};
-use crate::support::gpu::{LLAMA_8B, Model, Spell};
+use crate::support::gpu::{LLAMA_8B, LLAMA_70B, Model, SLOW, Spell};
 use crate::support::steps::StepTable;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,9 +27,13 @@ pub enum Family {
     RoomyConversations,
     CrampedConversations,
     Mixes,
+    TightElsewhere,
+    DriftingLarge,
+    SlowWithoutBudget,
+    RareSpells,
 }
 
-pub const FAMILIES: [(Family, &str); 13] = [
+pub const FAMILIES: [(Family, &str); 17] = [
     (Family::Steady, "Steady"),
     (Family::Tight, "A tight budget"),
     (Family::Drift, "Drift"),
@@ -43,6 +47,10 @@ pub const FAMILIES: [(Family, &str); 13] = [
     (Family::RoomyConversations, "Conversations, a large cache"),
     (Family::CrampedConversations, "Conversations, a small cache"),
     (Family::Mixes, "Mixes"),
+    (Family::TightElsewhere, "A tight budget on other machines"),
+    (Family::DriftingLarge, "A drifting 70B"),
+    (Family::SlowWithoutBudget, "Slow requests, no budget"),
+    (Family::RareSpells, "Rare spells at half speed"),
 ];
 
 fn data_folder() -> Option<PathBuf> {
@@ -96,7 +104,15 @@ impl Family {
 
     /// The median error that it may have.
     pub fn allowed_error(self) -> f64 {
-        if [Family::Tight, Family::Drift, Family::HiddenLimits].contains(&self) {
+        if [
+            Family::Tight,
+            Family::Drift,
+            Family::HiddenLimits,
+            Family::TightElsewhere,
+            Family::DriftingLarge,
+        ]
+        .contains(&self)
+        {
             0.05
         } else {
             0.03
@@ -137,6 +153,8 @@ impl Family {
                 limits.iter().fold(case.workload.to_owned(), filled).leak(),
                 "",
             );
+        } else if self == Family::SlowWithoutBudget {
+            case.slo = "";
         } else {
             case.slo = self.budget(&mut dice, &case, 0).leak();
         }
@@ -164,6 +182,41 @@ impl Family {
                 start_noise: 0.015,
                 ..model
             },
+            Family::TightElsewhere => {
+                let base = dice.one_of(&[model, LLAMA_70B, SLOW]);
+                Model {
+                    weights_ms: base.weights_ms * dice.between(0.7, 2.0),
+                    knee: dice.between(1.0, 10.0),
+                    eager_ms: base.weights_ms * dice.between(0.1, 3.0),
+                    kv_tokens: model.kv_tokens,
+                    active_experts: dice.one_of(&[1.0, 1.0, 0.06, 0.25]),
+                    host_ms_per_sequence: dice.one_of(&[0.0, 0.0, 0.15]),
+                    tile: dice.one_of(&[16, 64, 256]),
+                    step_noise: dice.between(0.01, 0.12),
+                    start_noise: dice.between(0.002, 0.01),
+                    stall_every_s: dice.between(30.0, 600.0),
+                    ..base
+                }
+            }
+            Family::DriftingLarge => Model {
+                knee: model.knee,
+                drift: dice.between(0.02, 0.05),
+                drift_s: dice.between(30.0, 300.0),
+                start_noise: dice.between(0.01, 0.03),
+                ..LLAMA_70B
+            },
+            Family::SlowWithoutBudget => Model {
+                knee: model.knee,
+                kv_tokens: dice.whole(40_000.0, 300_000.0).into(),
+                ..dice.one_of(&[LLAMA_70B, SLOW])
+            },
+            Family::RareSpells => {
+                let length_s = dice.between(2.0, 15.0);
+                Model {
+                    half_speed: Some((length_s, length_s / dice.between(0.002, 0.005))),
+                    ..model
+                }
+            }
             Family::SlowSpell => {
                 // A sweep may well need no more than two starts, and screens on the first.
                 let server = dice.one_of(&[0, 1]);
@@ -262,6 +315,11 @@ impl Family {
                     dice.length(16.0, 300.0)
                 )
             }
+            Family::DriftingLarge | Family::SlowWithoutBudget => format!(
+                "input-len: {}, output-len: {}",
+                dice.length(1000.0, 5000.0),
+                dice.length(150.0, 600.0)
+            ),
             Family::EarlyStops => format!(
                 "input-len: {input}, output-len: {}, ignore-eos: false",
                 dice.one_of(&[256, 512, 1024])
@@ -277,7 +335,10 @@ impl Family {
     fn budget(self, dice: &mut Dice, case: &Case, class: u8) -> String {
         let largest = case.sweep(&[]).candidates.pop().unwrap();
         let alone = case.load(&largest, Load::Users(1), 2000, 1);
-        let percent = dice.one_of(&[90.0, 95.0, 99.0]);
+        let percent = match self {
+            Family::RareSpells => dice.one_of(&[95.0, 99.0, 99.0]),
+            _ => dice.one_of(&[90.0, 95.0, 99.0]),
+        };
         let limit = |metric: Metric, factor: f64| {
             let alone_s = statistic(
                 alone.records.iter().filter(|record| record.class == class),
@@ -290,7 +351,7 @@ impl Family {
                 1e3 * factor * alone_s
             )
         };
-        if self == Family::Tight {
+        if matches!(self, Family::Tight | Family::TightElsewhere) {
             limit(Metric::E2el, dice.between(1.15, 1.5))
         } else if dice.0.random_bool(0.3) {
             format!(

@@ -4,7 +4,7 @@ use crate::support::cases::Case;
 
 /// Enough for a p99 to within about 1% of the rate. A wandering speed takes longer to average out.
 fn requests(case: &Case) -> usize {
-    if case.model.drift > 0.0 {
+    if case.model.drift > 0.0 || case.model.half_speed.is_some() {
         300_000
     } else {
         100_000

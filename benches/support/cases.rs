@@ -168,6 +168,10 @@ impl Case {
                 part_slowdowns: (1.15, 1.0),
                 ..self.model
             },
+            "prefill_and_decode" => Model {
+                part_slowdowns: (1.15, 1.15),
+                ..self.model
+            },
             "decode" => Model {
                 part_slowdowns: (1.0, 1.15),
                 ..self.model
@@ -191,12 +195,9 @@ impl Case {
     }
 
     /// As `run --compare-to` with the default threshold.
-    pub fn run_against(&self, seed: u64, reference: &Path) -> (Run, TempDir) {
-        self.rehearse(
-            seed,
-            &[&format!("search.warm-start={}", reference.display())],
-            Earlier::Reference(0.05),
-        )
+    pub fn run_against(&self, seed: u64, sets: &[&str], reference: &Path) -> (Run, TempDir) {
+        let warm = format!("search.warm-start={}", reference.display());
+        self.rehearse(seed, &[sets, &[&warm]].concat(), Earlier::Reference(0.05))
     }
 
     fn rehearse(&self, seed: u64, sets: &[&str], earlier: Earlier) -> (Run, TempDir) {

@@ -4,7 +4,7 @@
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
-use servetune::domain::{Candidate, EngineLimits, Fault};
+use servetune::domain::{Candidate, EngineLimits, Fault, uniform};
 use servetune::sim::Hardware;
 use servetune::twin::scheduler::Batch;
 use servetune::vllm::flags;
@@ -47,9 +47,18 @@ pub struct Model {
     pub stall_every_s: f64,
     pub transparent: bool,
     pub by_priority: bool,
-    /// The deviation of its speed, which wanders with a memory of `DRIFT_S`.
+    /// The deviation of its speed, which wanders with a memory of `drift_s`.
     pub drift: f64,
+    pub drift_s: f64,
     pub spell: Option<Spell>,
+    /// It runs at half speed for so many seconds in every so many.
+    pub half_speed: Option<(f64, f64)>,
+    /// The share of a mixture's experts that one token reads. 1 for a dense model.
+    pub active_experts: f64,
+    /// The host prepares a step while the one before it runs, and takes this long for each sequence.
+    pub host_ms_per_sequence: f64,
+    /// A batch beyond the graphs is padded to a multiple of this.
+    pub tile: u32,
     /// The median and the log-deviation of the length at which the model stops by itself.
     pub stops_at: Option<(f64, f64)>,
     /// With this many requests open, it answers 429.
@@ -79,7 +88,12 @@ pub const LLAMA_8B: Model = Model {
     transparent: true,
     by_priority: false,
     drift: 0.0,
+    drift_s: 60.0,
     spell: None,
+    half_speed: None,
+    active_experts: 1.0,
+    host_ms_per_sequence: 0.0,
+    tile: 128,
     stops_at: None,
     most_open: usize::MAX,
     hurries_at: usize::MAX,
@@ -111,7 +125,6 @@ pub const SLOW: Model = Model {
 };
 
 const DRAFTS: u32 = 3;
-const DRIFT_S: f64 = 60.0;
 
 pub struct Gpu {
     model: Model,
@@ -119,6 +132,8 @@ pub struct Gpu {
     speed: f64,
     rng: ChaCha8Rng,
     busy_s: f64,
+    /// How far it was into its period of `half_speed` when it started.
+    phase: f64,
     /// The drift's present factor, and when it was last moved.
     wander: (f64, f64),
 }
@@ -130,6 +145,7 @@ impl Gpu {
             largest_graph: 0,
             speed: 1.0,
             busy_s: 0.0,
+            phase: uniform(seed, 0),
             wander: (1.0, f64::NEG_INFINITY),
             rng: ChaCha8Rng::seed_from_u64(seed),
         }
@@ -139,9 +155,14 @@ impl Gpu {
     fn stretch(&mut self) -> f64 {
         let since_s = self.busy_s - self.wander.1;
         if self.model.drift > 0.0 && since_s > 0.25 {
-            let kept = (-since_s / DRIFT_S).exp();
+            let kept = (-since_s / self.model.drift_s).exp();
             let fresh = self.noise(self.model.drift * (1.0 - kept * kept).sqrt());
             self.wander = (self.wander.0.powf(kept) * fresh, self.busy_s);
+        }
+        if let Some((length_s, every_s)) = self.model.half_speed
+            && (self.busy_s + self.phase * every_s) % every_s < length_s
+        {
+            return 2.0 * self.wander.0;
         }
         match self.model.spell {
             Some(spell) if (0.0..spell.length_s).contains(&(self.busy_s - spell.from_s)) => {
@@ -162,20 +183,23 @@ impl Gpu {
                 };
         let graphed = tokens <= self.largest_graph;
         let padded = match tokens {
-            _ if !graphed => tokens.next_multiple_of(128),
+            _ if !graphed => tokens.next_multiple_of(model.tile),
             0..=4 => tokens.next_power_of_two(),
             5..=256 => tokens.next_multiple_of(8),
             _ => tokens.next_multiple_of(16),
         };
-        let roofline = (model.weights_ms.powf(model.knee)
+        let read = 1.0 - (1.0 - model.active_experts).powi(padded as i32);
+        let roofline = ((read * model.weights_ms).powf(model.knee)
             + (model.per_token_ms * f64::from(padded)).powf(model.knee))
         .powf(1.0 / model.knee);
         let attention = model.per_context_token_ms * batch.context_tokens as f64
             + model.per_attention_pair_ms * batch.attention_pairs as f64;
-        roofline
+        let sequences = f64::from(batch.decodes);
+        let device = roofline
             + attention
-            + model.per_sampled_ms * f64::from(batch.decodes)
-            + if graphed { 0.0 } else { model.eager_ms }
+            + model.per_sampled_ms * sequences
+            + if graphed { 0.0 } else { model.eager_ms };
+        device.max(model.host_ms_per_sequence * (20.0 + sequences))
     }
 
     fn noise(&mut self, deviation: f64) -> f64 {

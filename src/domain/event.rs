@@ -51,6 +51,9 @@ pub enum Event {
     Confirmed {
         workload: usize,
         rate: f64,
+        /// In a what-if: whether it won under the budget that was searched.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        had_won: bool,
     },
     /// What `quality.command` said of its answers. Absent if the command failed.
     Scored {

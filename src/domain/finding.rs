@@ -76,6 +76,9 @@ pub struct Estimate {
     /// The ends of the 90% interval. An end that no trial bounds is absent.
     pub low: Option<f64>,
     pub high: Option<f64>,
+    /// The rate that still meets the budget if the server has slow spells too rare for a trial to meet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub through_spells: Option<f64>,
     /// The relative standard error that is not common to all candidates, for paired comparisons.
     pub own_error: f64,
     pub basis: Basis,
@@ -90,6 +93,7 @@ impl Estimate {
             rate: factor * self.rate,
             low: self.low.map(|low| factor * low),
             high: self.high.map(|high| factor * high),
+            through_spells: self.through_spells.map(|rate| factor * rate),
             ..self.clone()
         }
     }

@@ -23,6 +23,7 @@ pub struct WorkloadState {
     pub screening: Option<Screening>,
     /// The rate at which it passed its confirmation.
     pub confirmed: Option<f64>,
+    pub had_won: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -160,8 +161,13 @@ impl CandidateState {
                 self.superseded = self.trials.len();
                 self.workloads.clear();
             }
-            Event::Confirmed { workload, rate } => {
-                self.workloads.entry(workload).or_default().confirmed = Some(rate)
+            Event::Confirmed {
+                workload,
+                rate,
+                had_won,
+            } => {
+                let state = self.workloads.entry(workload).or_default();
+                (state.confirmed, state.had_won) = (Some(rate), had_won);
             }
             Event::Scored { score } => {
                 (self.scored, self.scoring_s) =
@@ -320,6 +326,13 @@ impl CandidateState {
     pub fn ranked(&self, workload: usize) -> Option<&Estimate> {
         let may_win = self.failure.is_none() && self.set_aside.is_none();
         self.finding(workload)?.ranked().filter(|_| may_win)
+    }
+
+    /// Whether it won before a what-if, and its confirmation still holds.
+    pub fn had_won(&self, workload: usize) -> bool {
+        self.workloads
+            .get(&workload)
+            .is_some_and(|state| state.had_won && state.confirmed.is_some())
     }
 
     pub fn confirmed(&self, workload: usize) -> Option<f64> {

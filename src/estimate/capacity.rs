@@ -22,6 +22,8 @@ pub struct Capacity {
     /// The ends of the 90% interval.
     pub low: f64,
     pub high: f64,
+    /// The low end, lowered for rare slow spells. Absent after a short forecast, and where no rate would outlast them.
+    pub through_spells: Option<f64>,
     pub binding: Binding,
     /// The highest rate with a steady queue, whatever the latency.
     pub ceiling: f64,
@@ -72,6 +74,7 @@ impl Calibration<'_> {
                 rate: 0.0,
                 low: 0.0,
                 high: fast,
+                through_spells: None,
                 binding,
                 ceiling,
                 errors: [1.0, 0.0, 0.0],
@@ -83,9 +86,11 @@ impl Calibration<'_> {
                 * (RESAMPLES as f64).sqrt()
         };
         let (mut rate, mut resampling, mut luck) = (coarse, 0.0, 0.0);
+        let mut through_spells = 0.0;
         if precision == Precision::Fine {
             let long = self.forecast(&fit, precision);
             rate = long.capacity(&usual, Some(coarse));
+            through_spells = long.capacity_through_spells(&usual, rate, ceiling);
             let parts: Vec<f64> = long
                 .parts(Precision::Coarse)
                 .take(RESAMPLES)
@@ -116,9 +121,11 @@ impl Calibration<'_> {
             sensitivity * form / Z90,
             resampling,
         ];
+        let lowered = (-margin(slow)).exp();
         Capacity {
             rate,
-            low: rate * (-margin(slow)).exp(),
+            low: rate * lowered,
+            through_spells: (through_spells > 0.0).then_some(through_spells * lowered),
             high: rate.max(coarse / 20.0) * margin(fast).exp(),
             binding,
             ceiling,
@@ -144,6 +151,7 @@ impl Calibration<'_> {
             rate: capacity.rate,
             low: Some(capacity.low),
             high: Some(capacity.high),
+            through_spells: capacity.through_spells,
             own_error: capacity.own_error(),
             basis: Basis::Calibrated,
             limited_by,

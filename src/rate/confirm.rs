@@ -24,7 +24,10 @@ pub fn attempts<'a>(trials: &[&'a Trial]) -> impl Iterator<Item = &'a Trial> + C
 
 /// The highest rate that may be recommended.
 fn ceiling(estimate: &Estimate) -> f64 {
-    estimate.low.unwrap_or(estimate.rate)
+    estimate
+        .through_spells
+        .or(estimate.low)
+        .unwrap_or(estimate.rate)
 }
 
 /// The rate to recommend, if a confirmation has passed: its rate, or less where the estimate has fallen since.
@@ -71,7 +74,9 @@ fn requests(context: &Context, rate: f64, trials: &[&Trial]) -> usize {
     };
     // Only after several pauses does the cache hold what the load left there, and not what was primed.
     let turn_s = latency_s(trials) + context.demand.traffic.mean_pause_s(LONG_PAUSE_S);
-    let usual = CONFIRM_REQUESTS.max((6.0 * rate * turn_s) as usize);
+    // A longer trial tells a backlog that grows from a burst.
+    let has_grown = attempts(trials).any(|trial| trial.judgement.growing);
+    let usual = CONFIRM_REQUESTS.max((6.0 * rate * turn_s) as usize) << u8::from(has_grown);
     context
         .slo()
         .limits

@@ -2,7 +2,7 @@
 
 use super::candidate::usable;
 use super::{Context, alone, confirm, listed, open_loop, saturation, users};
-use crate::domain::{Finding, Loads, Purpose, Status, Trial, TrialRun, text};
+use crate::domain::{Estimate, Finding, Loads, Purpose, Status, Trial, TrialRun, text};
 
 /// A search ends with a trial closer to its rate than this factor.
 const NEAR: f64 = 1.12;
@@ -27,6 +27,11 @@ pub fn reconsider(
         .ranked()
         .and_then(|estimate| confirm::passed(context, estimate, &trials));
     (finding, confirmed)
+}
+
+/// The capacity by the twin, whatever loads the trials had.
+pub fn calibrated(context: &Context, runs: &[TrialRun]) -> Option<Estimate> {
+    open_loop::conclude(context, &usable(runs)).estimate
 }
 
 fn any_rate(context: &Context, runs: &[&TrialRun], trials: &[&Trial]) -> Finding {

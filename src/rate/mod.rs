@@ -16,5 +16,5 @@ pub use candidate::{CandidateSearch, Step};
 pub use confirm::CONFIRM_REQUESTS;
 pub use context::{Context, Demand, Settings, Strategy, TIE};
 pub use gauges::binds;
-pub use hindsight::reconsider;
+pub use hindsight::{calibrated, reconsider};
 pub use stopper::Stopper;

@@ -39,7 +39,25 @@ pub fn best<'a>(trials: &[&'a Trial]) -> Option<&'a Trial> {
     let usable = saturating(trials)
         .into_iter()
         .filter(|trial| !trial.judgement.erring && trial.judgement.judged > 0);
-    usable.max_by_key(|trial| (trial.plan.load.in_flight(), trial.judgement.judged))
+    fullest(usable)
+}
+
+/// A trial that time cut short may have seen only its first wave of requests, which all start together.
+fn is_settled(trial: &Trial) -> bool {
+    trial.judgement.judged >= 2 * trial.plan.load.in_flight().unwrap_or(1) as usize
+}
+
+/// The longest of the closed-loop trials with the most in flight. One that did not settle is no evidence of a lower
+/// rate than another had.
+pub fn fullest<'a>(trials: impl Iterator<Item = &'a Trial> + Clone) -> Option<&'a Trial> {
+    let others = trials.clone();
+    let is_beaten = |trial: &Trial| {
+        others
+            .clone()
+            .any(|other| other.judgement.throughput > trial.judgement.throughput)
+    };
+    let telling = trials.filter(|trial| is_settled(trial) || !is_beaten(trial));
+    telling.max_by_key(|trial| (trial.plan.load.in_flight(), trial.judgement.judged))
 }
 
 pub fn next_plan(context: &Context, trials: &[&Trial]) -> Option<TrialPlan> {
@@ -109,11 +127,12 @@ pub fn conclude(context: &Context, trials: &[&Trial]) -> Finding {
         };
     };
     let mut estimate = from_throughput(context, trial);
-    // An open loop that could not be carried overrules a closed one that could.
+    // An open loop that could not be carried overrules a closed one that could. One alone may have met a burst.
     let overloaded = trials
         .iter()
         .filter(|trial| trial.plan.purpose == Purpose::Confirm && trial.judgement.growing);
     if let Some(ceiling) = overloaded
+        .skip(1)
         .map(|trial| trial.judgement.throughput)
         .reduce(f64::min)
         .filter(|rate| *rate < estimate.rate)
@@ -129,12 +148,11 @@ pub fn conclude(context: &Context, trials: &[&Trial]) -> Finding {
 /// A closed-loop trial's throughput as a capacity.
 pub fn from_throughput(context: &Context, trial: &Trial) -> Estimate {
     let judgement = &trial.judgement;
-    // A trial that time cut short may have seen only its first wave of requests, which all start together.
-    let waves = judgement.judged as f64 / f64::from(trial.plan.load.in_flight().unwrap_or(1));
+
     let error = judgement
         .throughput_error
         .hypot(UNSEEN_ERROR)
-        .hypot(if waves < 2.0 { 0.2 } else { 0.0 });
+        .hypot(if is_settled(trial) { 0.0 } else { 0.2 });
     Estimate {
         rate: judgement.throughput,
         low: Some(judgement.throughput * (-T90 * error).exp()),

@@ -53,9 +53,12 @@ impl<'a> Stopper<'a> {
                 .budget_share
                 .is_some_and(|budget_share| budget_share > 1.5);
         let only_growing = !judgement.erring
+            && judgement.flaw.is_none()
             && judgement
                 .budget_share
-                .is_some_and(|budget_share| budget_share <= 1.0);
+                .map_or(plan.purpose == Purpose::Confirm, |budget_share| {
+                    budget_share <= 1.0
+                });
         match judgement.verdict {
             _ if judged >= plan.max_requests => true,
             Verdict::Error => measurement.failed >= FEWEST_TO_FAIL,
@@ -65,6 +68,8 @@ impl<'a> Stopper<'a> {
             Verdict::Fail if plan.purpose == Purpose::Decide && only_growing => {
                 judged >= plan.min_requests.min(200)
             }
+            // Given its whole length, a confirmation outlasts a burst.
+            Verdict::Fail if plan.purpose == Purpose::Confirm && only_growing => false,
             Verdict::Fail => {
                 judged >= FEWEST_TO_FAIL
                     && (far_over || plan.purpose != Purpose::Calibrate)

@@ -6,17 +6,23 @@ use super::gauges;
 use super::saturation::{self, MOST_IN_FLIGHT};
 use crate::domain::{Finding, Load, Purpose, Status, Trial, Verdict};
 
-/// The most users seen within the budget and the fewest seen outside it.
-fn bracket<'a>(trials: &[&'a Trial]) -> [Option<(u32, &'a Trial)>; 2] {
-    let tried = trials
+fn tried<'a>(trials: &[&'a Trial]) -> impl Iterator<Item = (u32, &'a Trial)> + Clone {
+    trials
         .iter()
         .filter(|trial| trial.plan.purpose != Purpose::Alone)
         .filter_map(|trial| match trial.plan.load {
             Load::Users(users) => Some((users, *trial)),
             _ => None,
-        });
-    let within =
-        |trial: &Trial| trial.judgement.verdict != Verdict::Fail && trial.judgement.within_budget();
+        })
+}
+
+fn within(trial: &Trial) -> bool {
+    trial.judgement.verdict != Verdict::Fail && trial.judgement.within_budget()
+}
+
+/// The most users seen within the budget and the fewest seen outside it.
+fn bracket<'a>(trials: &[&'a Trial]) -> [Option<(u32, &'a Trial)>; 2] {
+    let tried = tried(trials);
     let over = tried
         .clone()
         .filter(|(_, trial)| !within(trial))
@@ -68,14 +74,17 @@ pub fn step(context: &Context, listed: Option<&[u32]>, trials: &[&Trial]) -> Ste
 }
 
 pub fn conclude(context: &Context, trials: &[&Trial]) -> Finding {
-    let [Some((users, trial)), over] = bracket(trials) else {
+    let [under, over] = bracket(trials);
+    let carried = tried(trials)
+        .filter(|(users, trial)| within(trial) && Some(*users) <= under.map(|it| it.0));
+    let Some(trial) = saturation::fullest(carried.map(|(_, trial)| trial)) else {
         return Finding::without_rate(
             Status::OverBudget,
             "no number of users that was tried meets the budget".to_owned(),
         );
     };
     let mut estimate = saturation::from_throughput(context, trial);
-    estimate.users = Some(users);
+    estimate.users = trial.plan.load.in_flight();
     let note = match over {
         Some((_, over)) => {
             estimate.limited_by = gauges::bottleneck(over, context.limits);

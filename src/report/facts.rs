@@ -1,12 +1,12 @@
 //! What is said about a workload's winner, in the terminal, in Markdown and on the page.
 
-use super::best::deployed_flags;
 use super::ranking::Ranking;
 use super::row::Row;
 use super::sizing::Sizing;
 use crate::domain::{Basis, Bottleneck, Estimate, Status, text};
 use crate::rate::TIE;
-use crate::vllm::{command_line, flags};
+use crate::space::tie_rule;
+use crate::vllm::flags;
 
 /// A label and a sentence.
 pub type Fact = (&'static str, String);
@@ -28,14 +28,12 @@ impl Ranking<'_> {
         }
         let lossless = self.best_lossless().and_then(|row| {
             let (own, best) = (row.rate_per_gpu()?, winner.rate_per_gpu()?);
-            let words = command_line::words(&deployed_flags(row));
-            let flags = if words.is_empty() {
-                "no flags".to_owned()
-            } else {
-                text::shell_line(words.iter().map(String::as_str))
+            let confirmed = match row.state.confirmed(self.index) {
+                Some(rate) => format!("confirmed at {} req/s per replica", text::figure(rate)),
+                None => "not confirmed, for want of a start or of time".to_owned(),
             };
             Some(format!(
-                "{}, with {} req/s per GPU, {:.0}% of the winner's: {flags}",
+                "{}, with {} req/s per GPU, {:.0}% of the winner's; {confirmed}",
                 row.candidate.id,
                 text::figure(own),
                 100.0 * own / best
@@ -119,6 +117,10 @@ impl Ranking<'_> {
         facts.extend(
             self.about_answers(winner)
                 .into_iter()
+                .chain(
+                    self.lossless_command()
+                        .map(|command| ("Lossless command", command)),
+                )
                 .chain(self.about_load(winner))
                 .chain(self.tie_fact()),
         );
@@ -258,7 +260,33 @@ impl Ranking<'_> {
             1..=3 => tied.join(", "),
             count => format!("{} and {} more", tied[..2].join(", "), count - 2),
         };
-        Some(("Tied with", names))
+        let ahead = self.rows[1..]
+            .iter()
+            .filter_map(|row| Some((row, self.rule_against(row)?)));
+        let highest = ahead.max_by(|a, b| {
+            a.0.rate_per_gpu()
+                .unwrap_or(0.0)
+                .total_cmp(&b.0.rate_per_gpu().unwrap_or(0.0))
+        });
+        let rule = highest.map(|(row, rule)| {
+            format!(
+                ". The winner comes before {} because {rule}",
+                row.candidate.id
+            )
+        });
+        Some(("Tied with", names + &rule.unwrap_or_default()))
+    }
+
+    /// For a row whose rate is above the winner's.
+    fn rule_against(&self, row: &Row) -> Option<&'static str> {
+        let winner = self.winner()?;
+        (row.rank > Some(1) && row.rate_per_gpu() > winner.rate_per_gpu()).then(|| {
+            tie_rule(
+                (winner.candidate, winner.state),
+                (row.candidate, row.state),
+                self.index,
+            )
+        })
     }
 
     /// Why a row is not the winner.
@@ -268,7 +296,10 @@ impl Ranking<'_> {
             .filter(|rank| *rank > 1)
             .and_then(|_| Some(1.0 - row.rate_per_gpu()? / self.winner()?.rate_per_gpu()?));
         let standing = behind.map(|behind| match row.tied {
-            _ if behind < TIE => "tied with the winner, which the rule for ties prefers".to_owned(),
+            _ if let Some(rule) = self.rule_against(row) => {
+                format!("tied with the winner, which comes first because {rule}")
+            }
+            _ if behind < TIE => "tied with the winner".to_owned(),
             Some(true) => format!(
                 "{:.0}% below the winner, which is within the noise",
                 100.0 * behind

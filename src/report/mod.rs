@@ -77,10 +77,13 @@ pub fn write_outputs(summary: &Summary) -> Result<()> {
         .iter()
         .map(|ranking| charts::Charts::of(summary.run, ranking))
         .collect();
-    files.push((
-        "report.html".to_owned(),
-        Some(page::render(summary, &charts)?),
-    ));
+    let written = files
+        .iter()
+        .filter(|(_, text)| text.is_some())
+        .map(|(name, _)| name);
+    let deploy_files: Vec<&String> = written.filter(|name| name.starts_with("deploy/")).collect();
+    let page = page::render(summary, &charts, &deploy_files)?;
+    files.push(("report.html".to_owned(), Some(page)));
     for (name, text) in files {
         let path = summary.out.join(name);
         match text {

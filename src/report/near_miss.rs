@@ -95,10 +95,23 @@ fn command_again(run: &Run) -> Vec<String> {
         match name {
             "--out" | "--compare-to" | "--threshold" if !has_value => drop(typed.next()),
             "--out" | "--compare-to" | "--threshold" | "--fail-inconclusive" => {}
+            "--set" if has_value => words.extend(word.splitn(2, '=').map(str::to_owned)),
             _ => words.push(word),
         }
     }
     words
+}
+
+/// In place of any `--set` of the same key.
+fn set(words: &mut Vec<String>, key: &str, value: &str) {
+    let spelled = |key: &str| key.to_lowercase().replace('_', "-");
+    let is_same = |pair: &[String]| {
+        pair[0] == "--set" && pair[1].split('=').next().map(spelled) == Some(spelled(key))
+    };
+    while let Some(place) = words.windows(2).position(is_same) {
+        words.drain(place..place + 2);
+    }
+    words.extend(["--set".to_owned(), format!("{key}={value}")]);
 }
 
 impl NearMiss {
@@ -126,10 +139,11 @@ impl NearMiss {
         let (mut budget, mut words) = (named.slo.clone(), command_again(run));
         for limit in needs.iter().filter_map(relax) {
             budget.set(limit);
-            words.extend([
-                "--set".to_owned(),
-                format!("{}={}ms", setting(named, &limit), limit.max_ms),
-            ]);
+            set(
+                &mut words,
+                &setting(named, &limit),
+                &format!("{}ms", limit.max_ms),
+            );
         }
         let over_pct = 100.0 * (share - 1.0);
         Some(NearMiss {

@@ -166,6 +166,10 @@ pub fn markdown(summary: &Summary) -> String {
     let paragraphs = summary.overall_line().into_iter().chain(decisions);
     lines.extend(paragraphs.map(|text| format!("{simulated}{}\n", literal(&text))));
     if let Some(comparison) = &summary.comparison {
+        lines.push(format!(
+            "Against the reference run {}:\n",
+            literal(&comparison.reference)
+        ));
         lines.extend(
             comparison
                 .verdicts

@@ -8,7 +8,7 @@ use crate::config::NamedWorkload;
 use crate::domain::Status;
 use crate::estimate::Change;
 
-use crate::space::{edges, ranking, tied};
+use crate::space::{best_lossless, edges, ranking, tied};
 use crate::store::Run;
 
 pub struct Ranking<'a> {
@@ -139,9 +139,13 @@ impl<'a> Ranking<'a> {
 
     /// The best that cannot change the answers, where the winner can.
     pub fn best_lossless(&self) -> Option<&Row<'a>> {
-        self.winner().filter(|winner| winner.candidate.is_lossy())?;
-        self.rows
-            .iter()
-            .find(|row| row.rank.is_some() && !row.candidate.is_lossy())
+        let run = self.winner()?.run;
+        let index = best_lossless(&run.sweep().candidates, &run.states, self.index)?;
+        self.rows.iter().find(|row| row.index == index)
+    }
+
+    pub fn lossless_command(&self) -> Option<String> {
+        let row = self.best_lossless()?;
+        super::best::command(row.run.sweep(), row)
     }
 }

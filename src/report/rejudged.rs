@@ -5,7 +5,7 @@ use anyhow::Result;
 use crate::domain::{Basis, CandidateState, Entry, Estimate, Event, Purpose, Task, TrialPlan};
 use crate::rate::{CandidateSearch, Context, Demand, Settings, Step, reconsider};
 use crate::share::without_graph_gain;
-use crate::space::background;
+use crate::space::{background, ranking};
 use crate::stats::summarize;
 use crate::store::Run;
 
@@ -21,6 +21,31 @@ pub struct Rejudged {
     /// Without any conclusion.
     pub entries: Vec<Entry<Event>>,
     pub workloads: Vec<Conclusion>,
+}
+
+/// For judging a candidate's trials once more. `state` gives its limits.
+pub fn context_of(
+    run: &Run,
+    (index, workload): (usize, usize),
+    state: &CandidateState,
+    demand: Demand,
+    settings: &Settings,
+) -> Context {
+    Context {
+        settings: settings.clone(),
+        demand,
+        task: Task {
+            workload,
+            prior: run.states[index]
+                .finding(workload)
+                .and_then(|finding| finding.fit.clone()),
+            background: background(&run.sweep().candidates, &run.states, index, workload),
+            ..Task::default()
+        },
+        limits: state.info().and_then(|info| info.limits()),
+        startup_s: 0.0,
+        time_left_s: 0.0,
+    }
 }
 
 impl Rejudged {
@@ -73,19 +98,7 @@ impl Rejudged {
             let Some(earlier) = old.finding(workload) else {
                 continue;
             };
-            let context = Context {
-                settings: settings.clone(),
-                demand: demand.clone(),
-                task: Task {
-                    workload,
-                    prior: earlier.fit.clone(),
-                    background: background(&run.sweep().candidates, &run.states, index, workload),
-                    ..Task::default()
-                },
-                limits: state.info().and_then(|info| info.limits()),
-                startup_s: 0.0,
-                time_left_s: 0.0,
-            };
+            let context = context_of(run, (index, workload), &state, demand.clone(), settings);
             let own = run.folder.load_runs(&candidate.id, &state, workload)?;
             let (mut finding, confirmed) = reconsider(&context, &own, earlier);
             let screening = old.found_on(workload).and(old.screening(workload));
@@ -111,7 +124,12 @@ impl Rejudged {
                     workload,
                     factor: screening.correction,
                 }),
-                confirmed.map(|rate| Event::Confirmed { workload, rate }),
+                confirmed.map(|rate| Event::Confirmed {
+                    workload,
+                    rate,
+                    had_won: ranking(&run.sweep().candidates, &run.states, workload).first()
+                        == Some(&index),
+                }),
             ];
             workloads.push(Conclusion {
                 workload,

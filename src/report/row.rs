@@ -16,6 +16,10 @@ use crate::store::{Folder, Run};
 pub type Cells = IndexMap<String, Value>;
 
 pub struct Row<'a> {
+    pub run: &'a Run,
+    /// Its places among the run's candidates and workloads.
+    pub index: usize,
+    pub workload: usize,
     pub candidate: &'a Candidate,
     pub state: &'a CandidateState,
     pub rank: Option<usize>,
@@ -157,6 +161,9 @@ impl<'a> Row<'a> {
         );
         notes.extend(candidate.baseline.then(|| "the baseline".to_owned()));
         Row {
+            run,
+            index,
+            workload,
             candidate,
             state,
             rank: None,

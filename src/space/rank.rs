@@ -34,6 +34,8 @@ struct Standing<'a> {
     is_screened: bool,
     /// A run from before the present rule for ties keeps the winner that it confirmed.
     is_old_winner: bool,
+    estimate: &'a Estimate,
+    had_won: bool,
 }
 
 fn keep_least<K: Ord>(standings: &mut Vec<&Standing>, key: impl Fn(&Standing) -> K) {
@@ -42,8 +44,16 @@ fn keep_least<K: Ord>(standings: &mut Vec<&Standing>, key: impl Fn(&Standing) ->
 }
 
 /// The index of the first of `left`, which is in order of falling rate.
-fn first(left: &[Standing]) -> Option<usize> {
+fn first<'a>(left: &[Standing<'a>]) -> Option<usize> {
     let top = left.first()?.rate_per_gpu;
+    // A what-if cannot give another candidate its own start, so the confirmed winner stays unless it clearly loses.
+    let rates = |standing: &Standing<'a>| (standing.estimate, standing.candidate.gpus());
+    if let Some(winner) = left
+        .iter()
+        .find(|it| it.had_won && tied(rates(&left[0]), rates(it)))
+    {
+        return Some(winner.index);
+    }
     let is_tied = |standing: &&Standing| standing.rate_per_gpu >= (1.0 - TIE) * top;
     let mut tied: Vec<&Standing> = left.iter().take_while(is_tied).collect();
     keep_least(&mut tied, |standing| {
@@ -83,6 +93,8 @@ pub fn ranking(candidates: &[Candidate], states: &[CandidateState], workload: us
             candidate,
             rate_per_gpu: estimate.rate / f64::from(candidate.gpus()),
             latency_s: nearest.map_or(0.0, |trial| trial.judgement.mean_e2el_s),
+            estimate,
+            had_won: state.had_won(workload),
             is_screened: state.found_on(workload).is_some(),
             is_old_winner: candidate.departure.is_none() && state.confirmed(workload).is_some(),
         })
@@ -95,6 +107,70 @@ pub fn ranking(candidates: &[Candidate], states: &[CandidateState], workload: us
         left.retain(|standing| standing.index != index);
     }
     order
+}
+
+/// Where the winner can change the model's answers, the best that cannot. Among ties, a confirmed one comes first.
+pub fn best_lossless(
+    candidates: &[Candidate],
+    states: &[CandidateState],
+    workload: usize,
+) -> Option<usize> {
+    let order = ranking(candidates, states, workload);
+    order
+        .first()
+        .filter(|winner| candidates[**winner].is_lossy())?;
+    let mut lossless = order
+        .into_iter()
+        .filter(|index| !candidates[*index].is_lossy());
+    let best = lossless.clone().next()?;
+    let rate = |index: usize| Some((states[index].ranked(workload)?, candidates[index].gpus()));
+    let will_do = |index: &usize| {
+        states[*index].confirmed(workload).is_some()
+            && rate(best)
+                .zip(rate(*index))
+                .is_some_and(|(best, own)| tied(best, own))
+    };
+    lossless.find(will_do).or(Some(best))
+}
+
+/// Why `winner` comes before a candidate whose rate is a little higher.
+pub fn tie_rule(
+    winner: (&Candidate, &CandidateState),
+    other: (&Candidate, &CandidateState),
+    workload: usize,
+) -> &'static str {
+    let changes = |candidate: &Candidate| candidate.departure.map(|departure| departure.changes);
+    let rules = [
+        (
+            winner.1.had_won(workload),
+            "it won under the budget that was searched, and is confirmed",
+        ),
+        (winner.0.baseline, "it is the baseline"),
+        (
+            other.0.is_lossy() && !winner.0.is_lossy(),
+            "it cannot change the model's answers",
+        ),
+        (
+            changes(winner.0) < changes(other.0),
+            "it changes fewer flags",
+        ),
+        (
+            precedence(winner.0) < precedence(other.0),
+            "it has the larger max-num-seqs, which takes bursts better",
+        ),
+        (
+            other.1.found_on(workload).is_some() && winner.1.found_on(workload).is_none(),
+            "it was measured on its own start",
+        ),
+        (
+            winner.0.variant().tokens != other.0.variant().tokens,
+            "it has the larger max-num-batched-tokens, which takes long prompts better",
+        ),
+    ];
+    rules
+        .into_iter()
+        .find_map(|(applies, rule)| applies.then_some(rule))
+        .unwrap_or("it was confirmed")
 }
 
 /// Pruned candidates that may win after all, because the leader has failed or been corrected since. Likeliest first.

@@ -41,17 +41,21 @@ pub fn judge(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> Judgemen
         return judgement;
     }
     measure_flow(&mut judgement, window, plan.load);
-    // The first wave met no queue, so its latencies flatter Little's law. What was really completed bounds it.
+    // The first wave met no queue, so its latencies flatter Little's law. The work that was done bounds it.
     if plan
         .load
         .in_flight()
         .is_some_and(|users| users > 1 && steady.start < users as usize)
     {
-        let finished = measurement.records.iter().filter(|record| record.is_ok());
-        let until_s = finished.map(Record::finished_s).fold(0.0, f64::max);
-        judgement.throughput = judgement
-            .throughput
-            .min(measurement.completed as f64 / until_s);
+        let part = |record: &Record| match record.outcome {
+            Outcome::Ok => 1.0,
+            Outcome::Open => {
+                f64::from(record.chunks) / f64::from(record.asked_tokens.max(record.chunks).max(1))
+            }
+            Outcome::Failed => 0.0,
+        };
+        let done: f64 = measurement.records.iter().map(part).sum();
+        judgement.throughput = judgement.throughput.min(done / measurement.elapsed_s);
     }
     judgement.answer_share = answer_share(window);
     if (slo.bounds(Metric::Tpot) || slo.bounds(Metric::Itl)) && is_buffered(window) {

@@ -13,6 +13,7 @@ use crate::domain::{
     Stalls, Statistic, Traffic, mix, uniform,
 };
 use crate::stats::sample::{batches, mean, quantile};
+use crate::vllm::largest_graph;
 
 /// How many requests stand for "indefinitely".
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +36,9 @@ pub enum Binding {
 const STEADY_SHARE: f64 = 0.99;
 /// A wandering speed goes through this many levels, up and down again in each `Precision::Rough` requests.
 const LEVELS: usize = 20;
+
+/// Assumed: for this share of the time a server runs at this share of its speed, in spells that no trial meets.
+const SPELLS: (f64, f64) = (0.005, 0.5);
 
 /// Every forecast of one workload faces the same requests and stalls, so that their luck cancels between candidates.
 pub struct Forecast<'a> {
@@ -324,6 +328,40 @@ impl<'a> Forecast<'a> {
         crossing(start, first_step, ceiling, |rate| self.binding(fit, rate).1)
     }
 
+    /// The highest rate up to `capacity` that meets the budget through rare slow spells of any length, or 0.
+    pub fn capacity_through_spells(&self, fit: &Fit, capacity: f64, ceiling: f64) -> f64 {
+        let (share, speed) = SPELLS;
+        let with_misses = crossing(capacity, 0.05, capacity, |rate| {
+            // Every request of a spell is taken to miss, and every one until the backlog that it left has cleared.
+            let spare = (1.0 - rate / ceiling).clamp(1e-6, 1.0 - speed);
+            let missed_pct = 100.0 * share * (1.0 - speed) / spare;
+            let (requests, replay) = self.run(fit, rate);
+            let used = |limit: &Limit| {
+                let Statistic::Percentile(percent) = limit.statistic else {
+                    return None;
+                };
+                let stricter = Limit {
+                    statistic: Statistic::Percentile(percent + missed_pct),
+                    ..*limit
+                };
+                match percent + missed_pct {
+                    100.0.. => Some(2.0),
+                    _ => Some(
+                        statistic(&stricter, &requests, &replay.timings, &replay.gaps)?
+                            / limit.max_s(),
+                    ),
+                }
+            };
+            self.slo.limits.iter().filter_map(used).fold(1e-9, f64::max)
+        });
+        // A p99.9 has no requests to spare, so it has to hold within a spell.
+        if with_misses < speed * capacity {
+            with_misses.max(self.capacity(&super::slowed(fit, -speed.ln()), None))
+        } else {
+            with_misses
+        }
+    }
+
     /// The highest rate up to `at_most` at which the share `odds` of trials of `requests` requests meet the budget.
     pub fn dependable_rate(&self, fit: &Fit, at_most: f64, requests: usize, odds: f64) -> f64 {
         crossing(at_most, 0.04, at_most, |rate| {
@@ -342,7 +380,16 @@ impl<'a> Forecast<'a> {
 
     /// Which limit, if doubled, would raise the capacity most.
     pub fn bottleneck(&self, fit: &Fit, near: f64) -> Bottleneck {
-        let limits = fit.limits;
+        // A larger cap brings larger graphs too, which would make a cap that is never reached seem to bind.
+        let graph = largest_graph(
+            fit.limits.max_seqs.into(),
+            fit.limits.drafts,
+            fit.limits.unusual_graph,
+        );
+        let limits = EngineLimits {
+            unusual_graph: Some(graph as u32),
+            ..fit.limits
+        };
         let seqs = limits.max_seqs.saturating_mul(2);
         let doubled = [
             (

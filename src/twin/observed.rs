@@ -20,6 +20,7 @@ const MOST_STALLED: f64 = 0.05;
 /// A trial is read in at most this many stretches, each of at least this many requests.
 const STRETCHES: (usize, usize) = (6, 30);
 
+#[derive(Clone)]
 pub struct Observed {
     pub(super) requests: Vec<Request>,
     /// Absent for a request that did not finish: it loaded the server, but has no latency.

@@ -4,7 +4,7 @@ use super::Observed;
 use super::engine::{Keep, Timing};
 use super::step::{Step, coefficients};
 use crate::domain::{EngineLimits, Fit, Metric, Shape, StepCost, Traffic};
-use crate::stats::sample::{bisect, mean, quantile};
+use crate::stats::sample::{batches, bisect, mean, quantile};
 use crate::vllm::largest_graph;
 
 pub struct Pace {
@@ -76,9 +76,26 @@ fn slowness(is_too_slow: impl Fn(f64) -> bool) -> f64 {
 }
 
 impl Observed {
+    /// The same trial several times, each comparing another consecutive part of its requests.
+    pub fn parts(&self, count: usize) -> impl Iterator<Item = Observed> {
+        let compared: Vec<usize> = self.compared().map(|(id, _)| id).collect();
+        let part = |ids: &[usize]| {
+            let mut part = self.clone();
+            part.timings.fill(None);
+            ids.iter()
+                .for_each(|id| part.timings[*id] = self.timings[*id]);
+            part
+        };
+        let parts: Vec<Observed> = batches(&compared, count.min(compared.len()))
+            .map(part)
+            .collect();
+        parts.into_iter()
+    }
+
     /// `fit` with its prefill and its decode each scaled until the replay has this trial's TTFT and TPOT. Free
-    /// coefficients trade off against each other from fit to fit, and two factors on one form cannot.
-    pub fn matching_pace(&self, fit: &Fit) -> Fit {
+    /// coefficients trade off against each other from fit to fit, and two factors on one form cannot. Beside it is the
+    /// logarithm of the one factor for both that gives the trial's E2EL.
+    pub fn matching_pace(&self, fit: &Fit) -> (Fit, f64) {
         let scaled = |prefill: f64, decode: f64| {
             let mut fit = super::slowed(fit, 0.0);
             for (coefficient, slowness) in coefficients(&mut fit.cost)
@@ -124,9 +141,13 @@ impl Observed {
             }
             None => 0.0,
         };
-        Fit {
-            cost: scaled(prefill_for(decode), decode).cost,
-            ..fit.clone()
-        }
+        let cost = scaled(prefill_for(decode), decode).cost;
+        (
+            Fit {
+                cost,
+                ..fit.clone()
+            },
+            slowness(|both| is_above(scaled(both, both), Metric::E2el, 0.5)),
+        )
     }
 }

@@ -236,7 +236,7 @@ fn a_mistake_in_conversations_names_its_cure() {
         ),
         (
             "dataset: lengths.csv, conversations: true",
-            "no row of this dataset has a second turn",
+            "no row of this dataset continues another",
         ),
     ] {
         scratch

@@ -1,5 +1,6 @@
 //! `doctor`, with the simulator's parser and stand-ins for the rest.
 
+use crate::support::stand_in::{Reply, StandIn};
 use crate::support::{QUICK, SERVE, Scratch};
 
 #[test]
@@ -74,4 +75,21 @@ fn a_model_must_be_readable_and_fit_the_gpus_the_disk_and_the_context() {
         .says("free some, or set HF_HOME")
         .says("do not fit 1 GPU of 80 GiB")
         .says("max-model-len 4096 is more than the model's 2048");
+}
+
+#[test]
+fn a_server_that_refuses_the_key_or_shows_a_login_page_is_a_problem() {
+    let scratch = Scratch::new().set("MYKEY", "wrong");
+    let (_server, url) = scratch.simulator("--api-key right");
+    let login = StandIn::new(|_| {
+        Some(Reply {
+            status: 200,
+            pieces: vec![(0, "<html>Sign in</html>".to_owned())],
+            hang_up: false,
+        })
+    });
+    for (url, problem) in [(&url, "401"), (&login.url, "PROBLEM")] {
+        scratch.write("sweep.yaml", format!("model: m\nserver: {{url: '{url}', api-key-env: MYKEY}}\nworkload: {{input-len: 10, output-len: 2}}"));
+        scratch.run("doctor sweep.yaml").exits(1).says(problem);
+    }
 }

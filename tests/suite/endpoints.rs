@@ -9,11 +9,11 @@ use serde_json::json;
 use crate::support::stand_in::{Reply, Request, StandIn};
 use crate::support::{Scratch, free_port};
 
-/// Answers the probe as usual, and every later generation with `answer`.
+/// Answers the probe as usual, whose last request is the first for more than one token, and every later generation with `answer`.
 fn after_probe(answer: impl Fn(&Request) -> Reply + Send + Sync + 'static) -> StandIn {
     let count = AtomicUsize::new(0);
     StandIn::new(move |request| {
-        (request.generates() && count.fetch_add(1, Ordering::Relaxed) > 0).then(|| answer(request))
+        (request.wanted() > 1 && count.fetch_add(1, Ordering::Relaxed) > 0).then(|| answer(request))
     })
 }
 
@@ -215,12 +215,9 @@ fn refused_token_ids_fall_back_to_text() {
             (!request.ids().is_empty())
                 .then(|| Reply::json(status, json!({"detail": "prompt must be a string"})))
         });
-        let result = Scratch::new()
-            .run(&server.bench(""))
-            .exits(0)
-            .says("so prompts are sent as text")
-            .json();
-        assert_eq!(result["total_input_tokens"], 100);
+                let scratch = Scratch::with(&server.sweep("input-len: 20, output-len: 2, prompts: token-ids"));
+        scratch.sweep("").exits(0).says("so prompts are sent as text");
+        assert_eq!(scratch.column("out", "mean_input_tokens"), ["20"]);
     }
 }
 

@@ -12,7 +12,7 @@ use servetune::stats::summarize;
 use servetune::store::Run;
 use servetune::twin::Precision;
 
-use crate::simulated::cases::{Case, winner};
+use crate::simulated::cases::{CASES, Case, winner};
 use crate::simulated::gpu::{Gpu, LLAMA_8B, Model, Spell};
 use crate::support::Scratch;
 
@@ -327,12 +327,78 @@ fn the_gate_finds_a_slower_night_behind_a_gateway_and_admits_what_it_cannot_tell
             .outcome
     };
     assert_eq!(
-        outcome(&night(1.2).run_against(1, dir.path()).0, 0.05),
+        outcome(&night(1.2).run_against(1, &[], dir.path()).0, 0.05),
         Outcome::Regression
     );
     assert_eq!(
-        outcome(&night(1.0).run_against(2, dir.path()).0, 0.05),
+        outcome(&night(1.0).run_against(2, &[], dir.path()).0, 0.05),
         Outcome::NoRegression
     );
     assert_eq!(outcome(&old, 0.001), Outcome::Inconclusive);
+}
+
+#[test]
+fn the_recommendation_outlasts_spells_that_no_trial_met() {
+    let case = Case {
+        seqs: "128",
+        tokens: "2048",
+        slo: "p99-e2el: 400ms",
+        workload: "input-len: 200, output-len: 10",
+        ..CASES[0]
+    };
+    let (run, _records) = case.run(1, &[]);
+    let model = Model {
+        half_speed: Some((2.0, 400.0)),
+        ..case.model
+    };
+    let (troubled, sweep) = (Case { model, ..case }, run.sweep());
+    let carries = troubled.carries(&sweep.candidates[0], &sweep.workloads[0].slo);
+    assert!(carries(run.states[0].confirmed(0).unwrap(), 120_000));
+    assert!(!carries(winner(&run).unwrap().1.low.unwrap(), 120_000));
+}
+
+#[test]
+fn a_closed_loop_that_time_cut_short_does_not_lower_the_rate() {
+    let case = Case {
+        seqs: "256",
+        tokens: "2048",
+        slo: "",
+        workload: "input-len: 1000, output-len: 250",
+        ..CASES[0]
+    };
+    let [cut, whole] = ["5s", "10m"].map(|limit| {
+        let sets = [
+            "search.concurrency=[1, 16, 64, 128]",
+            &format!("search.max-trial-time={limit}"),
+        ];
+        winner(&case.run(1, &sets).0).unwrap().1.rate
+    });
+    assert!((cut / whole - 1.0).abs() < 0.15, "{cut} for {whole}");
+}
+
+#[test]
+fn a_cap_that_is_never_reached_is_not_named_though_it_sets_the_graphs() {
+    let model = Model {
+        eager_ms: 12.0,
+        ..LLAMA_8B
+    };
+    let case = Case {
+        model,
+        seqs: "64",
+        tokens: "2048",
+        slo: "p95-e2el: 130ms",
+        workload: "input-len: 200, output-len: 8",
+        ..CASES[0]
+    };
+    let (run, _records) = case.run(1, &[]);
+    let trials = run.states[0].trials.iter();
+    assert!(
+        trials
+            .filter_map(|trial| trial.counts.peak_running)
+            .all(|running| running < 64.0)
+    );
+    assert_eq!(
+        winner(&run).unwrap().1.limited_by,
+        Some(servetune::domain::Bottleneck::Compute)
+    );
 }

@@ -172,3 +172,16 @@ fn every_server_gets_gpus_that_are_joined() {
         "{given}"
     );
 }
+
+#[test]
+fn each_mig_instance_is_a_gpu_of_its_own() {
+    let scratch = machine(1, SERVE);
+    scratch.write("nvml/0.mig", "2");
+    scratch.sweep(ONE_RATE).exits(0);
+    let given = scratch.read("given");
+    assert!(
+        given.lines().all(|gpus| gpus.starts_with("MIG-")),
+        "{given}"
+    );
+    assert!(scratch.column("out", "gpu_model")[0].contains("MIG 1g.10gb"));
+}

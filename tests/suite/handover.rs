@@ -213,3 +213,13 @@ fn the_scaling_rule_keeps_its_metrics() {
     assert!(scratch.path("out/deploy/autoscaler.yaml").exists());
     assert_eq!(scratch.files_holding("out/deploy", "log-stats"), "");
 }
+
+#[test]
+fn a_log_hears_of_a_long_trial_and_not_of_each_short_one() {
+    let scratch = Scratch::with(QUICK);
+    let lines = scratch.sweep("").exits(0).stderr.lines().count();
+    assert!(lines < 20, "{lines}");
+    let mut run = scratch.start("run sweep.yaml --out long --set sweep=null --set 'search={rates: [1], max-trial-time: 5m}'");
+    run.wait_for("1 req/s for ");
+    run.end_with(Signal::SIGINT);
+}

@@ -25,11 +25,11 @@ fn the_last_request_leaves_on_schedule() {
     assert!(lateness[0] > -1e-3 && lateness[50] < 0.1, "{lateness:?}");
 }
 
-/// Holds every reply after the probe's until `streams` requests are open.
+/// Holds every reply after the probe's last, which is its first of full length, until `streams` requests are open.
 fn gate(streams: usize) -> StandIn {
     let open = AtomicUsize::new(0);
     StandIn::new(move |request| {
-        if request.generates() && open.fetch_add(1, Ordering::Relaxed) > 0 {
+        if request.wanted() > 1 && open.fetch_add(1, Ordering::Relaxed) > 0 {
             wait_until("all streams to open", || {
                 open.load(Ordering::Relaxed) > streams
             });

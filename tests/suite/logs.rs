@@ -56,7 +56,7 @@ fn lengths_are_found_in_any_wrapping() {
 fn a_damaged_archive_is_never_taken_for_a_whole_log() {
     let scratch = Scratch::case("log-shapes");
     let cases = [
-        ("gzip", "lengths.csv.gz", 0, "cut short"),
+        ("gzip", "lengths.csv.gz", 2,  "cut short"),
         ("parquet", "lengths.parquet", 2, "lengths.parquet"),
     ];
     for (name, file, code, message) in cases {
@@ -102,7 +102,8 @@ fn what_unpacks_to_far_too_much_is_refused() {
     let scratch = Scratch::new();
     for (head, piece, message) in [
         ("{\"x\":[", "{\"a\":0},", "a row is larger"),
-        ("", "{}\n", "no request came"),
+                ("", "{}\n", "times its size"),
+        ("", " ", "no request came"),
         ("input,output\n", "\n", "runs on for more"),
         ("input,output\n", "1,1\n", "times its size"),
     ] {
@@ -141,7 +142,7 @@ fn an_empty_answer_ends_a_request_like_any_other() {
 }
 
 fn measured_hits(scratch: &Scratch) -> f64 {
-    let search = "--set 'search={rates: [30], max-trial-time: 3s}' --set server.args.sim-speed=20";
+    let search = "--set 'search={rates: [30], max-trial-time: 3s}' --set 'server.args={sim-speed: 20, num-gpu-blocks-override: 100000}'";
     scratch.sweep(search).exits(0);
     number(&scratch.table("out/results.csv")[0], "cache_hit_pct")
 }

@@ -78,7 +78,7 @@ fn each_class_sends_its_own_body_to_its_own_route() {
     ));
     let (short, long): (Vec<_>, Vec<_>) = low
         .iter()
-        .map(|request| request.ids().len())
+        .map(|request| request.prompt_tokens())
         .partition(|length| *length == 30);
     assert!(
         short.len() > 5 && long.len() > 5 && long.iter().all(|length| (50..=60).contains(length))

@@ -1,7 +1,11 @@
 //! The gate when the old winner is gone, why a night is slower, and sizing again.
 
+use servetune::estimate::Outcome;
+use servetune::report::{Summary, compare};
+
 use crate::reports::{SWEEP, night};
-use crate::simulated::cases::{BOUND_BY, CASES, Case};
+use crate::simulated::cases::{BOUND_BY, CASES, Case, winner};
+use crate::simulated::gpu::Model;
 use crate::support::{ONE, QUICK, Scratch, number};
 
 #[test]
@@ -240,4 +244,68 @@ fn plan_and_run_catch_slips() {
         .sweep("--slo p95-ttft=1s")
         .exits(2)
         .says("--set slo.p95-ttft=1s");
+}
+
+#[test]
+fn listed_rates_hide_no_slowdown_and_raise_no_false_alarm() {
+    let case = Case {
+        seqs: "128",
+        tokens: "2048",
+        ..CASES[2]
+    };
+    let listed = ["search.rates=[3, 9, 18, 36]"];
+    let (old, _records) = case.run(1, &listed);
+    for (slowdown, outcome) in [(1.0, Outcome::NoRegression), (1.15, Outcome::Regression)] {
+        let model = Model {
+            slowdown,
+            ..case.model
+        };
+        let (new, _records) = Case { model, ..case }.run(2, &listed);
+        let rates = [&old, &new].map(|run| winner(run).unwrap().1.rate);
+        assert_eq!(rates, [18.0; 2]);
+        let comparison = compare(&Summary::of(&old), &Summary::of(&new), 0.05).unwrap();
+        assert_eq!(comparison.outcome, outcome, "{comparison}");
+    }
+}
+
+#[test]
+fn steps_that_are_all_slower_are_one_cause_whose_interval_holds_the_truth() {
+    let case = Case {
+        seqs: "128",
+        tokens: "2048",
+        ..CASES[0]
+    };
+    let ((old, _old), (new, _new)) = (
+        case.run(1, &[]),
+        case.weakened("prefill_and_decode").run(2, &[]),
+    );
+    let comparison = compare(&Summary::of(&old), &Summary::of(&new), 0.05).unwrap();
+    let [cause] = &comparison.causes[..] else {
+        panic!("{comparison}");
+    };
+    assert_eq!(cause.part, "prefill_and_decode");
+    assert!(
+        (cause.change_pct_low..cause.change_pct_high).contains(&15.0),
+        "{comparison}"
+    );
+}
+
+#[test]
+fn the_nightly_script_never_runs_without_its_gate_once_it_had_one() {
+    // As under cron, with servetune where `cargo install` puts it.
+    let scratch = Scratch::with(QUICK);
+    scratch.script(".cargo/bin/servetune", "exec $SERVETUNE \"$@\"");
+    let home = scratch.path("").display().to_string();
+    let scratch = scratch.set("HOME", home).set("PATH", "/usr/bin:/bin");
+    scratch.write("nightly.yaml", QUICK.replace("[1, 4]", "4"));
+    let night = || {
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/nightly/nightly.sh");
+        scratch.launch("bash", &[script]).wait()
+    };
+    night().exits(0);
+    let reference = scratch.path("results/nightly/reference").canonicalize();
+    for cleaned in [reference.unwrap(), scratch.path("results")] {
+        std::fs::remove_dir_all(cleaned).unwrap();
+        night().exits(2).says("--compare-to").omits("starting");
+    }
 }

@@ -96,3 +96,26 @@ fn a_night_makes_its_prompts_as_its_reference_did() {
         .exits(2)
         .says("prompts was token-ids and is now text");
 }
+
+#[test]
+fn bench_takes_the_flags_of_vllms_own_for_order_ids_and_ranges() {
+    let (server, scratch) = (tokenizing(), Scratch::new());
+    let flags = r#"--tokenizer-mode mistral --request-id-prefix run- --random-range-ratio '{"input": 0.5, "output": 0}' --num-prompts 20"#;
+    scratch.run(&server.bench(flags)).exits(0);
+    let mut requests = server.generations();
+    requests.retain(|request| request.headers.contains("x-request-id: run-"));
+    let lengths = HashSet::<_>::from_iter(requests.iter().map(|it| tokenize(it.text()).len()));
+    assert!(
+        requests.len() == 20 && lengths.len() > 3 && requests.iter().all(|it| it.wanted() == 3)
+    );
+
+    let rows = (0..5).map(|row| json!({"prompt": format!("row {row}")}).to_string() + "\n");
+    scratch.write("rows.jsonl", rows.collect::<String>());
+    let flags = "--dataset-name custom --dataset-path rows.jsonl --output-len 2 --disable-shuffle --max-concurrency 1";
+    scratch.run(&server.bench(flags)).exits(0);
+    let requests = server.generations();
+    let order = requests[requests.len() - 5..]
+        .iter()
+        .filter_map(|it| it.text().chars().last());
+    assert_eq!(order.collect::<String>(), "01234");
+}

@@ -58,7 +58,7 @@ fn another_release_gpu_or_format_is_refused() {
         "out/run.jsonl",
         scratch
             .read("out/run.jsonl")
-            .replacen("\"format_version\":1", "\"format_version\":99", 1),
+            .replacen("\"format_version\":4", "\"format_version\":99", 1),
     );
     scratch.run("resume out").exits(2).says("upgrade servetune");
     assert_eq!(scratch.read("out/results.csv"), results);

@@ -183,7 +183,7 @@ fn imported_hits_hold_in_the_scraped_cache_and_fall_in_a_smaller_one() {
         scratch.run("import metrics.txt").exits(0).stdout,
     );
     let [same, smaller] = [4000, 800].map(|blocks| {
-        let server = format!("server={{simulate: h100-8b, args: {{sim-speed: 50, max-model-len: 2048, num-gpu-blocks-override: {blocks}}}}}");
+        let server = format!("server={{simulate: h100-8b, args: {{sim-speed: 50, block-size: 16, max-model-len: 2048, num-gpu-blocks-override: {blocks}}}}}");
         scratch.run(&format!("run sweep.yaml --out {blocks} --set '{server}' --set 'search={{rates: [100], max-trial-time: 4s}}'")).exits(0);
         number(&scratch.table(&format!("{blocks}/results.csv"))[0], "cache_hit_pct")
     });

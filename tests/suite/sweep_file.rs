@@ -193,7 +193,7 @@ fn misleading_set_ups_are_refused_or_warned_of() {
     scratch
         .run("plan sweep.yaml --set 'server.args.speculative-config={method: ngram}'")
         .exits(0)
-        .says("unrealistic");
+        .says("at another rate than in production");
     scratch
         .run("plan sweep.yaml --set server.args.stream-interval=4 --set slo.p99-itl=50ms")
         .exits(0)

@@ -1,7 +1,9 @@
 //! Which of several equal candidates wins.
 
-use crate::simulated::cases::{CASES, winner};
-use crate::support::{QUICK, Scratch};
+use servetune::report::Summary;
+
+use crate::simulated::cases::{CASES, Case, winner};
+use crate::support::{QUICK, Row, Scratch, number};
 
 #[test]
 fn the_baseline_comes_first_then_lossless_then_the_fewest_changes_then_the_largest_cap() {
@@ -45,4 +47,54 @@ fn a_cap_that_never_binds_does_not_win_on_noise() {
         );
         assert!(run.states[index].confirmed(0).is_some());
     }
+}
+
+#[test]
+fn a_looser_budget_keeps_the_confirmed_winner_and_a_lower_rate_says_why_it_leads() {
+    let mut explained = 0;
+    for seed in 0..4 {
+        let (run, dir) = CASES[0].run(seed, &["search.strategy=guided"]);
+        let scratch = Scratch::new();
+        let report = format!(
+            "report {} --slo error-rate=0.2% --out looser",
+            dir.path().display()
+        );
+        let ended = scratch.run(&report).exits(0);
+        let rows = scratch.table("looser/results.csv");
+        assert_eq!(
+            rows[0]["candidate"],
+            run.sweep().candidates[winner(&run).unwrap().0].id
+        );
+        assert!(scratch.path("looser/best.yaml").exists());
+        let is_higher = |row: &Row| {
+            !row["rank"].is_empty() && number(row, "max_rate") > number(&rows[0], "max_rate")
+        };
+        if rows.iter().any(is_higher) {
+            ended.says("The winner comes before");
+            explained += 1;
+        }
+    }
+    assert!(explained > 0);
+}
+
+#[test]
+fn the_best_lossless_candidate_is_confirmed_and_has_a_command() {
+    let (run, dir) = Case {
+        seqs: "128",
+        tokens: "2048",
+        ..CASES[0]
+    }
+    .run(1, &["sweep.kv-cache-dtype=[auto, fp8]"]);
+    let result = &Summary::of(&run).json()["workloads"][0];
+    assert!(
+        run.sweep().candidates[winner(&run).unwrap().0].is_lossy(),
+        "{dir:?}"
+    );
+    assert!(result["best_lossless_rate"].is_number(), "{result}");
+    assert!(
+        result["best_lossless_command"]
+            .as_str()
+            .unwrap()
+            .contains("--kv-cache-dtype auto")
+    );
 }

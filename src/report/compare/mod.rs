@@ -1,7 +1,9 @@
 //! One run against another: the nightly gate.
 
+mod capacity;
 mod causes;
 mod likeness;
+mod steps;
 mod verdict;
 
 use anyhow::Result;
@@ -16,7 +18,7 @@ use super::row::Row;
 use super::summary::Summary;
 use crate::domain::{Ending, Status, text};
 use crate::estimate::{Change, Outcome};
-use causes::{Cause, EqualLoad, Side};
+use causes::{Cause, EqualLoad};
 use likeness::{SetUp, counterpart};
 
 #[derive(Serialize)]
@@ -38,6 +40,8 @@ pub struct Comparison {
     pub outcome: Outcome,
     /// Of the rate that the verdict rests on, in the workload where it fell most.
     pub change_pct: Option<f64>,
+    /// The name of the old run's folder.
+    pub reference: String,
     regression: bool,
     threshold: f64,
     simulated: bool,
@@ -52,20 +56,26 @@ pub struct Comparison {
     candidates: Vec<Matched>,
 }
 
-fn matched(was: &Ranking, now: &Ranking, id: &str) -> Matched {
+fn matched(was: &Ranking, now: &Ranking, id: &str, judged: Option<Change>) -> Matched {
     let (before, after) = (was.row(id), now.row(id));
+    let old_winner = before.is_some_and(|row| row.rank == Some(1));
+    // A twin takes a second to fit, which only the verdict is worth.
+    let change = |rows: [&Row; 2]| match capacity::needs_twins(rows) {
+        true => judged.filter(|_| old_winner),
+        false => capacity::change(rows),
+    };
     let measured = |row: &Row| row.rate().filter(|_| row.status != Status::Skipped);
     Matched {
         workload: was.workload.name.clone(),
         candidate: id.to_owned(),
-        old_winner: before.is_some_and(|row| row.rank == Some(1)),
+        old_winner,
         old_status: before.map(|row| row.status),
         new_status: after.map(|row| row.status),
         old_max_rate: before.and_then(measured),
         new_max_rate: after.and_then(measured),
         change: before
             .zip(after)
-            .and_then(|(before, after)| verdict::change(before, after)),
+            .and_then(|(before, after)| change([before, after])),
     }
 }
 
@@ -74,6 +84,7 @@ pub fn compare(old: &Summary, new: &Summary, threshold: f64) -> Result<Compariso
     check_comparable(old.run.sweep(), new.run.sweep())?;
     let mut whole = Comparison {
         threshold,
+        reference: old.run.folder.name(),
         simulated: old.is_simulated() || new.is_simulated(),
         ..Comparison::default()
     };
@@ -118,9 +129,10 @@ pub fn compare(old: &Summary, new: &Summary, threshold: f64) -> Result<Compariso
             .chain(&now.rows)
             .map(|row| &row.candidate.id)
             .collect();
-        whole
-            .candidates
-            .extend(ids.into_iter().map(|id| matched(was, now, id)));
+        whole.candidates.extend(
+            ids.into_iter()
+                .map(|id| matched(was, now, id, verdict.change)),
+        );
 
         let pairs = || {
             was.rows
@@ -134,14 +146,8 @@ pub fn compare(old: &Summary, new: &Summary, threshold: f64) -> Result<Compariso
             measured.min_by_key(|rows| rows.iter().any(|row| row.found_on.is_some()))
         {
             whole.note_set_ups(likeness::reported(rows[0], rows[1]));
-            let sides =
-                [(old, was, rows[0]), (new, now, rows[1])].map(|(summary, ranking, row)| Side {
-                    folder: &summary.run.folder,
-                    row,
-                    workload: ranking.index,
-                });
             if let Ok(traffic) = old.run.traffic(was.index) {
-                let (causes, at_equal_load) = causes::explain(sides, &traffic);
+                let (causes, at_equal_load) = causes::explain(rows, &traffic);
                 whole.causes.extend(causes.into_iter().map(|cause| Cause {
                     text: place.clone() + &cause.text,
                     ..cause

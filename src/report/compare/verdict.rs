@@ -1,6 +1,7 @@
 //! Whether one workload has regressed.
 
-use crate::domain::{Basis, Cause, Status, text};
+use super::capacity::{change, needs_twins, ratio};
+use crate::domain::{Cause, Status, text};
 use crate::estimate::{Change, Outcome};
 use crate::report::ranking::Ranking;
 use crate::report::row::Row;
@@ -27,28 +28,6 @@ fn lost(what: String) -> Verdict {
         sentence: format!("REGRESSION: {what}"),
         change: None,
     }
-}
-
-/// The ratio of the rates per GPU, with its error. Forecasts of one workload share their luck from night to night, so
-/// only each rate's own error counts.
-fn ratio(old: &Row, new: &Row) -> Option<(f64, f64)> {
-    let [was, now] = [old, new].map(|row| {
-        row.estimate
-            .as_ref()
-            .filter(|estimate| estimate.basis != Basis::Predicted)
-    });
-    let gpus = old
-        .known_gpus
-        .zip(new.known_gpus)
-        .map_or(1.0, |(was, now)| f64::from(now) / f64::from(was));
-    Some((
-        now?.rate / was?.rate / gpus,
-        was?.own_error.hypot(now?.own_error),
-    ))
-}
-
-pub fn change(old: &Row, new: &Row) -> Option<Change> {
-    ratio(old, new).map(|(ratio, error)| Change::new(ratio, error))
 }
 
 /// A screened rate will do only once a finalist has checked it, and if the launch's graphs did not flatter it.
@@ -91,7 +70,7 @@ fn without_old_winner(
 ) -> Option<Verdict> {
     const CURE: &str = "`run --compare-to`";
     let sound = |(was, now): (&Row, &Row)| {
-        ratio(was, now).filter(|_| !is_doubtful(old, was) && !is_doubtful(new, now))
+        ratio([was, now]).filter(|_| !is_doubtful(old, was) && !is_doubtful(new, now))
     };
     let pairs = || {
         old.rows
@@ -162,7 +141,7 @@ pub fn verdict(old: &Ranking, new: &Ranking, is_complete: bool, threshold: f64) 
         .state
         .finding(new.index)
         .is_some_and(|finding| finding.status == Status::OverBudget);
-    match (now.status, change(was, now)) {
+    match (now.status, change([was, now])) {
         (Status::Failed | Status::Invalid, _) if now.candidate.only_compared => {
             otherwise("is no longer listed, and no longer runs")
         }
@@ -175,7 +154,18 @@ pub fn verdict(old: &Ranking, new: &Ranking, is_complete: bool, threshold: f64) 
         )),
         (_, Some(change)) => {
             let error = |row: &Row| row.estimate.as_ref().map(|estimate| estimate.own_error);
-            let cure = if error(was) > error(now) {
+            let is_listed = needs_twins([was, now]);
+            let subject = match was.rate().zip(now.rate()) {
+                Some((was, now)) if !is_listed => format!(
+                    "{subject}, from {} to {} req/s,",
+                    text::figure(was),
+                    text::figure(now)
+                ),
+                _ => format!("the capacity of {subject}, by the model fitted to its listed loads,"),
+            };
+            let cure = if is_listed {
+                "`rates: auto`, listed rates on both sides of the capacity"
+            } else if error(was) > error(now) {
                 "a reference run with a lower search.tolerance"
             } else {
                 "a quieter machine, or a longer search.max-trial-time under `run --compare-to`"

@@ -11,8 +11,8 @@ use crate::vllm::minor_version;
 
 /// Kubernetes adds no replica until the load is this far above the target.
 const SCALING_TOLERANCE: f64 = 1.1;
-/// Chosen: how far use of the KV cache may pass its peak in the confirmation, and the most before requests are preempted.
-const KV_ALERT: (f64, f64) = (1.2, 0.95);
+/// Chosen: with the KV cache this full, the next crowd has requests preempted.
+const KV_ALERT: f64 = 0.9;
 
 /// For one replica.
 #[derive(Serialize)]
@@ -73,7 +73,7 @@ impl Operation {
             waiting_alert: peak(|trial| trial.counts.peak_waiting).map(|waiting| waiting.max(1.0)),
             kv_usage_alert: peak(|trial| trial.counts.peak_kv_usage)
                 .filter(|usage| *usage > 0.0)
-                .map(|usage| text::significant((KV_ALERT.0 * usage).min(KV_ALERT.1).max(usage), 2)),
+                .map(|usage| text::significant(usage.max(KV_ALERT), 2)),
             max_num_queued_reqs: (version >= Some(QUEUE_LIMIT.1)).then_some(crowd.ceil() as u64),
         })
     }
@@ -82,7 +82,7 @@ impl Operation {
         let facts = [
             ("Scale at", Some(format!("{} requests running or waiting for each replica. It had {} at the recommended rate, and Kubernetes tolerates 10% more than its target", self.scaling_target, self.mean_requests))),
             ("Queue alert", self.waiting_alert.map(|level| format!("{} above {level} for five minutes; the confirmation never had more", LOAD_GAUGES[1]))),
-            ("KV alert", self.kv_usage_alert.map(|level| format!("{KV_GAUGE} above {level} for five minutes, which is beyond the confirmation's peak"))),
+            ("KV alert", self.kv_usage_alert.map(|level| format!("{KV_GAUGE} above {level} for five minutes; the confirmation never had more"))),
             ("Shed load", self.max_num_queued_reqs.map(|most| format!("add --{} {most} to turn requests away under overload; that flag was not measured", QUEUE_LIMIT.0))),
         ];
         facts

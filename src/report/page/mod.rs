@@ -54,6 +54,7 @@ fn section(summary: &Summary, ranking: &Ranking, charts: &Charts, keys: &[&str])
         "conditions": ranking.conditions(),
         "winner": winner.map(|row| &row.candidate.id),
         "command": winner.and_then(|row| best::command(run.sweep(), row)),
+                "lossless_command": ranking.lossless_command(),
         "near_miss": ranking.near_miss,
         "cause": ranking.about_no_winner(),
         "advice": ranking.advice,
@@ -94,7 +95,7 @@ fn time_spent(run: &Run) -> Value {
     json!({"server": text::duration(total), "wall": text::duration(run.wall_s), "parts": parts.map(part)})
 }
 
-pub fn render(summary: &Summary, charts: &[Charts]) -> Result<String> {
+pub fn render(summary: &Summary, charts: &[Charts], deploy_files: &[&String]) -> Result<String> {
     let (run, sweep) = (summary.run, summary.run.sweep());
     let keys = Some(sweep.swept_keys())
         .filter(|keys| keys.len() <= MOST_KEY_COLUMNS)
@@ -107,7 +108,7 @@ pub fn render(summary: &Summary, charts: &[Charts]) -> Result<String> {
     let gate = summary
         .comparison
         .as_ref()
-        .map(|it| json!({"outcome": it.outcome, "verdicts": it.verdicts, "reasons": it.reasons()}));
+        .map(|it| json!({"reference": it.reference, "outcome": it.outcome, "verdicts": it.verdicts, "reasons": it.reasons()}));
     let context = json!({
         "name": sweep.name,
         "model": sweep.model,
@@ -116,7 +117,8 @@ pub fn render(summary: &Summary, charts: &[Charts]) -> Result<String> {
         "simulated": summary.is_simulated(),
         "gate": gate,
         "overall": summary.overall_line(),
-        "overall_command": summary.command(),
+                "overall_command": summary.command(),
+        "deploy_files": deploy_files,
         "operation": Operation::of(summary).map(|operation| operation.facts()),
         "warnings": summary.warnings,
         "keys": keys,

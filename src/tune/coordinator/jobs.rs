@@ -8,7 +8,7 @@ use super::Coordinator;
 use crate::domain::{Candidate, Event, Goal, Job, Status};
 use crate::rate::Strategy;
 use crate::report::Summary;
-use crate::space::{ranking, wrongly_pruned};
+use crate::space::{best_lossless, ranking, wrongly_pruned};
 use crate::tune::Executor;
 use crate::vllm::{enable_profiler, flags, variables};
 
@@ -126,7 +126,10 @@ impl<E: Executor> Coordinator<'_, E> {
         } else if self.starts_left() == 0 {
             return self.pass_over_unproven().map(|()| None);
         }
-        Ok(self.confirmation().or_else(|| self.compromise()))
+        Ok(self
+            .confirmation()
+            .or_else(|| self.compromise())
+            .or_else(|| self.lossless()))
     }
 
     /// What the sweep no longer lists must not be deployed.
@@ -253,6 +256,18 @@ impl<E: Executor> Coordinator<'_, E> {
             || self.confirming.insert(index, self.progress(index)) == Some(self.progress(index))
         {
             self.out_of_time |= self.timetable.is_some();
+            return None;
+        }
+        Some((index, self.job_for_all_workloads(index)))
+    }
+
+    /// Whoever may not change the model's answers deploys this one, so it is confirmed too. It gets one start.
+    fn lossless(&mut self) -> Option<(usize, Job)> {
+        let (candidates, states) = (self.candidates(), &self.run.states);
+        let index = best_lossless(candidates, states, 0).filter(|index| {
+            states[*index].confirmed(0).is_none() && self.has_time_to_start(*index)
+        })?;
+        if std::mem::replace(&mut self.has_tried_lossless, true) {
             return None;
         }
         Some((index, self.job_for_all_workloads(index)))

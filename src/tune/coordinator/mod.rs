@@ -50,6 +50,7 @@ struct Coordinator<'a, E> {
     confirming: HashMap<usize, usize>,
     /// Candidates that were pruned or only screened, and have had their second turn.
     revived: BTreeSet<usize>,
+    has_tried_lossless: bool,
     occupied_since: Option<f64>,
     out_of_time: bool,
     abandoned: Option<Ending>,
@@ -92,6 +93,7 @@ pub async fn coordinate<E: Executor>(
         taken: BTreeSet::new(),
         confirming: HashMap::new(),
         revived: BTreeSet::new(),
+        has_tried_lossless: false,
         occupied_since: None,
         out_of_time: false,
         abandoned: None,

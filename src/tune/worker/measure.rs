@@ -236,7 +236,11 @@ impl<S: Server> Worker<'_, S> {
                         return Ok(None);
                     }
                 }
-                Step::Confirmed(rate) => self.record(Event::Confirmed { workload, rate })?,
+                Step::Confirmed(rate) => self.record(Event::Confirmed {
+                    workload,
+                    rate,
+                    had_won: false,
+                })?,
                 Step::Done => return Ok(None),
             }
         }

@@ -117,6 +117,12 @@ impl Dataset {
             self.has_conversations
                 .then(|| format!(" in {}", text::count(self.openers().len(), "conversation"))),
         );
+                summary + &self.losses()
+    }
+
+    /// Whatever is not sent as it was logged, each behind a comma or a semicolon.
+    fn losses(&self) -> String {
+        let mut summary = String::new();
         let left_out = [
             (self.empty, "empty"),
             (self.too_long, "too long for the context"),

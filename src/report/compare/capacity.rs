@@ -1,0 +1,58 @@
+//! What one candidate carried in two runs, however its loads were chosen.
+
+use crate::domain::{Basis, Estimate, Loads};
+use crate::estimate::Change;
+use crate::rate::{Demand, calibrated};
+use crate::report::rejudged::context_of;
+use crate::report::row::Row;
+
+/// The ratio of the rates per GPU, with its error. Forecasts of one workload share their luck from night to night, so
+/// only each rate's own error counts.
+pub fn ratio(rows: [&Row; 2]) -> Option<(f64, f64)> {
+    let [was, now] = if needs_twins(rows) {
+        rows.map(by_twin)
+    } else {
+        rows.map(|row| row.estimate.clone())
+    };
+    let measured = |estimate: Option<Estimate>| estimate.filter(|it| it.basis != Basis::Predicted);
+    let (was, now) = (measured(was)?, measured(now)?);
+    let gpus = (rows[0].known_gpus.zip(rows[1].known_gpus))
+        .map_or(1.0, |(was, now)| f64::from(now) / f64::from(was));
+    Some((
+        now.rate / was.rate / gpus,
+        was.own_error.hypot(now.own_error),
+    ))
+}
+
+pub fn change(rows: [&Row; 2]) -> Option<Change> {
+    ratio(rows).map(|(ratio, error)| Change::new(ratio, error))
+}
+
+/// The highest listed load that passed stays as it is while the capacity falls, and then jumps. Only the throughputs
+/// of the same users, or of a saturated server, compare as they stand.
+pub fn needs_twins(rows: [&Row; 2]) -> bool {
+    let users = rows.map(|row| row.estimate.as_ref().and_then(|estimate| estimate.users));
+    let is_listed = |row: &Row| match row.run.sweep().search.loads {
+        Loads::Rates { .. } => row.estimate.as_ref().is_some_and(|it| it.own_error == 0.0),
+        Loads::Users(_) => users[0] != users[1],
+        Loads::AnyRate | Loads::AnyUsers => false,
+    };
+    rows.into_iter().any(is_listed)
+}
+
+fn by_twin(row: &Row) -> Option<Estimate> {
+    let (sweep, workload) = (row.run.sweep(), row.workload);
+    let demand = Demand {
+        slo: sweep.workloads[workload].slo.clone(),
+        traffic: row.run.traffic(workload).ok()?.into(),
+    };
+    let context = context_of(
+        row.run,
+        (row.index, workload),
+        row.state,
+        demand,
+        &sweep.search,
+    );
+    let runs = (row.run.folder).load_runs(&row.candidate.id, row.state, workload);
+    calibrated(&context, &runs.ok()?)
+}
