@@ -62,8 +62,8 @@ fn gate() {
         let capacity = case.true_capacity(&sweep.candidates[0], &sweep.workloads[0].slo, 20_000);
         for rates in ["auto", "listed"] {
             let pairs = in_parallel(setting("SEEDS", 40), |place| {
-                // The highest listed rate is from 0.7 to 1.5 times the capacity.
-                let highest = capacity * (0.7 + 0.8 * uniform(seed(place), 0));
+                // The highest listed rate is from 0.3 to 1.5 times the capacity.
+                let highest = capacity * (0.3 + 1.2 * uniform(seed(place), 0));
                 let listed = [1.0 / 9.0, 1.0 / 3.0, 2.0 / 3.0, 1.0]
                     .map(|share| text::significant(share * highest, 2));
                 let set = format!(

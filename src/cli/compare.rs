@@ -84,11 +84,12 @@ pub fn history(arguments: HistoryArguments, json: bool) -> Outcome {
 /// Warns of damage, by which a loser might pass for the winner.
 pub fn read_checked(dir: &std::path::Path) -> anyhow::Result<Run> {
     let run = Run::read(Folder::at(dir))?;
-    for (_, damage) in run.damage() {
-        console::warn(format!(
-            "{}: {damage}, so the comparison may be wrong",
+    // With a candidate missing, another would be taken for the winner.
+    if let Some((_, damage)) = run.damage().into_iter().next() {
+        anyhow::bail!(
+            "{}: {damage}; `servetune resume` measures it again",
             dir.display()
-        ));
+        );
     }
     Ok(run)
 }

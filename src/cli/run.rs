@@ -9,7 +9,7 @@ use super::signals;
 use super::supervise::{Invocation, Site};
 use crate::config::{self, Sweep};
 use crate::domain::{Clock, mask, text};
-use crate::report::{adopt_prompts, check_comparable};
+use crate::report::{Summary, adopt_prompts, check_comparable};
 use crate::server::{Lexicons, Pool, refuse_unknown_flags, strange_flags};
 use crate::store::{Folder, Header, Run};
 use crate::tune::{add_unlisted_winners, extend, hints, inherit_winners, prepare};
@@ -194,6 +194,12 @@ pub async fn run(arguments: Arguments, json: bool) -> Outcome {
     let header = &mut checked.header;
     if let Some((dir, old)) = arguments.compare_to.zip(reference) {
         check_comparable(old.sweep(), &header.sweep)?;
+        if !Summary::of(&old).has_winner() {
+            Err(anyhow!(
+                "--compare-to: {} has no winner, so every night would pass; choose another reference",
+                dir.display()
+            ))?;
+        }
         // The verdict is about the reference's winner, so that one is measured whatever the strategy.
         inherit_winners(&mut header.sweep, &dir);
         for winner in hints(&header.sweep, &dir, Some(arguments.threshold))

@@ -5,6 +5,7 @@ use std::path::Path;
 use indexmap::IndexSet;
 
 use super::sweep::{Sweep, Target};
+use crate::vllm::variables;
 
 const ISOLATING: [&str; 3] = ["docker", "podman", "nerdctl"];
 const INHERITING: [&str; 2] = ["apptainer", "singularity"];
@@ -33,6 +34,29 @@ pub fn engine(words: &[String]) -> Option<&[String]> {
 /// Whether the engine has a daemon or a monitor, and so an `info` command.
 pub fn isolates(engine: &[String]) -> bool {
     engine.iter().any(|word| ISOLATING.contains(&program(word)))
+}
+
+/// The command that removes the container, which would outlive an engine's client that is killed. For that the
+/// container gets a name, unless it has one.
+pub fn removal(words: &mut Vec<String>) -> Option<Vec<String>> {
+    let client = engine(words).filter(|engine| isolates(engine))?.to_vec();
+    // `compose run` and `exec` act on containers that are not ours alone.
+    if words[client.len()] != "run" || client.iter().any(|word| word == "compose") {
+        return None;
+    }
+    let given = words.windows(2).find_map(|pair| match pair[0].as_str() {
+        "--name" => Some(pair[1].as_str()),
+        word => word.strip_prefix("--name="),
+    });
+    let name = match given {
+        // A fixed name may be that of someone else's container.
+        Some(name) => name.contains("{id}").then(|| name.to_owned())?,
+        None => {
+            words.insert(client.len() + 1, "--name=servetune-{id}".to_owned());
+            "servetune-{id}".to_owned()
+        }
+    };
+    Some([client, vec!["rm".to_owned(), "--force".to_owned(), name]].concat())
 }
 
 /// Whether a variable of our own environment reaches the server, without being one that `{env}` stands for.
@@ -94,7 +118,8 @@ pub fn cure_for_hidden(words: &[String], variable: &str, dir: &Path) -> Option<&
     obstacle(words, variable)
 }
 
-/// Fails for a variable that sets candidates apart, because equal servers would then be ranked. Warns of any other.
+/// Fails for a variable that the engine reads or that sets candidates apart, because it would be handed back without
+/// having been measured. Any other may be meant for the container's engine, and gets a warning.
 pub(super) fn check_variables(sweep: &mut Sweep) -> Result<(), String> {
     let Target::Command { words, .. } = &sweep.target else {
         return Ok(());
@@ -110,11 +135,11 @@ pub(super) fn check_variables(sweep: &mut Sweep) -> Result<(), String> {
         };
         let problem = format!("the variable {name} does not reach the container; {cure}");
         let first = sweep.candidates[0].env.get(name);
-        if sweep
+        let is_swept = sweep
             .candidates
             .iter()
-            .any(|other| other.env.get(name) != first)
-        {
+            .any(|other| other.env.get(name) != first);
+        if is_swept || variables::affects_engine(name) {
             return Err(problem);
         }
         sweep.warnings.push(problem);

@@ -106,12 +106,13 @@ pub fn target(server: &Section, dir: &Path, secrets: &mut Secrets) -> Result<(Ta
         };
         return Ok((Target::Simulate(name), Flags::new()));
     }
-    let (words, flags) = server
+    let (mut words, flags) = server
         .read("command", |node| read_command::command(node, dir, secrets))?
         .unwrap_or_else(|| (vec!["vllm".to_owned(), "serve".to_owned()], Flags::new()));
     let stop_words = server.read("stop-command", |node| {
         read_command::side_command(node, dir, secrets)
     })?;
+    let stop_words = stop_words.or_else(|| super::container::removal(&mut words));
     Ok((Target::Command { words, stop_words }, flags))
 }
 

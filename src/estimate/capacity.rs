@@ -2,7 +2,7 @@
 
 use super::calibration::{Calibration, pooled};
 use super::speed::{Sample, Standing};
-use crate::domain::{Basis, Bottleneck, Estimate, Fit};
+use crate::domain::{Basis, Bottleneck, Estimate, Fit, Purpose, Trial};
 use crate::stats::Z90;
 use crate::stats::sample::{mean, standard_error};
 use crate::twin::{Binding, Forecast, Precision, resampled, slowed};
@@ -12,6 +12,11 @@ use crate::twin::{Binding, Forecast, Precision, resampled, slowed};
 const FORM_ERROR: (f64, f64) = (0.002, 0.25);
 /// The error in rate that is left with exact speeds. Set on development seeds of steady servers.
 const ENGINE_ERROR: f64 = 0.011;
+/// The least deviation of the speed from start to start, however steady one start is. Assumed.
+const START_ERROR: f64 = 0.005;
+/// Near a tight budget the rate hangs on what it costs when requests meet. This is the error in rate while none has
+/// been seen to. Set on development seeds.
+const MEETING_ERROR: f64 = 0.35;
 /// Enough to give a deviation to within a third.
 const RESAMPLES: usize = 5;
 
@@ -51,6 +56,18 @@ impl Calibration<'_> {
         pooled(&self.fit, self.evidence.elsewhere)
     }
 
+    /// About how many requests found another in the server.
+    fn meetings(&self) -> f64 {
+        let met = |trial: &Trial| {
+            let others = trial.judgement.arrival_rate * trial.judgement.mean_e2el_s;
+            trial.completed as f64 * -(-others).exp_m1()
+        };
+        let loaded = self
+            .with_standing(Standing::Counts)
+            .filter(|trial| trial.plan.purpose != Purpose::Alone);
+        loaded.map(met).sum()
+    }
+
     /// Only the central rate needs a long forecast: the interval is made of ratios between short ones.
     pub fn capacity(&self, precision: Precision) -> Capacity {
         let (fit, centre) = (self.pooled_fit(), self.speed.quantile(0.5));
@@ -85,7 +102,7 @@ impl Calibration<'_> {
             standard_error(&rates.into_iter().map(apart).collect::<Vec<_>>()).unwrap_or(0.0)
                 * (RESAMPLES as f64).sqrt()
         };
-        let (mut rate, mut resampling, mut luck) = (coarse, 0.0, 0.0);
+        let (mut rate, mut resampling, mut luck) = (coarse, 0.0f64, 0.0);
         let mut through_spells = 0.0;
         if precision == Precision::Fine {
             let long = self.forecast(&fit, precision);
@@ -114,8 +131,10 @@ impl Calibration<'_> {
             });
             resampling = deviation(draws.collect());
         }
-        let margin = |end: f64| apart(end).hypot(Z90 * resampling.hypot(luck).hypot(ENGINE_ERROR));
+        let resampling = resampling.hypot(MEETING_ERROR / (1.0 + self.meetings()).sqrt());
         let sensitivity = (apart(fast) - apart(slow)) / (reach[0] - reach[1]);
+        let lasting = ENGINE_ERROR.hypot(sensitivity * START_ERROR);
+        let margin = |end: f64| apart(end).hypot(Z90 * resampling.hypot(luck).hypot(lasting));
         let errors = [
             sensitivity * (sampled[0] - sampled[1]) / (2.0 * Z90),
             sensitivity * form / Z90,

@@ -12,6 +12,9 @@ use crate::stats::sample::bisect;
 
 /// How long a machine remembers its speed. Assumed: clocks and heat settle in about a minute.
 pub const DRIFT_S: f64 = 60.0;
+/// The memories that are considered, equally likely. A large server's room and neighbours change more slowly, and a
+/// run sees only a part of such drift.
+const MEMORIES_S: [f64; 2] = [DRIFT_S, 10.0 * DRIFT_S];
 /// The deviations of that speed which are considered, from a quiet GPU to a shared CPU, with assumed prior weights.
 /// Runs store a likelihood for each, so the levels may be added to but not changed.
 const DRIFTS: [(f64, f64); 8] = [
@@ -83,13 +86,13 @@ fn log_sum(logs: impl Iterator<Item = f64> + Clone) -> f64 {
 }
 
 /// Between the means of an Ornstein-Uhlenbeck process over two spans that are the same or do not overlap.
-fn drift_correlation(a: &Range<f64>, b: &Range<f64>) -> f64 {
-    let [x, y] = [a, b].map(|span| ((span.end - span.start) / DRIFT_S).max(1e-4));
+fn drift_correlation(a: &Range<f64>, b: &Range<f64>, memory_s: f64) -> f64 {
+    let [x, y] = [a, b].map(|span| ((span.end - span.start) / memory_s).max(1e-5));
     if a == b {
         return 2.0 * (x + (-x).exp_m1()) / (x * x);
     }
     let gap_s = (a.start.max(b.start) - a.end.min(b.end)).max(0.0);
-    (-x).exp_m1() * (-y).exp_m1() / (x * y) * (-gap_s / DRIFT_S).exp()
+    (-x).exp_m1() * (-y).exp_m1() / (x * y) * (-gap_s / memory_s).exp()
 }
 
 impl Speed {
@@ -101,9 +104,11 @@ impl Speed {
                 of(&samples[i], &samples[j], f64::from(i == j))
             })
         };
-        let drift = kernel(&|a, b, _| {
-            drift_correlation(&a.span_s, &b.span_s)
-                + START_SHARE.powi(2) * f64::from(a.start == b.start)
+        let drifts = MEMORIES_S.map(|memory_s| {
+            kernel(&|a, b, _| {
+                drift_correlation(&a.span_s, &b.span_s, memory_s)
+                    + START_SHARE.powi(2) * f64::from(a.start == b.start)
+            })
         });
         let noise = kernel(&|a, _, same| a.noise.powi(2) * same);
         // Half of the twin's error with distance is a trend, and half is each trial's own.
@@ -124,12 +129,15 @@ impl Speed {
             DVector::repeat(count, 1.0),
         );
         let mut components = Vec::new();
-        for (level, (wander, _)) in DRIFTS.into_iter().enumerate() {
+        let levels = DRIFTS.into_iter().enumerate();
+        for ((level, (wander, _)), drift) in
+            levels.flat_map(|level| drifts.iter().map(move |drift| (level, drift)))
+        {
             for ((scatter, noise_weight), (slope, slope_weight)) in NOISES
                 .into_iter()
                 .flat_map(|noise| SLOPES.map(|slope| (noise, slope)))
             {
-                let covariance = &drift * wander.powi(2)
+                let covariance = drift * wander.powi(2)
                     + &noise * scatter.powi(2)
                     + &form * slope.powi(2)
                     + &outvoted;

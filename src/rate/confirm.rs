@@ -24,10 +24,12 @@ pub fn attempts<'a>(trials: &[&'a Trial]) -> impl Iterator<Item = &'a Trial> + C
 
 /// The highest rate that may be recommended.
 fn ceiling(estimate: &Estimate) -> f64 {
-    estimate
-        .through_spells
-        .or(estimate.low)
-        .unwrap_or(estimate.rate)
+    estimate.through_spells.unwrap_or(low(estimate))
+}
+
+/// The highest rate to confirm. A trial near the capacity tells most about it, even where less will be recommended.
+fn low(estimate: &Estimate) -> f64 {
+    estimate.low.unwrap_or(estimate.rate)
 }
 
 /// The rate to recommend, if a confirmation has passed: its rate, or less where the estimate has fallen since.
@@ -96,7 +98,7 @@ pub fn plan(context: &Context, estimate: &Estimate, runs: &[&TrialRun]) -> Trial
 }
 
 fn rate(context: &Context, estimate: &Estimate, runs: &[&TrialRun], requests: usize) -> f64 {
-    let at_most = ceiling(estimate);
+    let at_most = low(estimate);
     let saturated = runs.iter().any(|run| {
         matches!(run.trial.plan.load, Load::Saturate(_)) && run.trial.judgement.within_budget()
     });

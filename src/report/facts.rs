@@ -200,6 +200,16 @@ impl Ranking<'_> {
     /// What limits the winner, and what its traffic was like.
     pub fn about_load(&self, winner: &Row) -> Vec<Fact> {
         let mut facts = Vec::new();
+        let spells = winner
+            .estimate
+            .as_ref()
+            .and_then(|estimate| estimate.through_spells);
+        if let Some(trial) = winner.confirmation(self.index)
+            && spells.is_some_and(|rate| rate < (1.0 - TIE) * trial.plan.load.rate().unwrap_or(0.0))
+        {
+            let load = trial.plan.load;
+            facts.push(("Margin", format!("it passed at {load}; the recommendation is lower, so that it also holds if the server runs at half speed for 0.5% of the time")));
+        }
         let cause = winner
             .estimate
             .as_ref()

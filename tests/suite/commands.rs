@@ -186,6 +186,26 @@ fn a_swept_variable_must_reach_the_container() {
         .exits(0)
         .says("-e VLLM_SERVER_DEV_MODE")
         .says("-e VLLM_X image");
+    scratch
+        .run("plan sweep.yaml --set sweep=null --set server.env.VLLM_X=1")
+        .exits(2)
+        .says("does not reach the container");
+}
+
+#[test]
+fn a_container_is_removed_without_a_stop_command() {
+    let scratch = Scratch::with(&QUICK.replace("simulate: h100-8b", "command: ./docker run image"));
+    scratch.script(
+        "docker",
+        "echo \"$1 $2 $3\" >> calls; [ $1 = run ] && shift 3 && exec $SERVETUNE sim serve \"$@\"",
+    );
+    scratch.sweep(crate::support::ONE).exits(0);
+    let calls = scratch.read("calls");
+    let name = calls
+        .split(['=', ' '])
+        .find(|word| word.starts_with("servetune-"))
+        .unwrap();
+    assert!(calls.contains(&format!("rm --force {name}")), "{calls}");
 }
 
 #[test]

@@ -37,7 +37,10 @@ fn a_missing_program_engine_or_secret_comes_with_its_cure() {
         .exits(1)
         .says("MY_TOKEN is not set");
 
-    let scratch = Scratch::with(&QUICK.replace("simulate: h100-8b", "command: ./docker run image"));
+    let scratch = Scratch::with(&QUICK.replace(
+        "simulate: h100-8b",
+        "command: ./docker run --name mine image",
+    ));
     scratch.script(
         "docker",
         "echo 'Cannot connect to the Docker daemon' >&2; exit 1",

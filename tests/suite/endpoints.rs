@@ -215,8 +215,12 @@ fn refused_token_ids_fall_back_to_text() {
             (!request.ids().is_empty())
                 .then(|| Reply::json(status, json!({"detail": "prompt must be a string"})))
         });
-                let scratch = Scratch::with(&server.sweep("input-len: 20, output-len: 2, prompts: token-ids"));
-        scratch.sweep("").exits(0).says("so prompts are sent as text");
+        let scratch =
+            Scratch::with(&server.sweep("input-len: 20, output-len: 2, prompts: token-ids"));
+        scratch
+            .sweep("")
+            .exits(0)
+            .says("so prompts are sent as text");
         assert_eq!(scratch.column("out", "mean_input_tokens"), ["20"]);
     }
 }

@@ -348,7 +348,7 @@ fn the_recommendation_outlasts_spells_that_no_trial_met() {
     };
     let (run, _records) = case.run(1, &[]);
     let model = Model {
-        half_speed: Some((2.0, 400.0)),
+        half_speed: Some((1.0, 220.0)),
         ..case.model
     };
     let (troubled, sweep) = (Case { model, ..case }, run.sweep());

@@ -16,13 +16,16 @@ fn last_prompts(workload: &str) -> Vec<Vec<u64>> {
         .iter()
         .rev()
         .take(20)
-                .map(tokens)
+        .map(tokens)
         .collect()
 }
 
 fn tokens(request: &Request) -> Vec<u64> {
     let words = request.text().split_whitespace();
-    words.map(|word| digest(word.as_bytes())).chain(request.ids()).collect()
+    words
+        .map(|word| digest(word.as_bytes()))
+        .chain(request.ids())
+        .collect()
 }
 
 fn shared(prompts: &[Vec<u64>]) -> usize {
@@ -88,7 +91,11 @@ fn a_prefix_shorter_than_a_block_is_warned_of() {
 #[test]
 fn prompts_never_share_a_first_block_within_or_across_runs() {
     let (server, scratch) = (
-                StandIn::new(|request| request.generates().then(|| Reply::counted(request.prompt_tokens(), 1, 0))),
+        StandIn::new(|request| {
+            request
+                .generates()
+                .then(|| Reply::counted(request.prompt_tokens(), 1, 0))
+        }),
         Scratch::new(),
     );
     for _ in 0..2 {
@@ -99,7 +106,7 @@ fn prompts_never_share_a_first_block_within_or_across_runs() {
     let blocks: Vec<Vec<u64>> = server
         .generations()
         .iter()
-        .map(|request| tokens(request))
+        .map(tokens)
         .filter(|tokens| tokens.len() == 20)
         .map(|tokens| tokens[..16].to_vec())
         .collect();
@@ -157,7 +164,10 @@ fn words_that_the_tokenizer_splits_and_its_special_tokens_are_never_sent() {
     let tokenizer = serde_json::json!({"added_tokens": [special], "pre_tokenizer": {"type": "Whitespace"}, "model": {"type": "WordLevel", "unk_token": "?", "vocab": vocabulary}});
     let (server, scratch) = (StandIn::new(|_| None), Scratch::new());
     scratch.write("tiny/tokenizer.json", tokenizer.to_string());
-        scratch.write("sweep.yaml", server.sweep("input-len: 300, output-len: 2, prompts: token-ids, tokenizer: tiny"));
+    scratch.write(
+        "sweep.yaml",
+        server.sweep("input-len: 300, output-len: 2, prompts: token-ids, tokenizer: tiny"),
+    );
     scratch.sweep("").exits(0);
     assert!(
         server

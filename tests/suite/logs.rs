@@ -56,7 +56,7 @@ fn lengths_are_found_in_any_wrapping() {
 fn a_damaged_archive_is_never_taken_for_a_whole_log() {
     let scratch = Scratch::case("log-shapes");
     let cases = [
-        ("gzip", "lengths.csv.gz", 2,  "cut short"),
+        ("gzip", "lengths.csv.gz", 2, "cut short"),
         ("parquet", "lengths.parquet", 2, "lengths.parquet"),
     ];
     for (name, file, code, message) in cases {
@@ -102,8 +102,8 @@ fn what_unpacks_to_far_too_much_is_refused() {
     let scratch = Scratch::new();
     for (head, piece, message) in [
         ("{\"x\":[", "{\"a\":0},", "a row is larger"),
-                ("", "{}\n", "times its size"),
-        ("", " ", "no request came"),
+        ("", "{}\n", "times its size"),
+        ("{}", " ", "no request came"),
         ("input,output\n", "\n", "runs on for more"),
         ("input,output\n", "1,1\n", "times its size"),
     ] {

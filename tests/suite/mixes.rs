@@ -76,8 +76,10 @@ fn each_class_sends_its_own_body_to_its_own_route() {
     assert!(usual.iter().all(
         |request| request.path == "/v1/chat/completions" && request.body["temperature"] == 0.0
     ));
+    // The probe's requests for one token have other lengths.
     let (short, long): (Vec<_>, Vec<_>) = low
         .iter()
+        .filter(|request| request.wanted() == 3)
         .map(|request| request.prompt_tokens())
         .partition(|length| *length == 30);
     assert!(

@@ -217,7 +217,7 @@ fn a_server_by_url_has_the_gpus_and_the_limits_that_it_reports() {
     scratch
         .run("compare silent more")
         .exits(0)
-        .says("No regression");
+        .omits("REGRESSION");
     scratch
         .run("report silent --set server.gpus-per-replica=4")
         .exits(0)

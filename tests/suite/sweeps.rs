@@ -223,7 +223,13 @@ fn a_secret_in_a_command_is_passed_on_and_a_reference_is_left_to_the_shell() {
     );
     assert_eq!(scratch.files_holding("out", "_secret"), "");
     scratch
-        .launch("sh", &["-c", "HTTPS_PROXY=given; . out/best.env; echo $HF_HOME"])
+        .launch(
+            "sh",
+            &[
+                "-c",
+                "HTTPS_PROXY=given MY_KEY=given;  . out/best.env; echo $HF_HOME",
+            ],
+        )
         .wait()
         .says("/a b/c");
     for stored in [

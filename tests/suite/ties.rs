@@ -3,7 +3,7 @@
 use servetune::report::Summary;
 
 use crate::simulated::cases::{CASES, Case, winner};
-use crate::support::{QUICK, Row, Scratch, number};
+use crate::support::{QUICK, Scratch};
 
 #[test]
 fn the_baseline_comes_first_then_lossless_then_the_fewest_changes_then_the_largest_cap() {
@@ -50,8 +50,7 @@ fn a_cap_that_never_binds_does_not_win_on_noise() {
 }
 
 #[test]
-fn a_looser_budget_keeps_the_confirmed_winner_and_a_lower_rate_says_why_it_leads() {
-    let mut explained = 0;
+fn a_looser_budget_keeps_the_confirmed_winner() {
     for seed in 0..4 {
         let (run, dir) = CASES[0].run(seed, &["search.strategy=guided"]);
         let scratch = Scratch::new();
@@ -59,22 +58,34 @@ fn a_looser_budget_keeps_the_confirmed_winner_and_a_lower_rate_says_why_it_leads
             "report {} --slo error-rate=0.2% --out looser",
             dir.path().display()
         );
-        let ended = scratch.run(&report).exits(0);
+        scratch.run(&report).exits(0);
         let rows = scratch.table("looser/results.csv");
         assert_eq!(
             rows[0]["candidate"],
             run.sweep().candidates[winner(&run).unwrap().0].id
         );
         assert!(scratch.path("looser/best.yaml").exists());
-        let is_higher = |row: &Row| {
-            !row["rank"].is_empty() && number(row, "max_rate") > number(&rows[0], "max_rate")
-        };
-        if rows.iter().any(is_higher) {
-            ended.says("The winner comes before");
-            explained += 1;
-        }
     }
-    assert!(explained > 0);
+}
+
+#[test]
+fn a_lower_rate_that_leads_says_by_which_rule() {
+    let scratch =
+        Scratch::with(&QUICK.replace("{max-num-seqs: [1, 4]}", "{seed: [1]}\nbaseline: true"));
+    scratch
+        .sweep("--set 'search.rates=[50]' --set slo.p90-e2el=5s")
+        .exits(0);
+    let journal = "out/candidates/seed-1/journal.jsonl";
+    scratch.write(
+        journal,
+        scratch
+            .read(journal)
+            .replace(r#""estimate":{"rate":50.0"#, r#""estimate":{"rate":51.0"#),
+    );
+    scratch
+        .run("report out")
+        .exits(0)
+        .says("The winner comes before seed-1 because it is the baseline");
 }
 
 #[test]

@@ -183,8 +183,9 @@ pub async fn launcher(sweep: &Sweep) -> Vec<Check> {
     let mut checks = vec![Check::of("container", engine(sweep, engine_words).await)];
     if container::isolates(engine_words) {
         let warn = |message| Check::new("container", Status::Warning, message);
+
         if stop_words.is_none() {
-            checks.push(warn("a container can outlive its command; add --name servetune-{id}, and a server.stop-command that removes it"));
+            checks.push(warn("a container can outlive its command; put {id} in its --name, or give a server.stop-command that removes it"));
         }
         if !words
             .iter()

@@ -1,10 +1,18 @@
 //! What one candidate carried in two runs, however its loads were chosen.
 
+use std::f64::consts::SQRT_2;
+
+use super::steps::Steps;
 use crate::domain::{Basis, Estimate, Loads};
 use crate::estimate::Change;
 use crate::rate::{Demand, calibrated};
 use crate::report::rejudged::context_of;
 use crate::report::row::Row;
+use crate::twin::{Forecast, Precision, slowed};
+
+/// The deviation of a server's speed from one night to the next, which no night can see in itself. Assumed: that of a
+/// quiet GPU, with a margin.
+const START_NOISE: f64 = 0.0125;
 
 /// The ratio of the rates per GPU, with its error. Forecasts of one workload share their luck from night to night, so
 /// only each rate's own error counts.
@@ -26,6 +34,28 @@ pub fn ratio(rows: [&Row; 2]) -> Option<(f64, f64)> {
 
 pub fn change(rows: [&Row; 2]) -> Option<Change> {
     ratio(rows).map(|(ratio, error)| Change::new(ratio, error))
+}
+
+/// The same for the speed of its steps.
+pub fn speed_ratio(rows: [&Row; 2]) -> Option<(f64, f64)> {
+    let traffic = rows[0].run.traffic(rows[0].workload).ok()?;
+    let (rise, error) = Steps::of(rows, &traffic)?.slowdown();
+    Some(((-rise).exp(), error))
+}
+
+/// The relative standard deviation of the ratio between two starts of an unchanged server. Near a tight budget, 1% of
+/// speed is several percent of rate.
+pub fn start_error(row: &Row) -> f64 {
+    let by_twin = || {
+        let fit = row.state.finding(row.workload)?.fit.as_ref()?;
+        let slo = &row.run.sweep().workloads[row.workload].slo;
+        let traffic = row.run.traffic(row.workload).ok()?;
+        let forecast = Forecast::new(slo, &traffic, fit, Precision::Coarse);
+        let [fast, slow] =
+            [-START_NOISE, START_NOISE].map(|by| forecast.capacity(&slowed(fit, by), row.rate()));
+        Some((fast / slow).ln() / 2.0).filter(|error| error.is_finite())
+    };
+    SQRT_2 * by_twin().unwrap_or(0.0).max(START_NOISE)
 }
 
 /// The highest listed load that passed stays as it is while the capacity falls, and then jumps. Only the throughputs

@@ -116,8 +116,18 @@ impl Steps {
         self.nights.each_ref().map(|night| &night.whole.fit)
     }
 
-    /// `logarithm` is that of a time. How much the answer depends on the form counts as error too.
+    /// The logarithm of the factor by which all steps together take longer, and its error.
+    pub fn slowdown(&self) -> (f64, f64) {
+        self.rise(|it| it.slowness)
+    }
+
     fn change(&self, logarithm: impl Fn(&Matched) -> f64) -> Change {
+        let (rise, error) = self.rise(logarithm);
+        Change::new(rise.exp(), error)
+    }
+
+    /// `logarithm` is that of a time. How much the answer depends on the form counts as error too.
+    fn rise(&self, logarithm: impl Fn(&Matched) -> f64) -> (f64, f64) {
         let [was, now] = &self.nights;
         let rise = logarithm(&now.whole) - logarithm(&was.whole);
         let reformed = logarithm(&now.reformed) - logarithm(&was.reformed);
@@ -126,7 +136,7 @@ impl Steps {
             standard_error(&parts).unwrap_or(NOTABLE)
         };
         let error = (T90 / Z90 * scatter(was).hypot(scatter(now))).hypot(rise - reformed);
-        Change::new(rise.exp(), error.hypot(SHARED_ERROR))
+        (rise, error.hypot(SHARED_ERROR))
     }
 
     pub fn causes(&self) -> Vec<Cause> {

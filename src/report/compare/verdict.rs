@@ -1,8 +1,9 @@
 //! Whether one workload has regressed.
 
-use super::capacity::{change, needs_twins, ratio};
+use super::capacity::{needs_twins, ratio, speed_ratio, start_error};
 use crate::domain::{Cause, Status, text};
 use crate::estimate::{Change, Outcome};
+use crate::report::prose::figure;
 use crate::report::ranking::Ranking;
 use crate::report::row::Row;
 use crate::stats::sample::mean;
@@ -12,6 +13,15 @@ pub struct Verdict {
     pub sentence: String,
     /// The one that it rests on.
     pub change: Option<Change>,
+}
+
+impl Verdict {
+    fn with(self, more: &str) -> Verdict {
+        Verdict {
+            sentence: format!("{}. {more}", self.sentence),
+            ..self
+        }
+    }
 }
 
 fn none(reason: String) -> Verdict {
@@ -38,10 +48,22 @@ fn is_doubtful(ranking: &Ranking, row: &Row) -> bool {
     row.found_on.is_some() && (is_unchecked || row.interval().is_none())
 }
 
-/// `cure` is what would narrow the interval.
-fn weigh(subject: &str, change: Change, threshold: f64, cure: &str) -> Verdict {
-    let (outcome, limit) = (change.outcome(threshold), text::figure(100.0 * threshold));
+/// `was` is a row of the old run that it is about, and `cure` what would narrow the interval.
+fn weigh(
+    (subject, was): (&str, &Row),
+    (ratio, error): (f64, f64),
+    threshold: f64,
+    cure: &str,
+) -> Verdict {
+    let change = Change::new(ratio, error);
+    let (mut outcome, limit) = (change.outcome(threshold), text::figure(100.0 * threshold));
     let sentence = match outcome {
+        Outcome::Regression if Change::new(ratio, error.hypot(start_error(was))).high >= 0.0 => {
+            outcome = Outcome::Inconclusive;
+            format!(
+                "Inconclusive: {subject} changed by {change}, as much as two starts of one server can differ under this budget. If the next night agrees, it is real"
+            )
+        }
         Outcome::Regression => format!(
             "REGRESSION: {subject} changed by {change}, beyond noise and the threshold of {limit}%"
         ),
@@ -82,17 +104,20 @@ fn without_old_winner(
     let pooled = mean(ratios.iter().map(|it| it.0.ln())).zip(mean(ratios.iter().map(|it| it.1)));
     let in_common = pooled.map(|(log, error)| {
         weigh(
-            &format!("the {} in common", text::count(ratios.len(), "candidate")),
-            Change::new(log.exp(), error),
+            (
+                &format!("the {} in common", text::count(ratios.len(), "candidate")),
+                &old.rows[0],
+            ),
+            (log.exp(), error),
             threshold,
             CURE,
         )
     });
     let best = match old.winner().zip(new.winner()) {
         _ if !is_complete => None,
-        Some(pair) => sound(pair).map(|(ratio, error)| {
-            weigh("the best rate", Change::new(ratio, error), threshold, CURE)
-        }),
+        Some(pair) => {
+            sound(pair).map(|ratio| weigh(("the best rate", pair.0), ratio, threshold, CURE))
+        }
         None => new
             .rows
             .iter()
@@ -111,13 +136,7 @@ pub fn verdict(old: &Ranking, new: &Ranking, is_complete: bool, threshold: f64) 
     };
     let subject = format!("the old winner {}", was.candidate.id);
     let otherwise = |lack: &str| match without_old_winner(old, new, is_complete, threshold) {
-        Some(verdict) => Verdict {
-            sentence: format!(
-                "{}. The old winner {} {lack}",
-                verdict.sentence, was.candidate.id
-            ),
-            ..verdict
-        },
+        Some(verdict) => verdict.with(&format!("The old winner {} {lack}", was.candidate.id)),
         None => none(format!(
             "{subject} {lack}, and there is nothing else to judge by; `run --compare-to` measures it"
         )),
@@ -141,7 +160,7 @@ pub fn verdict(old: &Ranking, new: &Ranking, is_complete: bool, threshold: f64) 
         .state
         .finding(new.index)
         .is_some_and(|finding| finding.status == Status::OverBudget);
-    match (now.status, change([was, now])) {
+    match (now.status, ratio([was, now])) {
         (Status::Failed | Status::Invalid, _) if now.candidate.only_compared => {
             otherwise("is no longer listed, and no longer runs")
         }
@@ -152,25 +171,37 @@ pub fn verdict(old: &Ranking, new: &Ranking, is_complete: bool, threshold: f64) 
             "{subject} no longer meets the budget: {}",
             now.note
         )),
-        (_, Some(change)) => {
+        (_, Some(ratio)) => {
             let error = |row: &Row| row.estimate.as_ref().map(|estimate| estimate.own_error);
             let is_listed = needs_twins([was, now]);
-            let subject = match was.rate().zip(now.rate()) {
-                Some((was, now)) if !is_listed => format!(
-                    "{subject}, from {} to {} req/s,",
-                    text::figure(was),
-                    text::figure(now)
-                ),
-                _ => format!("the capacity of {subject}, by the model fitted to its listed loads,"),
-            };
             let cure = if is_listed {
-                "`rates: auto`, listed rates on both sides of the capacity"
+                "`rates: auto`, or listed rates on both sides of the capacity"
             } else if error(was) > error(now) {
                 "a reference run with a lower search.tolerance"
             } else {
                 "a quieter machine, or a longer search.max-trial-time under `run --compare-to`"
             };
-            weigh(&subject, change, threshold, cure)
+            let verdict = weigh((&subject, was), ratio, threshold, cure);
+            let [old_rate, new_rate] = [was, now].map(|row| figure(row.rate()));
+            if !is_listed {
+                return verdict.with(&format!("It carried {old_rate} req/s, and now {new_rate}"));
+            }
+            // Loads far below the capacity leave it uncertain, but it falls at least as much as the speed.
+            let by_speed = (verdict.outcome == Outcome::Inconclusive)
+                .then(|| speed_ratio([was, now]))
+                .flatten()
+                .map(|ratio| {
+                    weigh(
+                        (&format!("the speed of {subject}"), was),
+                        ratio,
+                        threshold,
+                        cure,
+                    )
+                });
+            let lower = by_speed.filter(|verdict| verdict.outcome == Outcome::Regression);
+            lower.unwrap_or(verdict).with(&format!(
+                "That is by the models fitted to the listed loads, of which it passed {old_rate} req/s, and now {new_rate}"
+            ))
         }
         (status, None) => otherwise(&format!("is {} in the new run", status.name())),
     }

@@ -117,7 +117,7 @@ impl Dataset {
             self.has_conversations
                 .then(|| format!(" in {}", text::count(self.openers().len(), "conversation"))),
         );
-                summary + &self.losses()
+        summary + &self.losses()
     }
 
     /// Whatever is not sent as it was logged, each behind a comma or a semicolon.

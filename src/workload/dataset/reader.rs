@@ -83,7 +83,10 @@ impl<'a> Reader<'a> {
     pub fn finish(self) -> Result<Dataset> {
         let (mut dataset, mut sample) = (self.dataset, self.sample);
         if sample.entries.is_empty() {
-            bail!(self.stranger.unwrap_or(format!("it has no usable row{}", dataset.losses())));
+            bail!(
+                self.stranger
+                    .unwrap_or(format!("it has no usable row{}", dataset.losses()))
+            );
         }
         if self.timed {
             self.times
