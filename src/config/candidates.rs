@@ -75,8 +75,21 @@ pub fn expand(
         }
     }
     if let Some(baseline) = read_baseline(baseline, base, &candidates, reader)? {
-        match places.get(&identity(&baseline)) {
-            Some(place) => candidates[*place].baseline = true,
+        let protective = baseline
+            .flags
+            .iter()
+            .filter(|(flag, _)| flags::PROTECTIVE.contains(&flag.as_str()));
+        for (flag, value) in protective {
+            for candidate in candidates
+                .iter_mut()
+                .filter(|it| !it.swept.contains_key(flag))
+            {
+                candidate.flags.entry(flag.clone()).or_insert(value.clone());
+            }
+        }
+        let wanted = identity(&baseline);
+        match candidates.iter_mut().find(|it| identity(it) == wanted) {
+            Some(same) => same.baseline = true,
             None => candidates.push(baseline),
         }
     }

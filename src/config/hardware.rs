@@ -33,7 +33,12 @@ fn bytes(text: &str) -> Option<f64> {
 
 /// What a GPU's name says of its memory, or else the data sheet.
 fn memory_of(gpu: &str) -> Option<f64> {
-    nominal_memory(gpu, gpu.split([' ', '-', '_']).find_map(bytes))
+    // A part of a GPU comes last: `MIG-3g.40gb`, or the virtual GPU `A10-12Q`.
+    let size = |word: &str| match word.strip_suffix(['Q', 'C']) {
+        Some(gib) => bytes(&format!("{gib}GiB")),
+        None => bytes(word.rsplit("g.").next()?),
+    };
+    nominal_memory(gpu, gpu.rsplit([' ', '-', '_']).find_map(size))
 }
 
 impl Hardware {

@@ -3,8 +3,10 @@
 use std::path::Path;
 
 use anyhow::Result;
+use brush_parser::ast::IoFileRedirectKind::{Append, Clobber, Write};
 use brush_parser::ast::{
-    Assignment, AssignmentName, AssignmentValue, CommandPrefixOrSuffixItem as Item, SimpleCommand,
+    Assignment, AssignmentName, AssignmentValue, CommandPrefixOrSuffixItem as Item,
+    IoFileRedirectTarget, IoRedirect, SimpleCommand,
 };
 
 use super::flow::Status;
@@ -111,7 +113,7 @@ impl Shell {
                 Item::ProcessSubstitution(..) => {
                     words.push(self.doubt("only a shell could compute `<(...)`".to_owned(), true))
                 }
-                Item::IoRedirect(_) => {}
+                Item::IoRedirect(redirect) => self.note_written(redirect)?,
             }
         }
         if let Some(span) = name.loc.as_ref().filter(|_| self.counts_lines) {
@@ -127,6 +129,16 @@ impl Shell {
             }
             shell.call(&words)
         })
+    }
+
+    pub(super) fn note_written(&mut self, redirect: &IoRedirect) -> Result<()> {
+        if let IoRedirect::File(_, Write | Append | Clobber, IoFileRedirectTarget::Filename(file)) =
+            redirect
+        {
+            let file = self.value(&file.value)?;
+            self.written.insert(self.state.dir.join(file));
+        }
+        Ok(())
     }
 
     fn declare(&mut self, command: &str, items: &[Item]) -> Result<()> {
@@ -274,7 +286,11 @@ impl Shell {
             return Ok(());
         }
         let path = self.state.dir.join(file);
-        match self.surroundings.file(&path) {
+        match self
+            .surroundings
+            .file(&path)
+            .filter(|_| !self.written.contains(&path))
+        {
             Some(text) => self.follow_file(&text, &path, file)?,
             None => {
                 let cause = format!(
@@ -291,6 +307,13 @@ impl Shell {
     fn run_program(&mut self, words: &[String]) -> Result<()> {
         if QUOTING.contains(&file_name(&words[0])) {
             return Ok(());
+        }
+        let program = file_name(&words[0]);
+        let edits =
+            ["sed", "yq"].contains(&program) && words.iter().any(|word| word.starts_with("-i"));
+        if edits || ["tee", "cp", "mv"].contains(&program) {
+            self.written
+                .extend(words.last().map(|file| self.state.dir.join(file)));
         }
         self.in_subshell(|shell| {
             shell

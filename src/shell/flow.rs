@@ -160,7 +160,11 @@ impl Shell {
         }
         match command {
             Command::Simple(simple) => self.simple(simple),
-            Command::Compound(compound, _) => self.compound(compound),
+            Command::Compound(compound, redirects) => {
+                let mut redirects = redirects.iter().flat_map(|list| &list.0);
+                redirects.try_for_each(|redirect| self.note_written(redirect))?;
+                self.compound(compound)
+            }
             Command::ExtendedTest(test, _) => Ok(self.extended_test(&test.expr)),
             Command::Function(function) => {
                 let body = (Rc::new(function.body.0.clone()), self.place.origin.clone());

@@ -113,6 +113,8 @@ pub struct Shell {
     pub calls: Vec<Call>,
     /// Variables that nothing sets, whose defaults were taken.
     pub defaulted: IndexSet<String>,
+    /// Files that the script writes, so that what they hold now says nothing.
+    pub written: IndexSet<PathBuf>,
 }
 
 impl Shell {
@@ -134,6 +136,7 @@ impl Shell {
             doubts: Vec::new(),
             calls: Vec::new(),
             defaulted: IndexSet::new(),
+            written: IndexSet::new(),
         }
     }
 

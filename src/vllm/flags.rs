@@ -57,6 +57,18 @@ pub const TLS_FILES: [&str; 3] = ["ssl-keyfile", "ssl-certfile", "ssl-ca-certs"]
 const TLS_SETTINGS: [&str; 3] = ["ssl-cert-reqs", "ssl-ciphers", "enable-ssl-refresh"];
 pub const API_KEY: &str = "api-key";
 
+/// They decide who may ask what of a server, so every candidate has the baseline's.
+pub const PROTECTIVE: [&str; 8] = [
+    "middleware",
+    "allowed-origins",
+    "allowed-methods",
+    "allowed-headers",
+    "allow-credentials",
+    "allowed-media-domains",
+    "disable-fastapi-docs",
+    "root-path",
+];
+
 /// Whether a flag says how a server is reached, and so is left out of a measurement and handed back after it.
 pub fn is_about_access(flag: &str) -> bool {
     [ADDRESS, TLS_FILES, TLS_SETTINGS]

@@ -272,3 +272,46 @@ fn units_processes_and_built_images_are_read() {
         assert_eq!(sweep(written(files))["baseline"], flags, "{}", files[0].0);
     }
 }
+
+#[test]
+fn drop_ins_count_and_a_config_that_the_script_writes_is_not_read_stale() {
+    let unit = "[Service]\nExecStart=vllm serve acme/chat --max-num-seqs 8";
+    let edited = "[Service]\nExecStart=\nExecStart=vllm serve acme/chat -tp 2 --max-num-seqs 48";
+    let files = [
+        ("vllm.service", unit),
+        ("vllm.service.d/override.conf", edited),
+    ];
+    assert_eq!(sweep(written(&files))["baseline"], usual());
+    let writing =
+        "cat > c.yaml <<EOF\nmax-num-seqs: 500\nEOF\nvllm serve acme/chat --config c.yaml";
+    written(&[("start.sh", writing), ("c.yaml", "max-num-seqs: 64")])
+        .exits(2)
+        .says("the script writes");
+}
+
+#[test]
+fn a_built_image_is_not_its_base_and_each_service_is_a_replica() {
+    let dockerfile = "FROM nvidia/cuda:12.4.1-base\nRUN pip install vllm\nCMD vllm serve acme/chat";
+    assert!(sweep(written(&[("Dockerfile", dockerfile)]))["baseline-image"].is_null());
+    let service = "{image: vllm/vllm-openai, command: --model acme/chat}";
+    let compose = format!("services:\n  a: {service}\n  b: {service}");
+    assert_eq!(
+        sweep(written(&[("compose.yaml", &compose)]))["baseline-replicas"],
+        2
+    );
+    script(
+        "apptainer exec --env NCCL_P2P_DISABLE=1,VLLM_API_KEY=made-up v.sif vllm serve acme/chat",
+    )
+    .exits(0)
+    .says("${VLLM_API_KEY}")
+    .says("NCCL_P2P_DISABLE")
+    .omits("made-up");
+}
+
+#[test]
+fn every_candidate_is_as_protected_as_the_baseline() {
+    Scratch::with(crate::support::QUICK)
+        .run("plan sweep.yaml --set 'baseline=--middleware auth.check --max-num-seqs 2'")
+        .exits(0)
+        .says("--max-num-seqs 4 --middleware auth.check");
+}

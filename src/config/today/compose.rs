@@ -128,9 +128,10 @@ fn container(shell: &mut Shell, service: &Node, dir: &Path) -> Result<Container>
     let base = built(shell, service, dir)?;
     let image = service.text_at(&["image"]);
     let mut container = base.unwrap_or(Container {
-        image,
+        image: image.clone(),
         ..Container::default()
     });
+    container.deployment.image = image;
     container.place = service.find(&["command"]).unwrap_or(service).place();
     if let Some(entrypoint) = service.find(&["entrypoint"]) {
         (container.entrypoint, container.args) = (Some(words(entrypoint)?), Vec::new());
@@ -196,11 +197,11 @@ pub fn read(search: &mut Search, document: &Node, path: &Path) -> Result<()> {
     } else {
         Default::default()
     };
-    for (_, service) in document
+    for (name, service) in document
         .find(&["services"])
         .map_or(Ok(&[][..]), Node::entries)?
     {
-        let container = search.shell.within(Rc::new(Files::Host), dir, |shell| {
+        let mut container = search.shell.within(Rc::new(Files::Host), dir, |shell| {
             // The shell's own variables win over those of the file.
             for (name, value) in defaults
                 .iter()
@@ -210,6 +211,7 @@ pub fn read(search: &mut Search, document: &Node, path: &Path) -> Result<()> {
             }
             container(shell, service, dir)
         })?;
+        container.deployment.service = Some(name.clone());
         search.container(container)?;
     }
     Ok(())

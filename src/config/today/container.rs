@@ -17,6 +17,8 @@ use crate::vllm::{command_line, image, names};
 pub struct Container {
     pub place: Place,
     pub image: Option<String>,
+    /// Whether that is only what it is built from.
+    pub is_built: bool,
     /// Absent where the image's own is used.
     pub entrypoint: Option<Vec<String>>,
     pub args: Vec<String>,
@@ -30,6 +32,8 @@ pub struct Container {
 #[derive(Clone, Default)]
 pub struct Deployment {
     pub image: Option<String>,
+    /// In a Compose file.
+    pub service: Option<String>,
     pub replicas: Option<u32>,
     pub gpu: Option<String>,
     pub gpus: Option<u32>,
@@ -98,7 +102,9 @@ impl Search {
             files,
             is_guess,
             deployment: Deployment {
-                image: container.image.clone(),
+                image: (container.image.clone())
+                    .filter(|_| !container.is_built)
+                    .or(container.deployment.image),
                 ..container.deployment
             },
             ..Server::default()
@@ -126,7 +132,7 @@ impl Search {
                     .is_some_and(|word| word.starts_with("--"))
             {
                 bail!(
-                    "{}: this line begins with a flag, which a shell would not pass to vLLM; is a backslash missing above it?",
+                    "{}: this line begins with a flag, which a shell would not pass to vLLM; the line above must end with a backslash, and be no comment",
                     call.place
                 );
             }

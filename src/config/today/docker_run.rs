@@ -108,6 +108,13 @@ pub fn read(shell: &mut Shell, call: &Call) -> Result<Option<Container>> {
     let mut addresses = Vec::new();
     for (option, value) in run.options {
         match option {
+            // Apptainer takes several at once.
+            "--env" if inherits => {
+                let pairs = value.split(',').filter_map(|pair| pair.split_once('='));
+                container
+                    .env
+                    .extend(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())));
+            }
             "-e" | "--env" => {
                 let passed_on = || {
                     call.env

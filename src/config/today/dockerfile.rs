@@ -55,6 +55,7 @@ pub fn read(shell: &mut Shell, text: &str, path: &Path, context: &Path) -> Resul
                     rest.trim(),
                 );
                 shell.move_to(place.clone());
+                container.is_built |= keyword == "RUN";
                 let words = |shell: &mut Shell| -> Result<Vec<String>> {
                     let typed = serde_json::from_str(rest)
                         .or_else(|_| shell::words(rest))

@@ -203,6 +203,16 @@ impl<'a> Objects<'a> {
             .iter()
             .flat_map(|model| ["--model".to_owned(), model.clone()])
             .collect();
+        // Its Hugging Face runtime spreads the model over all the GPUs that it has.
+        let is_own_runtime = base.is_none()
+            && model
+                .text_at(&["modelFormat", "name"])
+                .is_some_and(|name| name == "huggingface");
+        let gpus = container
+            .deployment
+            .gpus
+            .filter(|gpus| is_own_runtime && *gpus > 1);
+        args.extend(gpus.map(|gpus| format!("--tensor-parallel-size={gpus}")));
         let typed = container
             .entrypoint
             .take()

@@ -74,7 +74,7 @@ impl Search {
         {
             self.yaml(&text, path, name)
         } else if has_line(&text, r"^\[Service\]") {
-            systemd::read(self, &text, name)
+            systemd::read(self, &text, path, name)
         } else if has_line(&text, r"^(?i:FROM) +\S") && !text.starts_with("#!") {
             let container =
                 dockerfile::read(&mut self.shell, &text, path, path.parent().unwrap_or(path))?;
@@ -222,7 +222,16 @@ impl Search {
         }
         let addresses: IndexMap<_, _> = all
             .iter()
-            .map(|it| (it.flags.get("port").map(flags::word), it.replicas))
+            .zip(&chosen)
+            .map(|(it, server)| {
+                (
+                    (
+                        it.flags.get("port").map(flags::word),
+                        &server.deployment.service,
+                    ),
+                    it.replicas,
+                )
+            })
             .collect();
         let replicas =
             (addresses.len() > 1).then(|| addresses.values().map(|count| count.unwrap_or(1)).sum());

@@ -14,7 +14,7 @@ use crate::config::flag_values::overlay;
 use crate::config::node::Node;
 use crate::config::read_flags::{Reader, from_groups, read_flags};
 use crate::config::secret_signs::is_harmless;
-use crate::config::{Access, references, secrets::Secrets};
+use crate::config::{Access, references, secrets::Secrets, units};
 use crate::domain::{Flags, text};
 use crate::shell::{Call, Place, Shell, Surroundings};
 use crate::vllm::command_line::{self, Group};
@@ -128,6 +128,14 @@ impl Server {
                 .filter(|_| !is_own && value.starts_with("${"))
             {
                 return Err(error);
+            } else if !has_value && units::switch(value).is_none()
+                || place > 0 && names::takes(&flag) == Some(Takes::Value)
+            {
+                bail!(
+                    "{}: `{}` stands after --{flag}, which takes no such value; put the model first, and remove any stray word",
+                    self.place,
+                    text::excerpt(value, 60)
+                );
             } else if shell.doubts_in(value).next().is_some() {
                 *value = format!("${{{}}}", flag.to_uppercase().replace('-', "_"));
             }
@@ -165,6 +173,13 @@ impl Server {
             .get("config")
             .map(|path| self.dir.join(flags::word(path)))
         {
+            if shell.written.contains(&path) {
+                bail!(
+                    "{}: the script writes its --config file {}; give that file as the running server has it",
+                    self.place,
+                    path.display()
+                );
+            }
             let text = self.files.file(&path).ok_or_else(|| {
                 anyhow!(
                     "{}: its --config file {} cannot be read here; give that file",

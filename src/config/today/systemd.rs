@@ -1,41 +1,67 @@
 //! The command of a systemd service.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
 use super::Search;
 use super::files::env_file;
+use crate::config::node::read_text;
 use crate::shell::{self, Place};
 
-pub fn read(search: &mut Search, text: &str, origin: &str) -> Result<()> {
-    let (mut settings, mut continues) = (Vec::<(usize, String)>::new(), false);
-    for (line, number) in text
-        .lines()
-        .map(str::trim)
-        .zip(1..)
-        .filter(|(line, _)| !line.starts_with(['#', ';']))
-    {
-        let body = line.strip_suffix('\\').unwrap_or(line);
+fn settings(text: &str, origin: &str) -> Vec<(Place, String)> {
+    let (mut settings, mut continues) = (Vec::<(Place, String)>::new(), false);
+    let lines = text.lines().map(str::trim).zip(1..);
+    for (typed, line) in lines.filter(|(typed, _)| !typed.starts_with(['#', ';'])) {
+        let body = typed.strip_suffix('\\').unwrap_or(typed);
         match settings.last_mut() {
             Some((_, setting)) if continues => setting.extend([" ", body]),
-            _ => settings.push((number, body.to_owned())),
+            _ => settings.push((
+                Place {
+                    origin: origin.into(),
+                    line,
+                },
+                body.to_owned(),
+            )),
         }
-        continues = line.ends_with('\\');
+        continues = typed.ends_with('\\');
     }
-    let values_of = |key: &'static str| {
-        settings.iter().filter_map(move |(line, setting)| {
-            let (name, value) = setting.split_once('=')?;
-            (name.trim() == key).then(|| {
-                (
-                    Place {
-                        origin: origin.into(),
-                        line: *line,
-                    },
-                    value.trim(),
-                )
-            })
-        })
+    settings
+}
+
+/// The files that `systemctl edit` puts beside a unit, in the order in which they count.
+fn drop_ins(unit: &Path) -> Vec<PathBuf> {
+    let entries = unit
+        .with_added_extension("d")
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten();
+    let mut files: Vec<PathBuf> = entries.map(|entry| entry.path()).collect();
+    files.retain(|file| file.extension().is_some_and(|ending| ending == "conf"));
+    files.sort();
+    files
+}
+
+pub fn read(search: &mut Search, text: &str, path: &Path, origin: &str) -> Result<()> {
+    let mut all = settings(text, origin);
+    for file in drop_ins(path) {
+        all.extend(settings(&read_text(&file)?, &file.display().to_string()));
+    }
+    let values_of = |key: &str| {
+        let mut values = Vec::new();
+        for (place, setting) in &all {
+            match setting
+                .split_once('=')
+                .map(|(name, value)| (name.trim(), value.trim()))
+            {
+                // An empty value takes back all before it.
+                Some((name, "")) if name == key => values.clear(),
+                Some((name, value)) if name == key => values.push((place.clone(), value)),
+                _ => {}
+            }
+        }
+        values.into_iter()
     };
     search.on_this_machine(|shell| {
         for (place, assignments) in values_of("Environment") {

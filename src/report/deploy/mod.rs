@@ -126,6 +126,17 @@ fn access(sweep: &Sweep) -> Value {
     let files = flags::TLS_FILES
         .iter()
         .filter_map(|flag| Some((flag, given(flag)?)));
+    // Compose would look for a relative path in deploy/.
+    let files = files.map(|(flag, path)| {
+        (
+            flag,
+            if path.starts_with('$') {
+                path.into()
+            } else {
+                sweep.dir.join(path)
+            },
+        )
+    });
     json!({
         "is_local": given("uds").is_some() || host.is_some_and(|host| host.is_loopback()),
         "has_tls": given("ssl-certfile").is_some(),
