@@ -80,7 +80,7 @@ fn between(
     };
     let counted = counted.with_context(|| {
         format!(
-            "{} does not go on from {}, so a server was restarted or replaced; import the later one alone. \
+            "{} does not go on from {}, so a server was restarted, added or replaced; import the later one alone. \
              If they are only in the wrong order, `touch` the later one",
             files[usize::from(!is_reversed)].display(),
             files[usize::from(is_reversed)].display()
@@ -134,6 +134,13 @@ pub fn sweep_file(
         "no request was counted; scrape again after the server has had traffic"
     );
 
+    // A page is not written in one instant, so the two may differ by a few.
+    ensure!(
+        (prompts.requests - outputs.requests).abs() <= 20.0 + 0.02 * prompts.requests,
+        "the metrics count {} prompts and {} answers, so a page is cut short; save it again",
+        prompts.requests,
+        outputs.requests
+    );
     let mean = |lengths: &Lengths| lengths.tokens / lengths.requests;
     let line = |key: &str, lengths: &Lengths, ranges: &[Range]| {
         format!(
@@ -180,8 +187,11 @@ fn cache_lines(counted: &Scrape, spec: WorkloadSpec, mean_prompt: f64) -> Vec<St
     if local + external < 0.005 {
         return Vec::new();
     }
-    let block_size = counted.block_size.unwrap_or(16).max(1);
-    let held = counted.kv_tokens.map_or(1.0, |_| footprint::HELD);
+    let (block_size, kv_tokens) = counted
+        .cache()
+        .map_or((None, None), |cache| (cache.block_size, cache.tokens));
+    let block_size = block_size.unwrap_or(16).max(1);
+    let held = kv_tokens.map_or(1.0, |_| footprint::HELD);
     // Only whole blocks hit, so a prefix loses half of one.
     let percent =
         100.0 * ((local + external) / held + f64::from(block_size) / 2.0 / mean_prompt).min(1.0);
@@ -190,7 +200,7 @@ fn cache_lines(counted: &Scrape, spec: WorkloadSpec, mean_prompt: f64) -> Vec<St
         (external > 0.0)
             .then(|| format!(", and {:.1}% more in an external cache", 100.0 * external)),
     );
-    let groups = match counted.kv_tokens {
+    let groups = match kv_tokens {
         Some(tokens) => {
             let limits = EngineLimits { kv_tokens: Some(tokens), block_size, ..EngineLimits::default() };
             let spec = WorkloadSpec { prefix: Prefix::Percent(percent), ..spec };

@@ -19,13 +19,23 @@ type Labels = BTreeMap<String, String>;
 #[derive(Default)]
 pub struct Scrape {
     counters: BTreeMap<(String, Labels), f64>,
-    /// When they began to count. vLLM leaves this out when it has several API servers.
-    births: BTreeSet<String>,
+    /// By model, when they began to count. vLLM leaves this out when it has several API servers.
+    births: BTreeSet<(Option<String>, String)>,
     /// Where its samples have times, as those that Prometheus hands on do.
     pub at_s: Option<f64>,
+    caches: Vec<Cache>,
+}
+
+/// Of one engine.
+#[derive(Clone)]
+pub struct Cache {
+    server: Option<String>,
     pub block_size: Option<u32>,
-    /// Of one engine.
-    pub kv_tokens: Option<u64>,
+    pub tokens: Option<u64>,
+}
+
+fn server(labels: &Labels) -> Option<&String> {
+    labels.get("instance").or(labels.get("pod"))
 }
 
 pub struct Lengths {
@@ -42,7 +52,7 @@ fn pattern(text: &str) -> Regex {
 /// Collectors such as Ray's put a name of their own in front and turn the colon into an underscore, and vLLM 0.10 has `gpu_` before some names.
 static SAMPLE: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
-        r"(?m)^[ \t]*(?:\w+[:_])?vllm[:_](?:gpu_)?(\w+)(?:\{(.*)\})?[ \t]+(\S+)(?:[ \t]+(\d\S*))?",
+        r#"(?m)^[ \t]*(?:\w+[:_])?vllm[:_](?:gpu_)?(\w+)(?:\{((?:[^"}\n]|"(?:[^"\\\n]|\\.)*")*)\})?[ \t]+(\S+)(?:[ \t]+(\d\S*))?"#,
     )
 });
 static LABEL: LazyLock<Regex> = LazyLock::new(|| pattern(r#"(\w+)\s*=\s*"((?:[^"\\]|\\.)*)""#));
@@ -50,6 +60,10 @@ static LABEL: LazyLock<Regex> = LazyLock::new(|| pattern(r#"(\w+)\s*=\s*"((?:[^"
 /// An answer of Prometheus's query API as a page of `/metrics`. Any other text stays as it is.
 pub fn as_page(text: String) -> Result<String> {
     let answer: Value = serde_json::from_str(&text).unwrap_or_default();
+    ensure!(
+        !(answer.is_null() && text.starts_with('{') && text.contains("\"resultType\"")),
+        "it is an answer of Prometheus that is cut short; save it again"
+    );
     if answer["status"].as_str().is_none()
         || !(answer["data"].is_object() || answer["error"].is_string())
     {
@@ -81,19 +95,16 @@ pub fn as_page(text: String) -> Result<String> {
         .collect();
     ensure!(
         Scrape::is_one(&page),
-        "it is an answer of Prometheus without vLLM's own series; ask /api/v1/query for {{__name__=~\"vllm.*\"}}"
+        "it is an answer of Prometheus without the present values of vLLM's own series; ask /api/v1/query for {{__name__=~\"vllm.*\"}}"
     );
     Ok(page)
 }
 
 /// Whether a label tells who collected a series, and not which server it is of.
 fn is_collectors(name: &str, labels: &Labels) -> bool {
-    let names_server = ["instance", "pod"]
-        .iter()
-        .any(|label| labels.contains_key(*label));
     let may_differ = name.trim_end_matches('_').ends_with("replica")
         || ["job", "service", "endpoint"].contains(&name);
-    name.starts_with("prometheus") || (names_server && may_differ)
+    name.starts_with("prometheus") || (server(labels).is_some() && may_differ)
 }
 
 impl Scrape {
@@ -122,10 +133,15 @@ impl Scrape {
             if name == "cache_config_info" {
                 let labels = labels();
                 let label = |key: &str| labels.get(key)?.parse::<u64>().ok();
-                scrape.block_size = label("block_size").and_then(|size| size.try_into().ok());
-                scrape.kv_tokens = cache_tokens(label);
+                scrape.caches.push(Cache {
+                    server: server(&labels).cloned(),
+                    block_size: label("block_size").and_then(|size| size.try_into().ok()),
+                    tokens: cache_tokens(label),
+                });
             } else if name.strip_suffix("_created") == Some(PROMPTS) {
-                scrape.births.insert(sample[3].to_owned());
+                scrape
+                    .births
+                    .insert((labels().remove("model_name"), sample[3].to_owned()));
             } else if [PROMPTS, OUTPUTS, "prefix_cache_", "external_prefix_cache_"]
                 .iter()
                 .any(|start| name.starts_with(start))
@@ -173,20 +189,44 @@ impl Scrape {
     }
 
     pub fn keep_model(&mut self, model: &str) {
+        let is_alone = self.models().len() <= 1;
         self.counters
             .retain(|(_, labels), _| labels.get("model_name").is_none_or(|name| name == model));
+        self.births
+            .retain(|(name, _)| name.as_ref().is_none_or(|name| name == model));
+        // A cache names no model, so among several only its server tells whose it is.
+        let servers: BTreeSet<&String> = self
+            .counters
+            .keys()
+            .filter_map(|(_, labels)| server(labels))
+            .collect();
+        self.caches.retain(|cache| {
+            is_alone
+                || cache
+                    .server
+                    .as_ref()
+                    .is_some_and(|own| servers.contains(own))
+        });
     }
 
-    /// What was counted since `before`. `None` if a counter has fallen or gone, as after a restart.
+    /// The smallest.
+    pub fn cache(&self) -> Option<&Cache> {
+        self.caches
+            .iter()
+            .min_by_key(|cache| cache.tokens.unwrap_or(u64::MAX))
+    }
+
+    /// What was counted since `before`. `None` if a counter has fallen, gone or come, as after a restart.
     pub fn since(&self, before: &Scrape) -> Option<Scrape> {
         let mut counters = self.counters.clone();
         for (series, earlier) in &before.counters {
             *counters.get_mut(series).filter(|now| **now >= *earlier)? -= earlier;
         }
-        Some(Scrape {
+        (counters.len() == before.counters.len()).then(|| Scrape {
             counters,
             births: BTreeSet::new(),
-            ..*self
+            at_s: self.at_s,
+            caches: self.caches.clone(),
         })
     }
 

@@ -101,10 +101,10 @@ fn what_unpacks_to_far_too_much_is_refused() {
     };
     let scratch = Scratch::new();
     for (head, piece, message) in [
-        ("{\"x\":[", "{\"a\":0},", "a row is larger"),
+        ("{\"x\":[", "0,", "a row is larger"),
         ("", "{}\n", "times its size"),
         ("{}", " ", "no request came"),
-        ("input,output\n", "\n", "runs on for more"),
+        ("input,output\n", "\n", "times its size"),
         ("input,output\n", "1,1\n", "times its size"),
     ] {
         // Ten gigabytes, if it were read.
@@ -215,6 +215,45 @@ fn a_chat_log_that_repeats_a_sessions_messages_is_sent_turn_by_turn() {
     plan_file(&scratch, "chats.jsonl")
         .exits(0)
         .says("4 rows kept in 3 conversations");
+}
+
+#[test]
+fn ids_and_counts_are_found_nested_or_flattened() {
+    let scratch = Scratch::new();
+    let shapes: [fn(u32, u32) -> serde_json::Value; 4] = [
+        |id, input| json!({"conversation_id": null, "session": {"id": id}, "usage.prompt_tokens": input, "usage.completion_tokens": 9}),
+        |id, input| json!({"attributes": {"gen_ai.conversation.id": id, "gen_ai.usage.input_tokens": input, "gen_ai.usage.output_tokens": 9}}),
+        |id, input| {
+            let usage = json!({"input_tokens": 10, "cache_read_input_tokens": input - 10, "output_tokens": 9});
+            json!({"session_id": id, "usage": usage, "response": {"usage": usage}})
+        },
+        |id, input| json!({"session_id": id, "messages": [{"role": "user", "content": "redacted"}], "prompt_tokens": input, "completion_tokens": 9}),
+    ];
+    for shape in shapes {
+        let rows = (0..6).map(|row| shape(row % 2, 1000 + 500 * (row / 2)).to_string() + "\n");
+        scratch.write("log.jsonl", rows.collect::<String>());
+        let planned = plan_file(&scratch, "log.jsonl")
+            .exits(0)
+            .says("6 rows kept in 2 conversations");
+        assert_eq!(means(&planned), [1500.0, 9.0]);
+    }
+    scratch.write("log.jsonl", r#"{"session_id": null, "system": "abc abc ", "messages": [{"role": "user", "content": [{"type": "tool_result", "content": "abc abc"}]}], "max_tokens": 9}"#);
+    assert_eq!(
+        means(&plan_file(&scratch, "log.jsonl").exits(0)),
+        [4.0, 9.0]
+    );
+}
+
+#[test]
+fn a_placeholder_for_a_session_does_not_skew_the_sample() {
+    let scratch = Scratch::new();
+    let rows = (0..1_200_000).map(|row| format!("anonymous,{},5\n", 100 + row / 1000));
+    scratch.write(
+        "log.csv",
+        format!("session_id,input,output\n{}", rows.collect::<String>()),
+    );
+    let [input, _] = means(&plan_file(&scratch, "log.csv").exits(0));
+    assert!((input - 700.0).abs() < 10.0, "{input}");
 }
 
 #[test]

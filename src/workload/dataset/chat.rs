@@ -66,8 +66,9 @@ fn listed(messages: &[Value]) -> String {
 }
 
 impl Chat {
-    pub fn openai(messages: &Value, tools: Option<&Value>) -> Result<Chat> {
-        let messages = messages
+    /// Anthropic's form has `system` beside the messages, and calls and their results among the parts of a content.
+    pub fn openai(messages: &Value, system: Option<&Value>, tools: Option<&Value>) -> Result<Chat> {
+        let mut messages = messages
             .as_array()
             .cloned()
             .context("`messages` must be a list")?;
@@ -75,6 +76,27 @@ impl Chat {
             messages.iter().all(|message| message["role"].is_string()),
             "each message needs a `role`"
         );
+        let system = system.filter(|system| {
+            system.is_array() || system.as_str().is_some_and(|text| !text.is_empty())
+        });
+        if let Some(system) = system.filter(|_| {
+            messages
+                .first()
+                .is_none_or(|first| first["role"] != "system")
+        }) {
+            messages.insert(0, json!({"role": "system", "content": system}));
+        }
+        let contents = messages
+            .iter_mut()
+            .filter_map(|message| message.get_mut("content")?.as_array_mut());
+        for part in contents.flatten() {
+            let text = match part["type"].as_str() {
+                Some("tool_use") => part["input"].to_string(),
+                Some("tool_result") => content(part),
+                _ => continue,
+            };
+            *part = json!({"type": "text", "text": text});
+        }
         let tools = tools.filter(|tools| tools.as_array().is_some_and(|tools| !tools.is_empty()));
         Ok(Chat {
             messages,
@@ -161,6 +183,15 @@ impl Chat {
     /// The number of messages in that request.
     pub fn asked(&self) -> usize {
         self.messages.len() - usize::from(self.messages.last().is_some_and(is_answer))
+    }
+
+    /// Whether it is far too short to have had so many tokens.
+    pub fn is_redacted(&self, tokens: u32) -> bool {
+        let tools = self
+            .tools
+            .as_ref()
+            .map_or(0, |tools| tools.to_string().len());
+        !self.has_media() && tokens as usize > 100 + tools + joined(&self.messages).len()
     }
 
     /// Tells whether another request begins with the same messages.

@@ -10,12 +10,65 @@ use crate::workload::budget::MOST_TOKENS;
 /// Logs wrap a request and its usage in a few objects, such as `response.body.usage`.
 const DEEPEST: usize = 4;
 
-/// Letter case, spaces and punctuation do not matter in a name.
+/// Letter case, spaces and punctuation do not matter in a name, nor does more of it than any real one has.
 fn bare(name: &str) -> String {
-    name.chars()
-        .filter(|c| c.is_alphanumeric())
-        .flat_map(char::to_lowercase)
-        .collect()
+    let letters = name.chars().take(100).filter(|c| c.is_alphanumeric());
+    letters.flat_map(char::to_lowercase).collect()
+}
+
+/// Of a column or a field. `usage.prompt_tokens` is the same whether it is nested or has been flattened.
+#[derive(Clone, Default)]
+pub struct Name {
+    /// All that stands before `own`, and the last part of that. All three are bare.
+    above: String,
+    parent: String,
+    own: String,
+}
+
+impl Name {
+    pub fn of(column: &str) -> Name {
+        let name = Name::default().inner(column);
+        match name
+            .own
+            .strip_prefix("usage")
+            .filter(|_| name.above.is_empty())
+        {
+            Some(own) => Name::default().inner("usage").inner(own),
+            None => name,
+        }
+    }
+
+    fn inner(&self, key: &str) -> Name {
+        let (between, own) = key.rsplit_once('.').unwrap_or(("", key));
+        let parent = between.rsplit('.').next().filter(|part| !part.is_empty());
+        Name {
+            above: bare(&[&self.above, &self.own, between].concat()),
+            parent: parent.map_or_else(|| self.own.clone(), bare),
+            own: bare(own),
+        }
+    }
+
+    pub fn is_at_top_or_in_usage(&self) -> bool {
+        ["", "usage", "usagedetails"].contains(&self.above.as_str())
+    }
+
+    /// Whether this counts prompt tokens that `input` leaves out, as Anthropic, Bedrock and Langfuse do with the cache's.
+    pub fn is_beside(&self, input: &Name) -> bool {
+        let own = self.own.as_str();
+        let of_cache = [
+            "cachereadinputtokens",
+            "cachecreationinputtokens",
+            "cachewriteinputtokens",
+        ]
+        .contains(&own);
+        self.above == input.above
+            && match input.own.as_str() {
+                // OpenTelemetry's count has them all.
+                "inputtokens" => of_cache && !self.above.ends_with("genaiusage"),
+                "input" => of_cache || own == "inputcachedtokens",
+                _ => false,
+            }
+    }
 }
 
 /// What a row of lengths can give.
@@ -54,45 +107,49 @@ impl Role {
             Role::Output => "generatedtokens responsetokens outputtokens completiontokens outputlength outputlen osl output",
             Role::Time => "timestamp time arrivaltime arrivals arrival datetime starttime createdat created",
             Role::Session => "sessionid conversationid threadid chatid session xsessionid",
-            Role::Cached => "cachedtokens prompttokensdetailscachedtokens inputtokensdetailscachedtokens cachedprompttokens cachedinputtokens numcachedtokens cachereadtokens cachereadinputtokens promptcachehittokens",
+            Role::Cached => "cachedtokens prompttokensdetailscachedtokens inputtokensdetailscachedtokens inputcachedtokens cachedprompttokens cachedinputtokens numcachedtokens cachereadtokens cachereadinputtokens promptcachehittokens",
         }
         .split(' ')
     }
 
     /// Of several columns of times, the lowest is the request's: `timestamp`, then its arrival, then its record's own.
-    pub fn time_rank(name: &str) -> u8 {
-        match bare(name).as_str() {
+    pub fn time_rank(name: &Name) -> u8 {
+        match name.own.as_str() {
             "timestamp" => 0,
             "starttime" | "createdat" | "created" => 2,
             _ => 1,
         }
     }
 
-    /// Whether a column of this name plays the role. It may have been flattened, as in `usage.prompt_tokens`.
-    pub fn is_played_by(self, name: &str, columns: &Columns) -> bool {
-        match self.named(columns) {
-            Some(named) => bare(named) == bare(name),
-            None => {
-                let name = bare(name);
-                self.usual_names()
-                    .any(|usual| usual == name.strip_prefix("usage").unwrap_or(&name))
+    pub fn is_played_by(self, name: &Name, columns: &Columns) -> bool {
+        let is = |above: &str, whole: &str| whole.strip_prefix(above) == Some(&name.own);
+        match self.named(columns).map(bare) {
+            Some(named) => is("", &named) || is(&name.above, &named),
+            // A name as short as `input` means a length only there, and not in a price or a request.
+            None if ["input", "output", "time"].contains(&name.own.as_str())
+                && !name.is_at_top_or_in_usage() =>
+            {
+                false
             }
+            None => self
+                .usual_names()
+                .any(|usual| is("", usual) || is(&name.parent, usual)),
         }
     }
 }
 
 pub struct Field<'a> {
-    /// Both are bare.
-    path: String,
-    name: String,
+    name: Name,
     pub value: &'a Value,
 }
 
 impl Field<'_> {
     /// A name such as `input` or `answer` leaves open whether it holds a count or the words.
     pub fn is_named_as_count(&self) -> bool {
-        ["token", "len"].iter().any(|part| self.name.contains(part))
-            || ["isl", "osl"].contains(&self.name.as_str())
+        ["token", "len"]
+            .iter()
+            .any(|part| self.name.own.contains(part))
+            || ["isl", "osl"].contains(&self.name.own.as_str())
     }
 }
 
@@ -101,14 +158,13 @@ pub struct Fields<'a>(Vec<Field<'a>>);
 
 impl<'a> Fields<'a> {
     pub fn of(object: &'a Map<String, Value>) -> Fields<'a> {
-        let (mut fields, mut level) = (Vec::new(), vec![(String::new(), object)]);
+        let (mut fields, mut level) = (Vec::new(), vec![(Name::default(), object)]);
         for _ in 0..DEEPEST {
             for (above, object) in std::mem::take(&mut level) {
                 for (key, value) in object {
-                    let name = bare(key);
-                    let path = format!("{above}{name}");
-                    level.extend(value.as_object().map(|inner| (path.clone(), inner)));
-                    fields.push(Field { path, name, value });
+                    let name = above.inner(key);
+                    level.extend(value.as_object().map(|inner| (name.clone(), inner)));
+                    fields.push(Field { name, value });
                 }
             }
         }
@@ -119,53 +175,44 @@ impl<'a> Fields<'a> {
     pub fn get(&self, name: &str) -> Option<&'a Value> {
         self.0
             .iter()
-            .find(|field| field.name == name && !field.value.is_null())
+            .find(|field| field.name.own == name && !field.value.is_null())
             .map(|field| field.value)
     }
 
     /// The tokens of the prompt that the count in `input` leaves out.
     pub fn beside_input(&self, input: &Field) -> Result<u32> {
-        let beside = self.0.iter().filter(|field| {
-            field.name.starts_with("cache") && is_beside_input(&input.name, &field.name)
-        });
+        let beside = self
+            .0
+            .iter()
+            .filter(|field| field.name.is_beside(&input.name));
         beside.map(|field| count_in(Some(field.value))).sum()
     }
 
+    /// The field `name` in the same object as `other`.
+    pub fn beside(&self, name: &str, other: &str) -> Option<&'a Value> {
+        let named = |name: &str| self.0.iter().find(|field| field.name.own == name);
+        let (field, other) = (named(name)?, named(other)?);
+        (field.name.above == other.name.above).then_some(field.value)
+    }
+
     pub fn has(&self, name: &str) -> bool {
-        self.0.iter().any(|field| field.name == name)
+        self.0.iter().any(|field| field.name.own == name)
     }
 
     pub fn playing(&self, role: Role, columns: &Columns) -> Option<&Field<'a>> {
-        let named = role.named(columns).map(bare);
-        let plays = |field: &&Field| match &named {
-            Some(named) => field.path == *named || field.name == *named,
-            // A name as short as `input` means a length only at the top or in the usage, and not in a price or a request.
-            None if ["input", "output", "time"].contains(&field.name.as_str())
-                && !["", "usage"].contains(&field.path.trim_end_matches(&field.name)) =>
-            {
-                false
-            }
-            None => {
-                !field.value.is_object()
-                    && !field.value.is_array()
-                    && role.usual_names().any(|usual| usual == field.name)
-            }
+        let is_named = role.named(columns).is_some();
+        let plays = |field: &&Field| {
+            (is_named || !(field.value.is_object() || field.value.is_array()))
+                && role.is_played_by(&field.name, columns)
         };
-        let is_telling = |field: &&Field| {
-            role == Role::Time
-                || field.value.is_number()
-                || field.is_named_as_count() && !field.value.is_null()
+        let rank = |field: &&Field| match role {
+            _ if field.value.is_null() || field.value == "" => u8::MAX,
+            Role::Time => Role::time_rank(&field.name),
+            Role::Session => 0,
+            _ => u8::from(!field.value.is_number() && !field.is_named_as_count()),
         };
-        let mut playing = self.0.iter().filter(plays);
-        playing.clone().find(is_telling).or(playing.next())
+        self.0.iter().filter(plays).min_by_key(rank)
     }
-}
-
-/// Anthropic's `input_tokens` leaves out what was read from the cache or written to it, and these say how much.
-pub fn is_beside_input(input: &str, name: &str) -> bool {
-    let ends = |name: &str, end: &str| bare(name).trim_start_matches("usage") == end;
-    ends(input, "inputtokens")
-        && (ends(name, "cachereadinputtokens") || ends(name, "cachecreationinputtokens"))
 }
 
 /// Whether it is words, and not a count that is mistyped.
@@ -227,7 +274,11 @@ pub fn token_count(cell: &str) -> Result<u32> {
         None
     };
     match whole.or_else(scientific) {
-        _ if ["", "-", "na", "n/a", "null", "nan"].contains(&cell.to_lowercase().as_str()) => Ok(0),
+        _ if ["", "-", "na", "n/a", "null", "nan", "\\n"]
+            .contains(&cell.to_lowercase().as_str()) =>
+        {
+            Ok(0)
+        }
         Some(count @ ..=MOST_TOKENS) => Ok(count),
         _ => bail!("`{}` is not a count of tokens", text::excerpt(cell, 40)),
     }

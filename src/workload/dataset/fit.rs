@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 
+use super::sample::SESSION_PART;
 use super::{Dataset, Row};
 use crate::domain::{mix, text, uniform};
 use crate::workload::WorkloadSpec;
@@ -12,17 +13,28 @@ const TEMPLATE_TOKENS: (u32, u32) = (40, 6);
 /// Chosen: a template and another tokenizer explain this share of a logged count. Text that is further off was redacted.
 const MOST_DISAGREEMENT: f64 = 0.1;
 
+pub const REDACTED: &str =
+    "rows whose text is replaced by made-up text, as the log's own counts differ from it";
+
 impl Dataset {
     /// Keeps about `wanted` rows of a dataset of text, chosen evenly, so that no more than that need be tokenised.
     pub fn thin_text(&mut self, wanted: usize) {
         let (count, mut index) = (self.rows.len() as u64, 0);
         if self.has_text() && self.rows.len() > wanted {
+            let (mut conversation, mut turn) = (0, 0);
             self.drawn_from = self.drawn_from.or(Some(self.rows.len()));
             self.rows.retain(|row| {
+                // Whole prompts can be sent without those before them, and their session may be all of the log.
+                turn = if row.conversation == conversation && row.messages().is_none() {
+                    turn + 1
+                } else {
+                    0
+                };
+                conversation = row.conversation;
                 let caller = if row.conversation == 0 {
                     index
                 } else {
-                    row.conversation
+                    row.conversation.wrapping_add(turn / SESSION_PART)
                 };
                 index += 1;
                 mix(1, caller) % count < wanted as u64
@@ -67,10 +79,7 @@ impl Dataset {
             }
         }
         let replaced = added.iter().flatten().count() * usize::from(!is_real);
-        self.remark(
-            "rows whose text is replaced by made-up text, as the log's own counts differ from it",
-            replaced,
-        );
+        self.remark(REDACTED, replaced);
 
         self.leave_out_misfits(spec, context);
         ensure!(
@@ -155,7 +164,7 @@ impl Dataset {
             };
         }
         let what = "rows whose cached tokens are sent as one shared prefix, which no cache loses; \
-            if production has many, log session ids or set prefix-groups";
+            if production has many, set prefix-groups";
         let rows = self.rows.iter().filter(|row| row.cached > 0).count();
         self.remark(what, rows * usize::from(spec.prefix_groups == 1));
     }

@@ -10,7 +10,7 @@ const MOST_SHRINKAGE: u64 = 300;
 /// Whatever it shrank by, this much is read in a few seconds.
 const ALWAYS_UNPACKED: u64 = 300 << 20;
 /// A row takes as long to read as this many bytes.
-const ROW_BYTES: u64 = 200;
+const ROW_BYTES: u64 = 600;
 /// The memory that parsed JSON may take without giving a request.
 const MOST_PARSED: usize = 380 << 20;
 

@@ -8,6 +8,7 @@ use parquet::basic::ConvertedType;
 use parquet::file::metadata::{ColumnChunkMetaData, ParquetMetaData};
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::schema::types::Type;
+use serde_json::Value;
 
 use super::limits::check_shrinkage;
 use super::reader::Reader;
@@ -35,7 +36,7 @@ fn check_size(metadata: &ParquetMetaData, packed: u64) -> Result<()> {
             column
                 .uncompressed_size()
                 .unsigned_abs()
-                .max(values.saturating_mul(16))
+                .max(values.saturating_mul(20))
         };
         let bytes = group
             .columns()
@@ -53,7 +54,17 @@ fn check_size(metadata: &ParquetMetaData, packed: u64) -> Result<()> {
             rows.saturating_add(own_rows),
         );
     }
-    Ok(check_shrinkage(packed, unpacked, rows)?)
+    // All of it may be one row, which is copied several times on its way.
+    Ok(check_shrinkage(packed, unpacked.saturating_mul(5), rows)?)
+}
+
+fn text_bytes(value: &Value) -> u64 {
+    match value {
+        Value::String(text) => text.len() as u64,
+        Value::Array(items) => items.iter().map(text_bytes).sum(),
+        Value::Object(fields) => fields.values().map(text_bytes).sum(),
+        _ => 0,
+    }
 }
 
 fn read_rows(file: File, reader: &mut Reader) -> Result<()> {
@@ -71,8 +82,13 @@ fn read_rows(file: File, reader: &mut Reader) -> Result<()> {
     let wanted = Type::group_type_builder(schema.name())
         .with_fields(columns)
         .build()?;
+    // A dictionary gives each row a copy of its value, which the file's own sizes do not tell.
+    let mut unpacked = 0;
     for row in file.get_row_iter(Some(wanted))? {
-        reader.add(&row?.to_json_value())?;
+        let entry = row?.to_json_value();
+        unpacked += text_bytes(&entry);
+        check_shrinkage(packed, unpacked, 0)?;
+        reader.add(&entry)?;
     }
     Ok(())
 }

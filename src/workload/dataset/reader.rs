@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 
 use super::chat::{Chat, generated};
 use super::fields::{Fields, Role, count_in, is_text, token_count};
+use super::fit::REDACTED;
 use super::row::{Row, Written, chained};
 use super::sample::{Sample, Unit};
 use super::times::Times;
@@ -51,6 +52,8 @@ pub struct Reader<'a> {
     conversations: u64,
     /// By the digest of a session's id.
     said: HashMap<u64, Said>,
+    /// The rows that continued their session, less those that had fewer messages than its last.
+    chat_order: i64,
     /// Bailian's `chat_id` of each conversation's latest turn.
     latest_turns: HashMap<String, u64>,
     /// The first entry that was no request.
@@ -68,6 +71,7 @@ impl<'a> Reader<'a> {
             is_replayed: spec.arrivals == Arrivals::Trace,
             is_chat: None,
             said: HashMap::new(),
+            chat_order: 0,
             times: Times::default(),
             timed: false,
             in_ms: false,
@@ -88,6 +92,10 @@ impl<'a> Reader<'a> {
                     .unwrap_or(format!("it has no usable row{}", dataset.losses()))
             );
         }
+        ensure!(
+            -5 * self.chat_order < sample.offered as i64,
+            "its sessions seem to run from the last turn to the first; sort it oldest first, or set `conversations: false`"
+        );
         if self.timed {
             self.times
                 .settle(&mut sample.entries, &mut dataset, self.in_ms);
@@ -100,7 +108,7 @@ impl<'a> Reader<'a> {
     }
 
     /// `place` names the row.
-    pub fn push(&mut self, row: Row, time: Option<&str>, place: impl Fn() -> String) {
+    pub fn push(&mut self, mut row: Row, time: Option<&str>, place: impl Fn() -> String) {
         if row.text.is_some() && row.bytes() > LONGEST_TEXT_BYTES {
             self.dataset.too_long += 1;
             return;
@@ -108,6 +116,9 @@ impl<'a> Reader<'a> {
         self.requests += 1;
         let unit = if row.conversation != 0 {
             Unit::Conversation(row.conversation)
+        } else if row.session != 0 {
+            row.conversation = row.session;
+            Unit::Session(row.session)
         } else if self.is_replayed || (row.text.is_none() && !row.blocks.is_empty()) {
             Unit::Stretch
         } else {
@@ -117,10 +128,10 @@ impl<'a> Reader<'a> {
             .offer(row, unit, || self.times.read(time, place));
     }
 
-    /// The conversation of a row with this id, or 0 for none.
+    /// A digest of a session's id, or 0 for none.
     pub fn session(&self, id: &str) -> u64 {
         let id = id.trim();
-        let is_absent = ["", "-", "null", "none", "nan", "n/a"]
+        let is_absent = ["", "-", "null", "none", "nan", "n/a", "\\N"]
             .iter()
             .any(|none| id.eq_ignore_ascii_case(none));
         if self.follows_sessions && !is_absent {
@@ -180,7 +191,9 @@ impl<'a> Reader<'a> {
             }
         }
         let session = fields.playing(Role::Session, self.columns);
-        let session = session.map_or(0, |id| self.session(&word(id.value)));
+        let session = session
+            .filter(|id| !id.value.is_null())
+            .map_or(0, |id| self.session(&word(id.value)));
         let Some(mut rows) = self.rows_of(&fields, session)? else {
             let lack = format!(
                 "has none of `prompt`, `messages`, `conversations` and `input_length`, only {}",
@@ -210,10 +223,10 @@ impl<'a> Reader<'a> {
         );
         let conversation = if fields.has("parentchatid") {
             self.link(&fields)
+        } else if session != 0 && !is_chat {
+            0
         } else if let Some(said) = self.said.get(&session) {
             said.conversation
-        } else if session != 0 && !is_chat {
-            session
         } else if self.wants_turns {
             self.new_conversation()
         } else {
@@ -228,6 +241,7 @@ impl<'a> Reader<'a> {
             self.push(
                 Row {
                     conversation,
+                    session,
                     ..row
                 },
                 time.as_deref(),
@@ -287,6 +301,11 @@ impl<'a> Reader<'a> {
             .filter(|said| said.digest == chat.digest_of_first(said.messages));
         let next =
             said.and_then(|said| Some((vec![chat.turn_after(said.messages)?], said.conversation)));
+        let is_shorter = self
+            .said
+            .get(&session)
+            .is_some_and(|said| said.messages > chat.asked());
+        self.chat_order += i64::from(next.is_some()) - i64::from(is_shorter);
         let (rows, conversation) = match next {
             Some(next) => next,
             None => (opening(), self.new_conversation()),
@@ -308,6 +327,9 @@ impl<'a> Reader<'a> {
         let (input_text, input) = self.text_or_count(fields, Role::Input, false);
         let has_words = input_text.is_some() || input.is_none();
         let (output_text, output) = self.text_or_count(fields, Role::Output, has_words);
+        let beside = fields
+            .playing(Role::Input, self.columns)
+            .map_or(Ok(0), |input| fields.beside_input(input))?;
         let prompt = fields.get("prompt").or(fields.get("prompttokenids"));
         let choice = fields.get("choices").map(|choices| &choices[0]);
         let reply = || {
@@ -355,13 +377,22 @@ impl<'a> Reader<'a> {
                 .get("messages")
                 .filter(|messages| messages.is_array() || input.is_none()) =>
             {
-                let mut chat = Chat::openai(messages, fields.get("tools"))?;
+                let mut chat = Chat::openai(
+                    messages,
+                    fields.beside("system", "messages"),
+                    fields.get("tools"),
+                )?;
                 chat.answered_by(choice.map(|choice| &choice["message"]));
                 self.dataset.remark(
                     "rows with images or sound, whose tokens only the server counts",
                     chat.has_media().into(),
                 );
-                ("a chat log", self.chat_rows(&chat, session))
+                if session != 0 && chat.is_redacted(count_in(input)? + beside) {
+                    self.dataset.remark(REDACTED, 1);
+                    ("a chat log", Vec::new())
+                } else {
+                    ("a chat log", self.chat_rows(&chat, session))
+                }
             }
             _ if let Some(Value::Array(ids)) = prompt => ("token ids", vec![token_ids(ids)?]),
             _ if let Some(prompt) = prompt.and_then(Value::as_str).or(input_text) => {
@@ -387,9 +418,7 @@ impl<'a> Reader<'a> {
             );
             self.in_ms = !fields.has("chatid");
         }
-        let beside = fields
-            .playing(Role::Input, self.columns)
-            .map_or(Ok(0), |input| fields.beside_input(input))?;
+
         // A request's cap is only a bound on its answer, so it counts where nothing else gives the length.
         let (stated, cap) = (
             count_in(output)?,

@@ -50,6 +50,8 @@ pub struct Row {
     pub text: Option<Box<Written>>,
     /// Equal for the turns of one conversation, and 0 outside any.
     pub conversation: u64,
+    /// A digest of an id that only suggests a conversation, and 0 for none.
+    pub(super) session: u64,
     /// The prompt tokens that the logging server found in its cache.
     pub cached: u32,
     pub pause_s: Option<f32>,

@@ -16,7 +16,13 @@ pub enum Unit {
     /// For bursts, and for prefixes that nearby rows share.
     Stretch,
     Conversation(u64),
+    /// Its id may be a tenant's or a placeholder, so it is kept in parts.
+    Session(u64),
 }
+
+/// More turns than a conversation has.
+pub const SESSION_PART: u64 = 500;
+const SESSION_COUNTERS: usize = 1 << 16;
 
 pub struct Entry {
     pub row: Row,
@@ -34,6 +40,8 @@ pub struct Sample {
     bytes: usize,
     /// Units of a higher rank are left out.
     last_rank: u64,
+    /// The rows of each session. Sessions that share a counter are parted no more often than one alone.
+    session_rows: Vec<u64>,
 }
 
 fn bytes(row: &Row) -> usize {
@@ -48,6 +56,7 @@ impl Sample {
             offered_bytes: 0,
             bytes: 0,
             last_rank: u64::MAX,
+            session_rows: vec![0; SESSION_COUNTERS],
         }
     }
 
@@ -57,6 +66,11 @@ impl Sample {
             Unit::Row => self.offered as u64,
             Unit::Stretch => (self.offered_bytes / STRETCH_BYTES) as u64,
             Unit::Conversation(number) => number,
+            Unit::Session(id) => {
+                let rows = &mut self.session_rows[id as usize % SESSION_COUNTERS];
+                *rows += 1;
+                id.wrapping_add(*rows / SESSION_PART)
+            }
         };
         // By the golden ratio, so that those below any rank are spread evenly over the file.
         let rank = number.wrapping_mul(0x9E37_79B9_7F4A_7C15);

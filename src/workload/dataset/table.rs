@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use csv::{ByteRecord, ReaderBuilder};
 use serde_json::Value;
 
-use super::fields::{Role, is_beside_input, is_text, token_count};
+use super::fields::{Name, Role, is_text, token_count};
 use super::reader::Reader;
 use super::row::Row;
 use crate::domain::text;
@@ -60,10 +60,18 @@ fn find_header(opening: &[u8], columns: &Columns) -> Result<Header> {
                 .iter()
                 .map(|name| String::from_utf8_lossy(name).into_owned())
                 .collect();
+            let parsed: Vec<Name> = names.iter().map(|name| Name::of(name)).collect();
             let playing = |role: Role| {
-                (0..names.len())
-                    .filter(|index| role.is_played_by(&names[*index], columns))
-                    .collect::<Vec<_>>()
+                let mut found = Vec::from_iter(
+                    (0..names.len()).filter(|index| role.is_played_by(&parsed[*index], columns)),
+                );
+                if found
+                    .iter()
+                    .any(|index| parsed[*index].is_at_top_or_in_usage())
+                {
+                    found.retain(|index| parsed[*index].is_at_top_or_in_usage());
+                }
+                found
             };
             let (mut inputs, outputs, mut times) = (
                 playing(Role::Input),
@@ -79,7 +87,7 @@ fn find_header(opening: &[u8], columns: &Columns) -> Result<Header> {
                 inputs.extend(named("prompt"));
             }
             // A log may well have the time of the request beside others.
-            let rank = |index: &usize| Role::time_rank(&names[*index]);
+            let rank = |index: &usize| Role::time_rank(&parsed[*index]);
             let first_rank = times.iter().map(rank).min();
             times.retain(|index| Some(rank(index)) == first_rank);
             // Under the wrong separator a whole header is one cell, which must not pass for a column.
@@ -116,7 +124,7 @@ fn find_header(opening: &[u8], columns: &Columns) -> Result<Header> {
                 session: playing(Role::Session).first().copied(),
                 cached: playing(Role::Cached).first().copied(),
                 beside_input: (0..names.len())
-                    .filter(|index| is_beside_input(&names[input], &names[*index]))
+                    .filter(|index| parsed[*index].is_beside(&parsed[input]))
                     .collect(),
                 names,
                 input,
@@ -201,7 +209,7 @@ pub fn read(source: &mut dyn BufRead, opening: &[u8], rows: &mut Reader) -> Resu
         if seen <= header.rows
             || filled == 0
             || (cell(header.input).parse::<u32>().is_err()
-                && Role::Input.is_played_by(&cell(header.input), columns))
+                && Role::Input.is_played_by(&Name::of(&cell(header.input)), columns))
         {
             continue;
         }
@@ -243,7 +251,7 @@ pub fn read(source: &mut dyn BufRead, opening: &[u8], rows: &mut Reader) -> Resu
                     .sum::<Result<u32>>()?,
                 output: count(header.output)?,
                 cached: count(header.cached)?,
-                conversation: header.session.map_or(0, |index| rows.session(&cell(index))),
+                session: header.session.map_or(0, |index| rows.session(&cell(index))),
                 ..Row::default()
             };
             Ok((row.input > 0).then_some(row))
