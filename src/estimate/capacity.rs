@@ -34,6 +34,8 @@ pub struct Capacity {
     pub ceiling: f64,
     /// Relative standard errors: from the speed's samples, from the twin's form, and from resampling.
     errors: [f64; 3],
+    /// The same from the luck of its start, which no trial on it removes.
+    start_error: f64,
 }
 
 impl Capacity {
@@ -95,6 +97,7 @@ impl Calibration<'_> {
                 binding,
                 ceiling,
                 errors: [1.0, 0.0, 0.0],
+                start_error: 0.0,
             };
         }
         let apart = |rate: f64| (rate.max(coarse / 20.0) / coarse).ln();
@@ -133,7 +136,8 @@ impl Calibration<'_> {
         }
         let resampling = resampling.hypot(MEETING_ERROR / (1.0 + self.meetings()).sqrt());
         let sensitivity = (apart(fast) - apart(slow)) / (reach[0] - reach[1]);
-        let lasting = ENGINE_ERROR.hypot(sensitivity * START_ERROR);
+        let start_error = sensitivity * START_ERROR;
+        let lasting = ENGINE_ERROR.hypot(start_error);
         let margin = |end: f64| apart(end).hypot(Z90 * resampling.hypot(luck).hypot(lasting));
         let errors = [
             sensitivity * (sampled[0] - sampled[1]) / (2.0 * Z90),
@@ -149,6 +153,7 @@ impl Calibration<'_> {
             binding,
             ceiling,
             errors,
+            start_error,
         }
     }
 
@@ -205,12 +210,8 @@ impl Calibration<'_> {
             form,
             resampling * (so_far / (so_far + requests as f64)).sqrt(),
         ];
-        Capacity {
-            errors,
-            ..capacity.clone()
-        }
-        .own_error()
-            / capacity.own_error()
+        let whole = |errors: [f64; 3]| errors.into_iter().fold(capacity.start_error, f64::hypot);
+        whole(errors) / whole(capacity.errors)
     }
 
     /// The capacity before a lasting change of speed, if there was one.

@@ -28,7 +28,7 @@ const DRIFTS: [(f64, f64); 8] = [
     (0.2, 0.2),
 ];
 /// The deviation from start to start, over that within a start. Assumed, as a run has too few starts to learn it.
-const START_SHARE: f64 = 0.6;
+const START_SHARE: f64 = 1.0;
 /// The noise of 100 requests over the misfit of one, with prior weights. It would be 0.1 if
 /// neighbours did not share their errors. Set on development seeds.
 const NOISES: [(f64, f64); 5] = [(0.15, 1.0), (0.3, 2.0), (0.6, 2.0), (1.5, 1.0), (4.0, 0.5)];

@@ -118,6 +118,9 @@ fn rate(context: &Context, estimate: &Estimate, runs: &[&TrialRun], requests: us
             .max(0.85 * at_most)
         }),
     };
+    // Too slow a trial would end before it could pass, and what is recommended stays below `low` either way.
+    let least = 1.5 * FEWEST_TO_PASS as f64 / (2.0 * context.settings.max_trial_s);
+    let first_choice = first_choice.max(least.min(estimate.rate));
     // The estimate learns from a miss too. These steps, each larger than the last, are for what it cannot explain.
     let missed = runs.iter().map(|run| &run.trial).filter(|trial| {
         trial.plan.purpose == Purpose::Confirm

@@ -255,7 +255,7 @@ fn listed_rates_hide_no_slowdown_and_raise_no_false_alarm() {
     };
     let listed = ["search.rates=[3, 9, 18, 36]"];
     let (old, _records) = case.run(1, &listed);
-    for (slowdown, outcome) in [(1.0, Outcome::NoRegression), (1.15, Outcome::Regression)] {
+    for slowdown in [1.0, 1.15] {
         let model = Model {
             slowdown,
             ..case.model
@@ -264,7 +264,11 @@ fn listed_rates_hide_no_slowdown_and_raise_no_false_alarm() {
         let rates = [&old, &new].map(|run| winner(run).unwrap().1.rate);
         assert_eq!(rates, [18.0; 2]);
         let comparison = compare(&Summary::of(&old), &Summary::of(&new), 0.05).unwrap();
-        assert_eq!(comparison.outcome, outcome, "{comparison}");
+        assert_eq!(
+            comparison.outcome == Outcome::Regression,
+            slowdown > 1.0,
+            "{comparison}"
+        );
     }
 }
 

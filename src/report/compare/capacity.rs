@@ -14,6 +14,9 @@ use crate::twin::{Forecast, Precision, slowed};
 /// quiet GPU, with a margin.
 const START_NOISE: f64 = 0.0125;
 
+/// A twin is trusted up to this multiple of the highest rate that it has seen.
+const REACH: f64 = 2.0;
+
 /// The ratio of the rates per GPU, with its error. Forecasts of one workload share their luck from night to night, so
 /// only each rate's own error counts.
 pub fn ratio(rows: [&Row; 2]) -> Option<(f64, f64)> {
@@ -84,5 +87,14 @@ fn by_twin(row: &Row) -> Option<Estimate> {
         &sweep.search,
     );
     let runs = (row.run.folder).load_runs(&row.candidate.id, row.state, workload);
-    calibrated(&context, &runs.ok()?)
+    let mut estimate = calibrated(&context, &runs.ok()?)?;
+    // Under a light load the twin cannot tell which costs will add up under a heavy one.
+    let rates = row
+        .telling_trials(workload)
+        .map(|trial| trial.judgement.arrival_rate);
+    let beyond = (estimate.rate / (REACH * rates.reduce(f64::max)?))
+        .ln()
+        .max(0.0);
+    estimate.own_error = estimate.own_error.hypot(beyond / 2.0);
+    Some(estimate)
 }

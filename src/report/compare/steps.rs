@@ -7,6 +7,7 @@ use crate::report::row::Row;
 use crate::stats::Z90;
 use crate::stats::sample::standard_error;
 use crate::twin::{Observed, Pace, PrefixCache};
+use crate::vllm::largest_graph;
 
 /// The front end is known to this share of a first token's time, since only whole fits tell it from prefill.
 const FRONT_END_SHARE: f64 = 0.3;
@@ -75,8 +76,11 @@ impl Steps {
             let own = fit(row)?;
             let observed = Observed::new(&run, 0..0, PrefixCache::primed(traffic, own.limits));
             let matched = |form: &Fit, observed: &Observed| {
+                // The graphs belong to the form, or a cap that moves them would look like a change of speed.
+                let (seqs, drafts) = (form.limits.max_seqs.into(), form.limits.drafts);
+                let graph = largest_graph(seqs, drafts, form.limits.unusual_graph);
                 let limits = EngineLimits {
-                    unusual_graph: form.limits.unusual_graph,
+                    unusual_graph: graph.try_into().ok(),
                     ..own.limits
                 };
                 let mut fit = Fit {
