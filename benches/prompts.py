@@ -55,7 +55,9 @@ def routing() -> None:
         whole = answered(model, batch)
         inputs.clear()
         model.model(whole)
-        logits = torch.stack([hidden @ next(router.parameters()).T for router, hidden in zip(routers, inputs, strict=True)])
+        logits = torch.stack(
+            [hidden @ next(router.parameters()).T for router, hidden in zip(routers, inputs, strict=True)]
+        )
         chosen = logits.topk(config.num_experts_per_tok).indices
         used = torch.zeros_like(logits).scatter(-1, chosen, 1.0).view(len(routers), *whole.shape, -1)
         load = used[:, :, :PROMPT_TOKENS].mean(dim=(1, 2)) / config.num_experts_per_tok

@@ -133,6 +133,35 @@ pub fn best_lossless(
     lossless.find(will_do).or(Some(best))
 }
 
+/// The leaders that cannot win once no start is left. The winner is then a confirmed candidate that ties with the
+/// first, or else the best that has had its own start.
+pub fn unproven_leaders(
+    candidates: &[Candidate],
+    states: &[CandidateState],
+    workload: usize,
+) -> Vec<usize> {
+    let mut order = ranking(candidates, states, workload);
+    let rate = |index: usize| Some((states[index].ranked(workload)?, candidates[index].gpus()));
+    let is_confirmed_tie = |index: usize| {
+        let pair = rate(order[0]).zip(rate(index));
+        states[index].confirmed(workload).is_some()
+            && pair.is_some_and(|(leader, own)| tied(leader, own))
+    };
+    // One that is confirmed under another workload must not be set aside.
+    let is_proven = |index: &usize| {
+        let state = &states[*index];
+        (state.workloads.keys()).any(|any| state.confirmed(*any).is_some())
+    };
+    let had_own_start = |index: &usize| states[*index].found_on(workload).is_none();
+    let winner = order
+        .iter()
+        .position(is_proven)
+        .filter(|place| is_confirmed_tie(order[*place]))
+        .or_else(|| order.iter().position(had_own_start));
+    order.truncate(winner.unwrap_or(0));
+    order
+}
+
 /// Why `winner` comes before a candidate whose rate is a little higher.
 pub fn tie_rule(
     winner: (&Candidate, &CandidateState),

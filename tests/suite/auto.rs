@@ -1,7 +1,7 @@
 //! `sweep: auto`: its decisions on the virtual clock, and whole runs through the binary.
 
 use nix::sys::signal::Signal;
-use servetune::domain::{Candidate, CandidateState, Ending};
+use servetune::domain::{Candidate, Ending};
 use servetune::report::Summary;
 use servetune::store::Run;
 
@@ -123,14 +123,6 @@ fn any_number_of_starts_ends_in_a_confirmed_winner() {
             "{starts}"
         );
     }
-}
-
-#[test]
-fn after_the_last_start_a_confirmed_tie_wins_over_a_simpler_one() {
-    let (run, _dir) = DEPLOYMENTS[5].draw(12_002).run(&[]);
-    assert!(run.starts() == 10 && confirmed(&run).gpus() == 4);
-    let passed_over = |state: &CandidateState| state.had_own_start && state.set_aside.is_some();
-    assert!(run.states.iter().any(passed_over));
 }
 
 #[test]

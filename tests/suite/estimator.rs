@@ -113,9 +113,10 @@ fn truth(case: &Case, candidate: usize) -> f64 {
 fn assert_near(run: &Run, actual: f64, allowed: f64) {
     let (index, estimate) = winner(run).unwrap();
     let recommended = run.states[index].confirmed(0).unwrap();
+    // The truth is found from a sample of requests too, and is good to about 1%.
     assert!(
         (estimate.rate / actual - 1.0).abs() < allowed
-            && (0.75 * actual..=actual).contains(&recommended),
+            && (0.75..=1.01).contains(&(recommended / actual)),
         "{estimate:?}, {recommended} against {actual}"
     );
 }

@@ -168,13 +168,13 @@ fn a_what_if_agrees_with_a_fresh_run_and_leaves_the_original() {
         .says("extrapolation")
         .says("not confirmed");
     scratch.run("report tight").exits(0);
-    let rate = |run: &str| number(&scratch.table(&format!("{run}/results.csv"))[0], "max_rate");
+    let [what_if, tight, loose] = ["what-if", "tight", "loose"].map(|run| {
+        let best = &scratch.table(&format!("{run}/results.csv"))[0];
+        ["max_rate_low", "max_rate", "max_rate_high"].map(|column| number(best, column))
+    });
     assert!(
-        (rate("what-if") / rate("tight") - 1.0).abs() < 0.1
-            && rate("what-if") < 0.8 * rate("loose"),
-        "{} {}",
-        rate("what-if"),
-        rate("tight")
+        what_if[0] < tight[2] && tight[0] < what_if[2] && what_if[1] < 0.8 * loose[1],
+        "{what_if:?} {tight:?}"
     );
     assert_eq!(scratch.read("loose/results.csv"), original);
     scratch

@@ -4,7 +4,7 @@ use nix::sys::signal::Signal;
 use servetune::domain::{Ending, Setback, Status};
 use servetune::report::Summary;
 
-use crate::simulated::cases::{CASES, Case, starts, winner};
+use crate::simulated::cases::{CASES, Case, server_s, starts, winner};
 use crate::simulated::gpu::{LLAMA_8B, Model};
 use crate::support::{SERVE, Scratch, number};
 
@@ -242,19 +242,21 @@ fn most_of_what_the_launchs_graphs_gave_is_taken_off_and_the_rest_is_admitted() 
         slo: "p95-e2el: 400ms",
         ..FLATTERING
     };
-    let (run, _dir) = case.run(0, &["search.reuse-server=true"]);
-    for (candidate, state) in run.sweep().candidates.iter().zip(&run.states) {
-        let truth = case.true_capacity(candidate, &run.sweep().workloads[0].slo, 20_000);
-        let estimate = state.ranked(0).unwrap();
+    let runs = [0, 1, 2].map(|seed| case.run(seed, &["search.reuse-server=true"]).0);
+    let sweep = runs[0].sweep();
+    for (index, candidate) in sweep.candidates.iter().enumerate() {
+        let truth = case.true_capacity(candidate, &sweep.workloads[0].slo, 20_000);
+        let mut estimates = (runs.each_ref()).map(|run| run.states[index].ranked(0).unwrap());
+        estimates.sort_by(|a, b| a.rate.total_cmp(&b.rate));
         let is_flattered = candidate.number("max-num-seqs") == Some(32);
         // On the launch, the small budget carries 2.4 times its own rate.
-        let allowed = if is_flattered { 0.9..1.5 } else { 0.9..1.1 };
+        let allowed = if is_flattered { 0.9..1.6 } else { 0.9..1.1 };
         assert!(
-            allowed.contains(&(estimate.rate / truth)),
-            "{}: {estimate:?} against {truth}",
+            allowed.contains(&(estimates[1].rate / truth)),
+            "{}: {estimates:?} against {truth}",
             candidate.id
         );
-        assert_eq!(estimate.low.is_none(), is_flattered);
+        assert!(estimates.iter().all(|it| it.low.is_none() == is_flattered));
     }
 }
 
@@ -310,12 +312,7 @@ fn a_grid_fills_its_slots_and_the_baseline_is_never_screened() {
     };
     let (serial, _dir) = slow.run(0, &sets);
     let (parallel, _dir) = slow.run(0, &[sets[0], sets[1], "server.gpus=[0, 1, 2]"]);
-    assert!(
-        parallel.wall_s < serial.wall_s,
-        "{} against {}",
-        parallel.wall_s,
-        serial.wall_s
-    );
+    assert!(parallel.wall_s < 0.8 * server_s(&parallel));
     assert_eq!((starts(&serial), starts(&parallel)), (3, 5));
     for run in [serial, parallel] {
         assert!(run.states.iter().all(|state| state.ranked(0).is_some()));

@@ -6,7 +6,7 @@ use super::Coordinator;
 use crate::domain::{Candidate, CandidateState, Event, Sharing, Status};
 use crate::share::is_unsupported;
 use crate::space::auto::Scope;
-use crate::space::{ranking, tied};
+use crate::space::{ranking, unproven_leaders};
 use crate::store::{Run, RunEvent};
 use crate::tune::sharing::obstacle;
 use crate::tune::{Executor, Update};
@@ -140,37 +140,9 @@ impl<E: Executor> Coordinator<'_, E> {
         Ok(self.revived.insert(index).then_some(index))
     }
 
-    /// With no start left, the winner is a confirmed candidate that ties with the leader, or else the best that has had
-    /// its own start.
     pub(super) fn pass_over_unproven(&mut self) -> Result<()> {
-        let workloads = 0..self.workspace.demands.len();
-        for workload in workloads.clone() {
-            let states = &self.run.states;
-            let order = ranking(self.candidates(), states, workload);
-            let standing = |index: usize| {
-                Some((
-                    states[index].ranked(workload)?,
-                    self.candidate(index).gpus(),
-                ))
-            };
-            let is_confirmed_tie = |index: usize| {
-                let pair = standing(order[0]).zip(standing(index));
-                states[index].confirmed(workload).is_some()
-                    && pair.is_some_and(|(leader, own)| tied(leader, own))
-            };
-            // One that is confirmed under another workload must not be set aside.
-            let is_proven = |index: &usize| {
-                workloads
-                    .clone()
-                    .any(|any| states[*index].confirmed(any).is_some())
-            };
-            let had_own_start = |index: &usize| states[*index].found_on(workload).is_none();
-            let winner = order
-                .iter()
-                .position(is_proven)
-                .filter(|place| is_confirmed_tie(order[*place]))
-                .or_else(|| order.iter().position(had_own_start));
-            for &index in &order[..winner.unwrap_or(0)] {
+        for workload in 0..self.workspace.demands.len() {
+            for index in unproven_leaders(self.candidates(), &self.run.states, workload) {
                 let reason = "auto.max-starts left no start to confirm it".to_owned();
                 self.append(
                     index,
