@@ -7,9 +7,10 @@ use anyhow::{Context, anyhow};
 use super::exit::{Failure, Outcome};
 use super::signals;
 use super::supervise::{Invocation, Site};
+use crate::config::comparable::{adopt_prompts, check_comparable};
 use crate::config::{self, Sweep};
 use crate::domain::{Clock, mask, text};
-use crate::report::{Summary, adopt_prompts, check_comparable};
+use crate::report::Summary;
 use crate::server::{Lexicons, Pool, refuse_unknown_flags, strange_flags};
 use crate::store::{Folder, Header, Run};
 use crate::tune::{add_unlisted_winners, extend, hints, inherit_winners, prepare};
@@ -49,8 +50,6 @@ pub struct Arguments {
     /// Start with this run's evidence, and measure only what is missing
     #[arg(long, value_name = "DIR", conflicts_with = "compare_to")]
     extend: Option<PathBuf>,
-    #[arg(long, hide = true)]
-    slo: Vec<String>,
 }
 
 /// A sweep that has passed every check.
@@ -166,9 +165,6 @@ pub fn fresh_folder(parent: &Path, name: &str) -> Result<Folder, Failure> {
 }
 
 pub async fn run(arguments: Arguments, json: bool) -> Outcome {
-    if let Some(limit) = arguments.slo.first() {
-        return Err(anyhow!("`run` has no --slo; write --set slo.{limit}, and add --extend DIR to build on an earlier run").into());
-    }
     let mut sweep = config::load(&arguments.sweep.file, &arguments.sweep.set)?;
     let out = arguments.out.map(Folder::at);
     out.iter().try_for_each(Folder::check_unused)?;

@@ -93,16 +93,6 @@ pub fn expand(
             None => candidates.push(baseline),
         }
     }
-    let baseline = candidates
-        .iter()
-        .find(|candidate| candidate.baseline)
-        .cloned();
-    for candidate in &mut candidates {
-        candidate.departure = Some(match &baseline {
-            Some(baseline) => candidate.departure_from(baseline),
-            None => candidate.departure_without_baseline(),
-        });
-    }
     Ok(candidates)
 }
 

@@ -6,10 +6,10 @@ use anyhow::{Result, bail};
 
 use super::sweep::Sweep;
 use crate::domain::{Candidate, Metric};
+use crate::model::ModelConfig;
 use crate::vllm::flags;
 use crate::vllm::refusal_for_model;
 use crate::workload::Workload;
-use crate::workload::model_files::ModelConfig;
 
 /// Marks the candidates that cannot run the workloads as invalid, and adds warnings. `configs` is by model.
 pub fn check_against_models(

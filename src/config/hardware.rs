@@ -16,7 +16,6 @@ pub struct Hardware {
     /// Of each GPU.
     pub memory_bytes: u64,
     /// Where the user gives any of the figures.
-    #[serde(default)]
     pub rates: Option<Rates>,
 }
 

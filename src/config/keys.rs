@@ -11,6 +11,8 @@ pub enum Holds {
     Types(&'static str),
     OneOf(&'static [&'static str]),
     Section(&'static [Key]),
+    /// A section, or `true` for one with its defaults and `false` for none.
+    Optional(&'static [Key]),
     /// A map from names to sections.
     Sections(&'static [Key]),
     /// A map from names to workloads that are no mix themselves.
@@ -19,7 +21,7 @@ pub enum Holds {
 
 pub struct Key(&'static str, Holds, &'static str);
 
-use Holds::{Classes, OneOf, Section as Of, Sections, Types};
+use Holds::{Classes, OneOf, Optional, Section as Of, Sections, Types};
 
 const TEXT: Holds = Types("string");
 const AMOUNT: Holds = Types("string number");
@@ -90,7 +92,11 @@ pub const TOP: &[Key] = &[
         SWITCH,
         "Starts the winner once more and saves a profiler trace.",
     ),
-    Key("slurm", Of(SLURM), "Runs each candidate as a Slurm job."),
+    Key(
+        "slurm",
+        Optional(SLURM),
+        "Runs each candidate as a Slurm job.",
+    ),
 ];
 
 pub const SERVER: &[Key] = &[
@@ -297,7 +303,7 @@ pub const WORKLOAD: &[Key] = &[
     Key("slo", Types("object"), "Its own budget."),
     Key(
         "conversations",
-        Of(CONVERSATIONS),
+        Optional(CONVERSATIONS),
         "Each turn follows an answer, and carries the history. With a dataset, all its turns are sent.",
     ),
     Key(
@@ -561,11 +567,17 @@ fn advice(key: &str, keys: &[Key]) -> String {
 
 fn section_schema<'a>(keys: impl IntoIterator<Item = &'a Key>) -> Value {
     let mut properties = Map::new();
+    let mut patterns = Map::from_iter([("^(x-|\\.)".to_owned(), json!({}))]);
     for Key(name, holds, description) in keys {
         let mut schema = match holds {
             Types(types) => json!({"type": types.split(' ').chain(["null"]).collect::<Vec<_>>()}),
             OneOf(words) => json!({"enum": words}),
             Of(keys) => section_schema(*keys),
+            Optional(keys) => {
+                let mut schema = section_schema(*keys);
+                schema["type"] = json!(["object", "boolean", "null"]);
+                schema
+            }
             Classes => {
                 let keys: Vec<&Key> = WORKLOAD
                     .iter()
@@ -577,11 +589,15 @@ fn section_schema<'a>(keys: impl IntoIterator<Item = &'a Key>) -> Value {
                 json!({"type": "object", "additionalProperties": section_schema(*keys)})
             }
         };
+        // Keys spelled with `_` are accepted too, but an editor should not offer them.
+        if name.contains('-') {
+            patterns.insert(format!("^{}$", name.replace('-', "[-_]")), schema.clone());
+        }
         schema["description"] = (*description).into();
         properties.insert((*name).to_owned(), schema);
     }
-    // Keys spelled with `_` are accepted too, but not offered.
-    json!({"type": ["object", "null"], "properties": properties, "patternProperties": {"^(x-|\\.)|_": {}}, "additionalProperties": false})
+
+    json!({"type": ["object", "null"], "properties": properties, "patternProperties": patterns, "additionalProperties": false})
 }
 
 pub fn json_schema() -> Value {

@@ -3,6 +3,7 @@
 pub mod auto_tune;
 mod candidates;
 mod cautions;
+pub mod comparable;
 pub mod container;
 mod flag_values;
 mod folded;

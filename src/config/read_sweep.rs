@@ -115,6 +115,13 @@ pub fn parse(
     });
     let mut settings = read_search::settings(&search)?;
     if auto.is_some() {
+        if let Some(node) = search.get("strategy")
+            && settings.strategy == Strategy::Grid
+        {
+            return Err(node.error(
+                "`sweep: auto` chooses its own candidates, so it has no grid; remove this, or list the values under `sweep`",
+            ));
+        }
         settings.strategy = Strategy::Guided;
     }
     let derives = target == Target::Simulate(DERIVED.to_owned());
@@ -130,6 +137,7 @@ pub fn parse(
         dir: dir.to_owned(),
         file: None,
         inputs: None,
+        sizes: None,
         access,
         baseline_image: top.read("baseline-image", Node::text)?,
         baseline_replicas: top.read("baseline-replicas", |node| node.count(1..=100_000))?,
@@ -189,6 +197,7 @@ pub fn parse(
             sweep.secrets.keep_from(&mut class.spec.extra_body);
         }
     }
+    sweep.measure_departures();
     check_combinations(&sweep, &top, &server, &search)?;
     if let Some(command) = server.get("command") {
         container::check_variables(&mut sweep).map_err(|problem| command.error(problem))?;

@@ -3,11 +3,11 @@
 use super::yaml_text::{self as yaml, section};
 use super::{Hardware, Today};
 use crate::domain::{Candidate, text};
+use crate::model::ModelConfig;
 use crate::model::{Memory, Room};
 use crate::space::auto::{Auto, layouts};
 use crate::vllm::variables::CPU_KV_CACHE;
 use crate::vllm::{Pooling, flags};
-use crate::workload::model_files::ModelConfig;
 
 /// vLLM's share before 0.35, so that a context which fits here fits on any release.
 const CAUTIOUS_MEMORY: f64 = 0.9;

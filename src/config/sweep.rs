@@ -61,7 +61,6 @@ pub struct Endpoint {
     pub headers: IndexMap<String, String>,
     pub ca_cert: Option<PathBuf>,
     pub reset_cache: bool,
-    #[serde(default)]
     pub gpus_per_replica: Option<u32>,
 }
 
@@ -114,21 +113,18 @@ pub struct Sweep {
     /// The sweep file's folder. Servers run in it, so that relative paths in their flags start there.
     pub dir: PathBuf,
     /// The sweep file, from which `resume` takes the values that are not stored.
-    #[serde(default)]
     pub file: Option<PathBuf>,
     pub target: Target,
     /// Absent until a run begins, and in a run that did not record them.
-    #[serde(default)]
     pub inputs: Option<Inputs>,
     #[serde(default)]
     pub access: Access,
-    #[serde(default)]
     pub baseline_image: Option<String>,
-    #[serde(default)]
     pub baseline_replicas: Option<u32>,
     pub gpus: Option<Vec<String>>,
-    #[serde(default)]
     pub hardware: Option<Hardware>,
+    /// Absent until a run begins, and where there is no GPU to size it for.
+    pub sizes: Option<crate::model::Sizes>,
     #[serde(default)]
     pub share_gpus: bool,
     pub parallel: Option<usize>,
@@ -138,9 +134,9 @@ pub struct Sweep {
     pub memory_ceiling: Option<f64>,
     pub candidates: Vec<Candidate>,
     /// With it, candidates are added during the run.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub auto: Option<Auto>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub quality: Option<Quality>,
     pub workloads: Vec<NamedWorkload>,
     pub search: Settings,
@@ -189,6 +185,17 @@ impl Sweep {
         match reasons.as_deref() {
             Some([reason, ..]) => anyhow::bail!("no candidate is valid: {reason}"),
             _ => Ok(()),
+        }
+    }
+
+    /// Notes how far each candidate is from the baseline.
+    pub fn measure_departures(&mut self) {
+        let baseline = self.candidates.iter().find(|it| it.baseline).cloned();
+        for candidate in &mut self.candidates {
+            candidate.departure = match &baseline {
+                Some(baseline) => candidate.departure_from(baseline),
+                None => candidate.departure_without_baseline(),
+            };
         }
     }
 

@@ -23,11 +23,9 @@ pub struct Candidate {
     pub invalid: Option<String>,
     /// Whether the others' gain is stated against this one.
     pub baseline: bool,
-    /// Absent in a run from before ties were decided by it.
-    #[serde(default)]
-    pub departure: Option<Departure>,
+    pub departure: Departure,
     /// Present if `sweep: auto` added it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub origin: Option<Origin>,
     /// The reference run's winner, where the sweep no longer lists it. It is measured, and cannot win.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -61,7 +59,7 @@ impl Candidate {
     }
 
     pub fn is_lossy(&self) -> bool {
-        self.departure.is_some_and(|departure| departure.lossy)
+        self.departure.lossy
     }
 
     /// The swept value of a key; a key that this candidate does not sweep counts as null.

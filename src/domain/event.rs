@@ -45,7 +45,7 @@ pub enum Event {
     /// Whatever was measured on the launch no longer counts.
     Withdrawn {
         setback: Setback,
-        #[serde(default, skip_serializing_if = "Option::is_none")]
+        #[serde(skip_serializing_if = "Option::is_none")]
         fault: Option<Fault>,
     },
     Confirmed {

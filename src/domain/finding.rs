@@ -77,7 +77,7 @@ pub struct Estimate {
     pub low: Option<f64>,
     pub high: Option<f64>,
     /// The rate that still meets the budget if the server has slow spells too rare for a trial to meet.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub through_spells: Option<f64>,
     /// The relative standard error that is not common to all candidates, for paired comparisons.
     pub own_error: f64,
@@ -107,6 +107,8 @@ pub struct Finding {
     pub fit: Option<Fit>,
     /// Whether the time limit ended the search, so that `resume` should take it up again.
     pub cut_short: bool,
+    /// How long a confirmation at its rate would take.
+    pub confirm_s: Option<f64>,
 }
 
 impl Finding {
@@ -115,6 +117,7 @@ impl Finding {
             status,
             estimate: None,
             notes: vec![note],
+            confirm_s: None,
             fit: None,
             cut_short: false,
         }
@@ -124,6 +127,7 @@ impl Finding {
         Finding {
             status: Status::Ok,
             estimate: Some(estimate),
+            confirm_s: None,
             notes,
             fit: None,
             cut_short: false,

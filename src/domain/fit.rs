@@ -37,7 +37,6 @@ pub struct StepCost {
     pub front_end: f64,
     /// A step's first tokens cost less, while reading the weights hides them: these shares of `per_prefill_token`,
     /// for the first 128 and the next 256.
-    #[serde(default = "whole")]
     pub early_shares: [f64; 2],
     /// The tokens that a decoding sequence counts for in a step that also prefills.
     #[serde(default)]
@@ -48,10 +47,6 @@ pub struct StepCost {
     /// For the logarithm of the sequences in a step that only decodes: in a mixture of experts the first cost most.
     #[serde(default)]
     pub per_decode_log: f64,
-}
-
-fn whole() -> [f64; 2] {
-    [1.0; 2]
 }
 
 /// Pauses in which the engine did nothing, and how long it was watched for them.
@@ -128,7 +123,6 @@ pub struct Fit {
     /// In a mix, each class's own ratio of prompt tokens, since only some may have images.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub class_prompts: Vec<f64>,
-    #[serde(default)]
     pub failures: Option<Failures>,
     /// The standard deviation of the logarithm of its speed, over minutes.
     #[serde(default)]

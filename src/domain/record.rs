@@ -33,7 +33,7 @@ pub struct Record {
     /// Stream events that carried tokens.
     pub chunks: u32,
     pub outcome: Outcome,
-    /// The output length in the request. 0 in runs that did not keep it.
+    /// The output length in the request, or 0 if it has none.
     #[serde(default)]
     pub asked_tokens: u32,
     #[serde(default)]

@@ -111,7 +111,6 @@ pub struct ServerInfo {
     /// The devices given to it.
     pub gpus: Vec<String>,
     /// Those that it says it runs on.
-    #[serde(default)]
     pub replica_gpus: Option<u32>,
     pub gpu_model: Option<String>,
     pub driver: Option<String>,

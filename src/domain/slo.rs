@@ -91,7 +91,7 @@ pub struct Limit {
     pub metric: Metric,
     pub max_ms: f64,
     /// Absent if it is on all requests together.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub class: Option<Class>,
 }
 

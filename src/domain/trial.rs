@@ -160,7 +160,6 @@ pub struct Judgement {
     /// Requests in the steady window.
     pub judged: usize,
     /// The largest ratio of an observed latency to its limit: 1 is exactly on budget.
-    #[serde(rename = "strain")]
     pub budget_share: Option<f64>,
     /// The key of the limit with that ratio, or `error-rate`.
     pub binding: Option<String>,
@@ -177,9 +176,7 @@ pub struct Judgement {
     pub throughput_error: f64,
     pub mean_e2el_s: f64,
     /// Sure bounds on the mean share of the tokens asked for that an answer has.
-    #[serde(default)]
     pub answer_share: Option<(f64, f64)>,
-    #[serde(default)]
     pub flaw: Option<Flaw>,
 }
 

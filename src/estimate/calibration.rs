@@ -88,7 +88,7 @@ impl<'a> Calibration<'a> {
         let (alone, loaded): (Vec<_>, Vec<_>) =
             answered.partition(|(trial, _)| trial.plan.purpose == Purpose::Alone);
         let start = match evidence.prior {
-            // A fit from before the step time had all its terms is no better a start than a guess.
+            // The descent works on logarithms, so it cannot leave a cost of zero.
             Some(prior) if prior.cost.ungraphed > 0.0 => Fit {
                 limits,
                 ..slowed(prior, 0.0)

@@ -49,7 +49,6 @@ pub(super) struct Cache {
     /// The values that one head keeps for a token: its key and its value.
     pub head_values: f64,
     /// These two for the layers of full attention, where they differ from those with a window.
-    #[serde(default)]
     pub full_heads: Option<(f64, f64)>,
     #[serde(default)]
     pub is_latent: bool,

@@ -118,7 +118,6 @@ pub struct Device {
     /// What vLLM can use.
     pub memory_bytes: f64,
     /// The user's own figures, in place of a data sheet's.
-    #[serde(default)]
     pub given: Option<Rates>,
 }
 

@@ -1,7 +1,9 @@
 //! What a model needs of a GPU, by arithmetic on its config: memory, and the time of a step. Pure.
 
 mod architecture;
+mod config;
 mod device;
+mod displacement;
 mod families;
 mod memory;
 mod quantization;
@@ -10,6 +12,8 @@ mod speed;
 mod splitting;
 
 pub use architecture::Architecture;
+pub use config::ModelConfig;
 pub use device::{Device, GIB, Rates, is_same_model, nominal_memory};
+pub use displacement::{Sizes, displaced_kv_tokens};
 pub use memory::{Memory, Room};
 pub use speed::Speed;

@@ -40,7 +40,6 @@ pub(super) struct Quantization {
     parts: Vec<(Part, f64)>,
     pub kv_bits: Option<f64>,
     /// The columns that share a scale, where vLLM needs each GPU to have whole groups.
-    #[serde(default)]
     pub group: Option<f64>,
     pub is_tiled: bool,
     /// Whether we do not know the method, so that only the checkpoint's index can tell its size.

@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 
 use super::architecture::{Architecture, Cache, Experts, Matrices, Part};
-use super::families::{Family, is_neutral, is_understood};
+use super::config::{Config, language_model};
+use super::families::{is_neutral, is_understood};
 use super::quantization::Quantization;
 
 /// Far above any real model's.
@@ -34,26 +35,7 @@ enum Layer {
     Experts,
 }
 
-/// Where a key is looked for, in order.
-struct Config<'a>(Vec<&'a Value>);
-
 impl Config<'_> {
-    fn get(&self, keys: &[&str]) -> &Value {
-        let mut values = self
-            .0
-            .iter()
-            .flat_map(|place| keys.iter().map(move |key| &place[key]));
-        values
-            .find(|value| !value.is_null())
-            .unwrap_or(&Value::Null)
-    }
-
-    fn size(&self, keys: &[&str]) -> Option<f64> {
-        self.get(keys)
-            .as_f64()
-            .filter(|size| (1.0..1e9).contains(size))
-    }
-
     fn need(&self, keys: &[&str]) -> Result<f64, String> {
         self.size(keys)
             .ok_or_else(|| format!("its config has no `{}`", keys[0]))
@@ -62,31 +44,6 @@ impl Config<'_> {
     fn window(&self) -> Option<f64> {
         self.size(&["sliding_window", "attention_chunk_size"])
             .filter(|_| self.get(&["use_sliding_window"]) != false)
-    }
-
-    /// What vLLM takes unasked: the least of the stated lengths, and under LongRoPE the one before stretching.
-    fn context(&self) -> Option<f64> {
-        let rope = self.get(&["rope_scaling", "rope_parameters"]);
-        let is_long = [&rope["rope_type"], &rope["type"]]
-            .iter()
-            .any(|kind| *kind == "longrope" || *kind == "su");
-        let original = "original_max_position_embeddings";
-        let unstretched = self
-            .size(&[original])
-            .or(rope[original].as_f64())
-            .filter(|_| is_long);
-        let stated = [
-            "max_position_embeddings",
-            "n_positions",
-            "max_seq_len",
-            "seq_length",
-            "model_max_length",
-        ];
-        stated
-            .iter()
-            .filter_map(|key| self.size(&[key]))
-            .chain(unstretched)
-            .reduce(f64::min)
     }
 
     /// How layer `index` mixes tokens.
@@ -237,9 +194,7 @@ impl Config<'_> {
 
     fn experts(&self) -> Option<Experts> {
         Some(Experts {
-            count: self
-                .size(&["num_local_experts", "num_experts", "n_routed_experts"])
-                .filter(|count| *count > 1.0)?,
+            count: self.expert_count()?,
             active: self
                 .size(&["num_experts_per_tok", "experts_per_token"])
                 .unwrap_or(2.0),
@@ -267,16 +222,7 @@ fn vision_parameters(config: &Config) -> Option<f64> {
 impl Architecture {
     /// `checkpoint_bytes` is what the safetensors index states. The error says why the model cannot be sized.
     pub fn read(whole: &Value, checkpoint_bytes: Option<u64>) -> Result<Architecture, String> {
-        let text = ["text_config", "llm_config"]
-            .into_iter()
-            .find_map(|key| whole.get(key))
-            .unwrap_or(whole);
-        let family = Family::of(
-            text["model_type"]
-                .as_str()
-                .or(whole["model_type"].as_str())
-                .unwrap_or_default(),
-        );
+        let (text, family) = language_model(whole);
         let defaults = family.defaults();
         let config = Config(vec![text, whole, &defaults]);
         let keys = text
@@ -297,7 +243,7 @@ impl Architecture {
         }
         let hidden = config.need(&["hidden_size", "n_embd", "dim"])?;
         let layers = config.need(&["num_hidden_layers", "n_layer", "n_layers"])?;
-        let heads = config.need(&["num_attention_heads", "n_head", "n_heads"])?;
+        let heads = config.need(&Config::HEADS)?;
         let vocabulary = config.need(&["vocab_size"])?;
         if layers > MOST_LAYERS {
             return Err(format!("its config has more than {MOST_LAYERS} layers"));
@@ -385,7 +331,7 @@ impl Architecture {
         }
         Ok(Architecture {
             is_familiar: family.is_familiar(),
-            context: config.context().map(|length| length as u64),
+            context: config.usual_context().map(|length| length as u64),
             draft_layers: config
                 .size(&["num_nextn_predict_layers", "mtp_num_hidden_layers"])
                 .unwrap_or(0.0),

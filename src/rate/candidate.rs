@@ -174,6 +174,8 @@ impl CandidateSearch {
         if finding.fit.is_none() && finding.estimate.is_some() && self.context.limits.is_some() {
             finding.fit = self.context.calibrate(&runs).map(|twin| twin.fit());
         }
+        finding.confirm_s = (finding.estimate.as_ref())
+            .map(|it| confirm::duration_s(&self.context, it.rate, &trials(&runs)));
         if let Some(TrialRun { trial: last, .. }) = runs.last()
             && last.was_cut_short()
         {

@@ -32,7 +32,7 @@ mod what_if;
 
 use anyhow::Result;
 
-pub use compare::{Comparison, adopt_prompts, check_comparable, compare, traffic_differences};
+pub use compare::{Comparison, compare};
 pub use history::History;
 pub use prose::terminal;
 pub use rejudged::Rejudged;

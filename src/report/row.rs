@@ -382,13 +382,7 @@ impl<'a> Row<'a> {
             ),
             ("measured_on", self.measured_on().into()),
             ("gain_over_baseline_pct", number(self.gain_over_baseline)),
-            (
-                "lossy",
-                self.candidate
-                    .departure
-                    .map(|departure| departure.lossy)
-                    .into(),
-            ),
+            ("lossy", self.candidate.is_lossy().into()),
             ("quality", self.state.scored.flatten().into()),
             ("mean_conversations", number(self.conversations())),
             ("measured_in", self.measured_in.as_deref().into()),

@@ -109,12 +109,10 @@ pub fn seconds_left(run: &Run, now: f64) -> Option<f64> {
             .first()
             .map(|index| &states[*index])
             .or(first)?;
-        let rate = leader
-            .ranked(workload)
-            .map(|estimate| estimate.rate)
-            .or(leader.trials.last().map(|trial| trial.judgement.throughput))?;
+        let usual_s = || Some(CONFIRM_REQUESTS as f64 / leader.trials.last()?.judgement.throughput);
+        let expected_s = leader.finding(workload).and_then(|it| it.confirm_s);
         let confirm_s =
-            (CONFIRM_STRETCH * CONFIRM_REQUESTS as f64 / rate).min(2.0 * sweep.search.max_trial_s);
+            (CONFIRM_STRETCH * expected_s.or_else(usual_s)?).min(2.0 * sweep.search.max_trial_s);
         // On its first start or as a finalist, it has a search before the confirmation.
         let has_search =
             leader.screening(workload).is_some() || (leader.is_holding() && leader.starts == 1);

@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::rejudged::Rejudged;
 use crate::domain::{Entry, Purpose, Slo};
 use crate::rate::Demand;
-use crate::store::{Folder, Header, Run, RunEvent};
+use crate::store::{FORMAT_VERSION, Folder, Header, Run, RunEvent};
 
 /// `budgets` has one for each workload.
 pub fn what_if(run: &Run, budgets: Vec<Slo>, out: Folder) -> Result<Run> {
@@ -21,6 +21,7 @@ pub fn what_if(run: &Run, budgets: Vec<Slo>, out: Folder) -> Result<Run> {
         .clone()
         .or(Some(searched.join("; ")));
     let mut header = Header {
+        format_version: FORMAT_VERSION,
         derived_from,
         marks_latest: false,
         reference: None,

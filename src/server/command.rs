@@ -21,39 +21,43 @@ pub struct Placement<'a> {
     pub id: &'a str,
 }
 
-/// `own_program` is how to run servetune itself.
-pub fn words(
+/// What stands before the model. `own_program` is how to run servetune itself.
+pub fn program(
     sweep: &Sweep,
     candidate: &Candidate,
     placement: &Placement,
     own_program: &str,
 ) -> Vec<String> {
-    let mut flags = candidate.flags.clone();
-    let mut words = match &sweep.target {
+    match &sweep.target {
         Target::Command { words, .. } => fill(words, placement, &variables(sweep, candidate)),
-        Target::Simulate(profile) => {
+        Target::Simulate(_) => [own_program, "sim", "serve"].map(str::to_owned).to_vec(),
+        Target::Url(_) => Vec::new(),
+    }
+}
+
+/// The model and its flags.
+pub fn arguments(sweep: &Sweep, candidate: &Candidate, placement: &Placement) -> Vec<String> {
+    let mut flags = candidate.flags.clone();
+    if let Target::Simulate(profile) = &sweep.target {
+        flags
+            .entry("sim-profile".to_owned())
+            .or_insert_with(|| profile.as_str().into());
+        if let Some(hardware) = sweep
+            .hardware
+            .as_ref()
+            .filter(|_| !sweep.has_fixed_profile() && !flags.contains_key("sim-gpu"))
+        {
+            flags.insert("sim-gpu".to_owned(), hardware.gpu.as_str().into());
             flags
-                .entry("sim-profile".to_owned())
-                .or_insert_with(|| profile.as_str().into());
-            if let Some(hardware) = sweep
-                .hardware
-                .as_ref()
-                .filter(|_| !sweep.has_fixed_profile() && !flags.contains_key("sim-gpu"))
-            {
-                flags.insert("sim-gpu".to_owned(), hardware.gpu.as_str().into());
-                flags
-                    .entry("sim-gpu-bytes".to_owned())
-                    .or_insert(hardware.memory_bytes.into());
-                flags.extend(
-                    hardware
-                        .rates
-                        .map(|rates| ("sim-gpu-rates".to_owned(), serde_json::json!(rates))),
-                );
-            }
-            [own_program, "sim", "serve"].map(str::to_owned).to_vec()
+                .entry("sim-gpu-bytes".to_owned())
+                .or_insert(hardware.memory_bytes.into());
+            flags.extend(
+                hardware
+                    .rates
+                    .map(|rates| ("sim-gpu-rates".to_owned(), serde_json::json!(rates))),
+            );
         }
-        Target::Url(_) => return Vec::new(),
-    };
+    }
     let mut names = match flags.shift_remove(flags::SERVED_NAME) {
         Some(Value::Array(names)) => names,
         other => other.into_iter().collect(),
@@ -64,7 +68,7 @@ pub fn words(
     }
     names.push(placement.id.into());
     flags.insert(flags::SERVED_NAME.to_owned(), names.into());
-    words.push(candidate.model.clone());
+    let mut words = vec![candidate.model.clone()];
     words.extend(command_line::words(&flags));
     words.extend(["--host", "127.0.0.1", "--port", placement.port].map(str::to_owned));
     words
@@ -183,16 +187,15 @@ pub async fn spawn_beside(
 
 /// The line that `plan` shows.
 pub fn display_command(sweep: &Sweep, candidate: &Candidate) -> String {
-    let words = words(
-        sweep,
-        candidate,
-        &Placement {
-            port: "PORT",
-            gpus: "GPUS",
-            id: "ID",
-        },
-        "servetune",
-    );
+    let placement = Placement {
+        port: "PORT",
+        gpus: "GPUS",
+        id: "ID",
+    };
+    let mut words = program(sweep, candidate, &placement, "servetune");
+    if !words.is_empty() {
+        words.extend(arguments(sweep, candidate, &placement));
+    }
     let variables = candidate
         .env
         .iter()

@@ -98,7 +98,7 @@ async fn output(
             flags: Flags::new(),
             ..candidate.clone()
         };
-        let mut words = command::words(
+        let mut words = command::program(
             sweep,
             &bare,
             &placement,
@@ -108,10 +108,8 @@ async fn output(
         if container::engine(&words).is_some() {
             words.retain(|word| word != "-d" && word != "--detach");
         }
-        let model = words
-            .iter()
-            .rposition(|word| *word == candidate.model)
-            .unwrap_or(0);
+        let model = words.len();
+        words.extend(command::arguments(sweep, &bare, &placement));
         adjust(&mut words, model);
         let file = tempfile::NamedTempFile::new()?;
         let mut process =

@@ -70,18 +70,19 @@ pub fn without_graph_gain(
     finding
 }
 
-/// Fails if the larger KV cache of its own start would raise its rate by more than a tie, and that rate is needed.
+/// Fails if the `displaced_kv` tokens that a dedicated server has more would raise its rate by more than a tie, and that
+/// rate is needed.
 pub fn as_on_own_start(
     finding: Finding,
     context: &Context,
     candidate: &Candidate,
-    launch: Launch,
+    (launch, displaced_kv): (Launch, u64),
 ) -> Result<Finding, Cramped> {
     if let (Some(fit), Some(estimate)) = (&finding.fit, &finding.estimate) {
         let served = fit.limits;
         let kv_tokens = served
             .kv_tokens
-            .map(|tokens| tokens.saturating_add(candidate.kv_displaced_by(launch)));
+            .map(|tokens| tokens.saturating_add(displaced_kv));
         let gain = ratio(
             context,
             fit,

@@ -33,8 +33,10 @@ pub struct Hint {
     pub rate: f64,
     pub fit: Option<Fit>,
     pub won: bool,
-    /// Present if this run is to be judged against that rate.
+    /// Whether the rate is for the same flags, traffic, budget and GPU. Otherwise it is only a first rate to try.
     #[serde(default)]
+    pub still_holds: bool,
+    /// Present if this run is to be judged against that rate.
     pub gate: Option<Gate>,
 }
 
@@ -81,8 +83,8 @@ pub struct Planner {
     explorer: Option<Explorer>,
 }
 
-/// The twin's capacity by workload, by the candidate whose fit it is, and by the two limits.
-type Capacities = HashMap<(usize, usize, u32, u32), f64>;
+/// The twin's capacity by workload, by the candidate whose fit it is and the length of its journal, and by the two limits.
+type Capacities = HashMap<([usize; 3], u32, u32), f64>;
 
 impl Planner {
     pub fn new(
@@ -415,7 +417,7 @@ impl Planner {
 
     /// The capacity expected of a candidate that has not been measured.
     pub fn predict(&self, states: &[CandidateState], index: usize, workload: usize) -> Option<f64> {
-        if let Some(hint) = self.hint(index, workload) {
+        if let Some(hint) = self.hint(index, workload).filter(|hint| hint.still_holds) {
             return Some(hint.rate);
         } else if let Some(explorer) = &self.explorer {
             return explorer.predict(&self.candidates, states, index, workload);
@@ -443,7 +445,11 @@ impl Planner {
                 .lock()
                 .unwrap_or_else(PoisonError::into_inner);
             *known
-                .entry((workload, source, limits.max_seqs, limits.max_tokens))
+                .entry((
+                    [workload, source, states[source].entries],
+                    limits.max_seqs,
+                    limits.max_tokens,
+                ))
                 .or_insert_with(|| {
                     Forecast::new(&demand.slo, &demand.traffic, fit, Precision::Rough).capacity(
                         &Fit {
@@ -501,8 +507,8 @@ impl Planner {
             goal,
             confirm_within_s: 0.0,
             screens: self.screens,
-            start_rate: self
-                .predict(states, index, workload)
+            start_rate: (self.hint(index, workload).map(|hint| hint.rate))
+                .or_else(|| self.predict(states, index, workload))
                 .filter(|rate| *rate > 0.0)
                 .or(like_rate),
             rate_to_beat: match best {

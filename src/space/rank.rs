@@ -32,8 +32,7 @@ struct Standing<'a> {
     rate_per_gpu: f64,
     latency_s: f64,
     is_screened: bool,
-    /// A run from before the present rule for ties keeps the winner that it confirmed.
-    is_old_winner: bool,
+
     estimate: &'a Estimate,
     had_won: bool,
 }
@@ -56,9 +55,7 @@ fn first<'a>(left: &[Standing<'a>]) -> Option<usize> {
     }
     let is_tied = |standing: &&Standing| standing.rate_per_gpu >= (1.0 - TIE) * top;
     let mut tied: Vec<&Standing> = left.iter().take_while(is_tied).collect();
-    keep_least(&mut tied, |standing| {
-        (!standing.is_old_winner, precedence(standing.candidate))
-    });
+    keep_least(&mut tied, |standing| precedence(standing.candidate));
     let top = tied.first()?.rate_per_gpu;
     tied.retain(|standing| standing.rate_per_gpu >= (1.0 - EQUAL_RATE) * top);
     // What has had its own start is known better than what was only screened.
@@ -96,7 +93,6 @@ pub fn ranking(candidates: &[Candidate], states: &[CandidateState], workload: us
             estimate,
             had_won: state.had_won(workload),
             is_screened: state.found_on(workload).is_some(),
-            is_old_winner: candidate.departure.is_none() && state.confirmed(workload).is_some(),
         })
     };
     let mut left: Vec<Standing> = (0..states.len()).filter_map(standing).collect();
@@ -168,7 +164,7 @@ pub fn tie_rule(
     other: (&Candidate, &CandidateState),
     workload: usize,
 ) -> &'static str {
-    let changes = |candidate: &Candidate| candidate.departure.map(|departure| departure.changes);
+    let changes = |candidate: &Candidate| candidate.departure.changes;
     let rules = [
         (
             winner.1.had_won(workload),

@@ -10,6 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::folder::{Folder, sync_parent};
+use super::migrate::upgrade_line;
 use crate::domain::{CandidateState, Entry, Event};
 
 /// Reads a journal's entries as they appear.
@@ -44,7 +45,11 @@ impl<E: DeserializeOwned> Tail<E> {
         while file.read_until(b'\n', &mut line).with_context(unreadable)? > 0
             && line.ends_with(b"\n")
         {
-            match serde_json::from_slice(&line) {
+            let parsed = serde_json::from_slice(&line).and_then(|mut value| {
+                upgrade_line(&mut value);
+                serde_json::from_value(value)
+            });
+            match parsed {
                 Ok(entry) => entries.push(entry),
                 Err(_) if line.trim_ascii().is_empty() => {}
                 // After a power cut, the last line may have its end and lack its middle.

@@ -3,10 +3,12 @@
 mod damage;
 mod folder;
 mod journal;
+mod migrate;
 mod records;
 mod run;
 mod traffic;
 
 pub use folder::{Folder, write_atomically};
 pub use journal::{CandidateJournal, Journal, Tail};
-pub use run::{FORMAT_VERSION, Header, Run, RunEvent};
+pub use migrate::FORMAT_VERSION;
+pub use run::{Header, Run, RunEvent};

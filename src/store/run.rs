@@ -1,20 +1,17 @@
 //! The run's own journal, and a whole run as read back from its folder.
 
 use std::collections::HashMap;
-use std::io::{BufRead, BufReader};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::folder::Folder;
 use super::journal::{Journal, Tail};
+use super::migrate::{FORMAT_VERSION, Written};
 use crate::config::Sweep;
 use crate::domain::{Candidate, CandidateState, Ending, Entry};
 use crate::rate::Demand;
 use crate::space::{Hint, Planner};
-
-/// Raised whenever an older release could misread a folder.
-pub const FORMAT_VERSION: u64 = 4;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Header {
@@ -34,7 +31,6 @@ pub struct Header {
     #[serde(default)]
     pub fails_inconclusive: bool,
     /// The run whose evidence this one starts with.
-    #[serde(default)]
     pub extends: Option<std::path::PathBuf>,
 }
 
@@ -133,21 +129,27 @@ impl Run {
 
     /// Opens a run to go on with it, and locks it.
     pub fn reopen(folder: Folder) -> Result<(Run, Journal<RunEvent>)> {
-        check_version(&folder)?;
+        let written = Written::read(&folder)?;
         let (journal, entries) =
             Journal::open(&folder.path.join(Folder::RUN_JOURNAL), folder.durable)?;
-        Ok((Run::fold(folder, entries)?, journal))
+        let mut run = Run::fold(folder, entries)?;
+        written.complete(&mut run.header.sweep, &mut run.states);
+        written.raise_version(&run.folder)?;
+        run.header.format_version = FORMAT_VERSION;
+        Ok((run, journal))
     }
 
     pub fn read(folder: Folder) -> Result<Run> {
-        check_version(&folder)?;
+        let written = Written::read(&folder)?;
         let entries = Tail::new(folder.path.join(Folder::RUN_JOURNAL)).read()?;
-        Run::fold(folder, entries)
+        let mut run = Run::fold(folder, entries)?;
+        written.complete(&mut run.header.sweep, &mut run.states);
+        Ok(run)
     }
 
     /// The header with the candidates that were added since, without their journals.
     pub fn read_header(folder: &Folder) -> Result<Header> {
-        check_version(folder)?;
+        Written::read(folder)?;
         let entries = Tail::new(folder.path.join(Folder::RUN_JOURNAL)).read()?;
         Ok(Run::without_states(folder.clone(), entries)?.header)
     }
@@ -240,37 +242,4 @@ impl Run {
             .flat_map(CandidateState::own_infos)
             .find_map(pick)
     }
-}
-
-/// Looks at the version alone first, because a newer format  may not parse at all.
-fn check_version(folder: &Folder) -> Result<()> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        format_version: u64,
-    }
-    let dir = folder.path.display();
-    let file = std::fs::File::open(folder.path.join(Folder::RUN_JOURNAL)).with_context(|| {
-        format!(
-            "{dir} is not a run folder: cannot read its {}",
-            Folder::RUN_JOURNAL
-        )
-    })?;
-    let first_line = BufReader::new(file)
-        .lines()
-        .next()
-        .transpose()?
-        .unwrap_or_default();
-    let found = serde_json::from_str::<Versioned>(&first_line).with_context(|| {
-        format!(
-            "{dir} holds no run: the first line of its {} is missing or damaged",
-            Folder::RUN_JOURNAL
-        )
-    })?;
-    let version = found.format_version;
-    ensure!(
-        version <= FORMAT_VERSION,
-        "{dir} has format_version {version}, and this servetune reads up to \
-         {FORMAT_VERSION}; upgrade servetune"
-    );
-    Ok(())
 }

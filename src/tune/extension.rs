@@ -4,10 +4,11 @@ use std::path::Path;
 
 use anyhow::Result;
 
+use crate::config::comparable::traffic_differences;
 use crate::config::{Inputs, Sweep};
 use crate::domain::{Candidate, Cause, Entry, Event, Purpose};
 use crate::rate::Demand;
-use crate::report::{Rejudged, traffic_differences};
+use crate::report::Rejudged;
 use crate::space::auto::inherit;
 use crate::store::{Folder, Header, Run};
 

@@ -5,7 +5,7 @@ use indexmap::IndexSet;
 use super::prepare::Prepared;
 use crate::config::{Hardware, Target};
 use crate::domain::Candidate;
-use crate::model::{Device, Memory, Room};
+use crate::model::{Device, Memory, Room, Sizes};
 use crate::server::Pool;
 use crate::space::auto::first_candidates;
 
@@ -73,6 +73,13 @@ impl Prepared {
         self.device = found
             .or(declared)
             .filter(|_| starts_servers && !self.sweep.has_fixed_profile());
+        let models = self.configs.iter();
+        let models =
+            models.filter_map(|(name, it)| Some((name.clone(), it.architecture.clone().ok()?)));
+        self.sweep.sizes = self.device.clone().map(|device| Sizes {
+            device,
+            models: models.collect(),
+        });
         self.begin_auto(pool.gpu_count());
         let mut doubts = IndexSet::new();
         let needs_speed = self.sweep.auto.is_some() || self.sweep.is_simulated();

@@ -7,12 +7,12 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::config::{DERIVED, NamedWorkload, Sweep, Target, check_against_models};
 use crate::domain::{Candidate, mix};
 use crate::load::{Connection, hub_client};
-use crate::model::Device;
+use crate::model::{Device, ModelConfig};
 use crate::server::{Control, Lexicon, Lexicons, inputs, model_files};
 use crate::sim::Profile;
 use crate::vllm::variables;
 use crate::workload::dataset::Dataset;
-use crate::workload::model_files::{ModelConfig, ModelFiles};
+use crate::workload::model_files::ModelFiles;
 use crate::workload::{Workload, WorkloadSpec};
 
 /// Rows of text beyond this many add tokenising time and nothing to the measurement.
@@ -104,7 +104,7 @@ pub async fn restore(sweep: &Sweep, lexicons: &Lexicons) -> Result<Vec<Workload>
         ensure!(
             fingerprint(&workload) == named.fingerprint,
             "the dataset of workload `{}`, or its tokenizer, has changed since the \
-             run began, or an earlier servetune read it otherwise; restore it, or begin a new run",
+             run began; restore it, or begin a new run",
             named.name
         );
         workloads.push(workload);

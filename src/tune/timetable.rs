@@ -2,7 +2,7 @@
 
 use crate::config::Sweep;
 use crate::domain::{CandidateState, Job, Loads};
-use crate::rate::{CONFIRM_REQUESTS, Strategy};
+use crate::rate::Strategy;
 use crate::space::ranking;
 use crate::stats::sample::mean;
 
@@ -38,9 +38,9 @@ impl Timetable {
             let leader = ranking(&sweep.candidates, states, workload)
                 .first()
                 .map(|index| &states[*index]);
-            let rate = leader.and_then(|state| Some(state.finding(workload)?.ranked()?.rate));
+            let expected_s = leader.and_then(|state| state.finding(workload)?.confirm_s);
             // Half as much again allows for a rate below the capacity, and for a second attempt at times.
-            let trial_s = rate.map_or(share_s, |rate| 1.5 * CONFIRM_REQUESTS as f64 / rate + 2.0);
+            let trial_s = expected_s.map_or(share_s, |seconds| 1.5 * seconds + 2.0);
             let confirm_s = trial_s.min(share_s).min(2.0 * sweep.search.max_trial_s);
             let is_screened = leader.is_some_and(|state| state.found_on(workload).is_some());
             let scoring_s = states

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
+use crate::config::comparable::{check_comparable, counterpart};
 use crate::config::{Sweep, Target};
 use crate::domain::{Basis, Candidate, Gate};
 use crate::space::auto::inherit;
@@ -90,21 +91,20 @@ pub fn add_unlisted_winners(sweep: &mut Sweep, old: &Run) {
         heir.invalid = refusal(&heir);
         sweep.candidates.push(heir);
     }
+    sweep.measure_departures();
 }
 
 /// Rates and fits of the candidates and workloads that the two runs have in common. With a `threshold`, the
 /// earlier winners are gates.
 pub fn hints(sweep: &Sweep, earlier: &Path, threshold: Option<f64>) -> Result<Vec<Hint>> {
     let old = Run::read(Folder::at(earlier))?;
+    let gpu = |sweep: &Sweep| sweep.sizes.as_ref().map(|sizes| sizes.device.name.clone());
+    let is_alike = check_comparable(old.sweep(), sweep).is_ok()
+        && old.sweep().target.is_same_server(&sweep.target)
+        && gpu(old.sweep()) == gpu(sweep);
     let mut hints = Vec::new();
-    for (workload, named) in sweep.workloads.iter().enumerate() {
-        let alone = sweep.workloads.len() == 1 && old.sweep().workloads.len() == 1;
-        let Some(old_workload) = old
-            .sweep()
-            .workloads
-            .iter()
-            .position(|other| alone || other.name == named.name)
-        else {
+    for workload in 0..sweep.workloads.len() {
+        let Some(old_workload) = counterpart(sweep, old.sweep(), workload) else {
             continue;
         };
         let winner = ranking(&old.sweep().candidates, &old.states, old_workload)
@@ -136,6 +136,8 @@ pub fn hints(sweep: &Sweep, earlier: &Path, threshold: Option<f64>) -> Result<Ve
                         None
                     },
                     won,
+                    still_holds: is_alike
+                        && sweep.candidates[candidate].changes_from(was).is_empty(),
                     gate: match threshold {
                         Some(threshold) if won && state.found_on(old_workload).is_none() => {
                             Some(Gate {

@@ -1,5 +1,7 @@
 //! vLLM's container images, and what a deployment of one needs to know.
 
+use super::version::Version;
+
 pub const PORT: u16 = 8000;
 pub const LOAD_GAUGES: [&str; 2] = ["vllm:num_requests_running", "vllm:num_requests_waiting"];
 pub const KV_GAUGE: &str = "vllm:kv_cache_usage_perc";
@@ -34,17 +36,15 @@ pub fn is_official(image: &str) -> bool {
 
 impl Image {
     pub fn of(version: Option<&str>, device: Option<&str>) -> Image {
-        let (release, build) = version.map_or(("", ""), |version| {
-            version.split_once('+').unwrap_or((version, ""))
-        });
+        let version = Version::of(version);
         let (suffix, resource) = match device {
             Some("cpu") => ("-cpu", None),
-            _ if build.contains("rocm") => ("-rocm", Some("amd.com/gpu")),
+            _ if version.build.contains("rocm") => ("-rocm", Some("amd.com/gpu")),
             _ => ("", Some("nvidia.com/gpu")),
         };
-        let is_exact = release.split('.').all(|part| part.parse::<u32>().is_ok());
+        let is_exact = version.is_release();
         let tag = if is_exact {
-            format!("v{release}")
+            format!("v{}", version.public)
         } else {
             "latest".to_owned()
         };

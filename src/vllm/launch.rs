@@ -5,9 +5,6 @@ use std::collections::BTreeMap;
 use super::{flags, largest_graph};
 use crate::domain::{Candidate, Launch, ServerInfo, Sharing, Variant};
 
-/// Tokens of KV cache that the buffers for one more token of budget, and for one more sequence, displace. Derived for
-/// Llama 3 8B: its activations and its logits, over 128 KiB for a token.
-const DISPLACED_KV: (u64, u64) = (1, 4);
 const FIXING_KV: [&str; 2] = ["kv-cache-memory-bytes", "num-gpu-blocks-override"];
 
 impl Candidate {
@@ -114,20 +111,15 @@ impl Candidate {
         .ok()
     }
 
-    /// About how many more tokens the KV cache of its own start would hold than the launch's.
-    pub fn kv_displaced_by(&self, launch: Launch) -> u64 {
-        if FIXING_KV.iter().any(|flag| self.flags.contains_key(*flag)) {
-            return 0;
-        }
-        let own = self.variant();
-        let more = |launch: Option<u64>, own: Option<u64>| {
-            launch
-                .unwrap_or(0)
-                .saturating_sub(own.unwrap_or(0))
-                .min(u32::MAX.into())
-        };
-        let for_each_rank = DISPLACED_KV.0 * more(launch.tokens, own.tokens)
-            + DISPLACED_KV.1 * more(launch.seqs, own.seqs);
-        for_each_rank.saturating_mul(self.ranks())
+    /// Whether its flags state the size of the KV cache.
+    pub fn fixes_kv_cache(&self) -> bool {
+        FIXING_KV.iter().any(|flag| self.flags.contains_key(*flag))
+    }
+
+    pub fn with_only_limits(&self) -> Candidate {
+        let mut bare = self.clone();
+        bare.flags
+            .retain(|name, _| flags::LIMITS.contains(&name.as_str()));
+        bare
     }
 }

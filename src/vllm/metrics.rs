@@ -1,6 +1,8 @@
 //! vLLM's `/metrics`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+
+use super::samples::Sample;
 
 use crate::domain::ServerCounts;
 
@@ -13,50 +15,24 @@ pub struct Gauges {
     pub kv_tokens: Option<u64>,
 }
 
-/// One engine's KV cache, from the labels of `cache_config_info`.
-pub(super) fn cache_tokens(label: impl Fn(&str) -> Option<u64>) -> Option<u64> {
-    let is_uniform = label("sliding_window")
-        .or(label("mamba_block_size"))
-        .is_none();
-    let in_blocks = || label("num_gpu_blocks")?.checked_mul(label("block_size")?);
-    label("kv_cache_size_tokens").or(in_blocks().filter(|_| is_uniform))
-}
-
 impl Gauges {
     pub fn parse(text: &str) -> Gauges {
-        let mut gauges = Gauges::default();
-        for line in text
-            .lines()
-            .filter_map(|line| line.strip_prefix("vllm:"))
-            .filter(|line| !line.contains("_bucket{"))
-        {
-            let name = &line[..line.find(['{', ' ']).unwrap_or(0)];
-            let after_labels = &line[line.rfind('}').map_or(name.len(), |end| end + 1)..];
-            let Some(value) = after_labels
-                .split_whitespace()
-                .next()
-                .and_then(|value| value.parse::<f64>().ok())
-            else {
+        let (mut gauges, mut seen) = (Gauges::default(), HashSet::new());
+        // Buckets are most of the page, and this runs beside the load.
+        let lines = text.lines().filter(|line| !line.contains("_bucket{"));
+        for sample in lines.filter_map(Sample::parse) {
+            // A release that renames a series exports it under both names.
+            let is_new = seen.insert((sample.name, sample.label_text));
+            let Some(value) = sample.value.parse::<f64>().ok().filter(|_| is_new) else {
                 continue;
             };
-            let (sum, largest) = gauges.values.entry(name.to_owned()).or_insert((0.0, value));
+            let entry = gauges.values.entry(sample.name.to_owned());
+            let (sum, largest) = entry.or_insert((0.0, value));
             (*sum, *largest) = (*sum + value, largest.max(value));
-            if name == "cache_config_info" {
-                let label = |key: &str| {
-                    line.split(['{', ',']).find_map(|pair| {
-                        pair.strip_prefix(key)?
-                            .strip_prefix("=\"")?
-                            .split('"')
-                            .next()?
-                            .parse::<u64>()
-                            .ok()
-                    })
-                };
-                let tokens = cache_tokens(label);
-                gauges.block_size = label("block_size")
-                    .and_then(|size| size.try_into().ok())
-                    .filter(|size| *size > 0);
-                gauges.kv_tokens = tokens
+            if let Some(cache) = sample.cache() {
+                gauges.block_size = cache.block_size.filter(|size| *size > 0);
+                gauges.kv_tokens = cache
+                    .tokens
                     .map(|tokens| tokens.saturating_add(gauges.kv_tokens.unwrap_or(0)))
                     .filter(|tokens| *tokens > 0);
             }
@@ -64,12 +40,8 @@ impl Gauges {
         gauges
     }
 
-    /// vLLM 0.10 has `gpu_` in front of some names.
     fn sum(&self, name: &str) -> Option<f64> {
-        self.values
-            .get(name)
-            .or_else(|| self.values.get(&format!("gpu_{name}")))
-            .map(|(sum, _)| *sum)
+        self.values.get(name).map(|(sum, _)| *sum)
     }
 
     /// Requests running or waiting.
@@ -83,7 +55,7 @@ impl Gauges {
 
     /// Raises the peaks of a trial under way.
     pub fn note_peaks(&self, counts: &mut ServerCounts) {
-        let usage = ["kv_cache_usage_perc", "gpu_cache_usage_perc"]
+        let usage = ["kv_cache_usage_perc", "cache_usage_perc"]
             .iter()
             .find_map(|name| self.values.get(*name))
             .map(|(_, largest)| *largest);

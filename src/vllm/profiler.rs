@@ -1,12 +1,11 @@
 //! Switching the torch profiler on.
 
+use super::version::Version;
 use crate::domain::Candidate;
 
 /// Release 0.13 replaced the variable by a flag.
 pub fn enable_profiler(candidate: &mut Candidate, version: Option<&str>, dir: String) {
-    let parts = version.into_iter().flat_map(|version| version.split('.'));
-    let release: Vec<u32> = parts.map_while(|part| part.parse().ok()).collect();
-    if matches!(release[..], [0, 2..13, ..]) {
+    if Version::of(version).is_before(13) {
         candidate
             .env
             .insert("VLLM_TORCH_PROFILER_DIR".to_owned(), dir);

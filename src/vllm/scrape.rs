@@ -1,19 +1,17 @@
 //! The traffic that a saved page of `/metrics` has counted.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
-use regex::Regex;
+
 use serde_json::Value;
 
-use super::metrics::cache_tokens;
+pub use super::samples::Cache;
+use super::samples::{Labels, Sample, server};
 use crate::domain::text;
 
 pub const PROMPTS: &str = "request_prompt_tokens";
 pub const OUTPUTS: &str = "request_generation_tokens";
-
-type Labels = BTreeMap<String, String>;
 
 /// Only the counters that describe traffic, by name and labels.
 #[derive(Default)]
@@ -26,36 +24,12 @@ pub struct Scrape {
     caches: Vec<Cache>,
 }
 
-/// Of one engine.
-#[derive(Clone)]
-pub struct Cache {
-    server: Option<String>,
-    pub block_size: Option<u32>,
-    pub tokens: Option<u64>,
-}
-
-fn server(labels: &Labels) -> Option<&String> {
-    labels.get("instance").or(labels.get("pod"))
-}
-
 pub struct Lengths {
     /// Each bucket's upper end, and the requests in it alone.
     pub buckets: Vec<(f64, f64)>,
     pub requests: f64,
     pub tokens: f64,
 }
-
-fn pattern(text: &str) -> Regex {
-    Regex::new(text).expect("the pattern is valid")
-}
-
-/// Collectors such as Ray's put a name of their own in front and turn the colon into an underscore, and vLLM 0.10 has `gpu_` before some names.
-static SAMPLE: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(
-        r#"(?m)^[ \t]*(?:\w+[:_])?vllm[:_](?:gpu_)?(\w+)(?:\{((?:[^"}\n]|"(?:[^"\\\n]|\\.)*")*)\})?[ \t]+(\S+)(?:[ \t]+(\d\S*))?"#,
-    )
-});
-static LABEL: LazyLock<Regex> = LazyLock::new(|| pattern(r#"(\w+)\s*=\s*"((?:[^"\\]|\\.)*)""#));
 
 /// An answer of Prometheus's query API as a page of `/metrics`. Any other text stays as it is.
 pub fn as_page(text: String) -> Result<String> {
@@ -110,38 +84,21 @@ fn is_collectors(name: &str, labels: &Labels) -> bool {
 impl Scrape {
     pub fn is_one(text: &str) -> bool {
         // A script may well set a variable such as vllm_port.
-        SAMPLE
-            .captures_iter(text)
-            .any(|sample| sample[3].parse::<f64>().is_ok())
+        let mut samples = text.lines().filter_map(Sample::parse);
+        samples.any(|sample| sample.value.parse::<f64>().is_ok())
     }
 
     /// The pages of several servers may stand one after another.
     pub fn parse(text: &str) -> Result<Scrape> {
         let mut scrape = Scrape::default();
         let mut collected: BTreeMap<(String, Labels), f64> = BTreeMap::new();
-        for sample in SAMPLE.captures_iter(text) {
-            let (name, labels) = (
-                &sample[1],
-                sample.get(2).map_or("", |labels| labels.as_str()),
-            );
-            let labels = || -> Labels {
-                LABEL
-                    .captures_iter(labels)
-                    .map(|label| (label[1].to_owned(), label[2].to_owned()))
-                    .collect()
-            };
-            if name == "cache_config_info" {
-                let labels = labels();
-                let label = |key: &str| labels.get(key)?.parse::<u64>().ok();
-                scrape.caches.push(Cache {
-                    server: server(&labels).cloned(),
-                    block_size: label("block_size").and_then(|size| size.try_into().ok()),
-                    tokens: cache_tokens(label),
-                });
+        for sample in text.lines().filter_map(Sample::parse) {
+            let name = sample.name;
+            if let Some(cache) = sample.cache() {
+                scrape.caches.push(cache);
             } else if name.strip_suffix("_created") == Some(PROMPTS) {
-                scrape
-                    .births
-                    .insert((labels().remove("model_name"), sample[3].to_owned()));
+                let model = sample.labels().remove("model_name");
+                scrape.births.insert((model, sample.value.to_owned()));
             } else if [PROMPTS, OUTPUTS, "prefix_cache_", "external_prefix_cache_"]
                 .iter()
                 .any(|start| name.starts_with(start))
@@ -149,21 +106,22 @@ impl Scrape {
                     .iter()
                     .any(|end| name.ends_with(end))
             {
-                let value = sample[3]
+                let value = sample
+                    .value
                     .parse::<f64>()
                     .ok()
                     .filter(|value| (0.0..1e18).contains(value));
                 ensure!(
                     value.is_some(),
                     "`{}` is no count, in vllm:{name}",
-                    text::excerpt(&sample[3], 40)
+                    text::excerpt(sample.value, 40)
                 );
-                *collected.entry((name.to_owned(), labels())).or_default() += value.unwrap_or(0.0);
+                *collected
+                    .entry((name.to_owned(), sample.labels()))
+                    .or_default() += value.unwrap_or(0.0);
                 // Prometheus counts milliseconds, and OpenMetrics seconds.
-                let time = sample
-                    .get(4)
-                    .and_then(|time| time.as_str().parse::<f64>().ok());
-                scrape.at_s = time
+                scrape.at_s = sample
+                    .time
                     .map(|time| if time > 1e11 { time / 1e3 } else { time })
                     .or(scrape.at_s);
             }

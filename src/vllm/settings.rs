@@ -1,6 +1,7 @@
 //! What a candidate's flags make vLLM do.
 
 use super::flags;
+use super::version::Version;
 use crate::domain::Candidate;
 
 /// The largest CUDA graph that vLLM captures unasked, before Blackwell and on it.
@@ -15,20 +16,13 @@ pub fn largest_graph(max_seqs: u64, drafts: u32, reported: Option<u32>) -> u64 {
     reported.map_or(usual, u64::from)
 }
 
-/// 35 for 0.35.1. A build from source without its tags calls itself 0.1.dev, which says nothing.
-pub fn minor_version(version: &str) -> Option<u32> {
-    let minor = version.strip_prefix("0.")?.split('.').next()?;
-    minor.parse().ok().filter(|minor| *minor > 1)
-}
-
 /// The values that `gpu-memory-utilization: auto` tries. From 0.35 vLLM's default is all of the memory, which an
 /// earlier release refuses before it loads anything.
 pub fn memory_steps(version: Option<&str>) -> &'static [f64] {
     const STEPS: [f64; 12] = [
         1.0, 0.98, 0.97, 0.96, 0.95, 0.94, 0.93, 0.92, 0.91, 0.90, 0.85, 0.80,
     ];
-    let minor = version.and_then(minor_version);
-    &STEPS[usize::from(minor.is_some_and(|minor| minor < 35))..]
+    &STEPS[usize::from(Version::of(version).is_before(35))..]
 }
 
 /// What a model gives that generates no text.
@@ -101,7 +95,7 @@ impl Candidate {
     pub fn speculates(&self) -> bool {
         self.flags
             .keys()
-            .any(|flag| flag.starts_with("speculative-config"))
+            .any(|flag| flag.starts_with("speculative-config") || flag.starts_with("spec-"))
     }
 
     /// Tokens drafted for each sequence in a step, if the flags say.

@@ -9,7 +9,7 @@ use serde_json::Value;
 use tokenizers::Tokenizer;
 
 use crate::domain::text;
-use crate::model::Architecture;
+use crate::model::ModelConfig;
 use crate::vllm::Pooling;
 
 /// Larger than any real tokenizer.
@@ -29,35 +29,6 @@ pub struct ModelFiles {
     pub env: Vec<(String, String)>,
     /// Without it, the network is never used.
     pub hub: Option<reqwest::Client>,
-}
-
-/// What servetune needs from `config.json`.
-#[derive(Clone, Debug)]
-pub struct ModelConfig {
-    pub context: Option<u32>,
-    pub vocab_size: Option<u32>,
-    pub attention_heads: Option<u64>,
-    pub mixture_of_experts: bool,
-    /// Absent for a model that generates.
-    pub pooling: Option<Pooling>,
-    /// What the safetensors index states.
-    pub checkpoint_bytes: Option<u64>,
-    /// Or why it cannot be sized.
-    pub architecture: Result<Architecture, String>,
-}
-
-impl Default for ModelConfig {
-    fn default() -> ModelConfig {
-        ModelConfig {
-            context: None,
-            vocab_size: None,
-            attention_heads: None,
-            mixture_of_experts: false,
-            pooling: None,
-            checkpoint_bytes: None,
-            architecture: Err("its config.json cannot be read".to_owned()),
-        }
-    }
 }
 
 impl ModelFiles {
@@ -308,43 +279,8 @@ impl ModelFiles {
 
     pub async fn config(&self) -> Result<ModelConfig> {
         let whole = self.whole_config().await?;
-        let config = whole.get("text_config").unwrap_or(&whole);
-        let number = |key: &str| config.get(key).and_then(Value::as_u64);
-        let length_keys = [
-            "max_position_embeddings",
-            "n_positions",
-            "max_seq_len",
-            "seq_length",
-            "model_max_length",
-            "max_sequence_length",
-        ];
-        // Some kinds of RoPE scaling stretch the context beyond the stated length, so only the server can say then.
-        let scaling = config
-            .get("rope_scaling")
-            .or(config.get("rope_parameters"))
-            .filter(|scaling| scaling.get("factor").is_some());
-        let stretched = scaling
-            .is_some_and(|scaling| scaling.get("rope_type").is_none_or(|kind| kind != "llama3"));
-        let checkpoint_bytes = self.checkpoint_bytes().await;
-        Ok(ModelConfig {
-            context: if stretched {
-                None
-            } else {
-                length_keys
-                    .into_iter()
-                    .filter_map(number)
-                    .min()
-                    .and_then(|length| length.try_into().ok())
-            },
-            vocab_size: number("vocab_size").and_then(|size| size.try_into().ok()),
-            attention_heads: number("num_attention_heads"),
-            checkpoint_bytes,
-            pooling: self.pooling(&whole).await,
-            architecture: Architecture::read(&whole, checkpoint_bytes),
-            mixture_of_experts: ["num_local_experts", "num_experts", "n_routed_experts"]
-                .into_iter()
-                .filter_map(number)
-                .any(|count| count > 1),
-        })
+        let (checkpoint_bytes, pooling) =
+            (self.checkpoint_bytes().await, self.pooling(&whole).await);
+        Ok(ModelConfig::read(&whole, checkpoint_bytes, pooling))
     }
 }

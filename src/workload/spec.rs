@@ -81,11 +81,6 @@ impl Prompts {
     pub fn name(self) -> &'static str {
         Prompts::NAMES[self as usize].0
     }
-
-    /// Of run folders up to format 3, which do not say.
-    fn unrecorded() -> Option<Prompts> {
-        Some(Prompts::TokenIds)
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -115,9 +110,9 @@ pub struct Columns {
     pub input: Option<String>,
     pub output: Option<String>,
     pub time: Option<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub session: Option<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub cached: Option<String>,
 }
 
@@ -214,14 +209,13 @@ pub struct WorkloadSpec {
     pub extra_body: Map<String, Value>,
     pub tokenizer: Option<String>,
     /// Absent where the sweep file leaves it open.
-    #[serde(default = "Prompts::unrecorded")]
     pub prompts: Option<Prompts>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub conversations: Option<Conversations>,
     /// Whether a dataset's rows are sent one by one, though they have session ids.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ignores_sessions: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub images: Option<Images>,
     /// LoRA names, with their shares.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -233,7 +227,7 @@ pub struct WorkloadSpec {
     #[serde(skip)]
     pub in_order: bool,
     /// The texts in one request to embed or rerank. `input` is the length of each.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub documents: Option<u32>,
     /// With any, only `arrivals`, `tokenizer` and `prompts` count here.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

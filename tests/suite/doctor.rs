@@ -96,3 +96,15 @@ fn a_server_that_refuses_the_key_or_shows_a_login_page_is_a_problem() {
         scratch.run("doctor sweep.yaml").exits(1).says(problem);
     }
 }
+
+#[test]
+fn the_version_is_found_when_quality_repeats_the_models_name() {
+    let scratch = Scratch::with(&QUICK.replace("simulate: h100-8b", "command: ./vllm serve"));
+    scratch.script(
+        "vllm",
+        &format!("[ \"$1\" = --version ] && echo 0.11.2 && exit\nshift\n{SERVE}"),
+    );
+    scratch
+        .run("doctor sweep.yaml --set quality.command=true --set baseline=true")
+        .says("vLLM 0.11.2");
+}

@@ -36,7 +36,12 @@ fn a_folder_of_format_1_reports_resumes_warm_starts_and_compares() {
     scratch
         .run("report old --slo p90-e2el=600ms --out what-if")
         .exits(0);
+    let version = || scratch.json("old/result.json")["format_version"].as_u64();
+    assert_eq!(version(), Some(1));
     scratch.run("resume old").exits(0);
+    // It now holds lines that the release which wrote it would misread.
+    scratch.run("report old").exits(0);
+    assert_eq!(version(), Some(servetune::store::FORMAT_VERSION));
     assert_eq!(scratch.column("old", "status"), ["ok", "ok", "failed"]);
     scratch
         .run("compare old old --threshold 20%")

@@ -32,6 +32,7 @@ mod memory;
 mod mixes;
 mod nights;
 mod paced_vllm;
+mod predictions;
 mod prompts;
 mod quality;
 mod real_vllm;

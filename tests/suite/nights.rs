@@ -240,10 +240,6 @@ fn plan_and_run_catch_slips() {
         .run("plan sweep.yaml --set server.gpus=[0] --set server.args.tensor-parallel-size=2")
         .exits(2)
         .says("no candidate is valid");
-    scratch
-        .sweep("--slo p95-ttft=1s")
-        .exits(2)
-        .says("--set slo.p95-ttft=1s");
 }
 
 #[test]
@@ -312,4 +308,13 @@ fn the_nightly_script_never_runs_without_its_gate_once_it_had_one() {
         std::fs::remove_dir_all(cleaned).unwrap();
         night().exits(2).says("--compare-to").omits("starting");
     }
+}
+
+#[test]
+fn an_old_winner_that_is_no_longer_listed_keeps_its_own_lossiness() {
+    let scratch = Scratch::with(QUICK);
+    let old = format!("run sweep.yaml --out old {ONE} --set 'sweep={{kv-cache-dtype: [fp8]}}'");
+    scratch.run(&old).exits(0);
+    scratch.sweep(&format!("{ONE} --compare-to old"));
+    assert_eq!(scratch.column("out", "lossy"), ["false", "true"]);
 }

@@ -230,3 +230,42 @@ fn every_shipped_sweep_plans_and_the_shipped_schema_is_current() {
         .exits(0)
         .says("--retry-failed");
 }
+
+#[test]
+fn auto_refuses_a_grid_and_any_spelling_of_speculation_is_known() {
+    let scratch = Scratch::with(crate::support::QUICK);
+    scratch
+        .run("plan sweep.yaml --set sweep=auto --set search.strategy=grid")
+        .exits(2)
+        .says("has no grid");
+    scratch
+        .run("plan sweep.yaml --set server.args.spec-method=ngram")
+        .says("speculative decoding accepts drafts");
+}
+
+#[test]
+fn the_schema_takes_switches_for_sections_and_only_real_keys_with_underscores() {
+    let schema = servetune::config::json_schema();
+    let top = &schema["properties"];
+    for section in [
+        &top["slurm"],
+        &top["workload"]["properties"]["conversations"],
+    ] {
+        assert!(
+            section["type"]
+                .as_array()
+                .unwrap()
+                .contains(&"boolean".into())
+        );
+    }
+    let patterns = top["search"]["patternProperties"].as_object().unwrap();
+    let type_of = |key: &str| {
+        let matches = |pattern: &&String| regex::Regex::new(pattern).unwrap().is_match(key);
+        patterns
+            .keys()
+            .find(matches)
+            .map(|it| &patterns[it]["type"][0])
+    };
+    assert_eq!(type_of("reuse_server").unwrap(), "boolean");
+    assert_eq!(type_of("reuse_sever"), None);
+}

@@ -51,9 +51,10 @@ fn a_cap_that_never_binds_does_not_win_on_noise() {
         // As the baseline the other would lead, but with no start left to confirm it, it is passed over.
         let (mut candidates, other) = (run.sweep().candidates.clone(), 1 - index);
         assert!(unproven_leaders(&candidates, &run.states, 0).is_empty());
-                candidates[other].baseline = true;
+        candidates[other].baseline = true;
         let mut states = run.states.clone();
-        states[other].workloads.get_mut(&0).unwrap().finding = run.states[index].finding(0).cloned();
+        states[other].workloads.get_mut(&0).unwrap().finding =
+            run.states[index].finding(0).cloned();
         assert_eq!(unproven_leaders(&candidates, &states, 0), [other]);
     }
 }

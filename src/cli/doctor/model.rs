@@ -89,7 +89,7 @@ async fn check_model(
                 text::bytes(each)
             ));
         }
-        if let Some((asked, allowed)) = candidate.number(flags::MAX_LEN).zip(config.context)
+        if let Some((asked, allowed)) = candidate.number(flags::MAX_LEN).zip(config.longest_context)
             && asked > allowed.into()
             && !candidate.may_stretch_context()
         {

@@ -10,7 +10,7 @@ use crate::domain::text;
 use crate::load::Connection;
 use crate::server::{Control, check_flags, check_program, strange_flags, version};
 use crate::tune::Cluster;
-use crate::vllm::late_refusal;
+use crate::vllm::{KNOWN_MINOR, Version, late_refusal};
 use crate::workload::Api;
 
 async fn running_server(sweep: &Sweep, endpoint: &Endpoint) -> Result<String> {
@@ -70,9 +70,8 @@ pub async fn checks(sweep: &Sweep, deadline: Instant) -> Vec<Check> {
         check_flags(sweep, |_| true, deadline)
     );
     // Another release may have the value.
-    let is_other = version
-        .as_ref()
-        .is_some_and(|version| !version.starts_with("0.35."));
+    let is_other =
+        version.is_some() && Version::of(version.as_deref()).minor() != Some(KNOWN_MINOR);
     let status = if is_other {
         Status::Warning
     } else {

@@ -10,16 +10,15 @@ use anyhow::Result;
 use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 
-pub use likeness::{adopt_prompts, check_comparable, traffic_differences};
-
 use super::prose::{figure, plain_table};
 use super::ranking::Ranking;
 use super::row::Row;
 use super::summary::Summary;
+use crate::config::comparable::{check_comparable, counterpart};
 use crate::domain::{Ending, Status, text};
 use crate::estimate::{Change, Outcome};
 use causes::{Cause, EqualLoad};
-use likeness::{SetUp, counterpart};
+use likeness::SetUp;
 
 #[derive(Serialize)]
 pub struct Matched {

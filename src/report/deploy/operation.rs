@@ -6,8 +6,8 @@ use crate::domain::{Trial, text};
 use crate::report::facts::Fact;
 use crate::report::row::Row;
 use crate::report::summary::Summary;
+use crate::vllm::Version;
 use crate::vllm::image::{KV_GAUGE, LOAD_GAUGES, QUEUE_LIMIT};
-use crate::vllm::minor_version;
 
 /// Kubernetes adds no replica until the load is this far above the target.
 const SCALING_TOLERANCE: f64 = 1.1;
@@ -66,7 +66,7 @@ impl Operation {
             .info()?
             .version
             .as_deref()
-            .and_then(minor_version);
+            .and_then(|text| Version::of(Some(text)).minor());
         Some(Operation {
             mean_requests: text::significant(least, 3),
             scaling_target: text::significant(least / SCALING_TOLERANCE, 3),

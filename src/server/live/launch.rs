@@ -33,12 +33,10 @@ impl LiveServer {
         };
         let devices = self.lease.sets_devices.then_some(gpus.as_str());
         self.log_start = self.log.metadata().map_or(0, |file| file.len());
-        let words = command::words(
-            sweep,
-            candidate,
-            &placement,
-            &std::env::current_exe()?.to_string_lossy(),
-        );
+        let own_program = std::env::current_exe()?;
+        let mut words =
+            command::program(sweep, candidate, &placement, &own_program.to_string_lossy());
+        words.extend(command::arguments(sweep, candidate, &placement));
         self.process =
             Some(command::spawn(sweep, candidate, &placement, &words, devices, &self.log).await?);
         Ok((port, id))

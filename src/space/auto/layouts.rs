@@ -99,7 +99,7 @@ pub fn first_candidates(auto: &Auto, mut baseline: Candidate) -> Vec<Candidate> 
             .min_by_key(|candidate| doubt(auto, candidate))
             .unwrap_or(baseline);
     }
-    baseline.departure = Some(Departure::default());
+    baseline.departure = Departure::default();
     if doubt(auto, &baseline) < 2 && baseline.invalid.is_none() {
         return vec![baseline];
     }

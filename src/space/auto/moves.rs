@@ -91,9 +91,9 @@ fn speculation(auto: &Auto, from: &Candidate) -> Vec<Vec<Change>> {
     };
     // Drafts are accepted at a true rate only by real weights, for real text.
     let is_telling = auto.has_text && !from.has_dummy_weights();
-    let is_taken = from.speculates() || from.flags.keys().any(|flag| flag.starts_with("spec-"));
+
     set_if(
-        is_telling && auto.gpus > 0 && !is_taken && from.layout().pipeline == 1.0,
+        is_telling && auto.gpus > 0 && !from.speculates() && from.layout().pipeline == 1.0,
         flags::SPECULATION,
         config,
     )

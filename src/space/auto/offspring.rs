@@ -129,7 +129,7 @@ impl Lineage<'_> {
         child.flags.retain(|_, value| !value.is_null());
         child.flags.extend(self.auto.fixed.clone());
         child.swept = child.changes_from(self.baseline);
-        child.departure = Some(child.departure_from(self.baseline));
+        child.departure = child.departure_from(self.baseline);
         child.id = name(&child, self.auto);
         child.invalid = refusal(&child)
             .or(self.stated.refusal(&child).map(|fault| fault.message))

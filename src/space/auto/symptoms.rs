@@ -4,7 +4,7 @@ use super::prospect::Prospects;
 use crate::domain::{Bottleneck, Metric, Purpose, Trial, text};
 
 use crate::stats::sample::quantile;
-use crate::vllm::{largest_graph, minor_version};
+use crate::vllm::{Version, largest_graph};
 
 /// Assumed: the gauge is read once a second, so a cache that shows this much has been full.
 const FULL_KV: f64 = 0.9;
@@ -72,7 +72,7 @@ impl Symptoms {
             },
             has_failed: state.failure.is_some(),
             can_grow: 2 * candidate.gpus() as usize <= prospects.auto.gpus,
-            version: info.and_then(|info| minor_version(info.version.as_deref()?)),
+            version: info.and_then(|info| Version::of(info.version.as_deref()).minor()),
             kv_usage: loaded()
                 .filter_map(|trial| trial.counts.peak_kv_usage)
                 .fold(0.0, f64::max),

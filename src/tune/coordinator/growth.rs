@@ -6,7 +6,7 @@ use super::Coordinator;
 use crate::domain::{Candidate, CandidateState, Event, Sharing, Status};
 use crate::share::is_unsupported;
 use crate::space::auto::Scope;
-use crate::space::{ranking, unproven_leaders};
+use crate::space::unproven_leaders;
 use crate::store::{Run, RunEvent};
 use crate::tune::sharing::obstacle;
 use crate::tune::{Executor, Update};

@@ -5,6 +5,7 @@ use crate::domain::{
     Cause, Event, Fault, FaultKind, Load, Measurement, Purpose, Scoring, Server, ServerInfo,
     Status, Task, TrialPlan, TrialRun, mix,
 };
+use crate::model::displaced_kv_tokens;
 use crate::rate::{CandidateSearch, Context, Step, Stopper};
 use crate::share::{Cramped, as_on_own_start};
 use crate::stats::summarize;
@@ -193,8 +194,10 @@ impl<S: Server> Worker<'_, S> {
                 (left(job.search_until.or(job.deadline)), left(job.deadline));
             // Fitting the twin takes long enough to hold up the other slots.
             let candidate = job.candidate.clone();
+            let sizes = workspace.sweep.sizes.as_ref();
+            let launch = (job.launch).map(|it| (it, displaced_kv_tokens(sizes, &candidate, it)));
             let thinking = tokio::task::spawn_blocking(move || {
-                let step = match (search.next(search_left_s, confirm_left_s), job.launch) {
+                let step = match (search.next(search_left_s, confirm_left_s), launch) {
                     (Step::Found(finding), Some(launch)) => {
                         as_on_own_start(finding, search.context(), &candidate, launch)
                             .map(Step::Found)
