@@ -4,9 +4,12 @@ mod support;
 
 use std::sync::OnceLock;
 
+use servetune::conclude::gate::compare;
+use servetune::conclude::what_if;
 use servetune::domain::{text, uniform};
 use servetune::estimate::Outcome;
-use servetune::report::{Summary, compare, seconds_left, what_if};
+use servetune::policy::time_left::seconds_left;
+use servetune::report::Report;
 use servetune::store::{Folder, Run};
 use support::cases::{BOUND_BY, CASES, Case, chosen_cases, server_s, winner};
 use support::deployments::DEPLOYMENTS;
@@ -78,7 +81,7 @@ fn gate() {
                 [(case, 1), (worse, 2)].map(|(case, night)| {
                     let (new, _records) =
                         case.run_against(seed(place) + night, &[&set], dir.path());
-                    let comparison = compare(&Summary::of(&old), &Summary::of(&new), 0.05).unwrap();
+                    let comparison = compare(&Report::of(&old), &Report::of(&new), 0.05).unwrap();
                     if setting("VERBOSE", 0) > 0 {
                         eprintln!(
                             "{index} {rates} {night} {:.2}: {}",
@@ -238,7 +241,7 @@ fn causes() {
             let (old, dir) = case.run(seed(place), &[]);
             [(case, 1), (case.weakened(part), 2)].map(|(case, night)| {
                 let (new, _records) = case.run_against(seed(place) + night, &[], dir.path());
-                let comparison = compare(&Summary::of(&old), &Summary::of(&new), 0.05).unwrap();
+                let comparison = compare(&Report::of(&old), &Report::of(&new), 0.05).unwrap();
                 if setting("VERBOSE", 0) > 0 {
                     eprintln!(
                         "{part} {night}: {} {:?}",

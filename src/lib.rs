@@ -6,6 +6,8 @@
 #[doc(hidden)]
 pub mod cli;
 #[doc(hidden)]
+pub mod conclude;
+#[doc(hidden)]
 pub mod config;
 #[doc(hidden)]
 pub mod domain;
@@ -16,9 +18,13 @@ pub mod load;
 #[doc(hidden)]
 pub mod model;
 #[doc(hidden)]
+pub mod policy;
+#[doc(hidden)]
 pub mod rate;
 #[doc(hidden)]
 pub mod report;
+#[doc(hidden)]
+pub mod run;
 #[doc(hidden)]
 pub mod server;
 #[doc(hidden)]
@@ -33,8 +39,6 @@ pub mod space;
 pub mod stats;
 #[doc(hidden)]
 pub mod store;
-#[doc(hidden)]
-pub mod tune;
 #[doc(hidden)]
 pub mod twin;
 #[doc(hidden)]

@@ -9,7 +9,7 @@ mod rivals;
 mod support;
 mod truth;
 
-use servetune::report::Summary;
+use servetune::report::Report;
 use support::cases::{server_s, winner};
 use support::deployments::{DEPLOYMENTS, Deployment, Drawn};
 use support::{expect, in_parallel, is_chosen, median, percent, setting};
@@ -57,7 +57,7 @@ fn outcome(drawn: &Drawn, seed: u64) -> Outcome {
         ) / best
     };
     if setting("VERBOSE", 0) > 0 {
-        let summary = Summary::of(&run);
+        let summary = Report::of(&run);
         let mut lines = vec![format!(
             "\n{}, seed {seed}: the best is {best:.3}, {} starts",
             drawn.deployment.name,

@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 use servetune::domain::{
     Candidate, Flags, Limit, Load, Measurement, Metric, Purpose, Slo, Statistic, TrialPlan,
 };
+use servetune::run::prepare;
 use servetune::sim::{Hardware, VirtualEngine};
-use servetune::tune::prepare;
 use servetune::vllm::flags;
 use servetune::workload::Workload;
 

@@ -6,16 +6,16 @@ use servetune::config::{self, Sweep};
 use servetune::domain::{
     Candidate, Load, Measurement, Metric, Purpose, Record, Slo, Statistic, TrialPlan, mix,
 };
+use servetune::run::rehearsal::{Earlier, rehearse};
 use servetune::sim::{Hardware, VirtualEngine};
 use servetune::stats::sample::{batches, mean, quantile};
 use servetune::store::Run;
-use servetune::tune::rehearsal::{Earlier, rehearse};
 use servetune::workload::Workload;
 use tempfile::TempDir;
 
 use super::gpu::{Gpu, LLAMA_8B, LLAMA_70B, Model, SLOW};
 use super::is_chosen;
-use servetune::tune::prepare;
+use servetune::run::prepare;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
@@ -350,7 +350,7 @@ pub fn starts(run: &Run) -> usize {
 
 /// The index of rank 1 and its estimate.
 pub fn winner(run: &Run) -> Option<(usize, &servetune::domain::Estimate)> {
-    let index = *servetune::space::ranking(&run.sweep().candidates, &run.states, 0).first()?;
+    let index = *servetune::conclude::ranking(&run.sweep().candidates, &run.states, 0).first()?;
     Some((index, run.states[index].finding(0)?.ranked()?))
 }
 

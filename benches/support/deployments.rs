@@ -7,8 +7,8 @@ use rand_chacha::ChaCha8Rng;
 use serde_json::json;
 use servetune::config::{self, Sweep};
 use servetune::domain::mix;
+use servetune::run::rehearsal::{Earlier, rehearse};
 use servetune::store::Run;
-use servetune::tune::rehearsal::{Earlier, rehearse};
 use tempfile::TempDir;
 
 use super::machine::{Card, Llm, Machine, Traits};

@@ -11,7 +11,7 @@ use super::{console, signals};
 use crate::config;
 use crate::config::auto_tune::{RESULT_KEYS, Variables, read_batch};
 use crate::domain::Stop;
-use crate::report::Summary;
+use crate::report::Report;
 use crate::report::auto_tune::result_text;
 use crate::store::write_atomically;
 
@@ -80,7 +80,7 @@ async fn tune(
     let (exit, run) = checked.begin(folder)?.see_through(stop, json).await;
     Ok(Tuned {
         exit,
-        result: result_text(&Summary::of(&run)),
+        result: result_text(&Report::of(&run)),
         folder: run.folder.path,
     })
 }

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use super::console;
 use super::exit::{Exit, Failure, Outcome};
+use crate::conclude::gate;
 use crate::config::units;
-use crate::report::{self, History, Summary};
+use crate::report::{History, Report};
 use crate::store::{Folder, Run};
 
 #[derive(clap::Args)]
@@ -48,7 +49,7 @@ pub fn threshold(text: &str) -> Result<f64, String> {
 
 pub fn compare(arguments: Arguments, json: bool) -> Outcome {
     let (old, new) = (read_checked(&arguments.old)?, read_checked(&arguments.new)?);
-    let comparison = report::compare(&Summary::of(&old), &Summary::of(&new), arguments.threshold)?;
+    let comparison = gate::compare(&Report::of(&old), &Report::of(&new), arguments.threshold)?;
     console::result(if json {
         format!("{:#}", serde_json::json!(comparison))
     } else {

@@ -12,6 +12,7 @@ mod report;
 mod resume;
 mod run;
 mod signals;
+mod starter_file;
 mod starters;
 mod status;
 mod supervise;
@@ -168,7 +169,7 @@ async fn dispatch(command: Command, json: bool) -> Outcome {
         }
         Command::Work { dir, id } => {
             let (stop, progress) = (signals::listen()?, progress::Progress::new());
-            let job = crate::tune::run_submitted_job(
+            let job = crate::run::run_submitted_job(
                 Folder::at(dir),
                 &id,
                 stop,

@@ -11,8 +11,8 @@ use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use super::console;
 use crate::domain::{Clock, Event, Purpose, Sharing, Trial, text};
 use crate::report::Standing;
+use crate::run::Update;
 use crate::store::{Folder, Run};
-use crate::tune::Update;
 
 pub struct Progress {
     bars: MultiProgress,
@@ -122,7 +122,8 @@ fn event_line(event: &Event) -> Option<String> {
         Event::Scored { score: Some(score) } => format!("quality {score}"),
         Event::SetAside { reason, .. } => format!("cannot win: {reason}"),
         Event::Fault { fault } => fault.message.clone(),
-        Event::Failed { .. } => "failed".to_owned(),
+                Event::Failed { .. } => "failed".to_owned(),
+        Event::Recheck => "measuring it again, to check that the machine is as fast as it was".to_owned(),
         Event::Profiled { saved: true } => "saved a profiler trace".to_owned(),
         _ => return None,
     })

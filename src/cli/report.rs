@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use super::console;
 use super::exit::{Exit, Failure, Outcome};
 use crate::config::{override_slo, resize};
-use crate::report::{self, Summary};
+use crate::report::{self, Report};
 use crate::store::{Folder, Run};
 
 #[derive(clap::Args)]
@@ -52,18 +52,18 @@ pub fn report(arguments: Arguments, json: bool) -> Outcome {
             .into());
         }
         Some(out) if changed => {
-            run = report::what_if(&run, budgets, out.clone()).map_err(Failure::unable)?
+            run = crate::conclude::what_if(&run, budgets, out.clone()).map_err(Failure::unable)?
         }
         _ => {}
     }
-    let mut summary = Summary::of(&run);
+    let mut summary = Report::of(&run);
     summary.out = out.map_or(summary.out, |out| out.path);
     if let Err(error) = summary.compare_with_reference() {
-        summary.warnings.push(format!(
+        summary.warnings().push(format!(
             "the comparison with the reference run is left out: {error:#}"
         ));
     }
-    summary.warnings.iter().for_each(console::warn);
+    summary.warnings().iter().for_each(console::warn);
     report::write_outputs(&summary).map_err(Failure::unable)?;
     console::result(if json {
         format!("{:#}", summary.json())

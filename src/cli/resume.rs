@@ -11,9 +11,10 @@ use super::signals;
 use super::supervise::{Invocation, Site};
 use crate::config::{self, units};
 use crate::domain::{Clock, Entry, Event};
+use crate::policy::resumption;
+use crate::run::restore;
 use crate::server::{Lexicons, inputs};
-use crate::store::{CandidateJournal, Folder, Run, RunEvent};
-use crate::tune::restore;
+use crate::store::{Folder, Run};
 
 #[derive(clap::Args)]
 #[command(
@@ -73,17 +74,16 @@ async fn check(run: &Run) -> Result<Site> {
     Ok(site)
 }
 
-fn append(run: &mut Run, candidates: BTreeSet<usize>, event: &Event, at: f64) -> Result<()> {
-    for index in candidates {
-        let mut journal = CandidateJournal::open(&run.folder, &run.sweep().candidates[index].id)?;
-        journal.append(Entry {
-            at,
-            event: event.clone(),
-        })?;
-        run.states[index] = journal.state;
-        run.settle(index)?;
-    }
-    Ok(())
+fn append(
+    run: &mut Run,
+    candidates: impl IntoIterator<Item = usize>,
+    event: &Event,
+    at: f64,
+) -> Result<()> {
+    candidates.into_iter().try_for_each(|index| {
+        let event = event.clone();
+        run.append(index, Entry { at, event })
+    })
 }
 
 pub async fn resume(arguments: Arguments, json: bool) -> Outcome {
@@ -99,13 +99,7 @@ pub async fn resume(arguments: Arguments, json: bool) -> Outcome {
     }
     let (site, lexicons) = (check(&run).await?, Lexicons::default());
     let workloads = restore(run.sweep(), &lexicons).await?;
-    let (stop, entry) = (
-        signals::listen()?,
-        Entry {
-            at: began,
-            event: RunEvent::Resumed,
-        },
-    );
+    let stop = signals::listen()?;
     let failed = (0..run.states.len())
         .filter(|index| arguments.retry_failed && run.states[*index].has_failed());
     let mut again: BTreeSet<usize> = failed.collect();
@@ -114,11 +108,9 @@ pub async fn resume(arguments: Arguments, json: bool) -> Outcome {
         again.insert(index);
     }
     append(&mut run, again, &Event::Retry, began).map_err(Failure::unable)?;
-    // The coordinator sets them aside again if the reason still holds.
-    let set_aside = (0..run.states.len())
-        .filter(|index| run.states[*index].set_aside.is_some())
-        .collect();
-    append(&mut run, set_aside, &Event::Reinstated, began).map_err(Failure::unable)?;
+    let (reinstated, event) = resumption(&run);
+    append(&mut run, reinstated, &Event::Reinstated, began).map_err(Failure::unable)?;
+    let entry = Entry { at: began, event };
     journal.append(&entry).map_err(Failure::unable)?;
     run.apply(entry);
     let time_limit_s = arguments

@@ -10,10 +10,10 @@ use super::supervise::{Invocation, Site};
 use crate::config::comparable::{adopt_prompts, check_comparable};
 use crate::config::{self, Sweep};
 use crate::domain::{Clock, mask, text};
-use crate::report::Summary;
+use crate::report::Report;
+use crate::run::{add_unlisted_winners, extend, hints, inherit_winners, prepare};
 use crate::server::{Lexicons, Pool, refuse_unknown_flags, strange_flags};
 use crate::store::{Folder, Header, Run};
-use crate::tune::{add_unlisted_winners, extend, hints, inherit_winners, prepare};
 use crate::workload::Workload;
 
 #[derive(clap::Args)]
@@ -190,7 +190,7 @@ pub async fn run(arguments: Arguments, json: bool) -> Outcome {
     let header = &mut checked.header;
     if let Some((dir, old)) = arguments.compare_to.zip(reference) {
         check_comparable(old.sweep(), &header.sweep)?;
-        if !Summary::of(&old).has_winner() {
+        if !Report::of(&old).has_winner() {
             Err(anyhow!(
                 "--compare-to: {} has no winner, so every night would pass; choose another reference",
                 dir.display()

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, anyhow, bail};
 
 use super::console;
 use super::exit::Outcome;
-use crate::config::starter::Starter;
+use super::starter_file::Starter;
 use crate::config::{self, Hardware, Today, references};
 use crate::load::hub_client;
 use crate::server::Pool;

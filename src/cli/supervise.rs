@@ -9,10 +9,10 @@ use super::exit::{Exit, Failure, Outcome};
 use super::progress::Progress;
 use crate::config::Sweep;
 use crate::domain::{Ending, Stop, text};
-use crate::report::{self, Summary};
+use crate::report::{self, Report};
+use crate::run::{Cluster, LiveFleet, Local, Update, Workspace, coordinate};
 use crate::server::{self, Lexicons, Pool, check_program};
 use crate::store::{Journal, Run, RunEvent};
-use crate::tune::{Cluster, LiveFleet, Local, Update, Workspace, coordinate};
 use crate::workload::Workload;
 
 /// Where the jobs will run.
@@ -158,10 +158,10 @@ impl Invocation {
 }
 
 fn conclude(run: &Run, ending: &Ending, progress: &Progress, json: bool) -> Outcome {
-    let mut summary = Summary::of(run);
+    let mut summary = Report::of(run);
     let compared = summary.compare_with_reference();
     summary
-        .warnings
+        .warnings()
         .iter()
         .for_each(|warning| progress.warn(warning));
     report::write_outputs(&summary).map_err(Failure::unable)?;

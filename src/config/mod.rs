@@ -29,7 +29,6 @@ mod scrapes;
 pub mod secret_signs;
 pub mod secrets;
 mod shell_variables;
-pub mod starter;
 mod sweep;
 mod today;
 pub mod units;

@@ -9,8 +9,9 @@ use super::node::{Kind, Node};
 use super::read_command;
 use super::secrets::Secrets;
 use crate::domain::Flags;
+use crate::space::Allowance;
+use crate::space::Auto;
 use crate::space::Quality;
-use crate::space::auto::{Allowance, Auto};
 
 fn allowances(node: &Node) -> Result<Vec<Allowance>> {
     let names = [

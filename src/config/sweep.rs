@@ -10,8 +10,8 @@ use super::inputs::Inputs;
 use super::secrets::Secrets;
 use crate::domain::{Candidate, Flags, Slo};
 use crate::rate::Settings;
+use crate::space::Auto;
 use crate::space::Quality;
-use crate::space::auto::Auto;
 use crate::workload::WorkloadSpec;
 
 /// The simulator's profile that follows from the model's config and the GPU.

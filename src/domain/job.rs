@@ -102,3 +102,33 @@ impl Job {
         self.tasks.iter().any(|task| task.goal == Goal::Confirm)
     }
 }
+
+/// What an earlier run found for a candidate under a workload.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hint {
+    pub candidate: usize,
+    pub workload: usize,
+    pub rate: f64,
+    pub fit: Option<Fit>,
+    pub won: bool,
+    /// Whether the rate is for the same flags, traffic, budget and GPU. Otherwise it is only a first rate to try.
+    #[serde(default)]
+    pub still_holds: bool,
+    /// Present if this run is to be judged against that rate.
+    pub gate: Option<Gate>,
+}
+
+/// Why a job was started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum JobKind {
+    Search,
+    /// For a pruned candidate that may win after all, or a simpler one that may tie with the leader.
+    SecondChance,
+    Confirmation {
+        after_trials: usize,
+    },
+    /// Confirms the best candidate that cannot change the model's answers.
+    Lossless,
+    Profile,
+}

@@ -22,7 +22,7 @@ pub use event::{Ending, Entry, Event, GpuUse};
 pub use finding::{Basis, Bottleneck, Estimate, Finding, Status};
 pub use fit::{Answer, Background, EngineLimits, Failures, Fit, Ratios, Stalls, StepCost};
 pub use histogram::Histogram;
-pub use job::{Gate, Goal, Job, Loads, Scoring, Task};
+pub use job::{Gate, Goal, Hint, Job, JobKind, Loads, Scoring, Task};
 pub use launch::{Launch, Setback, Sharing, Variant};
 pub use record::{Outcome, Record};
 pub use seam::{

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Entry, Estimate, Event, Fault, FaultKind, Finding, GpuUse, Launch, ServerInfo, Setback, Status,
-    Trial,
+    Entry, Estimate, Event, Fault, FaultKind, Finding, GpuUse, JobKind, Launch, ServerInfo,
+    Setback, Status, Trial,
 };
 
 /// What was found on a launch. It is kept when the candidate gets its own start, to compare the two.
@@ -60,6 +60,8 @@ pub struct CandidateState {
     pub scoring_s: f64,
     pub set_aside: Option<(Status, String)>,
     pub profiled: Option<bool>,
+    /// Those that have ended since it was last judged anew.
+    pub jobs: Vec<JobKind>,
     pub gpu_use: Option<GpuUse>,
     /// Seconds for which it held a server, and how many of them went on starting one.
     pub server_s: f64,
@@ -93,6 +95,7 @@ impl CandidateState {
                     | Event::Reinstated
                     | Event::Carried { .. }
                     | Event::Recheck
+                    | Event::JobEnded { .. }
                     | Event::Outdated
             )
         {
@@ -100,7 +103,14 @@ impl CandidateState {
             self.starting_s += if starting { entry.at - since } else { 0.0 };
             self.holding = Some((entry.at, starting));
         }
+        if matches!(
+            entry.event,
+            Event::Retry | Event::Reinstated | Event::Carried { .. } | Event::Recheck
+        ) {
+            self.jobs.clear();
+        }
         match entry.event {
+            Event::JobEnded { kind } => self.jobs.push(kind),
             Event::Starting {
                 memory_utilization,
                 launch,
@@ -276,6 +286,12 @@ impl CandidateState {
         self.failure.is_some()
             || self.scored == Some(None)
             || findings.any(|finding| finding.status == Status::Failed)
+    }
+
+    /// Whether the time limit ended one of its searches.
+    pub fn was_cut_short(&self) -> bool {
+        let mut findings = self.workloads.values().flat_map(|it| &it.finding);
+        findings.any(|finding| finding.cut_short)
     }
 
     /// How often this run started a server for it.

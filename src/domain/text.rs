@@ -83,3 +83,10 @@ pub fn nearest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Opt
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, word)| word)
 }
+
+/// Seconds since the Unix epoch, in RFC 3339.
+pub fn date(epoch_s: f64) -> String {
+    jiff::Timestamp::from_second(epoch_s as i64)
+        .unwrap_or_default()
+        .to_string()
+}

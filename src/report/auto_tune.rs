@@ -1,8 +1,8 @@
 //! `result.txt`, as vLLM's `auto_tune.sh` writes it.
 
-use super::row::Row;
-use super::summary::Summary;
+use crate::conclude::Row;
 use crate::domain::{Load, Purpose, Status, Trial, text};
+use crate::report::subject::Report;
 use crate::vllm::flags;
 
 /// The trial that a line's figures come from, and the rate that stands for it. The winner's is its confirmation.
@@ -27,8 +27,8 @@ pub fn is_its_run(run: &crate::store::Run) -> bool {
         == Some("auto-tune")
 }
 
-pub fn result_text(summary: &Summary) -> String {
-    let (run, ranking) = (summary.run, &summary.rankings[0]);
+pub fn result_text(report: &Report) -> String {
+    let (run, ranking) = (report.run, &report.rankings[0]);
     let budget = ranking
         .workload
         .slo
@@ -37,7 +37,7 @@ pub fn result_text(summary: &Summary) -> String {
         .map_or(0.0, |limit| limit.max_ms);
     let limit = |row: &Row, flag: &str| row.candidate.number(flag).unwrap_or(0);
     // A released vLLM has no checkout to ask, but a development build names its commit after `+g`.
-    let version = summary.seen(|info| &info.version).unwrap_or_default();
+    let version = report.seen(|info| &info.version).unwrap_or_default();
     let mut lines = vec![format!(
         "hash:{}",
         version

@@ -5,11 +5,12 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use indexmap::IndexMap;
 
-use super::row::Row;
-use super::summary::Summary;
+use crate::conclude::Ranking;
+use crate::conclude::Row;
 use crate::config::references::{self, Part};
 use crate::config::{Sweep, Target, slug};
 use crate::domain::{Flags, text};
+use crate::report::subject::Report;
 use crate::vllm::{command_line, flags, variables};
 
 /// Without what served only the measurement.
@@ -118,8 +119,8 @@ pub fn command(sweep: &Sweep, row: &Row) -> Option<String> {
 }
 
 /// `stem` names it and the file of its variables.
-fn config_file(summary: &Summary, row: &Row, stem: &str) -> Result<String> {
-    let (sweep, source) = (summary.run.sweep(), text::excerpt(&summary.source(), 200));
+fn config_file(report: &Report, row: &Row, stem: &str) -> Result<String> {
+    let (sweep, source) = (report.run.sweep(), text::excerpt(&report.source(), 200));
     let mut flags = deployed_flags(row);
     flags.extend(sweep.access.flags.clone());
     let body = command_line::config_file(&row.candidate.model, &flags, |text| {
@@ -153,26 +154,26 @@ fn config_file(summary: &Summary, row: &Row, stem: &str) -> Result<String> {
 }
 
 /// File names with their content, or without any for a file that must not exist.
-pub fn files(summary: &Summary) -> Result<Vec<(String, Option<String>)>> {
-    let mut winners = vec![("best".to_owned(), summary.overall().map(|(row, _)| row))];
-    if summary.rankings.len() > 1 {
-        winners.extend(summary.rankings.iter().map(|ranking| {
+pub fn files(report: &Report) -> Result<Vec<(String, Option<String>)>> {
+    let mut winners = vec![("best".to_owned(), report.overall().map(|(row, _)| row))];
+    if report.rankings.len() > 1 {
+        winners.extend(report.rankings.iter().map(|ranking| {
             (
-                format!("best-{}", file_stem(summary, ranking.index)),
+                format!("best-{}", file_stem(report, ranking.index)),
                 ranking.winner(),
             )
         }));
     }
     let mut files = Vec::new();
     for (stem, winner) in winners {
-        let winner = winner.filter(|row| is_deployable(summary.run.sweep(), row));
+        let winner = winner.filter(|row| is_deployable(report.run.sweep(), row));
         let variables = winner
-            .map(|row| Handover::of(summary.run.sweep(), row, &Flags::new()).assignments())
+            .map(|row| Handover::of(report.run.sweep(), row, &Flags::new()).assignments())
             .filter(|lines| !lines.is_empty());
         files.push((
             format!("{stem}.yaml"),
             winner
-                .map(|row| config_file(summary, row, &stem))
+                .map(|row| config_file(report, row, &stem))
                 .transpose()?,
         ));
         files.push((
@@ -184,12 +185,26 @@ pub fn files(summary: &Summary) -> Result<Vec<(String, Option<String>)>> {
 }
 
 /// A workload's name as part of a file's, and different from every other workload's.
-pub fn file_stem(summary: &Summary, workload: usize) -> String {
-    let name = &summary.run.sweep().workloads[workload].name;
+pub fn file_stem(report: &Report, workload: usize) -> String {
+    let name = &report.run.sweep().workloads[workload].name;
     let stem: String = slug(name).chars().take(60).collect();
     if stem == *name {
         stem
     } else {
         format!("{stem}+{}", workload + 1)
+    }
+}
+
+impl Report<'_> {
+    /// The command that deploys the overall winner.
+    pub fn command(&self) -> Option<String> {
+        command(self.run.sweep(), self.overall()?.0)
+    }
+}
+
+impl Ranking<'_> {
+    pub fn lossless_command(&self) -> Option<String> {
+        let row = self.best_lossless()?;
+        command(row.run.sweep(), row)
     }
 }

@@ -2,11 +2,13 @@
 
 use serde_json::Value;
 
-use super::ranking::Ranking;
-use super::row::{Cells, Row, number};
-use super::summary::Summary;
 use super::tables::metric_names;
+use crate::conclude::Ranking;
+use crate::conclude::Row;
 use crate::domain::{Class, Limit, text};
+use crate::report::cells::Cells;
+use crate::report::cells::number;
+use crate::report::subject::Report;
 
 struct ClassRow<'a> {
     row: &'a Row<'a>,
@@ -122,10 +124,10 @@ impl<'a> ClassRow<'a> {
 }
 
 /// Those of `classes.csv`.
-pub fn rows(summary: &Summary) -> Vec<Cells> {
-    let metrics = metric_names(summary.run.sweep());
+pub fn rows(report: &Report) -> Vec<Cells> {
+    let metrics = metric_names(report.run.sweep());
     let mut rows = Vec::new();
-    for ranking in &summary.rankings {
+    for ranking in &report.rankings {
         let classes = ranking
             .rows
             .iter()

@@ -1,7 +1,7 @@
 //! Latency against rate: each candidate's trials, and its twin's line through the long run.
 
-use super::ranking::Ranking;
-use super::row::Row;
+use crate::conclude::Ranking;
+use crate::conclude::Row;
 use crate::domain::{Basis, Limit, Metric, Slo, Statistic, Traffic, Trial};
 use crate::stats::sample::mean;
 use crate::store::Run;

@@ -1,11 +1,13 @@
 //! What is said about a workload's winner, in the terminal, in Markdown and on the page.
 
-use super::ranking::Ranking;
-use super::row::Row;
-use super::sizing::Sizing;
+use super::subject::Report;
+use crate::conclude::Ranking;
+use crate::conclude::Row;
+use crate::conclude::Sizing;
+use crate::conclude::Step;
+use crate::conclude::tie_rule;
 use crate::domain::{Basis, Bottleneck, Estimate, Status, text};
 use crate::rate::TIE;
-use crate::space::tie_rule;
 use crate::vllm::flags;
 
 /// A label and a sentence.
@@ -398,5 +400,41 @@ impl Ranking<'_> {
                 " Give `capacity.target-rate` for the GPUs and the cost of a fleet."
             }
         )
+    }
+}
+
+impl Report<'_> {
+    /// The sentence about all workloads together, where there are several.
+    pub fn overall_line(&self) -> Option<String> {
+        let line = self.overall().map_or(
+            "No candidate meets the budget of every workload".to_owned(),
+            |(row, share)| {
+                let percent = text::figure(100.0 * share);
+                let rate = |(ranking, row): (&Ranking, &Row)| match row.recommended {
+                    Some(rate) => format!("{} req/s for {}", text::figure(rate), ranking.workload.name),
+                    None => format!("none for {}", ranking.workload.name),
+                };
+                let rates: Vec<String> = self.deployed().into_iter().map(rate).collect();
+                let fleet = self.fleet().and_then(|fleet| fleet.decision("of any one of them"));
+                format!("Least bad across all workloads: {}, with at least {percent}% of each one's best rate per GPU. Confirmed: {}{}", row.candidate.id, rates.join(", "), fleet.map_or(String::new(), |fleet| format!(". {fleet}")))
+            },
+        );
+        (self.rankings.len() > 1).then_some(line)
+    }
+}
+
+impl Step {
+    pub fn sentence(&self) -> String {
+        let outcome = match (self.gain_pct, self.rate_per_gpu) {
+            (Some(gain), _) => format!("{gain:+.0}%"),
+            (None, Some(rate)) => format!("{} req/s per GPU, from none", text::figure(rate)),
+            (None, None) => "still over the budget".to_owned(),
+        };
+        let why = if self.why.is_empty() {
+            String::new()
+        } else {
+            format!(" ({})", self.why)
+        };
+        format!("{}: {outcome}{why}", self.change)
     }
 }

@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-use super::ranking::Ranking;
-use super::row::Row;
+use crate::conclude::Ranking;
+use crate::conclude::Row;
 use crate::config::Sweep;
 use crate::domain::{Basis, Status, text};
 use crate::vllm::flags;

@@ -8,13 +8,16 @@ use serde_json::Value;
 
 use super::charts::save;
 use super::charts::trend::{self, Night};
-use super::compare::compare;
 use super::prose::plain_table;
-use super::row::{Cells, Row, number};
-use super::summary::{Summary, date};
 use super::tables::csv;
-use super::trend::{slope, steps};
+use crate::conclude::Row;
+use crate::conclude::gate::compare;
+use crate::conclude::trend::{slope, steps};
+use crate::domain::text::date;
 use crate::domain::{Ending, text};
+use crate::report::cells::Cells;
+use crate::report::cells::number;
+use crate::report::subject::Report;
 use crate::stats::sample::median;
 use crate::store::{Folder, Run, write_atomically};
 use crate::vllm::flags;
@@ -39,7 +42,7 @@ struct Entry {
 
 fn what_changed(before: &Path, after: &Path) -> Result<String> {
     let [old, new] = [before, after].map(|dir| Run::read(Folder::at(dir)));
-    let comparison = compare(&Summary::of(&old?), &Summary::of(&new?), 0.0)?;
+    let comparison = compare(&Report::of(&old?), &Report::of(&new?), 0.0)?;
     let causes = comparison.causes.into_iter().map(|cause| cause.text);
     let changes = comparison.set_up_differences.into_iter().chain(causes);
     Ok(changes
@@ -120,7 +123,7 @@ impl History {
         for path in run_folders(dir, 2).with_context(|| format!("cannot read {}", dir.display()))? {
             match Run::read(Folder::at(&path)) {
                 Ok(run) if run.header.derived_from.is_none() => {
-                    found.extend(entries(&Summary::of(&run), path.strip_prefix(dir)?))
+                    found.extend(entries(&Report::of(&run), path.strip_prefix(dir)?))
                 }
                 Ok(_) => {}
                 Err(error) => warnings.push(format!("left out: {error:#}")),
@@ -230,10 +233,10 @@ impl History {
     }
 }
 
-fn entries(summary: &Summary, path: &Path) -> Vec<Entry> {
-    let run = summary.run;
+fn entries(report: &Report, path: &Path) -> Vec<Entry> {
+    let run = report.run;
     let mut entries = Vec::new();
-    for ranking in &summary.rankings {
+    for ranking in &report.rankings {
         let winner = ranking.winner();
         let (rate, interval) = (
             winner.and_then(Row::rate_per_gpu),
@@ -254,10 +257,10 @@ fn entries(summary: &Summary, path: &Path) -> Vec<Entry> {
             ("max_rate_high", number(interval.map(|(_, high)| high))),
             ("rate_per_gpu", number(rate)),
             ("complete", (run.ending == Some(Ending::Complete)).into()),
-            ("simulated", summary.is_simulated().into()),
-            ("vllm_version", summary.seen(|info| &info.version).into()),
-            ("gpu_model", summary.seen(|info| &info.gpu_model).into()),
-            ("driver", summary.seen(|info| &info.driver).into()),
+            ("simulated", report.is_simulated().into()),
+            ("vllm_version", report.seen(|info| &info.version).into()),
+            ("gpu_model", report.seen(|info| &info.gpu_model).into()),
+            ("driver", report.seen(|info| &info.driver).into()),
             ("traffic", ranking.workload.spec.to_string().into()),
             ("budget", ranking.workload.slo.to_string().into()),
             ("change_pct", Value::Null),

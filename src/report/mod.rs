@@ -1,91 +1,79 @@
-//! Tables, charts, the page and comparisons. Everything here derives from a run folder.
+//! Tables, charts, the page and comparisons. Nothing is decided here.
 
 pub mod auto_tune;
 pub mod bench;
 mod best;
-mod cautions;
-mod changes;
+mod cells;
 mod charts;
 mod classes;
-mod compare;
+mod comparison;
 mod curves;
 mod deploy;
 mod facts;
+mod fleet;
 mod heat;
 mod history;
-mod near_miss;
+mod json;
 mod page;
-
 mod prometheus;
 mod prose;
-mod ranking;
-mod rejudged;
-mod row;
-mod sizing;
 mod status;
-mod summary;
+mod subject;
 mod sweep_plot;
 mod tables;
-mod time_left;
-mod trend;
-mod what_if;
 
 use anyhow::Result;
 
-pub use compare::{Comparison, compare};
 pub use history::History;
 pub use prose::terminal;
-pub use rejudged::Rejudged;
 pub use status::Standing;
-pub use summary::Summary;
-pub use time_left::seconds_left;
-pub use what_if::what_if;
+pub use subject::Report;
 
 use crate::store::write_atomically;
 
 /// Writes every output, each in one step.
-pub fn write_outputs(summary: &Summary) -> Result<()> {
+pub fn write_outputs(report: &Report) -> Result<()> {
     let mut files = vec![
-        ("results.csv".to_owned(), Some(tables::results(summary)?)),
-        ("changes.csv".to_owned(), tables::changes(summary)?),
+        ("results.csv".to_owned(), Some(tables::results(report)?)),
+        ("changes.csv".to_owned(), tables::changes(report)?),
         (
             "classes.csv".to_owned(),
-            tables::if_any(&classes::rows(summary))?,
+            tables::if_any(&classes::rows(report))?,
         ),
-        ("trials.csv".to_owned(), Some(tables::trials(summary.run)?)),
+        ("trials.csv".to_owned(), Some(tables::trials(report.run)?)),
         (
             "result.json".to_owned(),
-            Some(format!("{:#}\n", summary.json())),
+            Some(format!("{:#}\n", report.json())),
         ),
-        ("report.md".to_owned(), Some(prose::markdown(summary))),
+        ("report.md".to_owned(), Some(prose::markdown(report))),
         (
             "metrics.prom".to_owned(),
-            Some(prometheus::text_file(summary)),
+            Some(prometheus::text_file(report)),
         ),
     ];
-    files.extend(best::files(summary)?);
-    files.extend(deploy::files(summary)?);
-    files.extend(sweep_plot::files(summary.run));
-    files.extend(auto_tune::is_its_run(summary.run).then(|| {
+    files.extend(best::files(report)?);
+    files.extend(deploy::files(report)?);
+    files.extend(sweep_plot::files(report.run));
+    files.extend(auto_tune::is_its_run(report.run).then(|| {
         (
             "result.txt".to_owned(),
-            Some(auto_tune::result_text(summary)),
+            Some(auto_tune::result_text(report)),
         )
     }));
-    let charts: Vec<_> = summary
+    let charts: Vec<_> = report
         .rankings
         .iter()
-        .map(|ranking| charts::Charts::of(summary.run, ranking))
+        .map(|ranking| charts::Charts::of(report.run, ranking))
         .collect();
     let written = files
         .iter()
         .filter(|(_, text)| text.is_some())
         .map(|(name, _)| name);
     let deploy_files: Vec<&String> = written.filter(|name| name.starts_with("deploy/")).collect();
-    let page = page::render(summary, &charts, &deploy_files)?;
+    let page = page::render(report, &charts, &deploy_files)?;
     files.push(("report.html".to_owned(), Some(page)));
     for (name, text) in files {
-        let path = summary.out.join(name);
+        let path = report.out.join(name);
         match text {
             Some(text) => {
                 write_atomically(&path, false, |file| Ok(file.write_all(text.as_bytes())?))?
@@ -94,5 +82,5 @@ pub fn write_outputs(summary: &Summary) -> Result<()> {
             None => std::fs::remove_file(path).unwrap_or_default(),
         }
     }
-    charts::write_all(summary, &charts)
+    charts::write_all(report, &charts)
 }

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::ranking::Ranking;
-use super::row::Row;
-use super::summary::Summary;
+use crate::conclude::Ranking;
+use crate::conclude::Row;
 use crate::domain::{Ending, Status};
 use crate::estimate::Outcome;
+use crate::report::subject::Report;
 
 fn label(name: &str, value: &str) -> String {
     format!(
@@ -18,7 +18,7 @@ fn label(name: &str, value: &str) -> String {
     )
 }
 
-pub fn text_file(summary: &Summary) -> String {
+pub fn text_file(report: &Report) -> String {
     type Pick = fn(&Ranking) -> Option<f64>;
     let by_workload: [(&str, &str, Pick); 8] = [
         (
@@ -70,7 +70,7 @@ pub fn text_file(summary: &Summary) -> String {
             },
         ),
     ];
-    let (run, mut text) = (summary.run, String::new());
+    let (run, mut text) = (report.run, String::new());
     let sweep = label("sweep", &run.sweep().name);
     let mut gauge = |name: &str, help: &str, samples: Vec<(String, f64)>| {
         text += &format!("# HELP servetune_{name} {help}\n# TYPE servetune_{name} gauge\n");
@@ -85,7 +85,7 @@ pub fn text_file(summary: &Summary) -> String {
         gauge(
             name,
             help,
-            summary
+            report
                 .rankings
                 .iter()
                 .filter_map(|ranking| Some((workload(ranking), pick(ranking)?)))
@@ -106,9 +106,9 @@ pub fn text_file(summary: &Summary) -> String {
     gauge(
         "winner_info",
         "Names the winner.",
-        summary.rankings.iter().filter_map(winner).collect(),
+        report.rankings.iter().filter_map(winner).collect(),
     );
-    if let Some(comparison) = &summary.comparison {
+    if let Some(comparison) = &report.comparison {
         let outcomes = [
             ("regression", Outcome::Regression),
             ("inconclusive", Outcome::Inconclusive),
@@ -151,7 +151,7 @@ pub fn text_file(summary: &Summary) -> String {
         (
             "simulated",
             "1 if the figures come from the simulator.",
-            summary.is_simulated().into(),
+            report.is_simulated().into(),
         ),
         (
             "run_complete",

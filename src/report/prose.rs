@@ -2,10 +2,11 @@
 
 use comfy_table::{Table, presets};
 
-use super::ranking::Ranking;
-use super::row::Row;
-use super::summary::{Summary, date};
+use crate::conclude::Ranking;
+use crate::conclude::Row;
 use crate::domain::text;
+use crate::domain::text::date;
+use crate::report::subject::Report;
 
 /// Columns without lines between them.
 pub fn plain_table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
@@ -98,8 +99,8 @@ fn one_line(text: &str) -> String {
     text::excerpt(text, 1200)
 }
 
-fn workload_line(summary: &Summary, ranking: &Ranking) -> String {
-    let name = if summary.rankings.len() > 1 {
+fn workload_line(report: &Report, ranking: &Ranking) -> String {
+    let name = if report.rankings.len() > 1 {
         format!(" {}", ranking.workload.name)
     } else {
         String::new()
@@ -107,9 +108,9 @@ fn workload_line(summary: &Summary, ranking: &Ranking) -> String {
     format!("Workload{name}: {}", ranking.conditions())
 }
 
-pub fn terminal(summary: &Summary) -> String {
+pub fn terminal(report: &Report) -> String {
     let mut lines = Vec::new();
-    for ranking in &summary.rankings {
+    for ranking in &report.rankings {
         lines.push(ranking.headline());
         lines.extend(
             ranking
@@ -117,19 +118,19 @@ pub fn terminal(summary: &Summary) -> String {
                 .iter()
                 .map(|(label, fact)| format!("  {label}: {}", one_line(fact))),
         );
-        lines.push(format!("  {}", one_line(&workload_line(summary, ranking))));
-        lines.push(format!("  Source: {}", one_line(&summary.source())));
+        lines.push(format!("  {}", one_line(&workload_line(report, ranking))));
+        lines.push(format!("  Source: {}", one_line(&report.source())));
         let (rows, remark) = top_rows(ranking, 20);
         lines.extend([String::new(), plain_table(&HEADER, rows)]);
         lines.extend((!remark.is_empty()).then(|| format!(" {remark}")));
         lines.push(String::new());
     }
-    lines.extend(summary.overall_line());
+    lines.extend(report.overall_line());
     lines.push(format!(
         "Report: {}",
-        summary.out.join("report.html").display()
+        report.out.join("report.html").display()
     ));
-    lines.extend(summary.command().map(|command| format!("\n{command}")));
+    lines.extend(report.command().map(|command| format!("\n{command}")));
     lines.join("\n")
 }
 
@@ -144,16 +145,16 @@ fn literal(text: &str) -> String {
     one_line(text).chars().map(escape).collect()
 }
 
-pub fn markdown(summary: &Summary) -> String {
-    let run = summary.run;
+pub fn markdown(report: &Report) -> String {
+    let run = report.run;
     let mut lines = vec![format!("## {}\n", literal(&run.sweep().name))];
-    let simulated = if summary.is_simulated() {
+    let simulated = if report.is_simulated() {
         "SIMULATED. "
     } else {
         ""
     };
-    let decisions = summary.rankings.iter().map(|ranking| {
-        let scope = match (summary.rankings.len(), ranking.winner()) {
+    let decisions = report.rankings.iter().map(|ranking| {
+        let scope = match (report.rankings.len(), ranking.winner()) {
             (1, _) => String::new(),
             (_, None) => format!("For {}: ", ranking.workload.name),
             (_, Some(row)) => format!(
@@ -163,9 +164,9 @@ pub fn markdown(summary: &Summary) -> String {
         };
         scope + &ranking.decision().replace('`', "")
     });
-    let paragraphs = summary.overall_line().into_iter().chain(decisions);
+    let paragraphs = report.overall_line().into_iter().chain(decisions);
     lines.extend(paragraphs.map(|text| format!("{simulated}{}\n", literal(&text))));
-    if let Some(comparison) = &summary.comparison {
+    if let Some(comparison) = &report.comparison {
         lines.push(format!(
             "Against the reference run {}:\n",
             literal(&comparison.reference)
@@ -186,10 +187,10 @@ pub fn markdown(summary: &Summary) -> String {
     lines.push(format!(
         "{}. {}. {}.\n",
         literal(&run.sweep().model),
-        literal(&summary.source()),
+        literal(&report.source()),
         date(run.created_at)
     ));
-    for ranking in &summary.rankings {
+    for ranking in &report.rankings {
         lines.push(format!("**{}**\n", ranking.headline()));
         lines.extend(
             ranking
@@ -197,7 +198,7 @@ pub fn markdown(summary: &Summary) -> String {
                 .iter()
                 .map(|(label, fact)| format!("- {label}: {}", literal(fact))),
         );
-        lines.push(format!("- {}\n", literal(&workload_line(summary, ranking))));
+        lines.push(format!("- {}\n", literal(&workload_line(report, ranking))));
         let (rows, remark) = top_rows(ranking, 5);
         lines.push(format!(
             "| {} |\n{}|",
@@ -220,15 +221,15 @@ pub fn markdown(summary: &Summary) -> String {
         });
     }
     // An indented block, which no text inside it can close.
-    lines.extend(summary.command().map(|command| {
+    lines.extend(report.command().map(|command| {
         format!(
             "Deploy with:\n\n    {}\n",
             command.replace(['\n', '\r'], "\n    ")
         )
     }));
     lines.extend(
-        summary
-            .warnings
+        report
+            .warnings()
             .iter()
             .map(|warning| format!("> Warning: {}\n", literal(warning))),
     );

@@ -2,10 +2,10 @@
 
 use serde::Serialize;
 
-use super::time_left::{expected_candidates, is_done, seconds_left};
+use crate::conclude::ranking;
 use crate::domain::{CandidateState, Ending, text};
+use crate::policy::time_left::{expected_candidates, is_done, seconds_left};
 use crate::rate::Strategy;
-use crate::space::ranking;
 use crate::store::Run;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]

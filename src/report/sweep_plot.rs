@@ -1,10 +1,11 @@
-//! `summary.json` files, which `vllm bench sweep plot` draws.
+//! `report.json` files, which `vllm bench sweep plot` draws.
 
 use serde_json::Value;
 
-use super::row::{Cells, swept_cells};
 use super::tables::request_rate;
 use crate::domain::{Purpose, Trial};
+use crate::report::cells::Cells;
+use crate::report::cells::swept_cells;
 use crate::store::Run;
 
 /// One file for each candidate that has figures.
@@ -55,7 +56,7 @@ pub fn files(run: &Run) -> Vec<(String, Option<String>)> {
             .filter(|trial| trial.plan.purpose != Purpose::Alone && trial.completed > 0);
         let results: Vec<Cells> = loaded.enumerate().map(result).collect();
         let text = (!results.is_empty()).then(|| format!("{:#}\n", serde_json::json!(results)));
-        files.push((format!("candidates/{}/summary.json", candidate.id), text));
+        files.push((format!("candidates/{}/report.json", candidate.id), text));
     }
     files
 }

@@ -3,10 +3,13 @@
 use anyhow::Result;
 use serde_json::Value;
 
-use super::row::{Cells, number, swept_cells};
-use super::summary::Summary;
+use crate::conclude::Ranking;
 use crate::config::Sweep;
 use crate::domain::{Load, Metric, Trial};
+use crate::report::cells::Cells;
+use crate::report::cells::number;
+use crate::report::cells::swept_cells;
+use crate::report::subject::Report;
 use crate::store::Run;
 use crate::vllm::flags;
 
@@ -70,15 +73,15 @@ pub fn csv<'a>(columns: impl IntoIterator<Item = &'a String>, rows: &[Cells]) ->
     Ok(String::from_utf8(table.into_inner()?)?)
 }
 
-pub fn results(summary: &Summary) -> Result<String> {
-    let rows = summary.rows();
+pub fn results(report: &Report) -> Result<String> {
+    let rows = report.rows();
     csv(rows.iter().take(1).flat_map(Cells::keys), &rows)
 }
 
 /// There is none without a baseline and a winner.
-pub fn changes(summary: &Summary) -> Result<Option<String>> {
+pub fn changes(report: &Report) -> Result<Option<String>> {
     let mut rows = Vec::new();
-    for ranking in &summary.rankings {
+    for ranking in &report.rankings {
         let steps = ranking.steps.iter().enumerate();
         rows.extend(steps.map(|(place, step)| step.cells(place, &ranking.workload.name)));
     }
@@ -121,7 +124,7 @@ pub fn trials(run: &Run) -> Result<String> {
             .map(|name| (*name).to_owned())
             .collect::<Vec<_>>()
     };
-    let swept = keys.iter().map(|key| super::row::column(key)).collect();
+    let swept = keys.iter().map(|key| super::cells::column(key)).collect();
     let columns = [
         owned(&["candidate", "workload"]),
         swept,
@@ -167,4 +170,21 @@ pub fn trials(run: &Run) -> Result<String> {
         }
     }
     csv(&columns, &rows)
+}
+
+impl Report<'_> {
+    pub fn rows(&self) -> Vec<Cells> {
+        let (keys, metrics) = (
+            self.run.sweep().swept_keys(),
+            metric_names(self.run.sweep()),
+        );
+        let cells = |ranking: &Ranking| {
+            ranking
+                .rows
+                .iter()
+                .map(|row| row.cells(&ranking.workload.name, &keys, &metrics))
+                .collect::<Vec<_>>()
+        };
+        self.rankings.iter().flat_map(cells).collect()
+    }
 }

@@ -1,14 +1,12 @@
-//! Which candidate next, and the ranking. Pure.
+//! The candidates of a sweep: which are neighbours, which are ruled out, and what `auto` may change. Pure.
 
-pub mod auto;
-mod neighbours;
-mod planner;
+mod auto;
+mod background;
+pub mod neighbours;
 mod quality;
-mod rank;
-mod stated_limits;
+pub mod stated_limits;
 
-pub use neighbours::{Edge, edges};
-pub use planner::{Hint, Planner, background};
+pub use auto::{Allowance, Auto, ancestors};
+pub use background::background;
 pub use quality::Quality;
-pub use rank::{best_lossless, ranking, tie_rule, tied, unproven_leaders, wrongly_pruned};
 pub use stated_limits::StatedLimits;

@@ -6,12 +6,10 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::folder::Folder;
-use super::journal::{Journal, Tail};
+use super::journal::{CandidateJournal, Journal, Tail};
 use super::migrate::{FORMAT_VERSION, Written};
 use crate::config::Sweep;
-use crate::domain::{Candidate, CandidateState, Ending, Entry};
-use crate::rate::Demand;
-use crate::space::{Hint, Planner};
+use crate::domain::{Candidate, CandidateState, Ending, Entry, Event, Hint};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Header {
@@ -50,17 +48,6 @@ impl Header {
             extends: None,
         }
     }
-
-    pub fn planner(&self, demands: &[Demand]) -> Planner {
-        let sweep = &self.sweep;
-        Planner::new(
-            &sweep.candidates,
-            demands,
-            sweep.search.strategy,
-            &self.hints,
-            sweep.auto.as_ref(),
-        )
-    }
 }
 
 /// Candidates are named by their index in the sweep.
@@ -68,7 +55,10 @@ impl Header {
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum RunEvent {
     Created(Box<Header>),
-    Resumed,
+    Resumed {
+        /// Under `auto`, the starts that the whole run may now make.
+        most_starts: Option<usize>,
+    },
     /// It takes the next index.
     Added {
         candidate: Box<Candidate>,
@@ -87,6 +77,7 @@ pub enum RunEvent {
     },
 }
 
+#[derive(Clone)]
 pub struct Run {
     pub folder: Folder,
     pub header: Header,
@@ -101,6 +92,7 @@ pub struct Run {
     pub updated_at: f64,
     /// Summed over the invocations that ended in order.
     pub wall_s: f64,
+    resumed_with_starts: Option<usize>,
 }
 
 impl Run {
@@ -186,6 +178,7 @@ impl Run {
             created_at: at,
             updated_at: at,
             wall_s: 0.0,
+            resumed_with_starts: None,
         };
         entries.for_each(|entry| run.apply(entry));
         let is_plain = |id: &str| !id.is_empty() && !id.contains('/') && !id.starts_with('.');
@@ -204,13 +197,16 @@ impl Run {
 
     pub fn apply(&mut self, Entry { at, event }: Entry<RunEvent>) {
         let since_last = at - std::mem::replace(&mut self.updated_at, at);
-        self.wall_s += if matches!(event, RunEvent::Resumed) {
+        self.wall_s += if matches!(event, RunEvent::Resumed { .. }) {
             0.0
         } else {
             since_last
         };
         match event {
-            RunEvent::Created(_) | RunEvent::Resumed => self.ending = None,
+            RunEvent::Created(_) => self.ending = None,
+            RunEvent::Resumed { most_starts } => {
+                (self.ending, self.resumed_with_starts) = (None, most_starts)
+            }
             RunEvent::Added { candidate } => {
                 self.header.sweep.candidates.push(*candidate);
                 self.states.push(CandidateState::default());
@@ -230,6 +226,36 @@ impl Run {
     /// How often a server has been started.
     pub fn starts(&self) -> usize {
         self.states.iter().map(CandidateState::launches).sum()
+    }
+
+    /// Without those that were lost, which must cost neither the search nor the winner's confirmation anything.
+    pub fn chosen_starts(&self) -> usize {
+        let lost = self.states.iter().map(CandidateState::lost_starts).sum();
+        self.starts().saturating_sub(lost)
+    }
+
+    /// Only `auto` has such a limit.
+    pub fn most_starts(&self) -> Option<usize> {
+        let auto = self.sweep().auto.as_ref()?;
+        Some(self.resumed_with_starts.unwrap_or(auto.max_starts))
+    }
+
+    /// For a candidate that no job holds.
+    pub fn append(&mut self, index: usize, entry: Entry<Event>) -> Result<()> {
+        let mut journal = CandidateJournal::open(&self.folder, &self.sweep().candidates[index].id)?;
+        journal.append(entry)?;
+        self.states[index] = journal.state;
+        self.settle(index)
+    }
+
+    /// Reads what a job has written for a candidate.
+    pub fn reload(&mut self, index: usize) -> Result<()> {
+        let state = self.folder.state(&self.sweep().candidates[index].id)?;
+        if state.entries > self.states[index].entries {
+            self.states[index] = state;
+            self.settle(index)?;
+        }
+        Ok(())
     }
 
     /// The first thing of its kind that any server of this run said about itself.

@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 use servetune::domain::{Candidate, Ending};
-use servetune::report::Summary;
+use servetune::report::Report;
 use servetune::store::Run;
 
 use crate::simulated::cases::{server_s, winner};
@@ -30,7 +30,7 @@ fn a_poor_command_is_mended_step_by_step_on_several_slots() {
     assert!(started(&run).all(|candidate| !candidate.is_lossy() && !candidate.speculates()));
     assert!(run.starts() <= 10 && run.wall_s < 0.9 * server_s(&run));
 
-    let summary = Summary::of(&run);
+    let summary = Report::of(&run);
     let (ranking, steps) = (&summary.rankings[0], &summary.rankings[0].steps);
     assert_eq!(
         (&*steps[0].candidate, &steps[steps.len() - 1].candidate),
@@ -139,7 +139,7 @@ fn the_time_limit_leaves_a_confirmed_winner() {
 fn a_baseline_that_is_too_slow_or_too_large_is_only_the_beginning() {
     let (run, _dir) = DEPLOYMENTS[5].draw(1).run(&[]);
     assert!(run.states[0].ranked(0).is_none() && confirmed(&run).is_lossy());
-    assert!(Summary::of(&run).rankings[0].best_lossless().is_some());
+    assert!(Report::of(&run).rankings[0].best_lossless().is_some());
 
     let (run, _dir) = DEPLOYMENTS[2]
         .draw(0)
@@ -151,7 +151,7 @@ fn a_baseline_that_is_too_slow_or_too_large_is_only_the_beginning() {
 fn each_workload_gets_a_confirmed_winner() {
     let workloads = "workloads={short: {input-len: 300, output-len: 10}, long: {input-len: 1800, output-len: 20}}";
     let (run, _dir) = DEPLOYMENTS[0].draw(0).run(&["workload=null", workloads]);
-    let summary = Summary::of(&run);
+    let summary = Report::of(&run);
     assert!(
         summary
             .rankings

@@ -1,11 +1,11 @@
 //! The search that ships, on the virtual clock.
 
+use servetune::conclude::ranking;
 use servetune::domain::{
     Bottleneck, Ending, Load, Measurement, Outcome, Purpose, Record, Slo, Status, TrialPlan,
     TrialRun, Verdict,
 };
-use servetune::report::Summary;
-use servetune::space::ranking;
+use servetune::report::Report;
 use servetune::stats::summarize;
 use servetune::store::Run;
 
@@ -203,10 +203,10 @@ fn guided_starts_few_tries_unknown_flags_and_a_warm_start_saves_more() {
         started(&cold),
         best.id
     );
-    let summary = Summary::of(&cold);
+    let summary = Report::of(&cold);
     assert!(
         summary
-            .warnings
+            .warnings()
             .iter()
             .any(|warning| warning.contains("accuracy was not measured"))
     );

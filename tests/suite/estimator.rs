@@ -2,11 +2,12 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
+use servetune::conclude::gate::compare;
 use servetune::domain::{
     Background, Flaw, Load, Purpose, Slo, Status, TrialPlan, TrialRun, Verdict,
 };
 use servetune::estimate::{Calibration, Evidence, Outcome};
-use servetune::report::{Summary, compare};
+use servetune::report::Report;
 use servetune::sim::Hardware;
 use servetune::stats::summarize;
 use servetune::store::Run;
@@ -323,7 +324,7 @@ fn the_gate_finds_a_slower_night_behind_a_gateway_and_admits_what_it_cannot_tell
     };
     let (old, dir) = night(1.0).run(0, &[]);
     let outcome = |new: &Run, threshold| {
-        compare(&Summary::of(&old), &Summary::of(new), threshold)
+        compare(&Report::of(&old), &Report::of(new), threshold)
             .unwrap()
             .outcome
     };

@@ -1,6 +1,6 @@
 //! Classes of traffic that share one server.
 
-use servetune::report::Summary;
+use servetune::report::Report;
 
 use crate::simulated::cases::{Case, winner};
 use crate::simulated::gpu::{LLAMA_8B, Model};
@@ -102,7 +102,7 @@ fn priority_is_followed_where_the_server_heeds_it() {
         let actual = case.true_capacity(&run.sweep().candidates[0], &run.sweep().workloads[0].slo, 30_000);
         let rate = winner(&run).unwrap().1.rate;
 assert!((rate / actual - 1.0).abs() < 0.07, "{rate} against {actual}");
-        assert!(Summary::of(&run).rankings[0].winner().unwrap().recommended < Some(actual));
+        assert!(Report::of(&run).rankings[0].winner().unwrap().recommended < Some(actual));
         rate
     });
     assert!(by_priority > 1.5 * in_order, "{by_priority} and {in_order}");

@@ -1,7 +1,8 @@
 //! The gate when the old winner is gone, why a night is slower, and sizing again.
 
+use servetune::conclude::gate::compare;
 use servetune::estimate::Outcome;
-use servetune::report::{Summary, compare};
+use servetune::report::Report;
 
 use crate::reports::{SWEEP, night};
 use crate::simulated::cases::{BOUND_BY, CASES, Case, winner};
@@ -259,7 +260,7 @@ fn listed_rates_hide_no_slowdown_and_raise_no_false_alarm() {
         let (new, _records) = Case { model, ..case }.run(2, &listed);
         let rates = [&old, &new].map(|run| winner(run).unwrap().1.rate);
         assert_eq!(rates, [18.0; 2]);
-        let comparison = compare(&Summary::of(&old), &Summary::of(&new), 0.05).unwrap();
+        let comparison = compare(&Report::of(&old), &Report::of(&new), 0.05).unwrap();
         assert_eq!(
             comparison.outcome == Outcome::Regression,
             slowdown > 1.0,
@@ -279,7 +280,7 @@ fn steps_that_are_all_slower_are_one_cause_whose_interval_holds_the_truth() {
         case.run(1, &[]),
         case.weakened("prefill_and_decode").run(2, &[]),
     );
-    let comparison = compare(&Summary::of(&old), &Summary::of(&new), 0.05).unwrap();
+    let comparison = compare(&Report::of(&old), &Report::of(&new), 0.05).unwrap();
     let [cause] = &comparison.causes[..] else {
         panic!("{comparison}");
     };

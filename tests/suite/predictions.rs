@@ -4,6 +4,7 @@ use servetune::rate::Demand;
 use servetune::store::Run;
 
 use crate::simulated::cases::{CASES, Case, winner};
+use servetune::policy::Planner;
 
 const GUIDED: &str = "search.strategy=guided";
 
@@ -34,7 +35,7 @@ fn a_prediction_follows_a_candidate_that_is_measured_again() {
     };
     let (mut run, _dir) = case.run(0, &[]);
     run.states[0] = Default::default();
-    let planner = || run.header.planner(&demands(&run));
+    let planner = || Planner::new(&run.header, &demands(&run));
     let (used, mut states) = (planner(), run.states.clone());
     let before = used.predict(&states, 0, 0).unwrap();
 

@@ -1,7 +1,7 @@
 //! `report`, `compare` and `history`, on runs made on the virtual clock.
 
 use servetune::domain::mix;
-use servetune::tune::rehearsal::{Earlier, rehearse};
+use servetune::run::rehearsal::{Earlier, rehearse};
 
 use crate::simulated::gpu::{Gpu, LLAMA_8B, Model};
 use crate::support::{QUICK, Scratch, number};

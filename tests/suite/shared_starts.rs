@@ -2,7 +2,7 @@
 
 use nix::sys::signal::Signal;
 use servetune::domain::{Ending, Setback, Status};
-use servetune::report::Summary;
+use servetune::report::Report;
 
 use crate::simulated::cases::{CASES, Case, server_s, starts, winner};
 use crate::simulated::gpu::{LLAMA_8B, Model};
@@ -280,7 +280,7 @@ fn a_launch_that_crowds_out_the_kv_cache_is_split() {
 #[test]
 fn a_cap_that_no_trial_came_near_is_not_measured() {
     let (run, _dir) = CASES[0].run(0, &["search.strategy=guided"]);
-    let rows = Summary::of(&run).rows();
+    let rows = Report::of(&run).rows();
     let twin = rows
         .iter()
         .find(|row| row["candidate"] == "seqs-128_tokens-512")
@@ -358,7 +358,7 @@ fn with_several_workloads_every_deployed_candidate_has_had_its_own_start() {
                 limit,
             ],
         );
-        let summary = Summary::of(&run);
+        let summary = Report::of(&run);
         assert!(
             summary
                 .rankings

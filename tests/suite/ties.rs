@@ -1,7 +1,7 @@
 //! Which of several equal candidates wins.
 
-use servetune::report::Summary;
-use servetune::space::unproven_leaders;
+use servetune::conclude::unproven_leaders;
+use servetune::report::Report;
 
 use crate::simulated::cases::{CASES, Case, winner};
 use crate::support::{QUICK, Scratch};
@@ -106,7 +106,7 @@ fn the_best_lossless_candidate_is_confirmed_and_has_a_command() {
         ..CASES[0]
     }
     .run(1, &["sweep.kv-cache-dtype=[auto, fp8]"]);
-    let result = &Summary::of(&run).json()["workloads"][0];
+    let result = &Report::of(&run).json()["workloads"][0];
     assert!(
         run.sweep().candidates[winner(&run).unwrap().0].is_lossy(),
         "{dir:?}"

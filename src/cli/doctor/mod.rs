@@ -15,8 +15,8 @@ use super::console;
 use super::exit::{Exit, Outcome};
 use crate::config::{self, Sweep, Target};
 use crate::domain::{Candidate, mask};
+use crate::run::prepare;
 use crate::server::Pool;
-use crate::tune::prepare;
 
 /// Leaves time to end whatever has not answered.
 const PATIENCE: Duration = Duration::from_secs(28);

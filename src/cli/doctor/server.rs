@@ -8,8 +8,8 @@ use super::{Check, Status, valid, within};
 use crate::config::{Endpoint, Sweep, Target, container};
 use crate::domain::text;
 use crate::load::Connection;
+use crate::run::Cluster;
 use crate::server::{Control, check_flags, check_program, strange_flags, version};
-use crate::tune::Cluster;
 use crate::vllm::{KNOWN_MINOR, Version, late_refusal};
 use crate::workload::Api;
 

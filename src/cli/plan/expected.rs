@@ -4,8 +4,9 @@ use serde_json::{Value, json};
 
 use crate::domain::{Candidate, text};
 use crate::model::{GIB, Room};
-use crate::space::auto::{layouts, possible_moves};
-use crate::tune::Prepared;
+use crate::policy::auto::layouts;
+use crate::policy::auto::possible_moves;
+use crate::run::Prepared;
 use crate::vllm::flags;
 
 /// Every field is null for a candidate that cannot be sized.

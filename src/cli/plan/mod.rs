@@ -15,7 +15,8 @@ use crate::domain::{Loads, text};
 use crate::rate::Strategy;
 use crate::server::{Pool, check_program, display_command, strange_flags};
 
-use crate::tune::{Outlook, expected_duration_s, prepare};
+use crate::policy::{Outlook, expected_duration_s};
+use crate::run::prepare;
 
 fn search_settings(sweep: &Sweep) -> Vec<(&'static str, String)> {
     let listed = |values: Vec<String>| values.join(", ");

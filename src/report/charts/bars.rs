@@ -2,9 +2,9 @@
 
 use super::pen::{INK, Pen, Side, shortened};
 use super::{Chart, Key, PALETTE, Panel};
+use crate::conclude::Ranking;
+use crate::conclude::Row;
 use crate::domain::text;
-use crate::report::ranking::Ranking;
-use crate::report::row::Row;
 
 const MOST_BARS: usize = 12;
 const ROW_HEIGHT: f64 = 36.0;

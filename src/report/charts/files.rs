@@ -9,7 +9,7 @@ use resvg::usvg;
 use super::pen::{INK, Pen, Side, shortened};
 use super::{Chart, Charts};
 use crate::report::best::file_stem;
-use crate::report::summary::Summary;
+use crate::report::subject::Report;
 use crate::store::write_atomically;
 
 const WIDTH: u32 = 860;
@@ -110,17 +110,17 @@ pub fn save(chart: &Chart, (name, subtitle): (&str, &str), dir: &Path, stem: &st
     Ok(())
 }
 
-pub fn write_all(summary: &Summary, charts: &[Charts]) -> Result<()> {
-    let (dir, sweep) = (summary.out.join("charts"), summary.run.sweep());
-    for (ranking, charts) in summary.rankings.iter().zip(charts) {
-        let (name, suffix) = match summary.rankings.len() {
+pub fn write_all(report: &Report, charts: &[Charts]) -> Result<()> {
+    let (dir, sweep) = (report.out.join("charts"), report.run.sweep());
+    for (ranking, charts) in report.rankings.iter().zip(charts) {
+        let (name, suffix) = match report.rankings.len() {
             1 => (sweep.name.clone(), String::new()),
             _ => (
                 format!("{}, {}", sweep.name, ranking.workload.name),
-                format!("-{}", file_stem(summary, ranking.index)),
+                format!("-{}", file_stem(report, ranking.index)),
             ),
         };
-        let subtitle = format!("{}. {}", summary.source(), ranking.conditions());
+        let subtitle = format!("{}. {}", report.source(), ranking.conditions());
         let named = [
             ("latency", charts.latency.as_ref()),
             ("heatmap", charts.heatmap.as_ref()),

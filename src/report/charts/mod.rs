@@ -15,7 +15,7 @@ pub use files::{save, write_all};
 
 use super::curves::Curves;
 use super::heat::HeatMap;
-use super::ranking::Ranking;
+use crate::conclude::Ranking;
 use crate::store::Run;
 use pen::Pen;
 

@@ -1,7 +1,5 @@
 //! `deploy/`: the winner for Kubernetes and for Compose, and a rule that scales it.
 
-mod operation;
-
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
 
@@ -9,15 +7,15 @@ use anyhow::{Context, Result};
 use minijinja::Environment;
 use serde_json::{Value, json};
 
-pub use operation::Operation;
+use crate::conclude::Operation;
 
 use super::best::{Handover, deployed_flags, is_deployable};
-use super::ranking::Ranking;
-use super::row::Row;
-use super::summary::Summary;
+use crate::conclude::Ranking;
+use crate::conclude::Row;
 use crate::config::references::Part;
 use crate::config::{Sweep, Target, container_image, yaml_text};
 use crate::domain::{ServerInfo, text};
+use crate::report::subject::Report;
 use crate::vllm::image::{Image, LOAD_GAUGES, PORT, is_official};
 use crate::vllm::{flags, routes};
 
@@ -95,9 +93,9 @@ fn image(sweep: &Sweep, info: &ServerInfo) -> Image {
 }
 
 /// With the reason for that number.
-fn replicas(summary: &Summary) -> (u64, &'static str) {
+fn replicas(report: &Report) -> (u64, &'static str) {
     let as_today = |(ranking, row): (&Ranking, &Row)| {
-        let today = f64::from(summary.run.sweep().baseline_replicas?);
+        let today = f64::from(report.run.sweep().baseline_replicas?);
         let ratio = ranking
             .baseline()
             .and_then(Row::rate)
@@ -106,8 +104,8 @@ fn replicas(summary: &Summary) -> (u64, &'static str) {
         Some((today * ratio - 1e-9).ceil().max(1.0) as u64)
     };
     match (
-        summary.fleet().and_then(|fleet| fleet.replicas),
-        summary.deployed().into_iter().filter_map(as_today).max(),
+        report.fleet().and_then(|fleet| fleet.replicas),
+        report.deployed().into_iter().filter_map(as_today).max(),
     ) {
         (Some(sized), _) => (sized, "for capacity.target-rate"),
         (_, Some(count)) => (count, "as much capacity as baseline-replicas"),
@@ -149,9 +147,9 @@ fn tls_path(flag: &str) -> String {
     format!("/etc/vllm-tls/{flag}")
 }
 
-fn context(summary: &Summary, row: &Row) -> Value {
+fn context(report: &Report, row: &Row) -> Value {
     let (sweep, model, flags) = (
-        summary.run.sweep(),
+        report.run.sweep(),
         &row.candidate.model,
         deployed_flags(row),
     );
@@ -186,10 +184,10 @@ fn context(summary: &Summary, row: &Row) -> Value {
             Value::from(served.as_str())
         )
     });
-    let (replicas, replicas_reason) = replicas(summary);
+    let (replicas, replicas_reason) = replicas(report);
     json!({
         "access": access(sweep),
-        "heading": text::excerpt(&format!("{}. {}", row.candidate.id, summary.source()), 300),
+        "heading": text::excerpt(&format!("{}. {}", row.candidate.id, report.source()), 300),
         "name": resource_name(model),
         "image": image.name,
         "is_exact_image": image.is_exact,
@@ -213,17 +211,17 @@ fn context(summary: &Summary, row: &Row) -> Value {
         "replicas_reason": replicas_reason,
         "most_replicas": (2 * replicas).max(16),
         "query": gauges.join(" + "),
-        "operation": Operation::of(summary),
+        "operation": Operation::of(report),
     })
 }
 
 /// File names with their content, or without any for a file that must not exist.
-pub fn files(summary: &Summary) -> Result<Vec<(String, Option<String>)>> {
-    let winner = summary
+pub fn files(report: &Report) -> Result<Vec<(String, Option<String>)>> {
+    let winner = report
         .overall()
         .map(|(row, _)| row)
-        .filter(|row| is_deployable(summary.run.sweep(), row));
-    let context = winner.map(|row| context(summary, row));
+        .filter(|row| is_deployable(report.run.sweep(), row));
+    let context = winner.map(|row| context(report, row));
     let file = |(name, template): (&str, &str)| {
         // An unconfirmed rate is not one to scale on.
         let context = context

@@ -2,10 +2,11 @@
 
 use serde_json::{Value, json};
 
+use crate::conclude::Ranking;
+use crate::conclude::Row;
 use crate::domain::{Purpose, Slo, Trial, text};
+use crate::report::cells::swept_cells;
 use crate::report::prose::{figure, interval, rank};
-use crate::report::ranking::Ranking;
-use crate::report::row::{Row, swept_cells};
 use crate::store::Run;
 use crate::vllm::{flags, log};
 

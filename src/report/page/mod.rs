@@ -8,13 +8,14 @@ use serde_json::{Value, json};
 
 use super::best;
 use super::charts::Charts;
-use super::deploy::Operation;
 use super::prose::figure;
-use super::ranking::Ranking;
-use super::row::Row;
-use super::sizing::Sizing;
-use super::summary::{Summary, date};
+use crate::conclude::Operation;
+use crate::conclude::Ranking;
+use crate::conclude::Row;
+use crate::conclude::Sizing;
+use crate::domain::text::date;
 use crate::domain::{Limit, Purpose, text};
+use crate::report::subject::Report;
 use crate::store::Run;
 
 /// More swept keys than this get no columns of their own.
@@ -40,13 +41,13 @@ fn confirmation(ranking: &Ranking, row: &Row) -> Option<Value> {
     }))
 }
 
-fn section(summary: &Summary, ranking: &Ranking, charts: &Charts, keys: &[&str]) -> Value {
-    let (run, winner) = (summary.run, ranking.winner());
-    let shared = summary
+fn section(report: &Report, ranking: &Ranking, charts: &Charts, keys: &[&str]) -> Value {
+    let (run, winner) = (report.run, ranking.winner());
+    let shared = report
         .overall()
         .and_then(|(row, _)| ranking.row(&row.candidate.id))
         .filter(|row| row.rank != Some(1));
-    let step = |step: &super::changes::Step| json!({"change": step.change, "rate": figure(step.rate_per_gpu), "gain": step.gain_pct.map(|gain| format!("{gain:+.0}%")), "why": step.why});
+    let step = |step: &crate::conclude::Step| json!({"change": step.change, "rate": figure(step.rate_per_gpu), "gain": step.gain_pct.map(|gain| format!("{gain:+.0}%")), "why": step.why});
     json!({
         "name": ranking.workload.name,
         "headline": ranking.headline(),
@@ -95,17 +96,17 @@ fn time_spent(run: &Run) -> Value {
     json!({"server": text::duration(total), "wall": text::duration(run.wall_s), "parts": parts.map(part)})
 }
 
-pub fn render(summary: &Summary, charts: &[Charts], deploy_files: &[&String]) -> Result<String> {
-    let (run, sweep) = (summary.run, summary.run.sweep());
+pub fn render(report: &Report, charts: &[Charts], deploy_files: &[&String]) -> Result<String> {
+    let (run, sweep) = (report.run, report.run.sweep());
     let keys = Some(sweep.swept_keys())
         .filter(|keys| keys.len() <= MOST_KEY_COLUMNS)
         .unwrap_or_default();
-    let sections = summary
+    let sections = report
         .rankings
         .iter()
         .zip(charts)
-        .map(|(ranking, charts)| section(summary, ranking, charts, &keys));
-    let gate = summary
+        .map(|(ranking, charts)| section(report, ranking, charts, &keys));
+    let gate = report
         .comparison
         .as_ref()
         .map(|it| json!({"reference": it.reference, "outcome": it.outcome, "verdicts": it.verdicts, "reasons": it.reasons()}));
@@ -113,20 +114,20 @@ pub fn render(summary: &Summary, charts: &[Charts], deploy_files: &[&String]) ->
         "name": sweep.name,
         "model": sweep.model,
         "date": date(run.created_at),
-        "source": summary.source(),
-        "simulated": summary.is_simulated(),
+        "source": report.source(),
+        "simulated": report.is_simulated(),
         "gate": gate,
-        "overall": summary.overall_line(),
-                "overall_command": summary.command(),
+        "overall": report.overall_line(),
+                "overall_command": report.command(),
         "deploy_files": deploy_files,
-        "operation": Operation::of(summary).map(|operation| operation.facts()),
-        "warnings": summary.warnings,
+        "operation": Operation::of(report).map(|operation| operation.facts()),
+        "warnings": report.warnings(),
         "keys": keys,
         "sections": sections.collect::<Vec<_>>(),
         "time": time_spent(run),
         "command": run.header.command,
         "seed": sweep.search.seed.to_string(),
-        "set_up": summary.set_up().into_iter().filter(|(_, value)| value.is_some()).collect::<Vec<_>>(),
+        "set_up": report.set_up().into_iter().filter(|(_, value)| value.is_some()).collect::<Vec<_>>(),
         "style": include_str!("report.css"),
         "script": include_str!("report.js"),
     });

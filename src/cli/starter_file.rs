@@ -1,0 +1,233 @@
+//! A first sweep file for a model, its GPUs and today's command.
+
+use crate::config::yaml_text::{self as yaml, section};
+use crate::config::{Hardware, Today};
+use crate::domain::{Candidate, text};
+use crate::model::ModelConfig;
+use crate::model::{Memory, Room};
+use crate::policy::auto::layouts;
+use crate::space::Auto;
+use crate::vllm::variables::CPU_KV_CACHE;
+use crate::vllm::{Pooling, flags};
+
+/// vLLM's share before 0.35, so that a context which fits here fits on any release.
+const CAUTIOUS_MEMORY: f64 = 0.9;
+
+pub struct Starter {
+    pub model: String,
+    pub config: ModelConfig,
+    pub hardware: Option<Hardware>,
+    /// Whether the user named the GPUs, and which of this machine's to use if not all.
+    pub is_told: bool,
+    pub chosen_gpus: Option<Vec<String>>,
+    pub today: Option<Today>,
+}
+
+impl Starter {
+    /// A shorter context if the model's own fits no layout, and what the user must know of the fit.
+    fn fit(&self) -> (Option<u64>, Option<String>) {
+        let (Some(hardware), Ok(model), None) =
+            (&self.hardware, &self.config.architecture, &self.today)
+        else {
+            return (None, None);
+        };
+        let auto = Auto {
+            gpus: hardware.count,
+            device: Some(hardware.device()),
+            model: Some(model.clone()),
+            ..Auto::default()
+        };
+        let all = layouts(&auto, &Candidate::default());
+        let memory = |candidate: &Candidate| auto.memory(candidate);
+        if all
+            .iter()
+            .filter_map(memory)
+            .any(|memory| memory.room == Room::Enough)
+        {
+            return (None, None);
+        }
+        let longest = |share: Option<f64>| {
+            let each = all
+                .iter()
+                .filter_map(|candidate| memory(&candidate.with_memory(share)));
+            each.map(|memory: Memory| memory.longest_context / 1024 * 1024)
+                .max()
+                .filter(|tokens| *tokens > 0)
+        };
+        let fits_in_fp8 = |candidate: &Candidate| {
+            let mut narrow = candidate.clone();
+            narrow
+                .flags
+                .insert(flags::QUANTIZATION.to_owned(), "fp8".into());
+            memory(&narrow).is_some_and(|memory| memory.longest_context > 0)
+        };
+        let gpus = text::count(hardware.count, &hardware.gpu);
+        match longest(Some(CAUTIOUS_MEMORY)).or(longest(None)) {
+            Some(tokens) => (
+                Some(tokens),
+                Some(format!(
+                    "the model's context of {} tokens does not fit {gpus}, so it is cut to {tokens}; longer requests will be refused",
+                    model.context.unwrap_or(0)
+                )),
+            ),
+            None => (
+                None,
+                Some(format!(
+                    "weights of {} do not fit {gpus}; use more GPUs, GPUs with more memory or a smaller checkpoint{}",
+                    text::bytes(model.stored_bytes() as u64),
+                    if all.iter().any(fits_in_fp8) {
+                        ", or add weights-fp8 to auto.allow"
+                    } else {
+                        ""
+                    }
+                )),
+            ),
+        }
+    }
+
+    fn server_lines(&self, context: Option<u64>, caution: Option<&String>) -> Vec<String> {
+        let mut lines = Vec::new();
+        if let Some(hardware) = self.hardware.as_ref().filter(|_| self.is_told) {
+            lines.push(format!(
+                "hardware: {{gpu: {}, count: {}}}",
+                yaml::text(&hardware.gpu),
+                hardware.count
+            ));
+        }
+        lines.extend(
+            self.chosen_gpus
+                .iter()
+                .map(|ids| format!("gpus: {}", yaml::list(ids.iter().map(|id| yaml::word(id))))),
+        );
+        if let Some((tokens, caution)) = context.zip(caution) {
+            lines.push(format!(
+                "args: # these stay as they are\n  {}: {tokens} # {}",
+                flags::MAX_LEN,
+                text::excerpt(caution, 300)
+            ));
+        }
+        if self.hardware.is_none() && self.today.is_none() {
+            lines.push(format!("env: {{{CPU_KV_CACHE}: 4}} # GiB; unasked, vLLM on a CPU wants 92% of the memory to be free"));
+        }
+        lines
+    }
+
+    fn baseline(&self) -> String {
+        let Some(today) = &self.today else {
+            return "# baseline: --max-num-seqs 64 # today's flags, to state the gain against; else vLLM's defaults\n".to_owned();
+        };
+        let flags = today
+            .flags
+            .iter()
+            .map(|(name, value)| format!("{}: {}", yaml::text(name), yaml::value(value)));
+        let variables = today.env.iter().map(|(name, value)| {
+            format!(
+                "{}: {}",
+                yaml::text(&format!("env.{name}")),
+                yaml::text(value)
+            )
+        });
+        let lines: Vec<String> = flags.chain(variables).collect();
+        let remarks = today
+            .remarks
+            .iter()
+            .map(|remark| format!("# Check: {}.\n", text::excerpt(remark, 800)));
+        let flags = if lines.is_empty() {
+            "baseline: {}\n".to_owned()
+        } else {
+            section("baseline", &lines)
+        };
+        let image = today
+            .image
+            .iter()
+            .map(|image| format!("baseline-image: {}\n", yaml::text(image)));
+        let replicas = today
+            .replicas
+            .filter(|count| *count > 0)
+            .map(|count| format!("baseline-replicas: {count}\n"));
+        remarks
+            .chain([flags])
+            .chain(image)
+            .chain(replicas)
+            .collect()
+    }
+
+    /// The lines of `workload` and of `slo`, for requests that this model answers.
+    fn traffic(&self, context: u64) -> [String; 2] {
+        let (input, output) = ((context / 2).clamp(1, 1024), (context / 4).clamp(1, 128));
+        let (ttft, tpot) = if self.hardware.is_some() {
+            ("1s", "50ms")
+        } else {
+            ("10s", "500ms")
+        };
+        let by_flags = self
+            .today
+            .as_ref()
+            .and_then(|today| today.candidate().pooling_api());
+        match self
+            .config
+            .pooling
+            .filter(|by_model| *by_model == Pooling::Scores)
+            .or(by_flags)
+            .or(self.config.pooling)
+        {
+            Some(Pooling::Embeddings) => [
+                format!("api: embeddings\n  input-len: {input}"),
+                format!("p95-e2el: {ttft}"),
+            ],
+            Some(Pooling::Scores) => [
+                format!("api: rerank\n  input-len: {input}\n  documents: 10"),
+                format!("p95-e2el: {ttft}"),
+            ],
+            None => [
+                format!(
+                    "input-len: {input}\n  output-len: {output}\n  cache-hit-pct: 0 # the share of each prompt that is a common prefix"
+                ),
+                format!("p95-ttft: {ttft}\n  p95-tpot: {tpot}"),
+            ],
+        }
+    }
+
+    /// The file, and what to warn of.
+    pub fn write(&self) -> (String, Vec<String>) {
+        let (cut, caution) = self.fit();
+        let given = self
+            .today
+            .as_ref()
+            .and_then(|today| today.flags.get(flags::MAX_LEN)?.as_u64());
+        let context = given
+            .or(cut)
+            .or(self.config.context.map(u64::from))
+            .unwrap_or(2048);
+        let [workload, slo] = self.traffic(context);
+        let gpus = match &self.hardware {
+            Some(hardware) => text::excerpt(&format!("{} x {}", hardware.count, hardware.gpu), 80),
+            None => "a machine without NVIDIA GPUs; `init --gpu H100 --gpus 8` plans for another"
+                .to_owned(),
+        };
+        let file = format!(
+            "\
+# For {gpus}.
+# Edit the traffic and the budget, check with `servetune plan FILE`, and measure with `servetune run FILE`.
+model: {model}
+{server}
+workload: # the answer holds for this traffic only; `dataset: FILE` replays yours
+  {workload}
+
+slo: # all must hold; remove the section to maximise throughput
+  {slo}
+
+{baseline}
+sweep: auto # servetune chooses the layout and the flags
+auto:
+  allow: [] # kv-fp8 and weights-fp8 often carry more, and may change the model's answers
+  max-starts: 10
+",
+            model = yaml::text(&self.model),
+            server = section("server", &self.server_lines(cut, caution.as_ref())),
+            baseline = self.baseline(),
+        );
+        let remarks = self.today.iter().flat_map(|today| today.remarks.clone());
+        (file, caution.into_iter().chain(remarks).collect())
+    }
+}

@@ -1,0 +1,28 @@
+//! What a run's trials come to: the winner, the size of a fleet, and the verdict against another run.
+
+mod cautions;
+mod changes;
+pub mod gate;
+mod near_miss;
+mod operation;
+mod rank;
+mod ranking;
+mod rejudged;
+mod row;
+mod sizing;
+mod summary;
+pub mod trend;
+mod what_if;
+
+pub use changes::Step;
+pub use operation::Operation;
+pub use rank::{
+    best_for_all, best_lossless, ranking, share_to_lead, tie_rule, tied, unproven_leaders,
+    wrongly_pruned,
+};
+pub use ranking::Ranking;
+pub use rejudged::Rejudged;
+pub use row::Row;
+pub use sizing::Sizing;
+pub use summary::Summary;
+pub use what_if::what_if;

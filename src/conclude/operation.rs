@@ -1,0 +1,79 @@
+//! The levels at which to scale and to alert, from the winner's confirmation.
+
+use serde::Serialize;
+
+use crate::conclude::row::Row;
+use crate::conclude::summary::Summary;
+use crate::domain::{Trial, text};
+use crate::vllm::Version;
+use crate::vllm::image::QUEUE_LIMIT;
+
+/// Kubernetes adds no replica until the load is this far above the target.
+const SCALING_TOLERANCE: f64 = 1.1;
+/// Chosen: with the KV cache this full, the next crowd has requests preempted.
+const KV_ALERT: f64 = 0.9;
+
+/// For one replica.
+#[derive(Serialize)]
+pub struct Operation {
+    /// Requests running or waiting, on average, at the recommended rate.
+    pub mean_requests: f64,
+    pub scaling_target: f64,
+    pub waiting_alert: Option<f64>,
+    /// From 0 to 1.
+    pub kv_usage_alert: Option<f64>,
+    pub max_num_queued_reqs: Option<u64>,
+}
+
+/// By Little's law. The engine's own time leaves out the front end, as its gauges do.
+fn mean_requests(row: &Row, trial: &Trial) -> Option<f64> {
+    let in_engine_s = trial
+        .counts
+        .engine_s
+        .filter(|seconds| *seconds > 0.0)
+        .map(|seconds| seconds / trial.completed as f64);
+    Some(
+        row.recommended?.min(trial.judgement.arrival_rate)
+            * in_engine_s.unwrap_or(trial.judgement.mean_e2el_s),
+    )
+}
+
+impl Operation {
+    /// With several workloads, it scales as early as any needs, and alerts as late.
+    pub fn of(summary: &Summary) -> Option<Operation> {
+        let confirmed = summary.deployed().into_iter().map(|(ranking, row)| {
+            let trial = row.confirmation(ranking.index)?;
+            Some((mean_requests(row, trial)?, trial))
+        });
+        let confirmed: Vec<(f64, &Trial)> = confirmed.collect::<Option<_>>()?;
+        let means = || confirmed.iter().map(|(mean, _)| *mean);
+        let peak = |of: fn(&Trial) -> Option<f64>| {
+            confirmed
+                .iter()
+                .filter_map(|(_, trial)| of(trial))
+                .reduce(f64::max)
+        };
+        let (least, most) = (means().reduce(f64::min)?, means().reduce(f64::max)?);
+        // Gauges are read once a second and miss the crowds between, which six deviations of a Poisson count cover.
+        let crowd = peak(|trial| Some(trial.counts.peak_running? + trial.counts.peak_waiting?))
+            .unwrap_or(0.0);
+        let crowd = (2.0 * crowd).max(most + 6.0 * most.sqrt() + 4.0);
+        let version = summary
+            .overall()?
+            .0
+            .state
+            .info()?
+            .version
+            .as_deref()
+            .and_then(|text| Version::of(Some(text)).minor());
+        Some(Operation {
+            mean_requests: text::significant(least, 3),
+            scaling_target: text::significant(least / SCALING_TOLERANCE, 3),
+            waiting_alert: peak(|trial| trial.counts.peak_waiting).map(|waiting| waiting.max(1.0)),
+            kv_usage_alert: peak(|trial| trial.counts.peak_kv_usage)
+                .filter(|usage| *usage > 0.0)
+                .map(|usage| text::significant(usage.max(KV_ALERT), 2)),
+            max_num_queued_reqs: (version >= Some(QUEUE_LIMIT.1)).then_some(crowd.ceil() as u64),
+        })
+    }
+}

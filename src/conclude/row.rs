@@ -1,0 +1,256 @@
+//! Where one candidate stands under one workload.
+
+use crate::config::Target;
+use crate::domain::{
+    Basis, Candidate, CandidateState, Estimate, Launch, Limit, Purpose, Sharing, Status, Trial,
+    Verdict,
+};
+use crate::rate::binds;
+use crate::share::same_server;
+use crate::store::{Folder, Run};
+
+pub struct Row<'a> {
+    pub run: &'a Run,
+    /// Its places among the run's candidates and workloads.
+    pub index: usize,
+    pub workload: usize,
+    pub candidate: &'a Candidate,
+    pub state: &'a CandidateState,
+    pub rank: Option<usize>,
+    pub status: Status,
+    pub estimate: Option<Estimate>,
+    pub recommended: Option<f64>,
+    pub tied: Option<bool>,
+    pub trial: Option<&'a Trial>,
+    /// Absent unless it was only screened.
+    pub found_on: Option<Launch>,
+    /// In rate per GPU, as a percentage.
+    pub gain_over_baseline: Option<f64>,
+    /// Whether it may change answers, and `quality.command` has yet to compare them with the baseline's.
+    pub awaits_score: bool,
+    /// Absent for a server by URL, if neither it nor the sweep says.
+    pub known_gpus: Option<u32>,
+    /// The name of the folder of the run that measured it.
+    pub measured_in: Option<String>,
+    pub note: String,
+}
+
+impl<'a> Row<'a> {
+    /// The row without its place in the ranking.
+    pub fn new(run: &'a Run, index: usize, workload: usize) -> Row<'a> {
+        let (candidate, state) = (&run.sweep().candidates[index], &run.states[index]);
+        let (mut status, estimate, mut notes) =
+            match (&candidate.invalid, &state.failure, state.finding(workload)) {
+                (Some(reason), ..) => (Status::Invalid, None, vec![reason.clone()]),
+                (_, Some(fault), _) if fault.states_limit() => {
+                    (Status::Invalid, None, vec![fault.message.clone()])
+                }
+                (_, Some(fault), _) => (Status::Failed, None, vec![fault.message.clone()]),
+                (.., Some(finding)) => (
+                    finding.status,
+                    finding.estimate.clone(),
+                    finding.notes.clone(),
+                ),
+                _ if state.starts > 0 => (
+                    Status::Unfinished,
+                    None,
+                    vec!["the run ended during its search".to_owned()],
+                ),
+                _ => {
+                    let predicted = |rate: &f64| Estimate {
+                        rate: *rate,
+                        basis: Basis::Predicted,
+                        ..Estimate::default()
+                    };
+                    (
+                        Status::Skipped,
+                        run.predictions.get(&(index, workload)).map(predicted),
+                        vec![
+                            match same_server(&run.sweep().candidates, &run.states, index) {
+                                Some(other) => format!(
+                                    "not started: no trial of {} came near this cap",
+                                    run.sweep().candidates[other].id
+                                ),
+                                None => "not started".to_owned(),
+                            },
+                        ],
+                    )
+                }
+            };
+        if let Some((set_aside, reason)) = &state.set_aside {
+            status = *set_aside;
+            notes.insert(0, reason.clone());
+        }
+        let awaits_score = run.sweep().quality.as_ref().is_some_and(|quality| {
+            let least = quality.least_score(&run.sweep().candidates, &run.states);
+            candidate.is_lossy() && (least.is_none() || state.scored.is_none())
+        });
+        let trial = estimate.as_ref().and(best_trial(state, workload));
+        if let Some(trial) = trial.filter(|trial| trial.judgement.under_sampled) {
+            notes.push(format!(
+                "its percentiles are under-sampled: {} requests",
+                trial.judgement.judged
+            ));
+        }
+        let found_on = state.found_on(workload);
+        if found_on.is_some_and(|launch| launch.sharing == Sharing::CompileCache) {
+            notes.push("only screened, with the buffers and graphs of larger limits".to_owned());
+        }
+        if let Some(screening) = found_on.and(state.screening(workload))
+            && (screening.correction - 1.0).abs() >= 0.005
+        {
+            notes.push(format!(
+                "corrected by {:+.0}% after the finalists' own starts",
+                100.0 * (screening.correction - 1.0)
+            ));
+        }
+        notes.extend(
+            state
+                .memory_utilization
+                .map(|share| format!("gpu-memory-utilization {share}")),
+        );
+        if let Some(fault) = state.faults.last()
+            && state.breakdowns > 0
+            && state.failure.is_none()
+        {
+            notes.push(format!("restarted after: {fault}"));
+        }
+        notes.extend(
+            state
+                .carried_from
+                .iter()
+                .map(|dir| format!("measured in the run {}", Folder::at(dir).name())),
+        );
+        notes.extend(candidate.baseline.then(|| "the baseline".to_owned()));
+        Row {
+            run,
+            index,
+            workload,
+            candidate,
+            state,
+            rank: None,
+            status,
+            estimate,
+            recommended: None,
+            tied: None,
+            trial,
+            found_on,
+            gain_over_baseline: None,
+            awaits_score,
+            known_gpus: match &run.sweep().target {
+                Target::Url(endpoint) => endpoint
+                    .gpus_per_replica
+                    .or(state.info().and_then(|info| info.replica_gpus)),
+                _ => Some(candidate.gpus()),
+            },
+            measured_in: (state.starts > 0).then(|| {
+                state
+                    .carried_from
+                    .as_ref()
+                    .map_or(run.folder.clone(), Folder::at)
+                    .name()
+            }),
+            note: notes.join("; "),
+        }
+    }
+
+    pub fn rate(&self) -> Option<f64> {
+        self.estimate.as_ref().map(|estimate| estimate.rate)
+    }
+
+    pub fn interval(&self) -> Option<(f64, f64)> {
+        self.estimate
+            .as_ref()
+            .and_then(|estimate| estimate.low.zip(estimate.high))
+    }
+
+    /// Whether this limit is the first to give way, or is missed at any rate.
+    pub fn is_bound_by(&self, limit: &Limit, workload: usize) -> bool {
+        let mut notes = self
+            .state
+            .finding(workload)
+            .into_iter()
+            .flat_map(|finding| &finding.notes);
+        notes.any(|note| *note == binds(&limit.key()) || note.contains(&format!("misses {limit}")))
+    }
+
+    /// Its trials under load, or if it had none, those of one request at a time.
+    pub fn telling_trials(
+        &self,
+        workload: usize,
+    ) -> impl Iterator<Item = &'a Trial> + Clone + use<'a> {
+        let is_loaded = |trial: &Trial| trial.plan.purpose != Purpose::Alone;
+        let had_load = self.state.trials_of(workload).any(is_loaded);
+        self.state
+            .trials_of(workload)
+            .filter(move |trial| is_loaded(trial) == had_load)
+    }
+
+    /// The long trial that the recommended rate rests on.
+    pub fn confirmation(&self, workload: usize) -> Option<&'a Trial> {
+        self.recommended?;
+        let passed = self.state.trials_of(workload).filter(|trial| {
+            trial.plan.purpose == Purpose::Confirm && trial.judgement.verdict == Verdict::Pass
+        });
+        let rate = |trial: &Trial| trial.plan.load.rate().unwrap_or(trial.judgement.throughput);
+        passed.max_by(|a, b| rate(a).total_cmp(&rate(b)))
+    }
+
+    pub fn gpus(&self) -> f64 {
+        self.known_gpus.unwrap_or(1).into()
+    }
+
+    pub fn rate_per_gpu(&self) -> Option<f64> {
+        Some(self.rate()? / self.gpus())
+    }
+
+    pub fn metric(&self, name: &str) -> Option<f64> {
+        self.trial?.metrics.get(name).copied()
+    }
+
+    pub fn tokens_per_gpu(&self) -> Option<f64> {
+        Some(
+            self.rate_per_gpu()?
+                * self
+                    .metric("mean_output_tokens")
+                    .filter(|tokens| *tokens > 0.0)?,
+        )
+    }
+
+    /// Those that are live at the recommended rate, or else at the capacity.
+    pub fn conversations(&self) -> Option<f64> {
+        let each = self.metric("mean_conversations")? / self.trial?.judgement.arrival_rate;
+        Some(each * self.recommended.or(self.rate())?)
+    }
+
+    /// The candidate as it ran: with the memory utilisation that was found for it, and the variables that it inherited.
+    pub fn resolved(&self) -> Candidate {
+        let mut resolved = self.candidate.with_memory(self.state.memory_utilization);
+        resolved.env.extend(
+            self.state
+                .info()
+                .into_iter()
+                .flat_map(|info| info.inherited.clone()),
+        );
+        resolved
+    }
+}
+
+/// The trial whose figures stand for a candidate: the busiest that passed, or else that stayed within the budget.
+fn best_trial(state: &CandidateState, workload: usize) -> Option<&Trial> {
+    let loaded = || {
+        state
+            .trials_of(workload)
+            .filter(|trial| trial.plan.purpose != Purpose::Alone && trial.judgement.within_budget())
+    };
+    let busiest = |a: &&Trial, b: &&Trial| {
+        let load = |trial: &Trial| trial.plan.load.rate().unwrap_or(trial.judgement.throughput);
+        load(a).total_cmp(&load(b))
+    };
+    let rate = state.finding(workload)?.estimate.as_ref()?.rate;
+    // A pass at a light load says less about the candidate than an undecided trial near its capacity.
+    let passed = loaded().filter(|trial| {
+        trial.judgement.verdict == Verdict::Pass && trial.judgement.throughput >= 0.7 * rate
+    });
+    passed.max_by(busiest).or_else(|| loaded().max_by(busiest))
+}

@@ -1,0 +1,364 @@
+//! Chooses what the next start is spent on.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::ladder::{Ladder, WORTHWHILE, is_probe, lifts_cap, limit_hope};
+use super::layouts::layout_changes;
+use super::moves::{Change, MOVES, lossy_sets, open_moves};
+use super::offspring::Lineage;
+use super::opening::{Opening, Proposal};
+use super::prospect::{Forecasts, Prospects};
+use super::symptoms::Symptoms;
+use crate::conclude::ranking;
+use crate::domain::{
+    Candidate, CandidateState, Cause, FaultKind, Metric, ServerInfo, Status, Variant,
+};
+use crate::model::Device;
+use crate::rate::{Demand, TIE};
+use crate::space::Auto;
+use crate::space::Quality;
+use crate::space::StatedLimits;
+use crate::space::stated_limits::cure;
+use crate::vllm::flags;
+
+/// What the coordinator can offer.
+#[derive(Clone)]
+pub struct Scope {
+    /// Beyond those that are kept for finalists.
+    pub starts: usize,
+    /// The candidates that running jobs began with.
+    pub under_way: BTreeSet<usize>,
+    pub can_share: bool,
+    pub quality: Option<Quality>,
+}
+
+#[derive(Clone)]
+pub struct Explorer {
+    auto: Arc<Auto>,
+    demands: Arc<[Demand]>,
+    forecasts: Arc<Forecasts>,
+}
+
+/// The leader, or while there is none, the latest candidate that was too slow or too large.
+fn base(prospects: &Prospects) -> Option<usize> {
+    let is_curable = |state: &CandidateState| match &state.failure {
+        Some(fault) => {
+            fault.cause == Cause::Weights
+                || (fault.states_limit() && state.starts > 0)
+                || fault.cause == Cause::Unknown
+                    && matches!(fault.kind, FaultKind::Refused | FaultKind::OutOfMemory)
+        }
+        None => state
+            .finding(prospects.workload)
+            .is_some_and(|finding| finding.status == Status::OverBudget),
+    };
+    let leader = ranking(prospects.candidates, prospects.states, prospects.workload)
+        .first()
+        .copied();
+    leader.or_else(|| prospects.states.iter().rposition(is_curable))
+}
+
+/// Whether a candidate that made this very change failed, or is being measured.
+fn is_spoken_for(
+    prospects: &Prospects,
+    scope: &Scope,
+    child: &Candidate,
+    parent: &Candidate,
+) -> bool {
+    child.changes_from(parent).iter().any(|(flag, value)| {
+        prospects.steps_to(flag, value).any(|(before, after)| {
+            let is_alone = prospects.candidates[after]
+                .changes_from(&prospects.candidates[before])
+                .len()
+                == 1;
+            let is_same_size = flag != flags::TENSOR_PARALLEL
+                || prospects.candidates[after].answers() == child.answers();
+            scope.under_way.contains(&after)
+                || (is_alone && is_same_size && prospects.states[after].has_failed())
+        })
+    })
+}
+
+impl Explorer {
+    pub fn new(auto: &Auto, demands: &[Demand]) -> Explorer {
+        Explorer {
+            auto: Arc::new(auto.clone()),
+            demands: demands.into(),
+            forecasts: Arc::default(),
+        }
+    }
+
+    fn prospects<'a>(
+        &'a self,
+        candidates: &'a [Candidate],
+        states: &'a [CandidateState],
+    ) -> impl Iterator<Item = Prospects<'a>> + Clone {
+        self.demands
+            .iter()
+            .enumerate()
+            .map(move |(workload, demand)| Prospects {
+                auto: &self.auto,
+                candidates,
+                states,
+                demand,
+                workload,
+                forecasts: &self.forecasts,
+            })
+    }
+
+    /// vLLM's own limits are those that it told for the first candidate that left them to it.
+    fn lineage<'a>(
+        &'a self,
+        candidates: &'a [Candidate],
+        states: &'a [CandidateState],
+    ) -> Lineage<'a> {
+        let usual = self
+            .auto
+            .device
+            .clone()
+            .unwrap_or_else(Device::h100)
+            .default_limits();
+        let first = candidates
+            .iter()
+            .zip(states)
+            .find_map(|(candidate, state)| Some((candidate, &state.ready.first()?.0)));
+        let told = |flag: &str, limit: fn(&ServerInfo) -> Option<u32>| {
+            let (candidate, info) = first.filter(|(candidate, _)| {
+                !candidate.flags.contains_key(flag) && candidate.chunks_prefill()
+            })?;
+            Some(u64::from(limit(info)?) / candidate.ranks())
+        };
+        let defaults = Variant {
+            seqs: told(flags::MAX_SEQS, |info| info.max_seqs).or(Some(usual.0)),
+            tokens: told(flags::MAX_TOKENS, |info| info.max_tokens).or(Some(usual.1)),
+            long_prefill: None,
+        };
+        Lineage {
+            auto: &self.auto,
+            baseline: &candidates[0],
+            defaults,
+            stated: StatedLimits::of(candidates, states),
+        }
+    }
+
+    /// Whether the run began with this candidate.
+    pub fn is_first(&self, index: usize) -> bool {
+        index < self.auto.first
+    }
+
+    /// For the replica.
+    pub fn predict(
+        &self,
+        candidates: &[Candidate],
+        states: &[CandidateState],
+        index: usize,
+        workload: usize,
+    ) -> Option<f64> {
+        let per_gpu = self
+            .prospects(candidates, states)
+            .nth(workload)?
+            .predict(&candidates[index])?;
+        Some(per_gpu * f64::from(candidates[index].gpus()))
+    }
+
+    /// Those of `open` that may lead, the likeliest first.
+    pub fn worth_screening(
+        &self,
+        candidates: &[Candidate],
+        states: &[CandidateState],
+        open: Vec<usize>,
+    ) -> Vec<usize> {
+        let promise = |index: usize| {
+            let candidate = &candidates[index];
+            let each = self.prospects(candidates, states).filter_map(|prospects| {
+                if lifts_cap(&prospects, candidate) {
+                    return Some(f64::INFINITY);
+                }
+                let promise = prospects.predict(candidate)? * limit_hope(&prospects, candidate)
+                    / prospects.rate_to_lead(candidate);
+                Some(if is_probe(&prospects, candidate) {
+                    promise.max(WORTHWHILE)
+                } else {
+                    promise
+                })
+            });
+            each.reduce(f64::max).unwrap_or(f64::INFINITY)
+        };
+        let mut hopeful: Vec<(usize, f64)> = open
+            .into_iter()
+            .map(|index| (index, promise(index)))
+            .collect();
+        // The step before the leader shows what each of its changes gave.
+        let leader = ranking(candidates, states, 0)
+            .first()
+            .and_then(|leader| candidates[*leader].origin.as_ref());
+        let is_due = |index: usize| {
+            states[index].entries > 0
+                || leader.is_some_and(|origin| origin.parent == candidates[index].id)
+        };
+        hopeful.retain(|(index, promise)| *promise >= WORTHWHILE || is_due(*index));
+        hopeful.sort_by(|a, b| b.1.total_cmp(&a.1));
+        hopeful.into_iter().map(|(index, _)| index).collect()
+    }
+
+    fn openings(&self, prospects: Prospects, scope: &Scope) -> Vec<Opening> {
+        let (auto, candidates, states) = (&*self.auto, prospects.candidates, prospects.states);
+        let Some(index) = base(&prospects) else {
+            return Vec::new();
+        };
+        let (from, lineage) = (&candidates[index], self.lineage(candidates, states));
+        let mut seen = Symptoms::of(&prospects, index);
+        seen.limits_itl = self
+            .demands
+            .iter()
+            .any(|demand| demand.slo.bounds(Metric::Itl));
+        // Without a rate there is nothing to rank the changes by, so they are made one at a time.
+        if seen.hopeless.is_some() && !scope.under_way.is_empty() {
+            return Vec::new();
+        }
+        let ladder = Ladder {
+            prospects,
+            lineage: &lineage,
+            seen: &seen,
+        };
+        let open = |(changes, why): (Vec<Change>, String)| {
+            let plain = lineage.child(from, &changes, &why);
+            let is_rejected = scope
+                .quality
+                .as_ref()
+                .is_some_and(|quality| quality.objection(candidates, states, &plain).is_some());
+            let is_possible = plain.invalid.is_none()
+                && !is_rejected
+                && !is_spoken_for(&prospects, scope, &plain, from);
+            (is_possible && !plain.changes_from(from).is_empty())
+                .then(|| Opening::of(&ladder, plain, from))?
+        };
+        if let Some((flag, value)) = states[index]
+            .failure
+            .as_ref()
+            .and_then(cure)
+            .filter(|(flag, _)| !auto.fixes(flag))
+        {
+            let why = format!("vLLM refused the {flag} of {}", from.id);
+            return Vec::from_iter(open((vec![(flag, value.into())], why)));
+        }
+        let known =
+            open_moves(auto, from).filter(|it| seen.version.is_none_or(|minor| minor >= it.since));
+        let single = known.flat_map(|it| {
+            let values = (it.values)(auto, from).into_iter();
+            values.filter_map(|changes| {
+                let why = (it.evidence)(&seen, from, &changes)?;
+                Some((changes, why))
+            })
+        });
+        let mut openings: Vec<Opening> = single.filter_map(open).collect();
+
+        let is_running = scope
+            .under_way
+            .iter()
+            .any(|other| candidates[*other].same_apart_from_limits(from));
+        if seen.hopeless.is_none() && !is_running {
+            // The baseline does not know vLLM's limits, so a copy that does stands in for it.
+            let mut same = lineage.child(from, &[], "");
+            if same.changes_from(from).is_empty() {
+                same.id.clone_from(&from.id);
+            }
+            openings.extend(Opening::of(&ladder, same, from));
+        }
+        // Narrower numbers may pay only by freeing GPUs.
+        if openings.is_empty() && seen.hopeless.is_none() {
+            let why = format!("in 8 bits the model needs fewer than {} GPUs", from.gpus());
+            for lossy in lossy_sets(auto, from) {
+                let smaller = layout_changes(auto, from)
+                    .into_iter()
+                    .filter(|layout| lineage.child(from, layout, "").gpus() < from.gpus());
+                openings
+                    .extend(smaller.filter_map(|layout| {
+                        open(([layout, lossy.clone()].concat(), why.clone()))
+                    }));
+            }
+        }
+        openings
+    }
+
+    pub fn propose(
+        &self,
+        candidates: &[Candidate],
+        states: &[CandidateState],
+        scope: &Scope,
+    ) -> Option<Proposal> {
+        let mut openings: Vec<Opening> = self
+            .prospects(candidates, states)
+            .flat_map(|prospects| self.openings(prospects, scope))
+            .collect();
+        // Changes that are measured side by side must be measured again together, and that needs starts of its own.
+        if !scope.under_way.is_empty() && scope.starts <= openings.len() + scope.under_way.len() {
+            return None;
+        }
+        // The best lossless set-up is found first, as long as that leaves a start for each lossy move and one more.
+        let is_lossy = |opening: &Opening| opening.plain.is_lossy();
+        let has_time =
+            scope.starts > 1 + openings.iter().filter(|opening| is_lossy(opening)).count();
+        if has_time && !openings.iter().all(is_lossy) {
+            openings.retain(|opening| !is_lossy(opening));
+        }
+        let best = openings
+            .into_iter()
+            .max_by(|a, b| a.merit().total_cmp(&b.merit()))?;
+        let is_tried = self
+            .prospects(candidates, states)
+            .next()?
+            .is_tried(&best.plain);
+        Some(best.proposal(is_tried, scope.can_share))
+    }
+
+    /// A leader without the changes that it should do as well without.
+    pub fn simplify(
+        &self,
+        candidates: &[Candidate],
+        states: &[CandidateState],
+    ) -> Option<Candidate> {
+        let (all, lineage) = (
+            self.prospects(candidates, states),
+            self.lineage(candidates, states),
+        );
+        all.clone().find_map(|prospects| {
+            let leader = &candidates[*ranking(candidates, states, prospects.workload).first()?];
+            let mut least = (1.0 - TIE / 2.0) * prospects.predict(leader)?;
+            // A low cap shrinks the CUDA graphs, so larger graphs can go only once the cap has.
+            let changed = flags::LIMITS
+                .into_iter()
+                .chain(
+                    MOVES
+                        .iter()
+                        .map(|it| it.flag)
+                        .filter(|flag| !flags::LIMITS.contains(flag)),
+                )
+                .filter(|flag| leader.swept.contains_key(*flag));
+            let (mut undone, mut simpler) = (Vec::new(), None);
+            for flag in changed {
+                undone.push((flag, lineage.baseline.setting(flag)));
+                let without = lineage.child(leader, &undone, "it gave nothing");
+                let predicted = prospects
+                    .predict(&without)
+                    .filter(|_| without.invalid.is_none());
+                // The twin overrates a low cap, and one that only ties is bad advice, so it has to prove itself.
+                let is_unproven = without.variant().seqs > leader.variant().seqs
+                    && flag == flags::MAX_SEQS
+                    && !prospects.has_tried_limits_of(&without);
+                if let Some(rate) = predicted.filter(|rate| is_unproven || *rate >= least) {
+                    if is_unproven {
+                        least = (1.0 - TIE / 2.0) * rate;
+                    }
+                    simpler = Some(without)
+                        .filter(|it| !prospects.is_tried(it))
+                        .or(simpler);
+                } else {
+                    undone.pop();
+                }
+            }
+            simpler
+        })
+    }
+}

@@ -1,0 +1,131 @@
+//! Makes a candidate from another and some changes.
+
+use serde_json::Value;
+
+use super::moves::{Change, MOVES};
+use crate::domain::{Candidate, Origin, Variant};
+use crate::model::Room;
+use crate::space::Auto;
+use crate::space::StatedLimits;
+use crate::vllm::{flags, refusal};
+
+/// A readable name that follows from the changes alone, so that a later run gives the same one.
+fn name(candidate: &Candidate, auto: &Auto) -> String {
+    let limits = [
+        (flags::MAX_SEQS, "seqs"),
+        (flags::MAX_TOKENS, "tokens"),
+        (flags::LONG_PREFILL, "chunk"),
+        (flags::PIPELINE_PARALLEL, "pp"),
+    ];
+    let labels = MOVES
+        .iter()
+        .map(|it| (it.flag, it.label))
+        .filter(|(flag, _)| !flags::LIMITS.contains(flag))
+        .chain(limits);
+    let part = |(flag, label): (&str, &str)| {
+        Some(
+            match candidate.swept.get(flag).filter(|_| !auto.fixes(flag))? {
+                Value::Null if flags::PARALLELISM.contains(&flag) => format!("{label}-1"),
+                Value::Null | Value::Bool(_) => label.to_owned(),
+                value => format!(
+                    "{label}-{}",
+                    flags::word(value.get("method").unwrap_or(value))
+                ),
+            },
+        )
+    };
+    let parts: Vec<String> = labels.filter_map(part).collect();
+    if parts.is_empty() {
+        "server-args".to_owned()
+    } else {
+        parts.join("_")
+    }
+}
+
+/// An earlier run's winner, as the same changes to this run's baseline. `None` if this run could not make them.
+pub fn inherit(auto: &Auto, baseline: &Candidate, winner: &Candidate) -> Option<Candidate> {
+    let allowed = MOVES
+        .iter()
+        .filter(|it| it.needs.is_none_or(|needed| auto.allow.contains(&needed)));
+    let known: Vec<&'static str> = allowed
+        .map(|it| it.flag)
+        .chain(flags::LIMITS)
+        .chain([flags::PIPELINE_PARALLEL])
+        .collect();
+    let change = |(name, value): (&String, &Value)| {
+        Some((*known.iter().find(|flag| *flag == name)?, value.clone()))
+    };
+    let changes: Option<Vec<Change>> = winner
+        .swept
+        .iter()
+        .filter(|(name, _)| !auto.fixes(name))
+        .map(change)
+        .collect();
+    let lineage = Lineage {
+        auto,
+        baseline,
+        defaults: winner
+            .origin
+            .as_ref()
+            .map(|origin| origin.defaults)
+            .unwrap_or_default(),
+        stated: StatedLimits::default(),
+    };
+    Some(lineage.child(baseline, &changes?, "it won an earlier run"))
+}
+
+pub struct Lineage<'a> {
+    pub auto: &'a Auto,
+    pub baseline: &'a Candidate,
+    /// The limits that vLLM takes unasked.
+    pub defaults: Variant,
+    pub stated: StatedLimits<'a>,
+}
+
+impl Lineage<'_> {
+    /// A value that vLLM would take anyway is written as the baseline has it, so that it is no change.
+    fn plainly(&self, flag: &str, value: &Value) -> Value {
+        let usual = match flag {
+            flags::MAX_SEQS => self.defaults.seqs,
+            flags::MAX_TOKENS => self.defaults.tokens,
+            _ => flags::PARALLELISM.contains(&flag).then_some(1),
+        };
+        let is_unsaid =
+            !self.baseline.flags.contains_key(flag) && usual.is_some() && value.as_u64() == usual;
+        if is_unsaid {
+            Value::Null
+        } else {
+            value.clone()
+        }
+    }
+
+    pub fn child(&self, parent: &Candidate, changes: &[Change], why: &str) -> Candidate {
+        let origin = Origin {
+            parent: parent.id.clone(),
+            why: why.to_owned(),
+            defaults: self.defaults,
+        };
+        let mut child = Candidate {
+            baseline: false,
+            origin: Some(origin),
+            ..parent.clone()
+        };
+        child.flags.extend(
+            changes
+                .iter()
+                .map(|(flag, value)| ((*flag).to_owned(), self.plainly(flag, value))),
+        );
+        child.flags.retain(|_, value| !value.is_null());
+        child.flags.extend(self.auto.fixed.clone());
+        child.swept = child.changes_from(self.baseline);
+        child.departure = child.departure_from(self.baseline);
+        child.id = name(&child, self.auto);
+        child.invalid = refusal(&child)
+            .or(self.stated.refusal(&child).map(|fault| fault.message))
+            .or(match self.auto.memory(&child).map(|memory| memory.room) {
+                Some(Room::Lacking(reason)) => Some(reason),
+                _ => None,
+            });
+        child
+    }
+}

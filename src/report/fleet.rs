@@ -1,0 +1,153 @@
+//! A fleet's size, cost and operating levels, in words.
+
+use super::facts::Fact;
+use crate::conclude::{Operation, Sizing};
+use crate::config::Capacity;
+use crate::domain::text::{count, figure};
+use crate::vllm::image::{KV_GAUGE, LOAD_GAUGES, QUEUE_LIMIT};
+
+const HOURS_IN_A_MONTH: f64 = 730.0;
+
+impl Sizing {
+    fn money(&self, amount: f64) -> String {
+        let digits = if (1.0..1000.0).contains(&amount) {
+            format!("{amount:.2}")
+        } else {
+            figure(amount)
+        };
+        match Capacity::SIGNS
+            .iter()
+            .find(|(code, _)| *code == self.currency)
+        {
+            Some((_, sign)) => format!("{sign}{digits}"),
+            None => format!("{digits} {}", self.currency),
+        }
+    }
+
+    fn fleet(&self) -> Option<String> {
+        Some(format!(
+            "{} on {}",
+            count(self.replicas? as usize, "replica"),
+            count(self.gpus? as usize, "GPU")
+        ))
+    }
+
+    fn load(&self) -> Option<String> {
+        let peak = (self.peak_factor > 1.0)
+            .then(|| format!(", peaks of {} times that", figure(self.peak_factor)));
+        let spare = (self.spare_replicas > 0)
+            .then(|| format!(", {}", count(self.spare_replicas as usize, "spare replica")));
+        let more: String = peak.into_iter().chain(spare).collect();
+        let joint = if more.is_empty() { "with" } else { "and" };
+        Some(format!(
+            "{} req/s{more} {joint} {}% headroom",
+            figure(self.target_rate?),
+            figure(100.0 * self.headroom)
+        ))
+    }
+
+    fn assumption(&self) -> &str {
+        if self.gpus_assumed {
+            " (assuming one GPU a replica; set server.gpus-per-replica)"
+        } else {
+            ""
+        }
+    }
+
+    fn today(&self) -> Option<String> {
+        let gpus = format!("about {}", count(self.baseline_gpus? as usize, "GPU"));
+        Some(match self.baseline_cost_per_hour.zip(self.cost_per_hour) {
+            Some((today, own)) if today > own => format!(
+                "{gpus} at {} an hour, so the change saves {} a month",
+                self.money(today),
+                self.money(HOURS_IN_A_MONTH * (today - own))
+            ),
+            Some((today, _)) => format!(
+                "{gpus} at {} an hour, so at this rate the change saves nothing",
+                self.money(today)
+            ),
+            None => gpus,
+        })
+    }
+
+    pub fn decision(&self, budget: &str) -> Option<String> {
+        let cost = self.cost_per_hour.map(|cost| {
+            format!(
+                ", at {} an hour or {} a month",
+                self.money(cost),
+                self.money(HOURS_IN_A_MONTH * cost)
+            )
+        });
+        let today = self
+            .today()
+            .map(|today| format!(" Today's set-up would need {today}."));
+        Some(format!(
+            "To carry {} {budget}, run {}{}{}.{}",
+            self.load()?,
+            self.fleet()?,
+            cost.unwrap_or_default(),
+            self.assumption(),
+            today.unwrap_or_default()
+        ))
+    }
+
+    pub fn facts(&self) -> Vec<Fact> {
+        let costs = [
+            (self.cost_per_hour, "an hour"),
+            (self.cost_per_thousand_requests, "per thousand requests"),
+            (
+                self.cost_per_million_output_tokens,
+                "per million output tokens",
+            ),
+            (
+                self.cost_per_million_tokens,
+                "per million tokens in and out",
+            ),
+        ];
+        let costs = costs
+            .iter()
+            .filter_map(|(cost, unit)| Some(format!("{} {unit}", self.money((*cost)?))));
+        let facts = [
+            (
+                "Sizing",
+                self.fleet().zip(self.load()).map(|(fleet, load)| {
+                    format!(
+                        "{fleet} for {load}{}",
+                        self.cost_per_hour.map_or(self.assumption(), |_| "")
+                    )
+                }),
+            ),
+            (
+                "Cost",
+                costs
+                    .reduce(|a, b| format!("{a}, {b}"))
+                    .map(|costs| costs + self.assumption()),
+            ),
+            ("Today's set-up", self.today()),
+            (
+                "Energy",
+                self.joules_per_output_token
+                    .map(|joules| format!("{} J per output token", figure(joules))),
+            ),
+        ];
+        facts
+            .into_iter()
+            .filter_map(|(label, fact)| Some((label, fact?)))
+            .collect()
+    }
+}
+
+impl Operation {
+    pub fn facts(&self) -> Vec<Fact> {
+        let facts = [
+            ("Scale at", Some(format!("{} requests running or waiting for each replica. It had {} at the recommended rate, and Kubernetes tolerates 10% more than its target", self.scaling_target, self.mean_requests))),
+            ("Queue alert", self.waiting_alert.map(|level| format!("{} above {level} for five minutes; the confirmation never had more", LOAD_GAUGES[1]))),
+            ("KV alert", self.kv_usage_alert.map(|level| format!("{KV_GAUGE} above {level} for five minutes; the confirmation never had more"))),
+            ("Shed load", self.max_num_queued_reqs.map(|most| format!("add --{} {most} to turn requests away under overload; that flag was not measured", QUEUE_LIMIT.0))),
+        ];
+        facts
+            .into_iter()
+            .filter_map(|(label, fact)| Some((label, fact?)))
+            .collect()
+    }
+}
