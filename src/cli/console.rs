@@ -32,3 +32,10 @@ pub fn note(text: impl Display) {
 pub fn warn(text: impl Display) {
     note(format!("warning: {text}"));
 }
+
+impl Failure {
+    pub fn show(self) -> Exit {
+        note(format!("error: {:#}", self.1));
+        self.0
+    }
+}

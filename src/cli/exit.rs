@@ -1,7 +1,5 @@
 //! Exit codes, and errors that know theirs.
 
-use super::console;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Exit(pub u8);
 
@@ -19,18 +17,13 @@ impl Exit {
     }
 }
 
-pub struct Failure(Exit, anyhow::Error);
+pub struct Failure(pub Exit, pub anyhow::Error);
 
 pub type Outcome = Result<Exit, Failure>;
 
 impl Failure {
     pub fn unable(error: impl Into<anyhow::Error>) -> Failure {
         Failure(Exit::UNABLE, error.into())
-    }
-
-    pub fn show(self) -> Exit {
-        console::note(format!("error: {:#}", self.1));
-        self.0
     }
 }
 

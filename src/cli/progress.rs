@@ -122,8 +122,10 @@ fn event_line(event: &Event) -> Option<String> {
         Event::Scored { score: Some(score) } => format!("quality {score}"),
         Event::SetAside { reason, .. } => format!("cannot win: {reason}"),
         Event::Fault { fault } => fault.message.clone(),
-                Event::Failed { .. } => "failed".to_owned(),
-        Event::Recheck => "measuring it again, to check that the machine is as fast as it was".to_owned(),
+        Event::Failed { .. } => "failed".to_owned(),
+        Event::Recheck => {
+            "measuring it again, to check that the machine is as fast as it was".to_owned()
+        }
         Event::Profiled { saved: true } => "saved a profiler trace".to_owned(),
         _ => return None,
     })

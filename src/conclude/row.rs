@@ -5,7 +5,6 @@ use crate::domain::{
     Basis, Candidate, CandidateState, Estimate, Launch, Limit, Purpose, Sharing, Status, Trial,
     Verdict,
 };
-use crate::rate::binds;
 use crate::share::same_server;
 use crate::store::{Folder, Run};
 
@@ -165,13 +164,9 @@ impl<'a> Row<'a> {
     }
 
     /// Whether this limit is the first to give way, or is missed at any rate.
-    pub fn is_bound_by(&self, limit: &Limit, workload: usize) -> bool {
-        let mut notes = self
-            .state
-            .finding(workload)
-            .into_iter()
-            .flat_map(|finding| &finding.notes);
-        notes.any(|note| *note == binds(&limit.key()) || note.contains(&format!("misses {limit}")))
+    pub fn is_bound_by(&self, limit: &Limit) -> bool {
+        let finding = self.state.finding(self.workload);
+        finding.is_some_and(|finding| finding.binding == Some(limit.key()))
     }
 
     /// Its trials under load, or if it had none, those of one request at a time.

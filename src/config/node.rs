@@ -16,6 +16,7 @@ use serde_saphyr::{NonFiniteFloatPolicy, Spanned};
 
 use crate::domain::text;
 use crate::shell::{self, Place};
+use std::path::PathBuf;
 
 const MOST_BYTES: u64 = 1 << 20;
 const MOST_DEPTH: usize = 32;
@@ -459,5 +460,13 @@ impl Node {
         entries[place]
             .1
             .set_at(rest, &canonical_key(&key), value, prepare)
+    }
+}
+
+/// A path as the sweep file means it.
+pub fn locate(path: &str, dir: &Path) -> PathBuf {
+    match path.strip_prefix("~/").zip(std::env::home_dir()) {
+        Some((rest, home)) => home.join(rest),
+        None => dir.join(path).components().collect(),
     }
 }

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use anyhow::Result;
 
+use super::node::locate;
 use super::node::{Node, read_text};
 use super::read_flags::{from_groups, read_flags};
-use super::read_server::locate;
 use super::secrets::Secrets;
 use crate::domain::Flags;
 use crate::vllm::{command_line, flags, names};

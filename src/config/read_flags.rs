@@ -6,8 +6,8 @@ use anyhow::Result;
 use serde_json::Value;
 
 use super::flag_values::{overlay, setting};
+use super::node::locate;
 use super::node::{Kind, Node, read_text};
-use super::read_server::locate;
 use super::secrets::Secrets;
 use super::sweep::Access;
 use crate::domain::Flags;

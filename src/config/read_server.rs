@@ -1,12 +1,13 @@
 //! The `server` and `slurm` sections.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
 use indexmap::IndexMap;
 
 use super::flag_values::overlay;
 use super::keys::{self, Section};
+use super::node::locate;
 use super::node::{Kind, Node};
 use super::read_flags::{Reader, read_flags};
 use super::secret_signs::{assigned_secret, is_harmless};
@@ -16,14 +17,6 @@ use super::{read_command, references};
 use crate::domain::Flags;
 use crate::vllm::flags;
 use crate::vllm::variables;
-
-/// A path as the sweep file means it.
-pub fn locate(path: &str, dir: &Path) -> PathBuf {
-    match path.strip_prefix("~/").zip(std::env::home_dir()) {
-        Some((rest, home)) => home.join(rest),
-        None => dir.join(path).components().collect(),
-    }
-}
 
 /// A folder's full path, or else the name as typed.
 pub fn locate_model(model: &str, dir: &Path) -> String {

@@ -5,9 +5,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::keys::{self, Section};
+use super::node::locate;
 use super::node::{Kind, Node, read_text};
 use super::read_flags::{Reader, as_map};
-use super::read_server::{self, locate, locate_model};
+use super::read_server::{self, locate_model};
 use super::secrets::Secrets;
 use super::sweep::{Access, DERIVED, Sweep, Target};
 use super::{

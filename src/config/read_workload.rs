@@ -7,9 +7,10 @@ use serde_json::{Map, Value};
 
 use super::keys::{self, Section};
 use super::node::Node;
+use super::node::locate;
 use super::read_lengths::{LONGEST, length, shares};
 use super::read_requests;
-use super::read_server::{locate, locate_model};
+use super::read_server::locate_model;
 use super::read_slo::{slo, unmeasurable};
 use super::sweep::NamedWorkload;
 use super::units;

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::GpuUse;
 use super::{Fault, Finding, JobKind, Launch, ServerInfo, Setback, Status, Trial};
 
 /// One line of a journal.
@@ -102,29 +103,6 @@ pub enum Event {
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         interrupted: bool,
     },
-}
-
-/// What NVML saw while one server ran.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct GpuUse {
-    /// On the fullest GPU.
-    pub peak_memory_mib: Option<f64>,
-    /// Summed over the GPUs.
-    pub peak_power_w: Option<f64>,
-    /// The share of samples in which heat or a power brake slowed a GPU.
-    pub throttled_share: Option<f64>,
-}
-
-impl GpuUse {
-    /// The higher of each reading.
-    pub fn worse(self, other: GpuUse) -> GpuUse {
-        let higher = |a: Option<f64>, b| a.into_iter().chain(b).reduce(f64::max);
-        GpuUse {
-            peak_memory_mib: higher(self.peak_memory_mib, other.peak_memory_mib),
-            peak_power_w: higher(self.peak_power_w, other.peak_power_w),
-            throttled_share: higher(self.throttled_share, other.throttled_share),
-        }
-    }
 }
 
 /// Why one invocation of `run` or `resume` ended.

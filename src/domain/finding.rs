@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Fit;
+use super::{Fit, Limit};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -103,6 +103,8 @@ impl Estimate {
 pub struct Finding {
     pub status: Status,
     pub estimate: Option<Estimate>,
+    /// The key of the limit that gives way first, or is missed at any rate.
+    pub binding: Option<String>,
     pub notes: Vec<String>,
     pub fit: Option<Fit>,
     /// Whether the time limit ended the search, so that `resume` should take it up again.
@@ -118,6 +120,7 @@ impl Finding {
             estimate: None,
             notes: vec![note],
             confirm_s: None,
+            binding: None,
             fit: None,
             cut_short: false,
         }
@@ -128,9 +131,18 @@ impl Finding {
             status: Status::Ok,
             estimate: Some(estimate),
             confirm_s: None,
+            binding: None,
             notes,
             fit: None,
             cut_short: false,
+        }
+    }
+
+    /// For a candidate that misses this limit at any rate.
+    pub fn over_budget(limit: &Limit, note: String) -> Finding {
+        Finding {
+            binding: Some(limit.key()),
+            ..Finding::without_rate(Status::OverBudget, note)
         }
     }
 

@@ -1,15 +1,19 @@
 //! The nouns that every other folder shares. Times are seconds unless a name says otherwise.
 
 mod candidate;
+mod clock;
 mod event;
+mod fault;
 mod finding;
 mod fit;
 mod histogram;
 mod job;
 mod launch;
 pub mod mask;
+mod measurement;
 mod record;
 mod seam;
+mod server_info;
 mod slo;
 mod state;
 mod stop;
@@ -18,17 +22,19 @@ mod traffic;
 mod trial;
 
 pub use candidate::{Candidate, Departure, Flags, Origin};
-pub use event::{Ending, Entry, Event, GpuUse};
+pub use clock::Clock;
+pub use event::{Ending, Entry, Event};
+pub use fault::{Cause, Fault, FaultKind};
 pub use finding::{Basis, Bottleneck, Estimate, Finding, Status};
 pub use fit::{Answer, Background, EngineLimits, Failures, Fit, Ratios, Stalls, StepCost};
 pub use histogram::Histogram;
 pub use job::{Gate, Goal, Hint, Job, JobKind, Loads, Scoring, Task};
 pub use launch::{Launch, Setback, Sharing, Variant};
+pub use measurement::{ClassTotals, Measurement, ServerCounts, Silence};
 pub use record::{Outcome, Record};
-pub use seam::{
-    Cause, ClassTotals, Clock, Fault, FaultKind, Measurement, Server, ServerCounts, ServerInfo,
-    Silence, Watch,
-};
+pub use seam::{Server, Watch};
+pub use server_info::GpuUse;
+pub use server_info::ServerInfo;
 pub use slo::{Class, Limit, Metric, Slo, Statistic};
 pub use state::{CandidateState, Screening, WorkloadState};
 pub use stop::Stop;

@@ -2,23 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::part::Part;
 use super::quantization::Quantization;
 use crate::vllm::Layout;
-
-/// Matrices that a checkpoint quantises alike.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum Part {
-    Embedding,
-    Head,
-    Attention,
-    /// Mamba and linear attention.
-    Recurrence,
-    Mlp,
-    Experts,
-    SharedExperts,
-    Vision,
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Matrices {

@@ -6,6 +6,7 @@ mod device;
 mod displacement;
 mod families;
 mod memory;
+mod part;
 mod quantization;
 mod read;
 mod speed;

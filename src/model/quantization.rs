@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::architecture::Part;
+use super::part::Part;
 
 const LINEAR: [Part; 5] = [
     Part::Attention,

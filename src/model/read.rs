@@ -2,9 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::architecture::{Architecture, Cache, Experts, Matrices, Part};
+use super::architecture::{Architecture, Cache, Experts, Matrices};
 use super::config::{Config, language_model};
 use super::families::{is_neutral, is_understood};
+use super::part::Part;
 use super::quantization::Quantization;
 
 /// Far above any real model's.

@@ -1,7 +1,8 @@
 //! A roofline for one engine step. It runs the simulator, and tells `auto` roughly what a change will do.
 
-use super::architecture::{Architecture, Part};
+use super::architecture::Architecture;
 use super::device::Device;
+use super::part::Part;
 use crate::domain::Candidate;
 use crate::twin::scheduler::Batch;
 

@@ -1,6 +1,7 @@
 //! The layouts that vLLM refuses for a model, and how a pipeline divides its layers.
 
-use super::architecture::{Architecture, Part};
+use super::architecture::Architecture;
+use super::part::Part;
 use crate::domain::Candidate;
 
 /// vLLM 0.35 divides the blocks of routed experts further, down to this many columns.

@@ -1,7 +1,7 @@
 //! Requests sent one at a time. They give the workload's time scale, and show cheaply when no rate can pass.
 
-use super::candidate::Step;
 use super::context::Context;
+use super::step::Step;
 use crate::domain::{Finding, Flaw, Load, Purpose, Status, Trial, TrialPlan, TrialRun, text};
 
 /// Chosen: enough lone requests to tell a slow or short answer from a slow or short server.
@@ -86,6 +86,6 @@ pub fn hopeless(context: &Context, run: &TrialRun) -> Option<Finding> {
         let seen = text::duration(best);
         let note =
             format!("one request at a time already misses {limit}; the best seen was {seen}");
-        (best > limit.max_s()).then(|| Finding::without_rate(Status::OverBudget, note))
+        (best > limit.max_s()).then(|| Finding::over_budget(limit, note))
     })
 }

@@ -1,20 +1,11 @@
 //! One candidate's search under one workload. Its next step follows from the trials so far, so it resumes anywhere.
 
 use super::context::{Context, TIE, latency_s, usual_answer};
+use super::step::Step;
 use super::{alone, confirm, listed, open_loop, saturation, users};
 use crate::domain::{
     Finding, Goal, Load, Loads, Purpose, Status, Trial, TrialPlan, TrialRun, Verdict, text,
 };
-
-#[derive(Clone, Debug)]
-#[expect(clippy::large_enum_variant, reason = "only one exists at a time")]
-pub enum Step {
-    /// Run this, and `record` it.
-    Trial(TrialPlan),
-    Found(Finding),
-    Confirmed(f64),
-    Done,
-}
 
 pub struct CandidateSearch {
     context: Context,

@@ -26,27 +26,36 @@ pub fn bottleneck(trial: &Trial, limits: Option<EngineLimits>) -> Option<Bottlen
     })
 }
 
-/// Names the part of the budget that gave way in a trial.
+fn saturates(trial: &Trial) -> bool {
+    trial.judgement.growing
+        && trial
+            .judgement
+            .budget_share
+            .is_none_or(|share| share <= 1.0)
+}
+
+/// The key of the limit that gave way in a trial, unless something else ended it.
+pub fn binding(trial: &Trial) -> Option<String> {
+    let is_other = trial.client_limited || trial.judgement.flaw.is_some() || saturates(trial);
+    trial.judgement.binding.clone().filter(|_| !is_other)
+}
+
+/// Says why a trial failed.
 pub fn binding_note(trial: &Trial) -> Option<String> {
-    let judgement = &trial.judgement;
     if trial.client_limited {
         Some(CLIENT_BEHIND.to_owned())
-    } else if let Some(flaw) = judgement.flaw {
+    } else if let Some(flaw) = trial.judgement.flaw {
         Some(flaw.to_string())
-    } else if judgement.growing
-        && judgement
-            .budget_share
-            .is_none_or(|budget_share| budget_share <= 1.0)
-    {
+    } else if saturates(trial) {
         Some(SATURATES.to_owned())
     } else {
-        judgement.binding.as_deref().map(binds)
+        binding(trial).as_deref().map(reached_first)
     }
 }
 
-pub const CLIENT_BEHIND: &str = "the client could not keep up, so the server may carry more";
-pub const SATURATES: &str = "the server saturates before any limit binds";
-
-pub fn binds(key: &str) -> String {
-    format!("{key} binds")
+pub fn reached_first(key: &str) -> String {
+    format!("the limit on {key} is reached first")
 }
+
+pub const CLIENT_BEHIND: &str = "the client could not keep up, so the server may carry more";
+pub const SATURATES: &str = "the server saturates before it reaches any limit";

@@ -1,7 +1,7 @@
 //! A fixed list of rates: each is measured, and the highest that passed is the answer.
 
-use super::candidate::Step;
 use super::context::Context;
+use super::step::Step;
 use super::{gauges, saturation};
 use crate::domain::{Estimate, Finding, Load, Purpose, Status, Trial, Verdict, text};
 
@@ -124,5 +124,8 @@ pub fn conclude(context: &Context, rates: &[f64], trials: &[&Trial]) -> Finding 
             text::figure(pass)
         ));
     }
-    Finding::capacity(estimate, notes)
+    Finding {
+        binding: lowest_fail.and_then(|(_, trial)| gauges::binding(trial)),
+        ..Finding::capacity(estimate, notes)
+    }
 }

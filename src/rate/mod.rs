@@ -9,12 +9,13 @@ mod hindsight;
 mod listed;
 mod open_loop;
 mod saturation;
+mod step;
 mod stopper;
 mod users;
 
-pub use candidate::{CandidateSearch, Step};
+pub use candidate::CandidateSearch;
 pub use confirm::CONFIRM_REQUESTS;
 pub use context::{Context, Demand, Settings, Strategy, TIE};
-pub use gauges::binds;
 pub use hindsight::{calibrated, reconsider};
+pub use step::Step;
 pub use stopper::Stopper;

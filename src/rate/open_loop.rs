@@ -1,8 +1,8 @@
 //! The rate search: each trial goes near the estimated capacity, until the interval is as narrow as is useful.
 
-use super::candidate::Step;
 use super::context::{Context, TIE, latency_s, too_short};
 use super::gauges;
+use super::step::Step;
 use crate::domain::{Bottleneck, Finding, Goal, Load, Purpose, Status, Trial, TrialRun, text};
 use crate::estimate::{Calibration, Capacity, Change, DRIFT_S, Outcome, Standing};
 use crate::twin::{Binding, Precision};
@@ -231,8 +231,10 @@ impl<'a> Search<'a> {
         }
         let estimate = self.twin.estimate(capacity);
         let mut notes = vec![match capacity.binding {
-            Binding::Latency(limit) => gauges::binds(&limit.key()),
-            Binding::Errors => self.flaw().unwrap_or_else(|| gauges::binds("error-rate")),
+            Binding::Latency(limit) => gauges::reached_first(&limit.key()),
+            Binding::Errors => self
+                .flaw()
+                .unwrap_or_else(|| gauges::reached_first("error-rate")),
             Binding::Saturation => gauges::SATURATES.to_owned(),
         }];
         if estimate.limited_by == Some(Bottleneck::Client) {
@@ -263,6 +265,10 @@ impl<'a> Search<'a> {
         Finding {
             status,
             fit,
+            binding: match capacity.binding {
+                Binding::Latency(limit) => Some(limit.key()),
+                _ => None,
+            },
             ..Finding::capacity(estimate, notes)
         }
     }
@@ -281,8 +287,8 @@ impl<'a> Search<'a> {
             .filter(|trial| trial.failed > 0)
             .find_map(|trial| trial.note.clone());
         match self.capacity.binding {
-            Binding::Latency(limit) => Finding::without_rate(
-                Status::OverBudget,
+            Binding::Latency(limit) => Finding::over_budget(
+                &limit,
                 format!("it misses {limit} even when requests seldom meet"),
             ),
             _ => Finding::without_rate(

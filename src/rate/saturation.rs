@@ -1,8 +1,8 @@
 //! The saturated steady throughput: the capacity when there is no budget, and what the rate `inf` measures.
 
-use super::candidate::Step;
 use super::context::{Context, too_short};
 use super::gauges;
+use super::step::Step;
 use crate::domain::{Estimate, Finding, Load, Purpose, Status, Trial, TrialPlan, Verdict};
 use crate::stats::sample::mean;
 

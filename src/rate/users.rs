@@ -1,9 +1,9 @@
 //! The concurrency search: how many simultaneous users stay within the budget.
 
-use super::candidate::Step;
 use super::context::{Context, latency_s};
 use super::gauges;
 use super::saturation::{self, MOST_IN_FLIGHT};
+use super::step::Step;
 use crate::domain::{Finding, Load, Purpose, Status, Trial, Verdict};
 
 fn tried<'a>(trials: &[&'a Trial]) -> impl Iterator<Item = (u32, &'a Trial)> + Clone {
@@ -92,5 +92,8 @@ pub fn conclude(context: &Context, trials: &[&Trial]) -> Finding {
         }
         None => Some("no number of users failed, so there may be room for more".to_owned()),
     };
-    Finding::capacity(estimate, note.into_iter().collect())
+    Finding {
+        binding: over.and_then(|(_, trial)| gauges::binding(trial)),
+        ..Finding::capacity(estimate, note.into_iter().collect())
+    }
 }

@@ -22,7 +22,7 @@ struct ClassRow<'a> {
 impl<'a> ClassRow<'a> {
     fn all(ranking: &'a Ranking, row: &'a Row) -> impl Iterator<Item = ClassRow<'a>> {
         let slo = &ranking.workload.slo;
-        let is_named = move |limit: &Limit| row.is_bound_by(limit, ranking.index);
+        let is_named = move |limit: &Limit| row.is_bound_by(limit);
         slo.classes
             .iter()
             .zip(&ranking.workload.spec.mix)

@@ -3,13 +3,13 @@
 use crate::conclude::Ranking;
 use crate::conclude::Row;
 use crate::domain::{Basis, Limit, Metric, Slo, Statistic, Traffic, Trial};
-use crate::stats::sample::mean;
 use crate::store::Run;
 use crate::twin::{Forecast, Precision};
+use std::cmp::Reverse;
 
 /// More lines than this could not be told apart, and the first few are shown unasked.
 const DRAWN: usize = 8;
-const SHOWN: usize = 3;
+const SHOWN: usize = 5;
 /// Shares of the capacity at which a line has a point. It bends most near 1.
 const LOADS: [f64; 13] = [
     0.05, 0.25, 0.45, 0.6, 0.72, 0.82, 0.9, 0.96, 1.0, 1.04, 1.1, 1.18, 1.3,
@@ -19,8 +19,6 @@ pub struct Point<'a> {
     pub trial: &'a Trial,
     /// The rate that was asked for, or in a closed loop the one that came of it.
     pub rate: f64,
-    /// Output tokens a second. Absent if the queue was growing.
-    pub tokens_per_gpu: Option<f64>,
 }
 
 pub struct Curve<'a> {
@@ -37,22 +35,19 @@ pub struct Curves<'a> {
     pub limits: Vec<Limit>,
     pub has_budget: bool,
     pub drawn: Vec<Curve<'a>>,
-    pub others: Vec<Curve<'a>>,
+    /// How many candidates have trials.
+    pub measured: usize,
 }
 
 impl<'a> Curve<'a> {
     fn new(row: &'a Row<'a>, workload: usize) -> Curve<'a> {
-        let point = |trial: &'a Trial| {
-            let judgement = &trial.judgement;
-            let tokens = trial
-                .metrics
-                .get("output_throughput")
-                .filter(|tokens| **tokens > 0.0 && !judgement.growing && !judgement.erring);
-            Point {
-                trial,
-                rate: trial.plan.load.rate().unwrap_or(judgement.arrival_rate),
-                tokens_per_gpu: tokens.map(|tokens| tokens / row.gpus()),
-            }
+        let point = |trial: &'a Trial| Point {
+            trial,
+            rate: trial
+                .plan
+                .load
+                .rate()
+                .unwrap_or(trial.judgement.arrival_rate),
         };
         Curve {
             row,
@@ -62,18 +57,47 @@ impl<'a> Curve<'a> {
         }
     }
 
+    pub fn is_modelled(&self) -> bool {
+        !self.modelled.is_empty()
+    }
+
+    /// Rates with the milliseconds of the limit at this place: by the model, or else from the longest trial of each load.
+    pub fn line(&self, (place, limit): (usize, &Limit)) -> Vec<(f64, f64)> {
+        if self.is_modelled() {
+            let points = self.modelled.iter();
+            return points
+                .filter_map(|(rate, ms)| Some((*rate, ms[place]?)))
+                .collect();
+        }
+        let mut points: Vec<(&Point, f64)> = self.measured(limit).collect();
+        points.sort_by_key(|(point, _)| (point.rate.to_bits(), Reverse(point.trial.completed)));
+        points.dedup_by_key(|(point, _)| point.rate);
+        points
+            .into_iter()
+            .map(|(point, ms)| (point.rate, ms))
+            .collect()
+    }
+
+    /// Where its rates end. A search's overloaded trials may lie beyond, but no load that the user listed does.
+    pub fn reach(&self) -> f64 {
+        let tried = 1.05
+            * self
+                .points
+                .iter()
+                .map(|point| point.rate)
+                .fold(1e-3, f64::max);
+        match self.row.rate() {
+            Some(rate) if self.is_modelled() => tried.clamp(1.15 * rate, 1.6 * rate),
+            _ => tried,
+        }
+    }
+
     /// With the milliseconds of this limit.
     pub fn measured(&self, limit: &Limit) -> impl Iterator<Item = (&Point<'a>, f64)> {
         let column = limit.column();
         self.points
             .iter()
             .filter_map(move |point| Some((point, *point.trial.metrics.get(&column)?)))
-    }
-
-    pub fn line(&self, limit: usize) -> impl Iterator<Item = (f64, f64)> {
-        self.modelled
-            .iter()
-            .filter_map(move |(rate, latencies)| Some((*rate, latencies[limit]?)))
     }
 }
 
@@ -90,7 +114,7 @@ impl<'a> Curves<'a> {
             });
         }
         slo.limits
-            .sort_by_key(|limit| !ranking.rows[0].is_bound_by(limit, ranking.index));
+            .sort_by_key(|limit| !ranking.rows[0].is_bound_by(limit));
         let mut drawn: Vec<Curve> = ranking
             .rows
             .iter()
@@ -105,7 +129,8 @@ impl<'a> Curves<'a> {
         {
             drawn[SHOWN - 1..=baseline].rotate_right(1);
         }
-        let others = drawn.split_off(drawn.len().min(DRAWN));
+        let measured = drawn.len();
+        drawn.truncate(DRAWN);
         let traffic = ranking
             .winner()
             .and_then(|_| run.traffic(ranking.index).ok());
@@ -124,22 +149,8 @@ impl<'a> Curves<'a> {
             limits: slo.limits,
             has_budget,
             drawn,
-            others,
+            measured,
         }
-    }
-
-    pub fn highest_rate(&self) -> f64 {
-        let reach = |curve: &Curve| {
-            let tried = curve
-                .points
-                .iter()
-                .map(|point| point.rate)
-                .fold(1e-3, f64::max);
-            curve.row.rate().map_or(1.05 * tried, |rate| {
-                (1.05 * tried).clamp(1.15 * rate, 1.6 * rate)
-            })
-        };
-        self.drawn.iter().map(reach).fold(1e-3, f64::max)
     }
 
     /// An overloaded trial's latency would flatten all the rest.
@@ -173,15 +184,6 @@ fn modelled(
         .filter(|estimate| estimate.basis == Basis::Calibrated)?
         .rate;
     let fit = row.state.finding(workload)?.fit.as_ref()?;
-    // A fit that was stored without its answers misses speculation and early stops, and its line would be wrong.
-    let usual_output = mean(traffic.shapes.iter().map(|shape| f64::from(shape.output)))?;
-    let is_plain = row.metric("acceptance_length").is_none()
-        && row
-            .metric("mean_output_tokens")
-            .is_none_or(|tokens| tokens > 0.9 * usual_output);
-    if !is_plain && fit.background.drift.is_empty() {
-        return None;
-    }
     let forecast = Forecast::new(slo, traffic, fit, precision);
     let in_ms = |seconds: Option<f64>| Some(1e3 * seconds?);
     let at = |load: f64| {
@@ -205,10 +207,7 @@ fn modelled(
             Some(pair[0].0 + (pair[1].0 - pair[0].0) * (limit.max_ms - below) / (above - below))
         })
     };
-    let is_bound = slo
-        .limits
-        .iter()
-        .any(|limit| row.is_bound_by(limit, workload));
+    let is_bound = slo.limits.iter().any(|limit| row.is_bound_by(limit));
     let first = slo
         .limits
         .iter()

@@ -27,8 +27,6 @@ pub struct HeatMap {
     pub ys: Vec<String>,
     /// By y, then by x.
     pub cells: Vec<Vec<Option<Cell>>>,
-    /// The rates per GPU at the two ends of the colour scale.
-    pub scale: (f64, f64),
     /// Whether a cell shows the best of several candidates.
     pub merged: bool,
 }
@@ -143,7 +141,6 @@ impl HeatMap {
             } else {
                 labels(&ys)
             },
-            scale,
             merged: shown.len() < rows.len(),
         })
     }

@@ -6,20 +6,13 @@ use std::time::Duration;
 use super::control::cure;
 use super::lexicon::Lexicon;
 use super::session::Session;
+use super::session::Unanswered;
 use crate::domain::{Fault, FaultKind, text};
 use crate::load::Failure;
 use crate::workload::{Api, Bodies, Caller, Drawn, PromptStyle, Prompts, Vocabulary, Workload};
 
 /// In tokens. The server's own first token and one word of ours leave no room for less.
 const SHORTEST_TEXT: u32 = 4;
-
-/// Why a request outside a trial got no answer.
-pub(super) enum Unanswered {
-    Failed(Failure),
-    Stalled,
-    /// Its stream went on far beyond the tokens asked for.
-    Endless,
-}
 
 impl Session {
     /// Returns the bodies of each class. `patience_s` is how long a server that is not ready yet is waited for.

@@ -9,8 +9,8 @@ use reqwest::Method;
 use tokio::time::{Instant, sleep};
 
 use super::control::Control;
-use super::probe::Unanswered;
 use crate::domain::{Fault, FaultKind, Load, Measurement, ServerCounts, TrialPlan, Watch, mix};
+use crate::load::Failure;
 use crate::load::{self, Breakdown, LoadRun, Pace};
 use crate::vllm::routes;
 use crate::workload::{Bodies, Caller, Keys, Workload};
@@ -344,4 +344,12 @@ impl Session {
         measurement.counts = counts;
         Ok(measurement)
     }
+}
+
+/// Why a request outside a trial got no answer.
+pub(super) enum Unanswered {
+    Failed(Failure),
+    Stalled,
+    /// Its stream went on far beyond the tokens asked for.
+    Endless,
 }

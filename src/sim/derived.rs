@@ -1,6 +1,6 @@
 //! The profile `auto`: speed and memory from a model's config, a GPU's data sheet and the flags.
 
-use super::options::Refusal;
+use super::refusal::Refusal;
 use crate::domain::{Candidate, EngineLimits};
 use crate::model::{Architecture, Device, Memory, Speed};
 use crate::twin::scheduler::Batch;

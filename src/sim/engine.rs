@@ -5,10 +5,13 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::metrics::Lengths;
+use super::lengths::Lengths;
 use super::options::Options;
+use super::plugin::{Conduct, Plugin};
+use crate::domain::Variant;
 use crate::domain::mix;
 use crate::twin::scheduler::Scheduler;
+use crate::vllm::plugin::{self, Message};
 
 /// An out-of-memory rehearsal strikes once this many requests run at once.
 const OOM_RUNNING: usize = 12;
@@ -148,5 +151,42 @@ impl Engine {
             state.frozen = due(options.hang_after);
         }
         state.dead || state.frozen
+    }
+}
+
+impl Plugin {
+    pub fn answer(&self, engine: &Engine) -> std::io::Result<()> {
+        let request: Message =
+            serde_json::from_slice(&std::fs::read(plugin::request_file(&self.dir))?)?;
+        let (started, ranks) = (engine.options.limits, u64::from(engine.options.ranks));
+        let [most_seqs, most_tokens] =
+            [started.max_seqs, started.max_tokens].map(|all| u64::from(all) / ranks);
+        let asked = if self.conduct == Conduct::Keep {
+            Variant::default()
+        } else {
+            request.limits
+        };
+        let tokens = asked.tokens.unwrap_or(most_tokens).clamp(1, most_tokens);
+        let seqs = asked
+            .seqs
+            .unwrap_or(most_seqs)
+            .clamp(1, most_seqs.min(tokens));
+        match self.conduct {
+            Conduct::Ignore => return Ok(()),
+            Conduct::Obey => engine.state().scheduler.set_limits(
+                (seqs * ranks) as u32,
+                (tokens * ranks) as u32,
+                engine.options.profile.long_prefill(asked.long_prefill),
+            ),
+            Conduct::Keep | Conduct::Pretend => {}
+        }
+        let limits = Variant {
+            seqs: Some(seqs),
+            tokens: Some(tokens),
+            ..asked
+        };
+        let answer = serde_json::to_vec(&Message { limits, ..request })?;
+        (0..ranks)
+            .try_for_each(|rank| std::fs::write(plugin::answer_file(&self.dir, rank), &answer))
     }
 }

@@ -6,20 +6,6 @@ use serde_json::Value;
 
 use super::engine::Engine;
 
-/// How many requests had each length.
-#[derive(Default)]
-pub struct Lengths {
-    prompts: BTreeMap<u32, u64>,
-    outputs: BTreeMap<u32, u64>,
-}
-
-impl Lengths {
-    pub fn count(&mut self, prompt: u32, output: u32) {
-        *self.prompts.entry(prompt).or_default() += 1;
-        *self.outputs.entry(output).or_default() += 1;
-    }
-}
-
 /// vLLM's buckets end at 1, 2, 5, 10 and so on, up to the context.
 fn histogram(name: &str, labels: &str, counts: &BTreeMap<u32, u64>, context: u32) -> String {
     let up_to = |end: u32| counts.range(..=end).map(|(_, count)| count).sum::<u64>();

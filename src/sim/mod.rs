@@ -2,11 +2,13 @@
 
 mod derived;
 mod engine;
+mod lengths;
 mod metrics;
 mod options;
 mod plugin;
 mod pooling;
 mod profiles;
+mod refusal;
 mod request;
 mod routes;
 mod streaming;

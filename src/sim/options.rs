@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::derived::Derived;
 use super::plugin::{Conduct, Plugin};
 use super::profiles::Profile;
+use super::refusal::Refusal;
 use crate::config::{DERIVED, Hardware};
 use crate::domain::{Candidate, EngineLimits, Flags};
 use crate::model::Device;
@@ -19,9 +20,6 @@ use crate::workload::model_files::ModelFiles;
 /// vLLM's flags that the simulator does not model are accepted too, and have no effect.
 const OWN_FLAGS: &str = "sim-profile sim-speed sim-start-time sim-version sim-crash-after sim-hang-after \
      sim-oom-above sim-fault-once sim-plugin sim-gpu sim-gpu-bytes sim-gpu-rates";
-
-/// Why the server does not start, and the status with which vLLM would exit.
-pub struct Refusal(pub i32, pub String);
 
 #[derive(Clone, Debug)]
 pub struct Options {

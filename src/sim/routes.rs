@@ -16,7 +16,8 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::engine::Engine;
-use super::options::{Options, Refusal};
+use super::options::Options;
+use super::refusal::Refusal;
 use super::request::{self, Rejection};
 use super::{metrics, pooling, streaming};
 use crate::workload::Api;

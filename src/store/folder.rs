@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::journal::Tail;
-use crate::domain::{CandidateState, Entry, Event};
+use crate::domain::{Entry, Event};
 
 #[derive(Clone, Debug)]
 pub struct Folder {
@@ -93,19 +92,6 @@ impl Folder {
         };
         create().with_context(|| format!("cannot create {}", dir.display()))?;
         Ok(dir)
-    }
-
-    pub fn tail(&self, id: &str) -> Tail<Event> {
-        Tail::new(self.candidate_dir(id).join(Folder::CANDIDATE_JOURNAL))
-    }
-
-    pub fn state(&self, id: &str) -> Result<CandidateState> {
-        let mut state = CandidateState::default();
-        self.tail(id)
-            .read()?
-            .into_iter()
-            .for_each(|entry| state.apply(entry));
-        Ok(state)
     }
 
     /// Begins a candidate with the entries, records and log of one in another run. A crash leaves no journal, or all of it.

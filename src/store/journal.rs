@@ -161,3 +161,18 @@ impl CandidateJournal {
         Ok(())
     }
 }
+
+impl Folder {
+    pub fn tail(&self, id: &str) -> Tail<Event> {
+        Tail::new(self.candidate_dir(id).join(Folder::CANDIDATE_JOURNAL))
+    }
+
+    pub fn state(&self, id: &str) -> Result<CandidateState> {
+        let mut state = CandidateState::default();
+        self.tail(id)
+            .read()?
+            .into_iter()
+            .for_each(|entry| state.apply(entry));
+        Ok(state)
+    }
+}

@@ -75,12 +75,28 @@ impl Written {
 
     /// What no single line can tell. Runs from before today's rule for ties keep the winner that they confirmed.
     pub fn complete(&self, sweep: &mut Sweep, states: &mut [CandidateState]) {
+        states
+            .iter_mut()
+            .for_each(|state| forget_partial_fits(sweep, state));
         if self.line.contains("\"departure\":") {
             return;
         }
         sweep.measure_departures();
         let workloads = states.iter_mut().flat_map(|state| &mut state.workloads);
         workloads.for_each(|(_, workload)| workload.had_won = true);
+    }
+}
+
+/// The earliest fits have neither drift nor answers, so they are wrong under speculation and early stops.
+fn forget_partial_fits(sweep: &Sweep, state: &mut CandidateState) {
+    let speculates = state
+        .trials
+        .iter()
+        .any(|trial| trial.counts.acceptance_length.is_some());
+    if speculates || sweep.workloads.iter().any(|it| !it.spec.ignore_eos) {
+        for finding in state.workloads.values_mut().flat_map(|it| &mut it.finding) {
+            finding.fit.take_if(|fit| fit.background.drift.is_empty());
+        }
     }
 }
 
@@ -110,6 +126,17 @@ fn upgrade_fit(holder: &mut Value) {
     }
 }
 
+/// Up to version 3, only a note named the limit that gave way.
+fn upgrade_binding(finding: &mut Value) {
+    let named = |note: &Value| {
+        let note = note.as_str()?;
+        let missed = || Some(note.split_once("misses ")?.1.split_once(" <= ")?.0);
+        Some(json!(note.strip_suffix(" binds").or_else(missed)?))
+    };
+    let binding = each(finding, "/notes").find_map(|note| named(note));
+    fill(finding, "binding", binding.unwrap_or_default());
+}
+
 pub fn upgrade_line(line: &mut Value) {
     each(line, "/sweep/workloads").for_each(upgrade_traffic);
     for candidate in each(line, "/sweep/candidates") {
@@ -120,7 +147,10 @@ pub fn upgrade_line(line: &mut Value) {
         );
     }
     each(line, "/hints").for_each(upgrade_fit);
-    line.get_mut("finding").into_iter().for_each(upgrade_fit);
+    if let Some(finding) = line.get_mut("finding") {
+        upgrade_fit(finding);
+        upgrade_binding(finding);
+    }
     if let Some(Value::Object(judgement)) = line.pointer_mut("/trial/judgement")
         && let Some(share) = judgement.shift_remove("strain")
     {

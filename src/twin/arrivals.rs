@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
 use super::conversations::Resumed;
-use super::engine::Request;
+use super::request::Request;
 
 pub struct Arrivals<'a> {
     requests: &'a [Request],

@@ -2,8 +2,8 @@
 
 use statrs::distribution::{DiscreteCDF, Poisson};
 
-use super::fitting::slowed;
 use super::observed::Observed;
+use super::step::slowed;
 use crate::domain::{Background, Fit, Ratios, uniform};
 use crate::stats::sample::mean;
 

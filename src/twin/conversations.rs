@@ -1,6 +1,6 @@
 //! The conversations that a steady load has under way, so that neither a trial nor a forecast needs time to fill up.
 
-use super::engine::Request;
+use super::request::Request;
 use crate::domain::Traffic;
 
 /// No trial waits out a longer pause, and a cache of unknown size is not trusted to keep a history through one.

@@ -1,34 +1,9 @@
 //! Requests that fail, by how many others they found open. That is how gateways and queue limits turn load away.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-
 use statrs::distribution::{Beta, ContinuousCDF};
 
 use super::observed::Observed;
 use crate::domain::Failures;
-
-/// Counts the requests that are open, as they arrive in order.
-#[derive(Default)]
-pub(super) struct OpenRequests(BinaryHeap<Reverse<u64>>);
-
-impl OpenRequests {
-    // The bits of floats that are not negative are in the order of their values.
-    pub fn at(&mut self, time_s: f64) -> usize {
-        while self
-            .0
-            .peek()
-            .is_some_and(|Reverse(end)| *end <= time_s.to_bits())
-        {
-            self.0.pop();
-        }
-        self.0.len()
-    }
-
-    pub fn add(&mut self, ends_s: f64) {
-        self.0.push(Reverse(ends_s.to_bits()));
-    }
-}
 
 /// The likeliest step from one share of failures to a higher one. Each share is the least that the counts allow at
 /// 95%, so that one stray failure does not condemn a candidate. The confirmation has to meet the error rate anyway.

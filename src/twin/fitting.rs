@@ -6,7 +6,8 @@ use nalgebra::{DMatrix, DVector};
 
 use super::engine::{Keep, Replay, Timing, simulate};
 use super::observed::Observed;
-use super::step::{COEFFICIENTS, FRONT_END, TIMES, coefficients};
+use super::step::slowed;
+use super::step::{COEFFICIENTS, FRONT_END, coefficients};
 use crate::domain::{EngineLimits, Fit, Metric, StepCost};
 use crate::stats::sample::{bisect, quantile};
 use crate::vllm::{GRAPH_BOUNDS, largest_graph};
@@ -24,18 +25,6 @@ const OUTLIER: f64 = 0.15;
 /// Another form of server is not fitted if it begins with this multiple of the loss, and is taken if it ends with this.
 const HOPELESS: f64 = 2.0;
 const CLEARLY_BETTER: f64 = 0.9;
-
-/// The same server with every time multiplied by e^`slowness`.
-pub fn slowed(fit: &Fit, slowness: f64) -> Fit {
-    let mut cost = fit.cost;
-    for coefficient in coefficients(&mut cost).into_iter().take(TIMES) {
-        *coefficient *= slowness.exp();
-    }
-    Fit {
-        pipelined: fit.pipelined,
-        ..Fit::new(fit.limits, cost)
-    }
-}
 
 /// Reads the two main coefficients off the quickest requests, and gives the rest the proportions usual on a GPU.
 pub fn first_guess(trial: &Observed, limits: EngineLimits) -> Option<Fit> {
@@ -55,7 +44,7 @@ pub fn first_guess(trial: &Observed, limits: EngineLimits) -> Option<Fit> {
     )
     .unwrap_or(ttft / 2.0)
     .max(1e-5);
-    let per_token = |(request, timing): (&super::engine::Request, Timing)| {
+    let per_token = |(request, timing): (&super::request::Request, Timing)| {
         (timing.ttft - step as f32).max(0.2 * timing.ttft)
             / (request.input - request.cached - request.history) as f32
     };

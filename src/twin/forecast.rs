@@ -6,8 +6,9 @@ use statrs::distribution::{ContinuousCDF, Normal};
 
 use super::cache::PrefixCache;
 use super::conversations::LONG_PAUSE_S;
-use super::engine::{Keep, Replay, Request, Timing, converse, simulate};
-use super::failures::OpenRequests;
+use super::engine::{Keep, Replay, Timing, converse, simulate};
+use super::open_requests::OpenRequests;
+use super::request::Request;
 use crate::domain::{
     Answer, Bottleneck, EngineLimits, Failures, Fit, Histogram, Limit, Metric, Shape, Silence, Slo,
     Stalls, Statistic, Traffic, mix, uniform,

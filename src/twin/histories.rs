@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use super::engine::Request;
+use super::request::Request;
 use crate::domain::Record;
 
 pub struct Histories {

@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use super::cache::PrefixCache;
-use super::engine::{Keep, Replay, Request, Timing, simulate};
-use super::failures::OpenRequests;
-use super::fitting::slowed;
+use super::engine::{Keep, Replay, Timing, simulate};
 use super::histories::keep_found;
+use super::open_requests::OpenRequests;
+use super::request::Request;
+use super::step::slowed;
 use crate::domain::{
     Answer, Fit, Flaw, Histogram, Limit, Metric, Outcome, Ratios, Record, Shape, Silence, Stalls,
     Statistic, TrialRun,

@@ -2,6 +2,7 @@
 
 use nalgebra::SVector;
 
+use crate::domain::Fit;
 use crate::domain::StepCost;
 
 pub const COEFFICIENTS: usize = 12;
@@ -84,5 +85,17 @@ impl Step {
     #[inline]
     pub fn seconds(&self, cost: &StepCost) -> f64 {
         self.work(cost).iter().take(TIMES).sum()
+    }
+}
+
+/// The same server with every time multiplied by e^`slowness`.
+pub fn slowed(fit: &Fit, slowness: f64) -> Fit {
+    let mut cost = fit.cost;
+    for coefficient in coefficients(&mut cost).into_iter().take(TIMES) {
+        *coefficient *= slowness.exp();
+    }
+    Fit {
+        pipelined: fit.pipelined,
+        ..Fit::new(fit.limits, cost)
     }
 }

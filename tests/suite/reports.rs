@@ -293,3 +293,21 @@ fn users_text_stays_text() {
             .contains(r#"sweep="<script>\"name\"</script>""#)
     );
 }
+
+#[test]
+fn the_chart_of_listed_rates_reaches_the_highest_and_has_a_line_for_each_candidate() {
+    let scratch = Scratch::new();
+    let yaml = "model: m\nserver: {simulate: h100-8b}\nsweep: {max-num-seqs: [4, 8, 16, 32]}\n\
+        workload: {input-len: 1800, output-len: 20}\nslo: {p90-e2el: 500ms}\nsearch: {rates: [5, 15, 30, 45]}";
+    night(&scratch, "run", yaml, 0, 1.0);
+    scratch.run("report run").exits(0);
+    let trials = scratch.table("run/trials.csv");
+    let loaded = trials
+        .iter()
+        .filter(|it| !it["request_rate"].is_empty() && !it["p90_e2el_ms"].is_empty());
+    let page = scratch.read("run/report.html");
+    let chart = page.split("<figure").nth(1).unwrap();
+    assert_eq!(chart.matches(r#"class="trial""#).count(), loaded.count());
+    assert_eq!(chart.matches(r#"class="line""#).count(), 4);
+    assert!(!chart.contains(r#"display="none""#));
+}

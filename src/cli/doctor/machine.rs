@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::{Check, Status, valid};
+use super::check::{Check, Status, valid};
 use crate::config::{Sweep, Target};
 use crate::domain::text;
 use crate::load::raise_file_limit;

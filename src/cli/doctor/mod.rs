@@ -1,25 +1,21 @@
 //! `doctor`: everything that would end a run early, in under 30 s and without loading a model.
 
+mod check;
 mod machine;
 mod model;
 mod server;
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use serde::Serialize;
 use serde_json::json;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::console;
 use super::exit::{Exit, Outcome};
 use crate::config::{self, Sweep, Target};
-use crate::domain::{Candidate, mask};
 use crate::run::prepare;
 use crate::server::Pool;
-
-/// Leaves time to end whatever has not answered.
-const PATIENCE: Duration = Duration::from_secs(28);
+use check::{Check, PATIENCE, Status, valid, within};
 
 /// Stands in without a file, so that `vllm` and the machine are still checked.
 const NO_FILE: &str = "model: none\nworkload: {input-len: 16, output-len: 16}";
@@ -34,62 +30,6 @@ pub struct Arguments {
     /// Override a key with a YAML value
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Status {
-    Ok,
-    /// It may not matter, or could not be checked.
-    Warning,
-    Problem,
-}
-
-#[derive(Serialize)]
-struct Check {
-    check: &'static str,
-    status: Status,
-    /// What was found, and unless that is fine, the cure.
-    message: String,
-}
-
-impl Check {
-    fn new(check: &'static str, status: Status, message: impl std::fmt::Display) -> Check {
-        Check {
-            check,
-            status,
-            message: mask::masked(&format!("{message:#}")),
-        }
-    }
-
-    fn of(check: &'static str, outcome: anyhow::Result<String>) -> Check {
-        match outcome {
-            Ok(found) => Check::new(check, Status::Ok, found),
-            Err(error) => Check::new(check, Status::Problem, error),
-        }
-    }
-}
-
-fn valid(sweep: &Sweep) -> impl Iterator<Item = &Candidate> {
-    sweep
-        .candidates
-        .iter()
-        .filter(|candidate| candidate.invalid.is_none())
-}
-
-async fn within(
-    deadline: Instant,
-    name: &'static str,
-    checks: impl Future<Output = Vec<Check>>,
-) -> Vec<Check> {
-    let late = |_| {
-        vec![Check::new(
-            name,
-            Status::Warning,
-            "no answer came in time; try again",
-        )]
-    };
-    timeout_at(deadline, checks).await.unwrap_or_else(late)
 }
 
 /// The checks with which `run` begins.

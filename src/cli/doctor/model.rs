@@ -2,8 +2,8 @@
 
 use indexmap::{IndexMap, IndexSet};
 
+use super::check::{Check, Status, valid};
 use super::machine::free_bytes;
-use super::{Check, Status, valid};
 use crate::config::{Sweep, Target, container};
 use crate::domain::{Candidate, text};
 use crate::server::{Download, model_files};

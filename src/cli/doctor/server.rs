@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use indexmap::IndexSet;
 use tokio::time::Instant;
 
-use super::{Check, Status, valid, within};
+use super::check::{Check, Status, valid, within};
 use crate::config::{Endpoint, Sweep, Target, container};
 use crate::domain::text;
 use crate::load::Connection;

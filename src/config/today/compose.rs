@@ -6,8 +6,9 @@ use std::rc::Rc;
 use anyhow::{Context, Result, ensure};
 
 use super::container::{Container, published_address};
+use super::dockerfile;
 use super::files::{Files, Source, env_file};
-use super::{Search, dockerfile};
+use super::search::Search;
 use crate::config::node::{Kind, Node, read_text};
 use crate::config::read_flags::item_words;
 use crate::shell::{self, Shell, Surroundings};
@@ -153,7 +154,7 @@ fn container(shell: &mut Shell, service: &Node, dir: &Path) -> Result<Container>
         container.mounts.extend(paths.map(|(outside, inside)| {
             (
                 inside.into(),
-                Source::Host(crate::config::read_server::locate(&outside, dir)),
+                Source::Host(crate::config::node::locate(&outside, dir)),
             )
         }));
     }

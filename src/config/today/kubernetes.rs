@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::Result;
 use indexmap::IndexMap;
 
-use super::Search;
 use super::container::{Container, Deployment};
 use super::files::Source;
+use super::search::Search;
 use crate::config::node::{Kind, Node};
 use crate::config::read_flags::item_words;
 use crate::config::references::expand_for_kubernetes;

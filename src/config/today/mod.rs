@@ -5,8 +5,11 @@ mod compose;
 mod container;
 mod docker_run;
 mod dockerfile;
+mod entry_point;
 mod files;
+mod found;
 mod kubernetes;
+mod search;
 mod server;
 mod systemd;
 
@@ -21,38 +24,16 @@ use regex::Regex;
 pub use docker_run::container_image;
 
 use super::node::{Node, read_text};
-use crate::domain::{Candidate, Flags, text};
+use crate::domain::{Candidate, text};
 use crate::shell::{Place, Shell};
 use crate::vllm::{flags, names};
 use files::Files;
+pub use found::Today;
+use search::Search;
 use server::Server;
 
 const LAST_RESORT: &str = "Or give the running server's own command line: --baseline /proc/PID/cmdline, or a copy of it such \
     as `kubectl exec POD -- cat /proc/1/cmdline` prints";
-
-#[derive(Default)]
-pub struct Today {
-    pub model: Option<String>,
-    /// With references in place of its keys.
-    pub flags: Flags,
-    /// The variables that the engine reads.
-    pub env: IndexMap<String, String>,
-    pub image: Option<String>,
-    pub replicas: Option<u32>,
-    /// The GPU's name as a scheduler knows it, and how many a replica has.
-    pub gpu: Option<String>,
-    pub gpus: Option<u32>,
-    /// What was assumed or left out.
-    pub remarks: Vec<String>,
-}
-
-/// Gathers the servers that a file may start.
-struct Search {
-    shell: Shell,
-    servers: Vec<Server>,
-    /// Why something that may be a server could not be read.
-    obstacles: Vec<String>,
-}
 
 fn has_line(text: &str, pattern: &str) -> bool {
     Regex::new(&format!("(?m){pattern}")).is_ok_and(|pattern| pattern.is_match(text))

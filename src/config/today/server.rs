@@ -7,9 +7,9 @@ use anyhow::{Result, anyhow, bail};
 use indexmap::IndexMap;
 use serde_json::Value;
 
-use super::Today;
 use super::container::Deployment;
 use super::files::Files;
+use super::found::Today;
 use crate::config::flag_values::overlay;
 use crate::config::node::Node;
 use crate::config::read_flags::{Reader, from_groups, read_flags};

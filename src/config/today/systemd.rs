@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::Search;
 use super::files::env_file;
+use super::search::Search;
 use crate::config::node::read_text;
 use crate::shell::{self, Place};
 

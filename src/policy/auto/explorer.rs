@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::ladder::{Ladder, WORTHWHILE, is_probe, lifts_cap, limit_hope};
-use super::layouts::layout_changes;
-use super::moves::{Change, MOVES, lossy_sets, open_moves};
+use super::moves::{MOVES, lossy_sets, open_moves};
 use super::offspring::Lineage;
 use super::opening::{Opening, Proposal};
+use super::parallelism::Change;
+use super::parallelism::layout_changes;
 use super::prospect::{Forecasts, Prospects};
 use super::symptoms::Symptoms;
 use crate::conclude::ranking;

@@ -1,11 +1,13 @@
 //! `sweep: auto`: asks what limits the best candidate so far, and proposes the change that should help most.
 
+mod diagnosis;
 mod explorer;
 mod ladder;
 mod layouts;
 mod moves;
 mod offspring;
 mod opening;
+mod parallelism;
 mod prospect;
 mod symptoms;
 

@@ -2,14 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::layouts::layout_changes;
+use super::parallelism::Change;
+use super::parallelism::layout_changes;
 use super::symptoms::Symptoms;
 use crate::domain::{Candidate, text};
 use crate::space::{Allowance, Auto};
 use crate::vllm::flags;
-
-/// A flag and its new value. Null removes it.
-pub type Change = (&'static str, Value);
 
 /// Assumed: one API server's core is more than half busy with this many tokens, or requests, a second.
 const BUSY_FRONT_END: (f64, f64) = (7000.0, 150.0);

@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use super::moves::{Change, MOVES};
+use super::moves::MOVES;
+use super::parallelism::Change;
 use crate::domain::{Candidate, Origin, Variant};
 use crate::model::Room;
 use crate::space::Auto;

@@ -1,10 +1,6 @@
 //! What a candidate's trials show of what limits it.
 
-use super::prospect::Prospects;
-use crate::domain::{Bottleneck, Metric, Purpose, Trial, text};
-
-use crate::stats::sample::quantile;
-use crate::vllm::{Version, largest_graph};
+use crate::domain::text;
 
 /// Assumed: the gauge is read once a second, so a cache that shows this much has been full.
 const FULL_KV: f64 = 0.9;
@@ -20,7 +16,7 @@ pub struct Symptoms {
     pub version: Option<u32>,
     pub kv_usage: f64,
     pub preemptions: f64,
-    is_kv_bound: bool,
+    pub is_kv_bound: bool,
     pub is_client_bound: bool,
     /// At its capacity, for the replica.
     pub rate: f64,
@@ -38,69 +34,6 @@ pub struct Symptoms {
 }
 
 impl Symptoms {
-    pub fn of(prospects: &Prospects, index: usize) -> Symptoms {
-        let (candidate, state) = (&prospects.candidates[index], &prospects.states[index]);
-        let (demand, workload) = (prospects.demand, prospects.workload);
-        let (finding, info) = (state.finding(workload), state.info());
-        let estimate = finding.and_then(|finding| finding.estimate.as_ref());
-        let loaded = || {
-            state
-                .trials_of(workload)
-                .filter(|trial| trial.plan.purpose != Purpose::Alone)
-        };
-        let rate = estimate.map_or(0.0, |estimate| estimate.rate);
-        let distance = |trial: &&Trial| (trial.judgement.throughput - rate).abs();
-        let nearest = loaded().min_by(|a, b| distance(a).total_cmp(&distance(b)));
-        let metric = |name: &str| {
-            nearest
-                .and_then(|trial| trial.metrics.get(name).copied())
-                .unwrap_or(0.0)
-        };
-        let shapes = demand.traffic.shapes.iter().take(4000);
-        let mut prompts: Vec<f32> = shapes
-            .map(|shape| shape.input.saturating_sub(shape.shared.max(shape.history)) as f32)
-            .collect();
-        let limited_by = estimate.and_then(|estimate| estimate.limited_by);
-        let binding = finding
-            .and_then(|finding| finding.notes.first().cloned())
-            .unwrap_or_default();
-        let graphs = info.filter(|info| !info.graphless && !candidate.is_eager());
-        Symptoms {
-            hopeless: match &state.failure {
-                Some(_) => Some("the model did not fit".to_owned()),
-                None => estimate.is_none().then(|| binding.clone()),
-            },
-            has_failed: state.failure.is_some(),
-            can_grow: 2 * candidate.gpus() as usize <= prospects.auto.gpus,
-            version: info.and_then(|info| Version::of(info.version.as_deref()).minor()),
-            kv_usage: loaded()
-                .filter_map(|trial| trial.counts.peak_kv_usage)
-                .fold(0.0, f64::max),
-            preemptions: loaded().filter_map(|trial| trial.counts.preemptions).sum(),
-            is_kv_bound: limited_by == Some(Bottleneck::KvCache),
-            is_client_bound: limited_by == Some(Bottleneck::Client),
-            rate,
-            running: metric("mean_concurrency"),
-            step_tokens: nearest
-                .and_then(|trial| trial.counts.mean_step_tokens)
-                .unwrap_or(0.0),
-            output_tokens: metric("mean_output_tokens"),
-            prompt_tokens: [0.5, 0.99]
-                .map(|share| quantile(&mut prompts, share).unwrap_or(0.0))
-                .into(),
-            limits_itl: demand.slo.bounds(Metric::Itl),
-            limits_ttft: demand.slo.bounds(Metric::Ttft),
-            largest_graph: graphs.map(|info| {
-                largest_graph(
-                    info.max_seqs.map_or(u64::MAX, u64::from),
-                    info.drafts,
-                    info.unusual_graph,
-                )
-            }),
-            binding,
-        }
-    }
-
     /// The evidence, if the KV cache is full.
     pub fn full_kv(&self) -> Option<String> {
         if self.preemptions > 0.0 {

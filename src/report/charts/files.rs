@@ -3,76 +3,60 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use plotters::style::WHITE;
 use resvg::tiny_skia::{Pixmap, Transform};
 use resvg::usvg;
 
-use super::pen::{INK, Pen, Side, shortened};
-use super::{Chart, Charts};
-use crate::report::best::file_stem;
-use crate::report::subject::Report;
+use super::draw::{self, TEXT_SIZE, font};
+use super::plot::{Chart, HPos, INK, Key, shortened};
 use crate::store::write_atomically;
 
-const WIDTH: u32 = 860;
-const MARGIN: u32 = 24;
-const KEY_HEIGHT: u32 = 22;
+const WIDTH: u32 = 900;
+const MARGIN: u32 = 20;
+const HEADING_HEIGHT: u32 = 70;
+const KEY_HEIGHT: u32 = 24;
 const PNG_SCALE: f32 = 1.25;
 
-fn nested((x, y): (u32, u32), (width, height): (u32, u32), body: &str) -> String {
-    format!(
-        r#"<svg x="{x}" y="{y}" width="{width}" height="{height}" overflow="visible">{body}</svg>"#
-    )
-}
-
 /// With the names above it and the legend below.
-fn framed(chart: &Chart, name: &str, subtitle: &str) -> String {
-    let width = chart
-        .panels
+fn framed(chart: &Chart, name: &str, subtitle: &str) -> Result<String> {
+    let keys: Vec<&Key> = chart
+        .keys
         .iter()
-        .map(|panel| panel.left + panel.least_width + 2 * MARGIN)
-        .fold(WIDTH, u32::max);
-    let mut heading = Pen::default();
-    heading.text(
-        (0.0, 26.0),
-        Side::Start,
-        &shortened(&format!("{}: {name}", chart.title), 76),
-        INK,
-        r#"font-size="19""#,
-    );
-    heading.text(
-        (0.0, 50.0),
-        Side::Start,
-        &shortened(subtitle, 124),
-        INK,
-        r#"font-size="12" opacity="0.7""#,
-    );
-    let (mut body, mut y) = (nested((MARGIN, 0), (width, 70), &heading.0), 70);
-    for panel in &chart.panels {
-        body += &nested(
-            (MARGIN + panel.left, y),
-            (width - panel.left - 2 * MARGIN, panel.height),
-            &panel.body,
-        );
-        y += panel.height + 8;
-    }
-    let keys: Vec<_> = chart.keys.iter().filter(|key| key.is_shown).collect();
-    for pair in keys.chunks(2) {
-        for (key, x) in pair.iter().zip([MARGIN, WIDTH / 2]) {
-            let mut pen = Pen(key.swatch.clone());
-            pen.text(
-                (100.0, 8.0),
-                Side::Start,
-                &shortened(&key.label, 52),
-                INK,
-                r#"dx="8""#,
-            );
-            body += &nested((x, y), (24, 16), &pen.0);
+        .filter(|key| key.swatch.is_shown())
+        .collect();
+    let widths = chart.plots.iter().map(|plot| plot.least_width + 2 * MARGIN);
+    let plots_height: u32 = chart.plots.iter().map(|plot| plot.height + 8).sum();
+    let height =
+        HEADING_HEIGHT + plots_height + keys.len().div_ceil(2) as u32 * KEY_HEIGHT + MARGIN;
+    draw::svg((widths.fold(WIDTH, u32::max), height), |whole| {
+        whole.fill(&WHITE)?;
+        let (heading, mut rest) = whole
+            .margin(0, 0, MARGIN, MARGIN)
+            .split_vertically(HEADING_HEIGHT);
+        let title = shortened(&format!("{}: {name}", chart.title), 80);
+        heading.draw_text(&title, &font(23.0, INK, HPos::Left), (0, 26))?;
+        heading.draw_text(
+            &shortened(subtitle, 130),
+            &font(15.0, INK, HPos::Left),
+            (0, 50),
+        )?;
+        for plot in &chart.plots {
+            let (area, below) = rest.split_vertically(plot.height + 8);
+            draw::plot(&area.margin(0, 8, 0, 0), plot)?;
+            rest = below;
         }
-        y += KEY_HEIGHT;
-    }
-    let height = y + MARGIN / 2;
-    format!(
-        r##"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" font-family="DejaVu Sans, sans-serif" font-size="13" color="#1b1f24"><rect width="100%" height="100%" fill="#fff"/>{body}</svg>"##
-    )
+        for (key, place) in keys.iter().zip(0..) {
+            let (x, y) = (place % 2 * WIDTH / 2, place / 2 * KEY_HEIGHT);
+            draw::plot(&rest.clone().shrink((x, y), (22, 16)), &key.plot())?;
+            let style = font(0.93 * TEXT_SIZE, INK, HPos::Left);
+            rest.draw_text(
+                &shortened(&key.label, 56),
+                &style,
+                (x as i32 + 30, y as i32 + 8),
+            )?;
+        }
+        Ok(())
+    })
 }
 
 fn png(svg: &str) -> Result<Vec<u8>> {
@@ -100,38 +84,12 @@ fn png(svg: &str) -> Result<Vec<u8>> {
 
 /// Writes `stem.svg` and `stem.png` into `dir`.
 pub fn save(chart: &Chart, (name, subtitle): (&str, &str), dir: &Path, stem: &str) -> Result<()> {
-    let svg = framed(chart, name, subtitle);
+    let svg = framed(chart, name, subtitle)?;
     let png = png(&svg).with_context(|| format!("cannot draw {stem}"))?;
     for (ending, bytes) in [("svg", svg.as_bytes()), ("png", &png)] {
         write_atomically(&dir.join(format!("{stem}.{ending}")), false, |file| {
             Ok(file.write_all(bytes)?)
         })?;
-    }
-    Ok(())
-}
-
-pub fn write_all(report: &Report, charts: &[Charts]) -> Result<()> {
-    let (dir, sweep) = (report.out.join("charts"), report.run.sweep());
-    for (ranking, charts) in report.rankings.iter().zip(charts) {
-        let (name, suffix) = match report.rankings.len() {
-            1 => (sweep.name.clone(), String::new()),
-            _ => (
-                format!("{}, {}", sweep.name, ranking.workload.name),
-                format!("-{}", file_stem(report, ranking.index)),
-            ),
-        };
-        let subtitle = format!("{}. {}", report.source(), ranking.conditions());
-        let named = [
-            ("latency", charts.latency.as_ref()),
-            ("heatmap", charts.heatmap.as_ref()),
-            ("ranking", Some(&charts.ranking)),
-        ];
-        for (stem, chart) in named
-            .into_iter()
-            .filter_map(|(stem, chart)| Some((stem, chart?)))
-        {
-            save(chart, (&name, &subtitle), &dir, &format!("{stem}{suffix}"))?;
-        }
     }
     Ok(())
 }

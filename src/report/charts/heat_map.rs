@@ -1,144 +1,96 @@
 //! Capacity over two swept keys.
 
-use super::pen::{INK, Pen, Side, shortened};
-use super::{Chart, Key, PALETTE, Panel};
-use crate::domain::text;
-use crate::report::heat::HeatMap;
+use plotters::style::{BLACK, RGBColor, WHITE};
 
-const TOP: f64 = 24.0;
-const CELL_HEIGHT: f64 = 36.0;
-const EMPTY: &str = "#e8eaed";
+use super::draw::LETTER_WIDTH;
+use super::plot::{Axis, Chart, HPos, Key, Labels, PALETTE, Plot, Shape, shortened};
+use crate::report::heat::{Cell, HeatMap};
+
+const CELL_HEIGHT: u32 = 38;
+/// What the axes take of the height and of the width, in pixels.
+const AXES: (u32, u32) = (90, 36);
+const EMPTY: RGBColor = RGBColor(0xe8, 0xea, 0xed);
 const LABEL_LETTERS: usize = 12;
-/// About what a letter takes.
-const LETTER_WIDTH: u32 = 8;
 
 /// From pale at 0 to dark blue at 1.
-fn colour(share: f64) -> String {
-    let blend = |pale: f64, dark: f64| (pale + (dark - pale) * share.clamp(0.0, 1.0)) as u8;
-    format!(
-        "#{:02x}{:02x}{:02x}",
-        blend(227.0, 8.0),
-        blend(238.0, 69.0),
-        blend(249.0, 148.0)
-    )
+fn colour(cell: &Cell) -> RGBColor {
+    cell.share.map_or(EMPTY, |share| {
+        let blend = |pale: f64, dark: f64| (pale + (dark - pale) * share.clamp(0.0, 1.0)) as u8;
+        RGBColor(blend(227.0, 8.0), blend(238.0, 69.0), blend(249.0, 148.0))
+    })
+}
+
+fn axis(key: &str, values: &[String]) -> Axis {
+    Axis {
+        name: shortened(key, 36),
+        range: -0.5..values.len() as f64 - 0.5,
+        labels: Labels::Names(
+            values
+                .iter()
+                .map(|it| shortened(it, LABEL_LETTERS))
+                .collect(),
+        ),
+    }
+}
+
+fn widest<'a>(labels: impl IntoIterator<Item = &'a String>) -> u32 {
+    let letters = labels
+        .into_iter()
+        .map(|label| label.chars().count().min(LABEL_LETTERS));
+    letters.max().unwrap_or(0) as u32 * LETTER_WIDTH
 }
 
 pub fn chart(map: &HeatMap) -> Chart {
-    let widest = |labels: &[String]| {
-        labels
-            .iter()
-            .map(|label| label.chars().count().min(LABEL_LETTERS))
-            .max()
-            .unwrap_or(0) as u32
-            * LETTER_WIDTH
-    };
-    let (left, frame) = (
-        widest(&map.ys) + 10,
-        format!(r#"stroke="{}" stroke-width="3""#, PALETTE[1]),
-    );
-    let (width, bottom) = (
-        100.0 / map.xs.len() as f64,
-        TOP + CELL_HEIGHT * map.ys.len() as f64,
-    );
-    let mut pen = Pen::default();
-    for ((cells, label), row) in map.cells.iter().zip(&map.ys).zip(1..) {
-        let y = bottom - f64::from(row) * CELL_HEIGHT;
-        pen.text(
-            (0.0, y + CELL_HEIGHT / 2.0),
-            Side::End,
-            &shortened(label, LABEL_LETTERS),
-            INK,
-            r#"dx="-6""#,
-        );
-        for (cell, column) in cells
-            .iter()
-            .zip(0..)
-            .filter_map(|(cell, column)| Some((cell.as_ref()?, f64::from(column))))
-        {
-            let fill = cell.share.map_or(EMPTY.to_owned(), colour);
-            pen.patch(
-                (column * width + 0.3, y + 2.0),
-                (width - 0.6, CELL_HEIGHT - 4.0),
-                &fill,
-                if cell.has_winner { &frame } else { "" },
-                &cell.tip,
-            );
-            let ink = if cell.share > Some(0.55) {
-                "#fff"
-            } else {
-                "#1b1f24"
+    let cells = || map.cells.iter().flatten().flatten();
+    let mut plot = Plot::new(axis(&map.x_key, &map.xs), axis(&map.y_key, &map.ys));
+    let column_width = widest(map.xs.iter().chain(cells().map(|cell| &cell.text))) + 8;
+    plot.height = AXES.0 + CELL_HEIGHT * map.ys.len() as u32;
+    plot.least_width = AXES.1 + widest(&map.ys) + map.xs.len() as u32 * column_width;
+    for (row, y) in map.cells.iter().zip(0..) {
+        for (cell, x) in row.iter().zip(0..) {
+            let (Some(cell), x, y) = (cell, f64::from(x), f64::from(y)) else {
+                continue;
             };
-            pen.text(
-                ((column + 0.5) * width, y + CELL_HEIGHT / 2.0),
-                Side::Middle,
-                &cell.text,
-                ink,
-                r#"class="cell""#,
+            let corners = [(x - 0.48, y - 0.45), (x + 0.48, y + 0.45)];
+            let ink = if cell.share > Some(0.55) {
+                WHITE
+            } else {
+                BLACK
+            };
+            plot.marks.extend([
+                Shape::Patch(corners)
+                    .coloured(colour(cell))
+                    .tip(cell.tip.clone()),
+                Shape::Text((x, y), (0, 0), HPos::Center, cell.text.clone())
+                    .coloured(ink)
+                    .class("cell"),
+            ]);
+            plot.marks.extend(
+                cell.has_winner
+                    .then(|| Shape::Frame(corners).coloured(PALETTE[1])),
             );
         }
     }
-    for (label, column) in map.xs.iter().zip(0..) {
-        pen.text(
-            ((f64::from(column) + 0.5) * width, bottom + 12.0),
-            Side::Middle,
-            &shortened(label, LABEL_LETTERS),
-            INK,
-            "",
-        );
-    }
-    pen.text(
-        (50.0, bottom + 32.0),
-        Side::Middle,
-        &shortened(&map.x_key, 36),
-        INK,
-        r#"font-weight="600""#,
-    );
-    pen.text(
-        (0.0, 10.0),
-        Side::Start,
-        &shortened(&map.y_key, 36),
-        INK,
-        &format!(r#"dx="-{left}" font-weight="600""#),
-    );
-
-    let (low, high) = map.scale;
-    let step = |share: f64| {
-        Key::patch(
-            format!("{} req/s per GPU", text::figure(low + share * (high - low))),
-            &colour(share),
-            "",
-        )
-    };
-    let mut keys: Vec<Key> = [1.0, 0.0]
+    let mut measured: Vec<&Cell> = cells().filter(|cell| cell.share.is_some()).collect();
+    measured.sort_by(|a, b| b.share.unwrap_or(0.0).total_cmp(&a.share.unwrap_or(0.0)));
+    let ends = measured
+        .first()
         .into_iter()
-        .filter(|_| high > 0.0)
-        .map(step)
+        .chain(measured.iter().skip(1).next_back());
+    let mut keys: Vec<Key> = ends
+        .map(|cell| Key::patch(format!("{} req/s per GPU", cell.text), colour(cell)))
         .collect();
     keys.extend([
-        Key::patch("no rate, or ~predicted", EMPTY, ""),
-        Key::patch("holds rank 1", "none", &frame),
+        Key::patch("no rate, or ~predicted", EMPTY),
+        Key::new("holds rank 1", Shape::Frame(Key::PATCH), PALETTE[1]),
     ]);
-    let texts: Vec<String> = map
-        .cells
-        .iter()
-        .flatten()
-        .flatten()
-        .map(|cell| cell.text.clone())
-        .collect();
-    let least_width = map.xs.len() as u32 * (widest(&map.xs).max(widest(&texts)) + 4);
+    let title = match map.merged {
+        true => "Capacity per GPU; each cell is the best of its candidates",
+        false => "Capacity per GPU",
+    };
     Chart {
-        title: if map.merged {
-            "Capacity per GPU; each cell is the best of its candidates"
-        } else {
-            "Capacity per GPU"
-        }
-        .to_owned(),
-        panels: vec![Panel {
-            left,
-            height: bottom as u32 + 44,
-            least_width,
-            body: pen.0,
-        }],
+        title: title.to_owned(),
+        plots: vec![plot],
         keys,
     }
 }

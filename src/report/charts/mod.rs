@@ -1,102 +1,70 @@
-//! Each chart is drawn once, as SVG. The page holds it as it is, and `files` frames it.
+//! Each chart is described once. plotters draws it for the files and for the page.
 
-mod axes;
 mod bars;
+mod draw;
 mod files;
-mod frontier;
 mod heat_map;
+mod interactive;
 mod latency;
-mod pen;
+mod plot;
 pub mod trend;
 
-use serde::Serialize;
+use anyhow::Result;
+use serde_json::Value;
 
-pub use files::{save, write_all};
+pub use files::save;
 
+use super::best::file_stem;
 use super::curves::Curves;
 use super::heat::HeatMap;
+use super::subject::Report;
 use crate::conclude::Ranking;
 use crate::store::Run;
-use pen::Pen;
+use plot::Chart;
 
-/// Okabe and Ito's colours, which stay apart for colour-blind readers, moved so that they show on white and on black.
-const PALETTE: [&str; 8] = [
-    "#1a82c4", "#d99400", "#009e73", "#cc79a7", "#56b4e9", "#a8703a", "#948a00", "#8a8a8a",
-];
-
-#[derive(Serialize)]
-pub struct Panel {
-    /// In pixels. Labels reach into the margin on the left.
-    left: u32,
-    height: u32,
-    least_width: u32,
-    body: String,
-}
-
-/// One entry of a legend.
-#[derive(Serialize)]
-pub struct Key {
-    /// For a drawing 16 pixels high.
-    swatch: String,
-    label: String,
-    /// The series that it switches.
-    series: Option<String>,
-    is_shown: bool,
-}
-
-impl Key {
-    fn new(label: impl Into<String>, draw: impl FnOnce(&mut Pen)) -> Key {
-        let mut pen = Pen::default();
-        draw(&mut pen);
-        Key {
-            swatch: pen.0,
-            label: label.into(),
-            series: None,
-            is_shown: true,
-        }
-    }
-
-    fn patch(label: impl Into<String>, colour: &str, look: &str) -> Key {
-        Key::new(label, |pen| {
-            pen.patch((10.0, 2.0), (80.0, 12.0), colour, look, "")
-        })
-    }
-
-    fn line(label: impl Into<String>, colour: &str, look: &str) -> Key {
-        Key::new(label, |pen| {
-            pen.line((0.0, 8.0), (100.0, 8.0), colour, look)
-        })
-    }
-
-    fn dot(label: impl Into<String>, colour: &str, is_filled: bool) -> Key {
-        Key::new(label, |pen| pen.dot((50.0, 8.0), colour, is_filled, ""))
-    }
-}
-
-#[derive(Serialize)]
-pub struct Chart {
-    title: String,
-    panels: Vec<Panel>,
-    keys: Vec<Key>,
-}
-
-/// Those of one workload.
-#[derive(Serialize)]
-pub struct Charts {
-    latency: Option<Chart>,
-    ranking: Chart,
-    heatmap: Option<Chart>,
-    frontier: Option<Chart>,
-}
+/// Those of one workload, by the names of their files.
+pub struct Charts(Vec<(&'static str, Chart)>);
 
 impl Charts {
     pub fn of(run: &Run, ranking: &Ranking) -> Charts {
         let curves = Curves::of(run, ranking);
-        Charts {
-            latency: latency::chart(&curves),
-            ranking: bars::chart(ranking),
-            heatmap: HeatMap::of(run.sweep(), ranking).map(|map| heat_map::chart(&map)),
-            frontier: frontier::chart(&curves),
+        let map = HeatMap::of(run.sweep(), ranking);
+        let charts = [
+            ("latency", latency::against_rate(&curves)),
+            ("ranking", Some(bars::chart(ranking))),
+            ("heatmap", map.map(|map| heat_map::chart(&map))),
+            ("throughput", latency::against_throughput(&curves)),
+        ];
+        Charts(
+            charts
+                .into_iter()
+                .filter_map(|(stem, chart)| Some((stem, chart?)))
+                .collect(),
+        )
+    }
+
+    pub fn for_page(&self) -> Result<Value> {
+        let charts = self.0.iter();
+        charts
+            .map(|(stem, chart)| Ok((*stem, interactive::for_page(chart)?)))
+            .collect()
+    }
+}
+
+pub fn write_all(report: &Report, charts: &[Charts]) -> Result<()> {
+    let (dir, sweep) = (report.out.join("charts"), report.run.sweep());
+    for (ranking, charts) in report.rankings.iter().zip(charts) {
+        let (name, suffix) = match report.rankings.len() {
+            1 => (sweep.name.clone(), String::new()),
+            _ => (
+                format!("{}, {}", sweep.name, ranking.workload.name),
+                format!("-{}", file_stem(report, ranking.index)),
+            ),
+        };
+        let subtitle = format!("{}. {}", report.source(), ranking.conditions());
+        for (stem, chart) in &charts.0 {
+            save(chart, (&name, &subtitle), &dir, &format!("{stem}{suffix}"))?;
         }
     }
+    Ok(())
 }

@@ -41,7 +41,7 @@ fn confirmation(ranking: &Ranking, row: &Row) -> Option<Value> {
     }))
 }
 
-fn section(report: &Report, ranking: &Ranking, charts: &Charts, keys: &[&str]) -> Value {
+fn section(report: &Report, ranking: &Ranking, charts: Value, keys: &[&str]) -> Value {
     let (run, winner) = (report.run, ranking.winner());
     let shared = report
         .overall()
@@ -101,6 +101,7 @@ pub fn render(report: &Report, charts: &[Charts], deploy_files: &[&String]) -> R
     let keys = Some(sweep.swept_keys())
         .filter(|keys| keys.len() <= MOST_KEY_COLUMNS)
         .unwrap_or_default();
+    let charts: Vec<Value> = charts.iter().map(Charts::for_page).collect::<Result<_>>()?;
     let sections = report
         .rankings
         .iter()

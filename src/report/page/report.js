@@ -21,7 +21,7 @@ function sortBy(heading) {
 
 function showChosen(figure) {
   const chosen = new Set([...figure.querySelectorAll("input:checked")].map((box) => box.value));
-  for (const series of figure.querySelectorAll(".series")) series.setAttribute("display", chosen.has(series.dataset.id) ? "inline" : "none");
+  for (const mark of figure.querySelectorAll("[data-series]")) mark.setAttribute("display", chosen.has(mark.dataset.series) ? "inline" : "none");
 }
 
 // A page that is served over plain HTTP has no clipboard, so the text is selected as well.
@@ -47,7 +47,7 @@ for (const title of document.querySelectorAll("svg title")) {
 }
 const tip = document.getElementById("tip");
 document.addEventListener("pointerover", (event) => {
-  tip.textContent = event.target.dataset?.tip ?? "";
+  tip.textContent = event.target.closest?.("[data-tip]")?.dataset.tip ?? "";
   tip.hidden = tip.textContent === "";
   tip.style.left = `${Math.max(0, Math.min(event.clientX + 12, window.innerWidth - 330))}px`;
   tip.style.top = `${event.clientY + 14}px`;

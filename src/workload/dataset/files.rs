@@ -12,8 +12,6 @@ use super::limits::Unpacker;
 use super::reader::Reader;
 use super::{json, parquet_rows, table};
 
-/// A log is often copied while it is being written.
-pub const CUT_SHORT: &str = "last rows left out as cut short";
 const GZIP: &[u8] = b"\x1f\x8b";
 const PARQUET: &[u8] = b"PAR1";
 /// A folder may hold a README or a licence beside the files with these endings.

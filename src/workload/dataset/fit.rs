@@ -2,8 +2,9 @@
 
 use anyhow::{Result, ensure};
 
+use super::Row;
+use super::rows::Dataset;
 use super::sample::SESSION_PART;
-use super::{Dataset, Row};
 use crate::domain::{mix, text, uniform};
 use crate::workload::WorkloadSpec;
 

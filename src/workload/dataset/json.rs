@@ -10,8 +10,8 @@ use serde::Deserializer;
 use serde::de::{Error, SeqAccess, Visitor};
 use serde_json::Value;
 
-use super::files::CUT_SHORT;
 use super::limits::BoundedJson;
+use super::limits::CUT_SHORT;
 use super::reader::Reader;
 
 fn add(entry: &Value, reader: &mut Reader, parsed: &Cell<usize>) -> Result<()> {

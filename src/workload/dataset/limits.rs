@@ -78,3 +78,6 @@ impl Read for BoundedJson<'_> {
         Ok(count)
     }
 }
+
+/// A log is often copied while it is being written.
+pub const CUT_SHORT: &str = "last rows left out as cut short";

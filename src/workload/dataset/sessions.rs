@@ -1,6 +1,7 @@
 //! Which rows of a log are the turns of one conversation.
 
-use super::{Dataset, Row};
+use super::Row;
+use super::rows::Dataset;
 
 /// Among unrelated requests, half are longer than the one before. Nearly all of a conversation's turns are.
 const LEAST_GROWING: f64 = 2.0 / 3.0;

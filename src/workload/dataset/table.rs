@@ -178,7 +178,7 @@ pub fn read(source: &mut dyn BufRead, opening: &[u8], rows: &mut Reader) -> Resu
         match reader.read_byte_record(&mut record) {
             Err(error) if matches!(error.kind(), csv::ErrorKind::Io(cause) if cause.kind() == UnexpectedEof) =>
             {
-                rows.dataset.remark(super::files::CUT_SHORT, 1);
+                rows.dataset.remark(super::limits::CUT_SHORT, 1);
                 return Ok(());
             }
             Ok(false) if reader.get_ref().limit() > 0 => return Ok(()),

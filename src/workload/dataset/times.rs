@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use jiff::civil::{Date, Time};
 use jiff::tz::TimeZone;
 
-use super::Dataset;
+use super::rows::Dataset;
 use super::sample::Entry;
 use crate::domain::text;
 

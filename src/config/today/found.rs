@@ -1,0 +1,20 @@
+//! What a deployment file says of the server that runs today.
+
+use crate::domain::Flags;
+use indexmap::IndexMap;
+
+#[derive(Default)]
+pub struct Today {
+    pub model: Option<String>,
+    /// With references in place of its keys.
+    pub flags: Flags,
+    /// The variables that the engine reads.
+    pub env: IndexMap<String, String>,
+    pub image: Option<String>,
+    pub replicas: Option<u32>,
+    /// The GPU's name as a scheduler knows it, and how many a replica has.
+    pub gpu: Option<String>,
+    pub gpus: Option<u32>,
+    /// What was assumed or left out.
+    pub remarks: Vec<String>,
+}
