@@ -9,8 +9,8 @@ use harness::stand_in::{Reply, Request, StandIn};
 use harness::{BINARY, Scratch, number, paced, vllm};
 use serde_json::{Value, json};
 use servetune::domain::{Fit, Ratios, Shape, Trial};
+use servetune::performance::{Forecast, Precision};
 use servetune::store::{Folder, Run};
-use servetune::twin::{Forecast, Precision};
 
 use support::{expect, is_chosen, median};
 
@@ -284,7 +284,7 @@ fn paced() {
     }
 }
 
-/// A grid of 3 x 4, screened on shared starts and then with a start for each candidate.
+/// A grid of 3 x 4, screened on shared servers and then with a start for each candidate.
 fn shared_starts() {
     let scratch = paced::scratch();
     scratch.write("sweep.yaml", format!(
@@ -308,7 +308,7 @@ fn shared_starts() {
         )
     };
     println!(
-        "| Candidate | Measured on | Its rate | On its own start | Difference |\n|---|---|---|---|---|"
+        "| Candidate | Measured on | Its rate | On a dedicated server | Difference |\n|---|---|---|---|---|"
     );
     for row in &shared {
         let (id, rate) = (&row["candidate"], number(row, "max_rate"));
@@ -320,7 +320,7 @@ fn shared_starts() {
         );
         expect(
             difference.abs() <= 5.0,
-            format!("{id}: within 5% of its own start"),
+            format!("{id}: within 5% of a dedicated server"),
         );
     }
     let share = own_rate(&shared[0]) / number(&own[0], "max_rate");
@@ -434,7 +434,7 @@ fn first_run() {
 fn agents() {
     let traces = format!("{}/weka", std::env::var("SERVETUNE_TEST_DATA").unwrap());
     println!(
-        "| KV tokens | Requests | Implied by the trace | The twin at 0.8 req/s | At the trials' rates | Measured |\n|---|---|---|---|---|---|"
+        "| KV tokens | Requests | Implied by the trace | The performance model at 0.8 req/s | At the trials' rates | Measured |\n|---|---|---|---|---|---|"
     );
     let caches = [(400_000, true), (6_000, false)].into_iter().enumerate();
     for (_, (blocks, is_large)) in caches.filter(|(index, _)| is_chosen(*index)) {
@@ -479,9 +479,9 @@ fn agents() {
             trial.completed as f64 * forecast.hit_share(&fit, trial.judgement.arrival_rate)
         };
         let as_arrived = 100.0 * loaded().map(hits).sum::<f64>() / requests as f64;
-        let twin = 100.0 * forecast.hit_share(&fit, 0.8);
+        let modelled = 100.0 * forecast.hit_share(&fit, 0.8);
         println!(
-            "| {} | {requests} | {implied:.1}% | {twin:.1}% | {as_arrived:.1}% | {measured:.1}% |",
+            "| {} | {requests} | {implied:.1}% | {modelled:.1}% | {as_arrived:.1}% | {measured:.1}% |",
             fit.limits.kv_tokens.unwrap()
         );
         if is_large {
@@ -491,8 +491,8 @@ fn agents() {
             );
         } else {
             expect(
-                measured < implied - 5.0 && (measured - twin).abs() <= 5.0,
-                "a small cache hits less, as the twin predicts",
+                measured < implied - 5.0 && (measured - modelled).abs() <= 5.0,
+                "a small cache hits less, as the performance model predicts",
             );
         }
     }

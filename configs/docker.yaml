@@ -1,6 +1,6 @@
 # Each candidate in a Docker container. Such a command has run with Podman, not with Docker itself.
 # The host's network keeps the server on loopback. The image's entry point is `vllm serve`; pin its tag.
-# To share starts, also mount the results folder under the same path.
+# To share servers, also mount the results folder under the same path.
 model: meta-llama/Llama-3.1-8B-Instruct
 
 server:

@@ -22,7 +22,7 @@ slo:
   p95-e2el: 400ms
 
 search:
-  reuse-server: true # candidates share starts, and the finalist gets its own
+  reuse-server: true # candidates share a server, and the best then gets its own
   max-trial-time: 6s # a real sweep leaves this at 10m
 
 capacity:

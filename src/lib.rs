@@ -18,6 +18,8 @@ pub mod load;
 #[doc(hidden)]
 pub mod model;
 #[doc(hidden)]
+pub mod performance;
+#[doc(hidden)]
 pub mod policy;
 #[doc(hidden)]
 pub mod rate;
@@ -39,8 +41,6 @@ pub mod space;
 pub mod stats;
 #[doc(hidden)]
 pub mod store;
-#[doc(hidden)]
-pub mod twin;
 #[doc(hidden)]
 pub mod vllm;
 #[doc(hidden)]

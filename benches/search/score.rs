@@ -89,7 +89,7 @@ impl Score {
             text += &format!(
                 "  {:20} {} {:6} {:.2} ({:.2} to {:.2}) {:.0} s | {} | {}\n",
                 candidate.id,
-                if state.had_own_start {
+                if state.had_dedicated_server {
                     "own   "
                 } else {
                     "shared"

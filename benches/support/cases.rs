@@ -6,7 +6,7 @@ use servetune::config::{self, Sweep};
 use servetune::domain::{
     Candidate, Load, Measurement, Metric, Purpose, Record, Slo, Statistic, TrialPlan, mix,
 };
-use servetune::run::rehearsal::{Earlier, rehearse};
+use servetune::run::simulated::{Earlier, simulate_run};
 use servetune::sim::{Hardware, VirtualEngine};
 use servetune::stats::sample::{batches, mean, quantile};
 use servetune::store::Run;
@@ -186,25 +186,25 @@ impl Case {
 
     /// The folder is deleted when the second value is dropped.
     pub fn run(&self, seed: u64, sets: &[&str]) -> (Run, TempDir) {
-        self.rehearse(seed, sets, Earlier::Nothing)
+        self.simulate_run(seed, sets, Earlier::Nothing)
     }
 
     /// As `run --extend`.
     pub fn run_extending(&self, seed: u64, sets: &[&str], earlier: &Path) -> (Run, TempDir) {
-        self.rehearse(seed, sets, Earlier::Extended(earlier))
+        self.simulate_run(seed, sets, Earlier::Extended(earlier))
     }
 
     /// As `run --compare-to` with the default threshold.
     pub fn run_against(&self, seed: u64, sets: &[&str], reference: &Path) -> (Run, TempDir) {
         let warm = format!("search.warm-start={}", reference.display());
-        self.rehearse(seed, &[sets, &[&warm]].concat(), Earlier::Reference(0.05))
+        self.simulate_run(seed, &[sets, &[&warm]].concat(), Earlier::Reference(0.05))
     }
 
-    fn rehearse(&self, seed: u64, sets: &[&str], earlier: Earlier) -> (Run, TempDir) {
+    fn simulate_run(&self, seed: u64, sets: &[&str], earlier: Earlier) -> (Run, TempDir) {
         let (dir, seeded) = (TempDir::new().unwrap(), format!("search.seed={seed}"));
         let sweep = self.sweep(&[&[seeded.as_str()], sets].concat());
         (
-            rehearse(sweep, dir.path(), earlier, |server| {
+            simulate_run(sweep, dir.path(), earlier, |server| {
                 let spell = self.model.spell.filter(|spell| spell.server == server);
                 Gpu::new(
                     Model {

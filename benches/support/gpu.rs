@@ -1,12 +1,12 @@
-//! A GPU whose step time has a form that the twin does not share: a roofline knee, padding, a CUDA-graph cliff that
+//! A GPU whose step time has a form that the performance model does not share: a roofline knee, padding, a CUDA-graph cliff that
 //! depends on both swept flags, noise and rare stalls.
 
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
 use servetune::domain::{Candidate, EngineLimits, Fault, uniform};
+use servetune::performance::scheduler::Batch;
 use servetune::sim::Hardware;
-use servetune::twin::scheduler::Batch;
 use servetune::vllm::flags;
 
 use super::steps::StepTable;
@@ -217,7 +217,7 @@ impl Hardware for Gpu {
             0
         };
         self.largest_graph = (2 * max_seqs * (1 + drafts)).min(512).min(max_tokens);
-        // A flag that the twin knows nothing about.
+        // A flag that the performance model knows nothing about.
         let tuned = if candidate
             .flags
             .get("kv-cache-dtype")

@@ -5,8 +5,8 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
 use servetune::domain::{Candidate, Cause, EngineLimits, Fault, FaultKind};
+use servetune::performance::scheduler::Batch;
 use servetune::sim::Hardware;
-use servetune::twin::scheduler::Batch;
 use servetune::vllm::flags;
 
 #[derive(Clone, Copy, Debug)]

@@ -63,7 +63,7 @@ pub fn is_chosen(index: usize) -> bool {
 
 /// Keeps a slow answer on disk, for as long as the scheduler and `sources` stay the same.
 pub fn kept(sources: &[&str], work: impl FnOnce() -> f64) -> f64 {
-    let texts = [include_str!("../../src/twin/scheduler.rs")]
+    let texts = [include_str!("../../src/performance/scheduler.rs")]
         .into_iter()
         .chain(sources.iter().copied());
     let key = texts

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::Deserialize;
-use servetune::twin::scheduler::Batch;
+use servetune::performance::scheduler::Batch;
 
 use super::median;
 

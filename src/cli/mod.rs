@@ -6,6 +6,7 @@ mod compare;
 mod console;
 mod doctor;
 mod exit;
+mod invocation;
 mod plan;
 mod progress;
 mod report;
@@ -15,7 +16,6 @@ mod signals;
 mod starter_file;
 mod starters;
 mod status;
-mod supervise;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -123,8 +123,8 @@ pub fn main() -> ExitCode {
         .unwrap_or_else(|error| bench::explain(error).exit());
     crate::config::secrets::mask_inherited();
     let outcome = match arguments.command {
-        // The guardian blocks its signals before any other thread exists.
-        Command::Guard => crate::server::guardian::run()
+        // The supervisor blocks its signals before any other thread exists.
+        Command::Guard => crate::server::supervisor::run()
             .map(|()| Exit::SUCCESS)
             .map_err(Failure::unable),
         command => {
@@ -178,6 +178,6 @@ async fn dispatch(command: Command, json: bool) -> Outcome {
             );
             job.await.map(|()| Exit::SUCCESS).map_err(Failure::unable)
         }
-        Command::Guard => unreachable!("the guardian runs without a runtime"),
+        Command::Guard => unreachable!("the supervisor runs without a runtime"),
     }
 }

@@ -80,7 +80,7 @@ fn event_line(event: &Event) -> Option<String> {
     Some(match event {
         Event::Starting {
             joins: Some(lead), ..
-        } => format!("screening on the start of {lead}"),
+        } => format!("sharing the server of {lead}"),
         Event::Starting {
             launch: Some(launch),
             memory_utilization,

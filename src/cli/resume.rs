@@ -7,13 +7,13 @@ use anyhow::{Result, anyhow, ensure};
 
 use super::console;
 use super::exit::{Failure, Outcome};
+use super::invocation::{Invocation, Site};
 use super::signals;
-use super::supervise::{Invocation, Site};
 use crate::config::{self, units};
 use crate::domain::{Clock, Entry, Event};
 use crate::policy::resumption;
 use crate::run::restore;
-use crate::server::{Lexicons, inputs};
+use crate::server::{ModelTokenizers, inputs};
 use crate::store::{Folder, Run};
 
 #[derive(clap::Args)]
@@ -97,8 +97,8 @@ pub async fn resume(arguments: Arguments, json: bool) -> Outcome {
     {
         sweep.secrets.restore_from(again.secrets);
     }
-    let (site, lexicons) = (check(&run).await?, Lexicons::default());
-    let workloads = restore(run.sweep(), &lexicons).await?;
+    let (site, model_tokenizers) = (check(&run).await?, ModelTokenizers::default());
+    let workloads = restore(run.sweep(), &model_tokenizers).await?;
     let stop = signals::listen()?;
     let failed = (0..run.states.len())
         .filter(|index| arguments.retry_failed && run.states[*index].has_failed());
@@ -121,7 +121,7 @@ pub async fn resume(arguments: Arguments, json: bool) -> Outcome {
         run,
         journal,
         workloads,
-        lexicons,
+        model_tokenizers,
         site,
         time_limit_s,
         began,

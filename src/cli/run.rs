@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow};
 
 use super::exit::{Failure, Outcome};
+use super::invocation::{Invocation, Site};
 use super::signals;
-use super::supervise::{Invocation, Site};
 use crate::config::comparable::{adopt_prompts, check_comparable};
 use crate::config::{self, Sweep};
 use crate::domain::{Clock, mask, text};
 use crate::report::Report;
 use crate::run::{add_unlisted_winners, extend, hints, inherit_winners, prepare};
-use crate::server::{Lexicons, Pool, refuse_unknown_flags, strange_flags};
+use crate::server::{ModelTokenizers, Pool, refuse_unknown_flags, strange_flags};
 use crate::store::{Folder, Header, Run};
 use crate::workload::Workload;
 
@@ -56,7 +56,7 @@ pub struct Arguments {
 pub struct Checked {
     pub header: Header,
     workloads: Vec<Workload>,
-    lexicons: Lexicons,
+    model_tokenizers: ModelTokenizers,
     site: Site,
     began: f64,
 }
@@ -114,7 +114,7 @@ impl Checked {
         Ok(Checked {
             header,
             workloads,
-            lexicons: prepared.lexicons,
+            model_tokenizers: prepared.model_tokenizers,
             site,
             began,
         })
@@ -125,7 +125,7 @@ impl Checked {
             Run::create(folder, self.header, self.began).map_err(Failure::unable)?;
         let Checked {
             workloads,
-            lexicons,
+            model_tokenizers,
             site,
             began,
             ..
@@ -135,7 +135,7 @@ impl Checked {
             run,
             journal,
             workloads,
-            lexicons,
+            model_tokenizers,
             site,
             began,
         })

@@ -47,7 +47,7 @@ impl Summary<'_> {
             .chain(self.overall().map(|(row, _)| row));
         for row in deployed.filter(|row| row.found_on.is_some() || row.awaits_score) {
             let lack = if row.found_on.is_some() {
-                "was only screened"
+                "was measured only on a shared server"
             } else {
                 "has no quality score"
             };
@@ -57,7 +57,7 @@ impl Summary<'_> {
                 "`servetune resume`"
             };
             warnings.push(format!(
-                "{} {lack}, so it has no best.yaml; {cure} gives it its own start",
+                "{} {lack}, so it has no best.yaml; {cure} starts a dedicated server for it",
                 row.candidate.id
             ));
         }

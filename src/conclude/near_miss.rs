@@ -5,8 +5,8 @@ use serde::Serialize;
 use super::row::Row;
 use crate::config::NamedWorkload;
 use crate::domain::{Limit, Status, Traffic, Trial, text};
+use crate::performance::{Forecast, Precision};
 use crate::store::Run;
-use crate::twin::{Forecast, Precision};
 
 /// Chosen: with this much room over an idle server's latency, a useful rate fits the budget.
 const ROOM: f64 = 1.25;
@@ -39,7 +39,7 @@ fn needs(
         )
     };
     let best = sound.min_by_key(merit)?;
-    // A short trial may have been lucky, where the twin knows that the long run is not.
+    // A short trial may have been lucky, where the performance model knows that the long run is not.
     let fit = row.state.finding(workload)?.fit.as_ref();
     let idle = fit.zip(traffic).map(|(fit, traffic)| {
         Forecast::new(&named.slo, traffic, fit, Precision::Rough)

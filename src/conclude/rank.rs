@@ -45,7 +45,7 @@ fn keep_least<K: Ord>(standings: &mut Vec<&Standing>, key: impl Fn(&Standing) ->
 /// The index of the first of `left`, which is in order of falling rate.
 fn first<'a>(left: &[Standing<'a>]) -> Option<usize> {
     let top = left.first()?.rate_per_gpu;
-    // A what-if cannot give another candidate its own start, so the confirmed winner stays unless it clearly loses.
+    // A what-if cannot give another candidate its dedicated server, so the confirmed winner stays unless it clearly loses.
     let rates = |standing: &Standing<'a>| (standing.estimate, standing.candidate.gpus());
     if let Some(winner) = left
         .iter()
@@ -58,7 +58,7 @@ fn first<'a>(left: &[Standing<'a>]) -> Option<usize> {
     keep_least(&mut tied, |standing| precedence(standing.candidate));
     let top = tied.first()?.rate_per_gpu;
     tied.retain(|standing| standing.rate_per_gpu >= (1.0 - EQUAL_RATE) * top);
-    // What has had its own start is known better than what was only screened.
+    // What has had its dedicated server is known better than what was measured only on a shared server.
     keep_least(&mut tied, |standing| standing.is_screened);
     // Only listed loads give the very same rate, and only then do latencies compare.
     if tied.iter().all(|standing| standing.rate_per_gpu == top) {
@@ -158,7 +158,7 @@ pub fn best_lossless(
 }
 
 /// The leaders that cannot win once no start is left. The winner is then a confirmed candidate that ties with the
-/// first, or else the best that has had its own start.
+/// first, or else the best that has had its dedicated server.
 pub fn unproven_leaders(
     candidates: &[Candidate],
     states: &[CandidateState],
@@ -176,12 +176,12 @@ pub fn unproven_leaders(
         let state = &states[*index];
         (state.workloads.keys()).any(|any| state.confirmed(*any).is_some())
     };
-    let had_own_start = |index: &usize| states[*index].found_on(workload).is_none();
+    let had_dedicated_server = |index: &usize| states[*index].found_on(workload).is_none();
     let winner = order
         .iter()
         .position(is_proven)
         .filter(|place| is_confirmed_tie(order[*place]))
-        .or_else(|| order.iter().position(had_own_start));
+        .or_else(|| order.iter().position(had_dedicated_server));
     order.truncate(winner.unwrap_or(0));
     order
 }
@@ -213,7 +213,7 @@ pub fn tie_rule(
         ),
         (
             other.1.found_on(workload).is_some() && winner.1.found_on(workload).is_none(),
-            "it was measured on its own start",
+            "it was measured on a dedicated server",
         ),
         (
             winner.0.variant().tokens != other.0.variant().tokens,

@@ -13,7 +13,7 @@ use crate::store::Run;
 pub struct Conclusion {
     pub workload: usize,
     pub estimate: Option<Estimate>,
-    /// Whether there is no twin to stand in for the trials that a search would still run.
+    /// Whether there is no performance model to stand in for the trials that a search would still run.
     pub lacks_trials: bool,
     pub events: Vec<Event>,
 }
@@ -61,7 +61,7 @@ impl Rejudged {
         let (mut entries, mut state) = (Vec::new(), CandidateState::default());
         let mut is_past_screening = false;
         for mut entry in run.folder.tail(&candidate.id).read()? {
-            // An own start that came to no finding would set the screening's trials aside.
+            // A dedicated server that came to no finding would set the screening's trials aside.
             is_past_screening |= old.found_on(0).is_some()
                 && matches!(entry.event, Event::Starting { launch: None, .. });
             match &mut entry.event {

@@ -21,7 +21,7 @@ pub struct Row<'a> {
     pub recommended: Option<f64>,
     pub tied: Option<bool>,
     pub trial: Option<&'a Trial>,
-    /// Absent unless it was only screened.
+    /// Absent unless it was measured only on a shared server.
     pub found_on: Option<Launch>,
     /// In rate per GPU, as a percentage.
     pub gain_over_baseline: Option<f64>,
@@ -93,13 +93,13 @@ impl<'a> Row<'a> {
         }
         let found_on = state.found_on(workload);
         if found_on.is_some_and(|launch| launch.sharing == Sharing::CompileCache) {
-            notes.push("only screened, with the buffers and graphs of larger limits".to_owned());
+            notes.push("measured with the buffers and graphs of larger limits".to_owned());
         }
         if let Some(screening) = found_on.and(state.screening(workload))
             && (screening.correction - 1.0).abs() >= 0.005
         {
             notes.push(format!(
-                "corrected by {:+.0}% after the finalists' own starts",
+                "corrected by {:+.0}% after what dedicated servers showed",
                 100.0 * (screening.correction - 1.0)
             ));
         }

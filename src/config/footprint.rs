@@ -1,7 +1,7 @@
 //! Shared prefixes that hit a cache as often as a scrape says, and a smaller cache less often.
 
 use crate::domain::EngineLimits;
-use crate::twin::PrefixCache;
+use crate::performance::PrefixCache;
 use crate::workload::{Workload, WorkloadSpec};
 
 /// The share of the prefixes that the scraped cache is taken to have held. The metrics cannot tell, so this is as near

@@ -401,7 +401,7 @@ pub const SEARCH: &[Key] = &[
     Key(
         "reuse-server",
         SWITCH,
-        "Screens candidates that differ only in batching limits on one start. Default: on for guided.",
+        "Measures candidates that differ only in batching limits on one shared server. Default: on for guided.",
     ),
     Key("warm-start", TEXT, "An earlier run's folder to begin from."),
     Key(

@@ -38,7 +38,7 @@ pub enum Event {
         workload: usize,
         finding: Box<Finding>,
     },
-    /// What finalists showed on their own starts scales the rate that was screened. Replaces any earlier factor.
+    /// What finalists showed on dedicated servers scales the rate that was screened. Replaces any earlier factor.
     Corrected {
         workload: usize,
         factor: f64,

@@ -1,4 +1,4 @@
-//! What the twin knows about one server.
+//! What the performance model knows about one server.
 
 use serde::{Deserialize, Serialize};
 

@@ -7,7 +7,7 @@ use super::{
     Setback, Status, Trial,
 };
 
-/// What was found on a launch. It is kept when the candidate gets its own start, to compare the two.
+/// What was found on a launch. It is kept when the candidate gets its dedicated server, to compare the two.
 #[derive(Clone, Debug)]
 pub struct Screening {
     pub launch: Launch,
@@ -39,7 +39,7 @@ pub struct CandidateState {
     pub launch: Option<Launch>,
     trials_launch: Option<Launch>,
     /// Whether it has ever been started with its own flags.
-    pub had_own_start: bool,
+    pub had_dedicated_server: bool,
     pub setbacks: Vec<(Launch, Setback)>,
     /// Each start that became ready, with the seconds it took.
     pub ready: Vec<(ServerInfo, f64)>,
@@ -53,7 +53,7 @@ pub struct CandidateState {
     /// Crashes and hangs since the last retry.
     pub breakdowns: usize,
     pub failure: Option<Fault>,
-    /// The latest refusal that named a limit, of its own start or of a launch.
+    /// The latest refusal that named a limit, of its dedicated server or of a launch.
     pub stated_limit: Option<Fault>,
     /// Whether `quality.command` has run, and its answer if it gave one.
     pub scored: Option<Option<f64>>,
@@ -120,7 +120,7 @@ impl CandidateState {
                 self.interruptions += usize::from(self.holding.is_some());
                 self.held_since = entry.at;
                 self.joined += usize::from(joins.is_some());
-                self.had_own_start |= launch.is_none();
+                self.had_dedicated_server |= launch.is_none();
                 (self.memory_utilization, self.launch) = (memory_utilization, launch);
                 self.holding = Some((entry.at, joins.is_none()));
             }
@@ -308,7 +308,7 @@ impl CandidateState {
         restarts + self.interruptions + usize::from(self.is_holding())
     }
 
-    /// What this run's own starts said.
+    /// What this run's dedicated servers said.
     pub fn own_infos(&self) -> impl Iterator<Item = &ServerInfo> {
         self.ready[self.carried_ready..]
             .iter()
@@ -329,7 +329,7 @@ impl CandidateState {
         self.workloads.get(&workload)?.finding.as_ref()
     }
 
-    /// The launch that its finding comes from, if that was not its own start.
+    /// The launch that its finding comes from, if that was not its dedicated server.
     pub fn found_on(&self, workload: usize) -> Option<Launch> {
         self.workloads.get(&workload)?.found_on
     }

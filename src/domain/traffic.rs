@@ -26,7 +26,7 @@ impl Shape {
     }
 }
 
-/// A long stretch of a workload, on which the twin runs in place of the GPU.
+/// A long stretch of a workload, on which the performance model runs in place of the GPU.
 #[derive(Clone, Debug, Default)]
 pub struct Traffic {
     pub shapes: Vec<Shape>,

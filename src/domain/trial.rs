@@ -53,7 +53,7 @@ pub enum Purpose {
     WarmUp,
     /// One request at a time: the best latency there can be.
     Alone,
-    /// Evidence for the twin.
+    /// Evidence for the performance model.
     Calibrate,
     /// Runs until its own verdict is clear.
     Decide,

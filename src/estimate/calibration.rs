@@ -1,4 +1,4 @@
-//! A candidate's twin, fitted to the trials that count, and the speed that they give it.
+//! A candidate's performance model, fitted to the trials that count, and the speed that they give it.
 
 use std::cmp::Reverse;
 
@@ -6,17 +6,17 @@ use super::speed::{Sample, Speed, Standing, vote};
 use crate::domain::{
     Background, EngineLimits, Fit, Limit, Metric, Purpose, Slo, Statistic, Traffic, Trial, TrialRun,
 };
-use crate::stats::sample::{mean, median, quantile};
-use crate::stats::steady_window;
-use crate::twin::{
+use crate::performance::{
     self, Binding, Forecast, Observed, Precision, PrefixCache, Reading, Stretch, slowed,
     with_background,
 };
+use crate::stats::sample::{mean, median, quantile};
+use crate::stats::steady_window;
 
 /// The form of the step time is fitted on this many of the largest trials, which bounds the computing.
 const FITTED_TRIALS: usize = 4;
 
-/// Assumed: no twin comes closer to single requests than this, and a smaller misfit is luck.
+/// Assumed: no performance model comes closer to single requests than this, and a smaller misfit is luck.
 const LEAST_MISFIT: f64 = 0.005;
 /// What is compared when no latency limit binds.
 pub(super) const OVERALL: Limit = Limit {
@@ -61,7 +61,7 @@ pub struct Calibration<'a> {
     /// In order of time. Lone requests are left out once there is a trial under load.
     pub trials: Vec<&'a Trial>,
     pub standings: Vec<Standing>,
-    /// How far single requests scatter around the twin, in terms of speed.
+    /// How far single requests scatter around the performance model, in terms of speed.
     pub(super) misfit: f64,
     /// A first figure for the capacity.
     pub(super) rough_rate: f64,
@@ -79,7 +79,7 @@ impl<'a> Calibration<'a> {
             Observed::new(run, window, cache.clone())
         };
         let all: Vec<Observed> = runs.iter().map(observe).collect();
-        let failures = twin::fit_failures(&all.iter().collect::<Vec<_>>());
+        let failures = performance::fit_failures(&all.iter().collect::<Vec<_>>());
         let answered = runs
             .iter()
             .map(|run| &run.trial)
@@ -93,7 +93,7 @@ impl<'a> Calibration<'a> {
                 limits,
                 ..slowed(prior, 0.0)
             },
-            _ => twin::first_guess(&alone.first().or(loaded.first())?.1, limits)?,
+            _ => performance::first_guess(&alone.first().or(loaded.first())?.1, limits)?,
         };
         let (trials, mut observed): (Vec<&Trial>, Vec<Observed>) =
             if loaded.is_empty() { alone } else { loaded }
@@ -141,7 +141,7 @@ impl<'a> Calibration<'a> {
             .iter()
             .map(|seen| seen.read(&fit, &limit))
             .collect();
-        // A disturbed trial fits badly, and must not be taken for a poor twin.
+        // A disturbed trial fits badly, and must not be taken for a poor performance model.
         let mut misfits: Vec<f32> = readings
             .iter()
             .map(|reading| reading.misfit as f32)
@@ -169,7 +169,7 @@ impl<'a> Calibration<'a> {
             Some(samples).filter(|samples| !samples.is_empty())
         };
         // A machine that slows down slows every request, so drift and disturbances are read from the bulk of them. The
-        // statistic that binds has the twin's errors in the tail as well.
+        // statistic that binds has the performance model's errors in the tail as well.
         let speed_at = |capacity: f64| {
             let bulk = samples_at(capacity, |stretch| stretch.bulk_slowness, misfit)?;
             let standings = vote(&bulk, trials.len(), &evidence.elsewhere.drift);
@@ -253,8 +253,8 @@ fn fitted(start: &Fit, observed: &mut [Observed], hidden_limits: bool) -> Fit {
     let mut largest: Vec<&mut Observed> = observed.iter_mut().filter(|seen| seen.counts).collect();
     largest.sort_by_key(|seen| Reverse(seen.answers.len()));
     largest.truncate(FITTED_TRIALS);
-    let limited = hidden_limits.then(|| twin::fit_limits(start, &largest));
-    let fit = twin::fit(limited.as_ref().unwrap_or(start), &mut largest);
+    let limited = hidden_limits.then(|| performance::fit_limits(start, &largest));
+    let fit = performance::fit(limited.as_ref().unwrap_or(start), &mut largest);
     for seen in observed {
         seen.slowness = seen.matching_slowness(&fit);
         seen.find_stalls(&fit);

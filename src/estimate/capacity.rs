@@ -1,14 +1,14 @@
-//! Carries what is known of the speed, and of all else that was sampled, through the twin to a rate.
+//! Carries what is known of the speed, and of all else that was sampled, through the performance model to a rate.
 
 use super::calibration::{Calibration, pooled};
 use super::speed::{Sample, Standing};
 use crate::domain::{Basis, Bottleneck, Estimate, Fit, Purpose, Trial};
+use crate::performance::{Binding, Forecast, Precision, resampled, slowed};
 use crate::stats::Z90;
 use crate::stats::sample::{mean, standard_error};
-use crate::twin::{Binding, Forecast, Precision, resampled, slowed};
 
 /// The error in speed that no number of trials removes, because the long run has rarer batches than they do: a fixed
-/// part, and a share of the twin's misfit. Set on development seeds, so that intervals hold.
+/// part, and a share of the performance model's misfit. Set on development seeds, so that intervals hold.
 const FORM_ERROR: (f64, f64) = (0.002, 0.25);
 /// The error in rate that is left with exact speeds. Set on development seeds of steady servers.
 const ENGINE_ERROR: f64 = 0.011;
@@ -32,7 +32,7 @@ pub struct Capacity {
     pub binding: Binding,
     /// The highest rate with a steady queue, whatever the latency.
     pub ceiling: f64,
-    /// Relative standard errors: from the speed's samples, from the twin's form, and from resampling.
+    /// Relative standard errors: from the speed's samples, from the performance model's form, and from resampling.
     errors: [f64; 3],
     /// The same from the luck of its start, which no trial on it removes.
     start_error: f64,

@@ -1,7 +1,7 @@
 //! From a candidate's trials to a distribution of its capacity. Pure.
 //!
-//! The twin replays each trial at the speed that reproduces it (`calibration`). Those speeds give a distribution of the
-//! machine's speed in the long run (`speed`), which the twin carries through to a rate (`capacity`).
+//! The performance model replays each trial at the speed that reproduces it (`calibration`). Those speeds give a distribution of the
+//! machine's speed in the long run (`speed`), which the performance model carries through to a rate (`capacity`).
 
 mod calibration;
 mod capacity;

@@ -32,7 +32,7 @@ const START_SHARE: f64 = 1.0;
 /// The noise of 100 requests over the misfit of one, with prior weights. It would be 0.1 if
 /// neighbours did not share their errors. Set on development seeds.
 const NOISES: [(f64, f64); 5] = [(0.15, 1.0), (0.3, 2.0), (0.6, 2.0), (1.5, 1.0), (4.0, 0.5)];
-/// How far the twin's error may move with each unit of distance from the capacity, with prior weights. Assumed: the
+/// How far the performance model's error may move with each unit of distance from the capacity, with prior weights. Assumed: the
 /// first suits vLLM's scheduler. The second is for servers that are unlike it.
 const SLOPES: [(f64, f64); 2] = [(0.05, 1.0), (0.4, 0.05)];
 /// The deviation of a disturbance as a whole, and of its stretches. Assumed: wide enough for any.
@@ -50,7 +50,7 @@ pub struct Sample {
     pub span_s: Range<f64>,
     /// From the capacity's load to the trial's, as a logarithm.
     pub distance: f64,
-    /// The twin's misfit on one request, scaled to a stretch of this size from one of 100.
+    /// The performance model's misfit on one request, scaled to a stretch of this size from one of 100.
     pub noise: f64,
 }
 
@@ -111,7 +111,7 @@ impl Speed {
             })
         });
         let noise = kernel(&|a, _, same| a.noise.powi(2) * same);
-        // Half of the twin's error with distance is a trend, and half is each trial's own.
+        // Half of the performance model's error with distance is a trend, and half is each trial's own.
         let form = kernel(&|a, b, _| {
             a.distance * b.distance * (0.5 + 0.5 * f64::from(a.trial == b.trial))
         });

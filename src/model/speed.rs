@@ -4,7 +4,7 @@ use super::architecture::Architecture;
 use super::device::Device;
 use super::part::Part;
 use crate::domain::Candidate;
-use crate::twin::scheduler::Batch;
+use crate::performance::scheduler::Batch;
 
 // Assumed, for each layer: what its kernels cost whatever their size, the gaps between them outside a CUDA graph, and
 // the time that the host needs to launch them one by one.

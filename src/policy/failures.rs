@@ -74,9 +74,12 @@ pub fn common_failure(
         .iter()
         .filter(|(_, other)| text::gist(&other.message) == text::gist(&fault.message));
     let equal: Vec<&Candidate> = equal.map(|(candidate, _)| *candidate).collect();
-    let is_doomed = |index: &usize| {
+    let would_fail = |index: &usize| {
         shares_cause(failed, fault, &candidates[*index])
             || is_bracketed(&equal, &candidates[*index])
     };
-    waiting.iter().all(is_doomed).then(|| fault.message.clone())
+    waiting
+        .iter()
+        .all(would_fail)
+        .then(|| fault.message.clone())
 }

@@ -7,17 +7,17 @@ use std::sync::{Arc, Mutex, PoisonError};
 use super::auto::{Explorer, Proposal, Scope};
 use crate::conclude::{ranking, share_to_lead};
 use crate::domain::{Candidate, CandidateState, EngineLimits, Finding, Fit, Goal, Hint, Task};
+use crate::performance::{Forecast, Precision};
 use crate::rate::{Demand, Strategy};
 use crate::share::{finalist_task, same_server};
 use crate::space::background;
 use crate::space::neighbours::{self, distance, is_unknown};
 use crate::store::Header;
-use crate::twin::{Forecast, Precision};
 use crate::vllm::flags;
 
-/// A candidate far from the leader is started only if the twin expects it to be this much better. Chosen: just within a tie.
+/// A candidate far from the leader is started only if the performance model expects it to be this much better. Chosen: just within a tie.
 const PROMISING: f64 = 1.02;
-/// The twin may be wrong by this much about steps of a size that it has not seen. Assumed, for the cliff of CUDA graphs.
+/// The performance model may be wrong by this much about steps of a size that it has not seen. Assumed, for the cliff of CUDA graphs.
 const DOUBTFUL: f64 = 0.75;
 
 /// Cheap to clone, so that it can work on another thread.
@@ -34,7 +34,7 @@ pub struct Planner {
     explorer: Option<Explorer>,
 }
 
-/// The twin's capacity by workload, by the candidate whose fit it is and the length of its journal, and by the two limits.
+/// The performance model's capacity by workload, by the candidate whose fit it is and the length of its journal, and by the two limits.
 type Capacities = HashMap<([usize; 3], u32, u32), f64>;
 
 impl Planner {
@@ -131,9 +131,11 @@ impl Planner {
             .filter_map(|index| Some((*index, self.promise(states, *index)?)))
             .collect();
         let centrality = self.centrality(&open, taken);
-        // If the scout wins, the present leader's neighbours need never be started.
-        let scout = match ranking(&self.candidates, states, 0).first() {
-            Some(leader) if self.strategy == Strategy::Guided => self.scout(states, 0, *leader),
+        // If the exploration point wins, the present leader's neighbours need never be started.
+        let exploration_point = match ranking(&self.candidates, states, 0).first() {
+            Some(leader) if self.strategy == Strategy::Guided => {
+                self.exploration_point(states, 0, *leader)
+            }
             _ => None,
         };
         // Among equal predictions the largest cap comes first, since it may show that smaller ones are the same server.
@@ -146,7 +148,7 @@ impl Planner {
             (
                 !self.won_before(*index),
                 states[*index].starts == 0,
-                scout != Some(*index),
+                exploration_point != Some(*index),
                 shortfall.unwrap_or(u64::MAX),
                 shortfall.map_or(centrality[index], |_| 0),
                 Reverse(variant.seqs),
@@ -189,7 +191,7 @@ impl Planner {
                 .iter()
                 .map(|other| distance(candidate, other).powi(2))
                 .sum::<f64>();
-            // A sequence cap that does not bind lets the twin see every batch size, so the largest comes first.
+            // A sequence cap that does not bind lets the performance model see every batch size, so the largest comes first.
             let size = |flag| {
                 candidate
                     .number(flag)
@@ -219,9 +221,9 @@ impl Planner {
         };
         let best = self.rate_per_gpu(states, leader, workload).unwrap_or(0.0);
         let mut wanted = neighbours::neighbours(candidates, leader);
-        // A finalist has met those on its shared start, and they are not worth another. After `resume` it may not have.
+        // A finalist has met those on its shared server, and they are not worth another. After `resume` it may not have.
         if taken.contains(&leader)
-            && states[leader].had_own_start
+            && states[leader].had_dedicated_server
             && states[leader].screening(workload).is_some()
         {
             wanted.retain(|other| !candidates[*other].is_variant_of(&candidates[leader]));
@@ -232,7 +234,7 @@ impl Planner {
             predicted.is_some_and(|rate| rate / f64::from(candidates[*index].gpus()) > bar)
         };
         wanted.extend(open.iter().copied().filter(promising).take(1));
-        wanted.extend(self.scout(states, workload, leader));
+        wanted.extend(self.exploration_point(states, workload, leader));
 
         for key in neighbours::keys(candidates)
             .into_iter()
@@ -265,25 +267,30 @@ impl Planner {
         wanted
     }
 
-    /// A candidate whose steps are unlike any that the twin was fitted on, until one such has been started: the most
+    /// A candidate whose steps are unlike any that the performance model was fitted on, until one such has been started: the most
     /// promising of those that run wholly in CUDA graphs, or else the leader with the smallest token budget.
-    fn scout(&self, states: &[CandidateState], workload: usize, leader: usize) -> Option<usize> {
+    fn exploration_point(
+        &self,
+        states: &[CandidateState],
+        workload: usize,
+        leader: usize,
+    ) -> Option<usize> {
         let candidates = &*self.candidates;
-        let kin = || {
+        let siblings = || {
             (0..candidates.len()).filter(|index| {
                 candidates[*index].invalid.is_none()
                     && candidates[*index].same_apart_from_limits(&candidates[leader])
             })
         };
         let reported = states[leader].info().and_then(|info| info.unusual_graph);
-        let graphed: Vec<usize> = kin()
+        let graphed: Vec<usize> = siblings()
             .filter(|index| candidates[*index].is_all_graphed(reported))
             .collect();
         let (class, doubt) = if graphed.is_empty() {
             let lowest = neighbours::lowest_along(candidates, leader, flags::MAX_TOKENS)?;
             let budget = |index: usize| candidates[index].number(flags::MAX_TOKENS);
             let tried =
-                kin().any(|other| states[other].starts > 0 && budget(other) == budget(lowest));
+                siblings().any(|other| states[other].starts > 0 && budget(other) == budget(lowest));
             if tried {
                 return None;
             }
@@ -377,7 +384,7 @@ impl Planner {
         })?;
         let (fit, measured) = (finding.fit.as_ref()?, finding.estimate.as_ref()?.rate);
         let (candidate, demand) = (&self.candidates[index], &self.demands[workload]);
-        // Each data-parallel rank has the limits to itself, and the twin takes them as one engine.
+        // Each data-parallel rank has the limits to itself, and the performance model takes them as one engine.
         let ranks = candidate.ranks();
         let limit = |flag, otherwise| {
             candidate.number(flag).map_or(otherwise, |value| {
@@ -410,7 +417,7 @@ impl Planner {
                     )
                 })
         };
-        // Only the ratio is taken from the twin, which cancels much of its error.
+        // Only the ratio is taken from the performance model, which cancels much of its error.
         let (there, here) = (capacity(fit.limits), capacity(limits));
         (there > 0.0).then(|| measured * here / there)
     }

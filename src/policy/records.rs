@@ -23,8 +23,8 @@ const IDENTITY: [(&str, Fact); 4] = [
 
 /// A server that we did not start may have been given other flags since.
 const SETTINGS: [(&str, Fact); 4] = [
-    ("its sequence cap", |info| Some(info.max_seqs?.to_string())),
-    ("its token budget", |info| {
+    ("its max-num-seqs", |info| Some(info.max_seqs?.to_string())),
+    ("its max-num-batched-tokens", |info| {
         Some(info.max_tokens?.to_string())
     }),
     ("its KV cache in tokens", |info| {
@@ -131,7 +131,8 @@ impl Situation {
         let stated = StatedLimits::of(self.candidates(), &self.run.states);
         let is_open = |index: &usize| {
             let state = &self.run.states[*index];
-            let has_run = state.had_own_start && !state.ready.is_empty() && state.launch.is_none();
+            let has_run =
+                state.had_dedicated_server && !state.ready.is_empty() && state.launch.is_none();
             state.failure.is_none()
                 && !has_run
                 && self.candidate(*index).invalid.is_none()

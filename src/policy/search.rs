@@ -165,7 +165,7 @@ impl Situation {
             let own = self.candidate(other).variant();
             bounds.is_none_or(|(seqs, tokens)| own.seqs <= seqs && own.tokens <= tokens)
         };
-        // A rate that others are compared with must not be flattered.
+        // A rate that others are compared with must not be overrated.
         let is_refused = |other: usize| {
             states[other]
                 .failure
@@ -183,7 +183,7 @@ impl Situation {
             return;
         };
         others.retain(|other| {
-            *other != index && self.is_waiting(*other) && !states[*other].had_own_start
+            *other != index && self.is_waiting(*other) && !states[*other].had_dedicated_server
         });
         match launch.sharing {
             Sharing::Start => {
@@ -200,7 +200,7 @@ impl Situation {
             Sharing::CompileCache => others
                 .extend((0..states.len()).filter(|other| states[*other].launch == Some(launch))),
         }
-        if others.is_empty() || states[index].had_own_start {
+        if others.is_empty() || states[index].had_dedicated_server {
             job.variants.clear();
             return;
         }

@@ -33,7 +33,7 @@ pub fn most_variants(sweep: &Sweep, waiting: usize, slots: usize) -> usize {
     }
 }
 
-/// What is known of shared starts before a run.
+/// What is known of shared servers before a run.
 pub struct Outlook {
     /// The starts that would cover every candidate, without the finalists'.
     pub launches: usize,
@@ -64,7 +64,7 @@ impl Outlook {
                 Some(reason) if count > 1 => {
                     outlook.launches += count;
                     outlook.warning = Some(format!(
-                        "starts cannot be shared, so each candidate gets its own: {reason}"
+                        "servers cannot be shared, so each candidate gets its own: {reason}"
                     ));
                 }
                 _ => outlook.launches += count.div_ceil(most_variants(sweep, valid.len(), slots)),

@@ -37,7 +37,7 @@ pub fn expected_candidates(run: &Run) -> usize {
         .filter(|it| it.invalid.is_none())
         .count();
     let is_closing = run.states.iter().any(|state| {
-        state.had_own_start && state.screening(0).is_some() && state.carried_from.is_none()
+        state.had_dedicated_server && state.screening(0).is_some() && state.carried_from.is_none()
     });
     match &sweep.auto {
         _ if sweep.search.strategy == Strategy::Grid => valid,
@@ -63,7 +63,7 @@ pub fn seconds_left(run: &Run, now: f64) -> Option<f64> {
             .filter(|trial| trial.plan.purpose == Purpose::Confirm)
             .map(|trial| trial.duration_s)
             .sum();
-        let visits = 1.0 + f64::from(state.had_own_start && state.screening(0).is_some());
+        let visits = 1.0 + f64::from(state.had_dedicated_server && state.screening(0).is_some());
         (!own.is_empty() && is_done(run, state))
             .then(|| (state.server_s - state.starting_s - confirming_s) / visits)
     };

@@ -107,7 +107,7 @@ impl CandidateSearch {
         })
     }
 
-    /// Full load has no pauses in which a history could leave the cache, so it would flatter conversations.
+    /// Full load has no pauses in which a history could leave the cache, so it would overrate conversations.
     fn searches_rate(&self) -> bool {
         let demand = &self.context.demand;
         self.context.settings.loads == Loads::AnyRate
@@ -160,10 +160,13 @@ impl CandidateSearch {
     }
 
     fn settle(&mut self, mut finding: Finding) -> Step {
-        // Even a twin that does not give this candidate's rate helps to choose the next candidate.
+        // Even a performance model that does not give this candidate's rate helps to choose the next candidate.
         let runs = usable(&self.runs);
         if finding.fit.is_none() && finding.estimate.is_some() && self.context.limits.is_some() {
-            finding.fit = self.context.calibrate(&runs).map(|twin| twin.fit());
+            finding.fit = self
+                .context
+                .calibrate(&runs)
+                .map(|calibration| calibration.fit());
         }
         finding.confirm_s = (finding.estimate.as_ref())
             .map(|it| confirm::duration_s(&self.context, it.rate, &trials(&runs)));

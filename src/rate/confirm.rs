@@ -6,7 +6,7 @@ use crate::domain::{
     Estimate, Limit, Load, Loads, Purpose, Statistic, Trial, TrialPlan, TrialRun, Verdict, text,
 };
 
-use crate::twin::LONG_PAUSE_S;
+use crate::performance::LONG_PAUSE_S;
 
 /// Ten beyond a p99.
 pub const CONFIRM_REQUESTS: usize = 1000;
@@ -106,16 +106,17 @@ fn rate(context: &Context, estimate: &Estimate, runs: &[&TrialRun], requests: us
         // A queue offered its full throughput at random never settles.
         _ if saturated => 0.9 * at_most,
         Loads::Rates { .. } => return at_most,
-        _ => context.calibrate(runs).map_or(at_most, |twin| {
+        _ => context.calibrate(runs).map_or(at_most, |calibration| {
             let affordable =
                 (2.0 * context.settings.max_trial_s).min(context.time_left_s) * at_most;
             // Where chance decides a trial at any rate, a far lower one is no safer.
-            twin.dependable_rate(
-                at_most,
-                requests.min(affordable as usize).max(FEWEST_TO_PASS),
-                ODDS,
-            )
-            .max(0.85 * at_most)
+            calibration
+                .dependable_rate(
+                    at_most,
+                    requests.min(affordable as usize).max(FEWEST_TO_PASS),
+                    ODDS,
+                )
+                .max(0.85 * at_most)
         }),
     };
     // Too slow a trial would end before it could pass, and what is recommended stays below `low` either way.

@@ -29,7 +29,7 @@ pub fn reconsider(
     (finding, confirmed)
 }
 
-/// The capacity by the twin, whatever loads the trials had.
+/// The capacity by the performance model, whatever loads the trials had.
 pub fn calibrated(context: &Context, runs: &[TrialRun]) -> Option<Estimate> {
     open_loop::conclude(context, &usable(runs)).estimate
 }

@@ -5,7 +5,7 @@ use super::gauges;
 use super::step::Step;
 use crate::domain::{Bottleneck, Finding, Goal, Load, Purpose, Status, Trial, TrialRun, text};
 use crate::estimate::{Calibration, Capacity, Change, DRIFT_S, Outcome, Standing};
-use crate::twin::{Binding, Precision};
+use crate::performance::{Binding, Precision};
 
 /// Chosen: trials double in length, so the last of these is long under any budget.
 const MOST_TRIALS: usize = 12;
@@ -17,7 +17,7 @@ const BEYOND: f64 = 1.15;
 const OVERLOAD: f64 = 1.25;
 /// Chosen: twice the time is not spent to leave more than this share of the error. Pure noise would leave 0.71.
 const FUTILE: f64 = 0.9;
-/// The factors by which a similar candidate's twin, and a short forecast, may be off. Set on development seeds.
+/// The factors by which a similar candidate's performance model, and a short forecast, may be off. Set on development seeds.
 const EXPECTED: (f64, f64) = (1.25, 1.08);
 
 pub fn step(context: &Context, runs: &[&TrialRun]) -> Step {
@@ -26,7 +26,7 @@ pub fn step(context: &Context, runs: &[&TrialRun]) -> Step {
     };
     // A long forecast is only worth its computing for a contender's last word.
     if search.next().is_none() && !context.loses(EXPECTED.1 * search.capacity.high) {
-        search.capacity = search.twin.capacity(Precision::Fine);
+        search.capacity = search.calibration.capacity(Precision::Fine);
     }
     match search.next() {
         Some((rate, requests)) => {
@@ -50,18 +50,18 @@ pub fn conclude(context: &Context, runs: &[&TrialRun]) -> Finding {
 struct Search<'a> {
     context: &'a Context,
     trials: Vec<&'a Trial>,
-    twin: Calibration<'a>,
+    calibration: Calibration<'a>,
     capacity: Capacity,
 }
 
 impl<'a> Search<'a> {
     fn new(context: &'a Context, runs: &'a [&TrialRun], precision: Precision) -> Option<Self> {
-        let twin = context.calibrate(runs)?;
+        let calibration = context.calibrate(runs)?;
         Some(Search {
             context,
             trials: runs.iter().map(|run| &run.trial).collect(),
-            capacity: twin.capacity(precision),
-            twin,
+            capacity: calibration.capacity(precision),
+            calibration,
         })
     }
 
@@ -72,7 +72,7 @@ impl<'a> Search<'a> {
     }
 
     fn counted(&self) -> impl DoubleEndedIterator<Item = &Trial> + Clone {
-        self.twin
+        self.calibration
             .with_standing(Standing::Counts)
             .filter(|trial| trial.plan.purpose != Purpose::Alone)
     }
@@ -85,9 +85,13 @@ impl<'a> Search<'a> {
                 .is_some_and(|best| self.capacity.high < best)
     }
 
-    /// The capacity over that which a similar candidate's twin predicted, if no trial is in dispute.
+    /// The capacity over that which a similar candidate's performance model predicted, if no trial is in dispute.
     fn surprise(&self) -> Option<f64> {
-        let undisputed = self.twin.standings.iter().all(|it| *it == Standing::Counts);
+        let undisputed = self
+            .calibration
+            .standings
+            .iter()
+            .all(|it| *it == Standing::Counts);
         undisputed.then_some(self.capacity.rate / self.context.task.start_rate?)
     }
 
@@ -107,7 +111,7 @@ impl<'a> Search<'a> {
 
     /// No trial is final: unless a prediction agrees, it takes a second one.
     fn is_seconded(&self) -> bool {
-        self.twin.standings.last() == Some(&Standing::Counts)
+        self.calibration.standings.last() == Some(&Standing::Counts)
             && self.counted().count() > usize::from(!self.is_as_predicted())
             && self.patience_left_s() <= 0.0
     }
@@ -197,12 +201,12 @@ impl<'a> Search<'a> {
             );
             needed < 1.0
                 && requests as f64 <= 2.0 * rate * left_s
-                && self.twin.error_left(capacity, requests) < futile.max(needed)
+                && self.calibration.error_left(capacity, requests) < futile.max(needed)
         };
         Some(requests << (0..5).find(pays)?)
     }
 
-    /// The twin learns from every step, so a few turnovers of the queue make a trial. Where requests are cheap next to
+    /// The performance model learns from every step, so a few turnovers of the queue make a trial. Where requests are cheap next to
     /// the start that they follow, more of them buy precision for little. After that, each trial doubles the evidence.
     fn requests(&self, rate: f64) -> usize {
         let turnovers = 4.0 * rate * latency_s(&self.trials);
@@ -219,7 +223,7 @@ impl<'a> Search<'a> {
     }
 
     fn finding(&self) -> Finding {
-        let (capacity, fit) = (&self.capacity, Some(self.twin.fit()));
+        let (capacity, fit) = (&self.capacity, Some(self.calibration.fit()));
         if capacity.rate <= 0.0 {
             return Finding {
                 fit,
@@ -229,7 +233,7 @@ impl<'a> Search<'a> {
         if self.counted().next().is_none() {
             return too_short();
         }
-        let estimate = self.twin.estimate(capacity);
+        let estimate = self.calibration.estimate(capacity);
         let mut notes = vec![match capacity.binding {
             Binding::Latency(limit) => gauges::reached_first(&limit.key()),
             Binding::Errors => self
@@ -240,14 +244,14 @@ impl<'a> Search<'a> {
         if estimate.limited_by == Some(Bottleneck::Client) {
             notes.push(gauges::CLIENT_BEHIND.to_owned());
         }
-        let disturbed = self.twin.with_standing(Standing::Disturbed).count();
+        let disturbed = self.calibration.with_standing(Standing::Disturbed).count();
         if disturbed > 0 {
             notes.push(format!(
                 "{} ran at another speed than the rest, and did not count",
                 text::count(disturbed, "disturbed trial")
             ));
         }
-        notes.extend(self.twin.rate_before_change().map(|before| format!(
+        notes.extend(self.calibration.rate_before_change().map(|before| format!(
             "the server's speed changed during the run: it carried {} req/s before and {} after", text::figure(before), text::figure(capacity.rate))));
         let mut status = Status::Ok;
         if let Some(best) = self.context.task.rate_to_beat

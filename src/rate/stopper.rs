@@ -45,7 +45,7 @@ impl<'a> Stopper<'a> {
                 .max(1 + finished / 100);
 
         let judgement = judge(measurement, plan, self.slo);
-        // The twin learns from a trial that is somewhat over budget as much as from any other.
+        // The performance model learns from a trial that is somewhat over budget as much as from any other.
         let far_over = judgement.growing
             || judgement.erring
             || judgement.flaw.is_some()
@@ -62,7 +62,7 @@ impl<'a> Stopper<'a> {
         match judgement.verdict {
             _ if judged >= plan.max_requests => true,
             Verdict::Error => measurement.failed >= FEWEST_TO_FAIL,
-            // The twin needs several failures to tell at which load they begin.
+            // The performance model needs several failures to tell at which load they begin.
             Verdict::Fail if judgement.erring && measurement.failed < FEWEST_TO_FAIL / 4 => false,
             // A burst can look like a growing queue, and nothing would correct that verdict at a listed rate.
             Verdict::Fail if plan.purpose == Purpose::Decide && only_growing => {

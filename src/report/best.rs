@@ -102,7 +102,7 @@ fn shell_word(parts: &[Part]) -> String {
     }
 }
 
-/// A running server has no flags of ours, and those of a candidate that was only screened have never been started.
+/// A running server has no flags of ours, and those of a candidate that was measured only on a shared server have never been started.
 pub fn is_deployable(sweep: &Sweep, row: &Row) -> bool {
     !matches!(sweep.target, Target::Url(_)) && row.found_on.is_none() && !row.awaits_score
 }

@@ -118,7 +118,11 @@ impl<'a> ClassRow<'a> {
             "{}: {}{}",
             self.class.name,
             parts.join(", "),
-            if self.binds { "; it binds" } else { "" }
+            if self.binds {
+                "; its limit is reached first"
+            } else {
+                ""
+            }
         )
     }
 }

@@ -1,10 +1,10 @@
-//! Latency against rate: each candidate's trials, and its twin's line through the long run.
+//! Latency against rate: each candidate's trials, and its performance model's line through the long run.
 
 use crate::conclude::Ranking;
 use crate::conclude::Row;
 use crate::domain::{Basis, Limit, Metric, Slo, Statistic, Traffic, Trial};
+use crate::performance::{Forecast, Precision};
 use crate::store::Run;
-use crate::twin::{Forecast, Precision};
 use std::cmp::Reverse;
 
 /// More lines than this could not be told apart, and the first few are shown unasked.

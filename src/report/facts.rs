@@ -32,7 +32,7 @@ impl Ranking<'_> {
             let (own, best) = (row.rate_per_gpu()?, winner.rate_per_gpu()?);
             let confirmed = match row.state.confirmed(self.index) {
                 Some(rate) => format!("confirmed at {} req/s per replica", text::figure(rate)),
-                None => "not confirmed, for want of a start or of time".to_owned(),
+                None => "not confirmed, because no server start or no time was left".to_owned(),
             };
             Some(format!(
                 "{}, with {} req/s per GPU, {:.0}% of the winner's; {confirmed}",
@@ -320,7 +320,10 @@ impl Ranking<'_> {
         });
         let parts = standing
             .into_iter()
-            .chain(row.found_on.map(|_| "only screened".to_owned()))
+            .chain(
+                row.found_on
+                    .map(|_| "measured only on a shared server".to_owned()),
+            )
             .chain([row.note.clone()]);
         parts
             .filter(|part| !part.is_empty())

@@ -60,7 +60,7 @@ fn top_rows(ranking: &Ranking, most: usize) -> (Vec<Vec<String>>, String) {
             .map(|limit| limit.name().to_owned());
         let (rank, last) = match row.rank {
             Some(_) if row.found_on.is_some() => {
-                (rank(row), limit.unwrap_or_default() + " (screened)")
+                (rank(row), limit.unwrap_or_default() + " (shared server)")
             }
             Some(_) => (rank(row), limit.unwrap_or_default()),
             None if row.estimate.is_some() && row.state.starts == 0 => {

@@ -51,7 +51,7 @@ fn doing(run: &Run, state: &CandidateState) -> String {
     let trial = state.trials.len() + 1;
     match state.launch {
         _ if state.is_starting() => "starting".to_owned(),
-        Some(_) => format!("screening, trial {trial}"),
+        Some(_) => format!("searching on a shared server, trial {trial}"),
         None if is_done(run, state) => format!("confirming, trial {trial}"),
         None => format!("searching, trial {trial}"),
     }

@@ -99,7 +99,7 @@ fn adopt_chosen(sweep: &mut Sweep, old: &Run) {
         .filter(|it| it.origin.is_some())
     {
         let is_possible = inherit(auto, &sweep.candidates[0], chosen)
-            .is_some_and(|heir| heir.changes_from(chosen).is_empty());
+            .is_some_and(|carried| carried.changes_from(chosen).is_empty());
         let is_new = sweep
             .candidates
             .iter()

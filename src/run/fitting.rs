@@ -102,7 +102,7 @@ impl Prepared {
                 })) => Some(reason),
                 Some(Err(reason)) => {
                     doubts.insert(format!(
-                        "{} cannot be sized, so only a start can show what fits: {reason}",
+                        "{} cannot be sized, so only starting it can show what fits: {reason}",
                         candidate.model
                     ));
                     None

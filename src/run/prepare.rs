@@ -8,7 +8,7 @@ use crate::config::{DERIVED, NamedWorkload, Sweep, Target, check_against_models}
 use crate::domain::{Candidate, mix};
 use crate::load::{Connection, hub_client};
 use crate::model::{Device, ModelConfig};
-use crate::server::{Control, Lexicon, Lexicons, inputs, model_files};
+use crate::server::{Control, ModelTokenizer, ModelTokenizers, inputs, model_files};
 use crate::sim::Profile;
 use crate::vllm::variables;
 use crate::workload::dataset::Dataset;
@@ -22,7 +22,7 @@ pub struct Prepared {
     pub sweep: Sweep,
     /// Absent, without the network, for one whose lengths depend on a context that only a server or the hub can tell.
     pub workloads: Vec<Option<Workload>>,
-    pub lexicons: Lexicons,
+    pub model_tokenizers: ModelTokenizers,
     /// By model.
     pub configs: HashMap<String, ModelConfig>,
     /// The GPU that candidates are sized for, once they have been fitted to any.
@@ -32,7 +32,7 @@ pub struct Prepared {
 /// Every error is the input's fault. Without `online`, the network is not used.
 pub async fn prepare(mut sweep: Sweep, online: bool) -> Result<Prepared> {
     let configs = model_configs(&sweep, online).await?;
-    let lexicons = Lexicons::default();
+    let model_tokenizers = ModelTokenizers::default();
     let valid = || {
         sweep
             .candidates
@@ -69,7 +69,7 @@ pub async fn prepare(mut sweep: Sweep, online: bool) -> Result<Prepared> {
             continue;
         }
         let (workload, warnings) =
-            build(&sweep, &sweep.workloads[index], &lexicons, online).await?;
+            build(&sweep, &sweep.workloads[index], &model_tokenizers, online).await?;
         sweep.workloads[index].fingerprint = fingerprint(&workload);
         sweep.workloads[index].has_own_text = workload.has_text();
 
@@ -90,17 +90,17 @@ pub async fn prepare(mut sweep: Sweep, online: bool) -> Result<Prepared> {
     Ok(Prepared {
         sweep,
         workloads,
-        lexicons,
+        model_tokenizers,
         configs,
         device: None,
     })
 }
 
 /// The workloads of a sweep that was prepared before, in another process.
-pub async fn restore(sweep: &Sweep, lexicons: &Lexicons) -> Result<Vec<Workload>> {
+pub async fn restore(sweep: &Sweep, model_tokenizers: &ModelTokenizers) -> Result<Vec<Workload>> {
     let mut workloads = Vec::new();
     for named in &sweep.workloads {
-        let (workload, _) = build(sweep, named, lexicons, true).await?;
+        let (workload, _) = build(sweep, named, model_tokenizers, true).await?;
         ensure!(
             fingerprint(&workload) == named.fingerprint,
             "the dataset of workload `{}`, or its tokenizer, has changed since the \
@@ -196,7 +196,7 @@ async fn served_context(sweep: &Sweep, candidate: &Candidate, online: bool) -> R
 async fn build(
     sweep: &Sweep,
     named: &NamedWorkload,
-    lexicons: &Lexicons,
+    model_tokenizers: &ModelTokenizers,
     online: bool,
 ) -> Result<(Workload, Vec<String>)> {
     let place = if sweep.workloads.len() > 1 {
@@ -217,7 +217,7 @@ async fn build(
             ..spec.clone()
         };
         sweep.secrets.expand_in(&mut spec.extra_body);
-        let (class, own) = build_class(sweep, spec, named.context, lexicons, online)
+        let (class, own) = build_class(sweep, spec, named.context, model_tokenizers, online)
             .await
             .with_context(|| format!("{place}{name}"))?;
         classes.push(class);
@@ -235,7 +235,7 @@ async fn build_class(
     sweep: &Sweep,
     spec: WorkloadSpec,
     context: Option<u32>,
-    lexicons: &Lexicons,
+    model_tokenizers: &ModelTokenizers,
     online: bool,
 ) -> Result<(Workload, Vec<String>)> {
     let Some(path) = &spec.dataset else {
@@ -244,14 +244,14 @@ async fn build_class(
     let mut dataset = Dataset::read(path, &spec)?;
     dataset.thin_text(MOST_TEXT_ROWS);
     let candidate = &sweep.candidates[0];
-    let lexicon = if dataset.texts().is_empty() {
+    let model_tokenizer = if dataset.texts().is_empty() {
         None
     } else {
-        Some(lexicons.get(sweep, candidate, &spec, online).await)
+        Some(model_tokenizers.get(sweep, candidate, &spec, online).await)
     };
     let mut server = None;
     if let Some(control) = connect(sweep, online)?
-        && lexicon.is_some()
+        && model_tokenizer.is_some()
     {
         let models = control.wait_for_models(0.0).await.unwrap_or_default();
         server = Some((control.choose_model(&candidate.model, &models)?.id, control));
@@ -260,7 +260,7 @@ async fn build_class(
         .as_ref()
         .map(|(model, control)| (control, model.as_str()));
     let (dataset, warnings) =
-        fit_dataset(dataset, &spec, context, lexicon.as_deref(), server).await?;
+        fit_dataset(dataset, &spec, context, model_tokenizer.as_deref(), server).await?;
     Ok((Workload::from_dataset(spec, dataset)?, warnings))
 }
 
@@ -269,14 +269,14 @@ pub async fn fit_dataset(
     mut dataset: Dataset,
     spec: &WorkloadSpec,
     context: Option<u32>,
-    lexicon: Option<&Lexicon>,
+    model_tokenizer: Option<&ModelTokenizer>,
     server: Option<(&Control, &str)>,
 ) -> Result<(Dataset, Vec<String>)> {
     let (texts, mut warnings) = (dataset.texts(), Vec::new());
     let mut counts = if texts.is_empty() {
         Some(Vec::new())
     } else {
-        lexicon.and_then(|lexicon| lexicon.count(&texts))
+        model_tokenizer.and_then(|model_tokenizer| model_tokenizer.count(&texts))
     };
     if let Some((control, model)) = server
         && counts.is_none()

@@ -20,17 +20,18 @@ pub fn inherit_winners(sweep: &mut Sweep, earlier: &Path) {
     };
     for workload in 0..old.sweep().workloads.len() {
         let order = ranking(&old.sweep().candidates, &old.states, workload);
-        let heir = order.first().and_then(|winner| {
+        let carried = order.first().and_then(|winner| {
             inherit(auto, &sweep.candidates[0], &old.sweep().candidates[*winner])
         });
-        let is_new = |heir: &Candidate| {
+        let is_new = |carried: &Candidate| {
             sweep
                 .candidates
                 .iter()
-                .all(|other| !other.changes_from(heir).is_empty())
+                .all(|other| !other.changes_from(carried).is_empty())
         };
-        let heir = heir.filter(|heir| is_new(heir) && heir.gpus() as usize <= auto.gpus.max(1));
-        sweep.candidates.extend(heir);
+        let carried = carried
+            .filter(|carried| is_new(carried) && carried.gpus() as usize <= auto.gpus.max(1));
+        sweep.candidates.extend(carried);
     }
     auto.first = sweep.candidates.len();
 }
@@ -59,7 +60,7 @@ pub fn add_unlisted_winners(sweep: &mut Sweep, old: &Run) {
             .iter()
             .min_by_key(|it| it.baseline)
             .unwrap_or(winner);
-        let mut heir = Candidate {
+        let mut carried = Candidate {
             id: winner.id.clone(),
             swept: winner.swept.clone(),
             baseline: false,
@@ -68,10 +69,10 @@ pub fn add_unlisted_winners(sweep: &mut Sweep, old: &Run) {
         };
         for key in &keys {
             match key.strip_prefix("env.") {
-                _ if key == "model" => heir.model.clone_from(&winner.model),
+                _ if key == "model" => carried.model.clone_from(&winner.model),
                 Some(name) => {
-                    heir.env.shift_remove(name);
-                    heir.env.extend(
+                    carried.env.shift_remove(name);
+                    carried.env.extend(
                         winner
                             .env
                             .get(name)
@@ -79,8 +80,8 @@ pub fn add_unlisted_winners(sweep: &mut Sweep, old: &Run) {
                     );
                 }
                 None => {
-                    heir.flags.shift_remove(key);
-                    heir.flags.extend(
+                    carried.flags.shift_remove(key);
+                    carried.flags.extend(
                         winner
                             .flags
                             .get(key)
@@ -89,8 +90,8 @@ pub fn add_unlisted_winners(sweep: &mut Sweep, old: &Run) {
                 }
             }
         }
-        heir.invalid = refusal(&heir);
-        sweep.candidates.push(heir);
+        carried.invalid = refusal(&carried);
+        sweep.candidates.push(carried);
     }
     sweep.measure_departures();
 }

@@ -7,8 +7,8 @@ use anyhow::{Result, ensure};
 use indexmap::IndexMap;
 use serde_json::Value;
 
-use super::guardian::Orders;
 use super::process::Process;
+use super::supervisor::Orders;
 use crate::config::{Sweep, Target};
 use crate::domain::{Candidate, mask, text};
 use crate::vllm::{self, command_line, flags};
@@ -112,7 +112,7 @@ pub fn fill(
     filled
 }
 
-/// Runs `words` below a guardian, with the candidate's variables. `devices` are the GPUs to confine it to.
+/// Runs `words` below a supervisor, with the candidate's variables. `devices` are the GPUs to confine it to.
 pub async fn spawn(
     sweep: &Sweep,
     candidate: &Candidate,
@@ -167,7 +167,7 @@ fn working_dir(sweep: &Sweep) -> &Path {
     }
 }
 
-/// Runs a command that is no server below a guardian, with the sweep's secrets as variables.
+/// Runs a command that is no server below a supervisor, with the sweep's secrets as variables.
 pub async fn spawn_beside(
     sweep: &Sweep,
     words: Vec<String>,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::lexicon::model_files;
+use super::tokenizer::model_files;
 use crate::config::Sweep;
 use crate::domain::{Candidate, text};
 

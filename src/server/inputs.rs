@@ -7,7 +7,7 @@ use std::path::Path;
 use indexmap::IndexMap;
 use serde_json::Value;
 
-use super::lexicon::model_files;
+use super::tokenizer::model_files;
 use crate::config::secret_signs::{is_harmless, is_secret};
 use crate::config::{Inputs, Sweep, Target, container, references, value_digest};
 use crate::domain::{Candidate, digest, mix};

@@ -5,9 +5,7 @@ mod control;
 mod download;
 mod flag_check;
 mod gpus;
-pub mod guardian;
 mod inputs;
-mod lexicon;
 mod links;
 mod live;
 mod pool;
@@ -15,7 +13,9 @@ mod ports;
 mod probe;
 mod process;
 mod session;
+pub mod supervisor;
 mod survey;
+mod tokenizer;
 mod tree;
 
 pub use command::{check_program, display_command};
@@ -25,8 +25,8 @@ pub use flag_check::{
     Objection, Objections, check_flags, refuse_unknown_flags, strange_flags, version,
 };
 pub use inputs::inputs;
-pub use lexicon::{Lexicon, Lexicons, model_files};
 pub use live::{LiveServer, Site};
 pub use pool::{Claim, Lease, Pool};
 pub use session::Session;
 pub use survey::Survey;
+pub use tokenizer::{ModelTokenizer, ModelTokenizers, model_files};

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::control::cure;
-use super::lexicon::Lexicon;
 use super::session::Session;
 use super::session::Unanswered;
+use super::tokenizer::ModelTokenizer;
 use crate::domain::{Fault, FaultKind, text};
 use crate::load::Failure;
 use crate::workload::{Api, Bodies, Caller, Drawn, PromptStyle, Prompts, Vocabulary, Workload};
@@ -19,12 +19,12 @@ impl Session {
     pub async fn probe(
         &mut self,
         workload: &Workload,
-        lexicon: &Lexicon,
+        model_tokenizer: &ModelTokenizer,
         patience_s: f64,
     ) -> Result<Arc<[Bodies]>, Fault> {
         let mut bodies = Vec::new();
         for class in workload.classes() {
-            bodies.push(self.probe_class(class, lexicon, patience_s).await?);
+            bodies.push(self.probe_class(class, model_tokenizer, patience_s).await?);
         }
         Ok(bodies.into())
     }
@@ -32,13 +32,13 @@ impl Session {
     async fn probe_class(
         &mut self,
         workload: &Workload,
-        lexicon: &Lexicon,
+        model_tokenizer: &ModelTokenizer,
         patience_s: f64,
     ) -> Result<Bodies, Fault> {
         let url = self.control.connection.generation_url(workload.api());
         let began = tokio::time::Instant::now();
         loop {
-            let failure = match self.find_style(workload, lexicon).await {
+            let failure = match self.find_style(workload, model_tokenizer).await {
                 Ok(bodies) => return Ok(bodies),
                 Err(Unanswered::Stalled) => return Err(self.stalled()),
                 Err(Unanswered::Endless) => {
@@ -67,20 +67,20 @@ impl Session {
     async fn find_style(
         &mut self,
         workload: &Workload,
-        lexicon: &Lexicon,
+        model_tokenizer: &ModelTokenizer,
     ) -> Result<Bodies, Unanswered> {
         // An answer comes as text, and cannot be joined to ids.
         let takes_ids = workload.api() == Api::Completions && !workload.carries_answers();
         let prefers_ids = workload.spec.prompts == Some(Prompts::TokenIds)
             || workload.longest().0 < SHORTEST_TEXT;
         let as_ids = takes_ids && prefers_ids;
-        let refusal = match self.try_form(workload, lexicon, as_ids).await {
+        let refusal = match self.try_form(workload, model_tokenizer, as_ids).await {
             Err(Unanswered::Failed(
                 failure @ (Failure::Status(400 | 422 | 500, _) | Failure::Stream(_)),
             )) if takes_ids && !workload.has_text() => failure,
             outcome => return outcome,
         };
-        match self.try_form(workload, lexicon, !as_ids).await {
+        match self.try_form(workload, model_tokenizer, !as_ids).await {
             Ok(bodies) => {
                 let [refused, sent] = if as_ids {
                     ["token ids", "text"]
@@ -101,13 +101,13 @@ impl Session {
     async fn try_form(
         &mut self,
         workload: &Workload,
-        lexicon: &Lexicon,
+        model_tokenizer: &ModelTokenizer,
         as_ids: bool,
     ) -> Result<Bodies, Unanswered> {
         let style = if as_ids || workload.has_text() {
-            PromptStyle::bare(lexicon.ids())
+            PromptStyle::bare(model_tokenizer.ids())
         } else {
-            self.text_style(workload, lexicon).await?
+            self.text_style(workload, model_tokenizer).await?
         };
         let bodies = Bodies::new(workload, &self.model, &style);
         self.try_out(&bodies).await.map(|()| bodies)
@@ -128,12 +128,12 @@ impl Session {
     async fn text_style(
         &mut self,
         workload: &Workload,
-        lexicon: &Lexicon,
+        model_tokenizer: &ModelTokenizer,
     ) -> Result<PromptStyle, Unanswered> {
         let first_choice = if workload.wants_prose() {
-            lexicon.prose()
+            model_tokenizer.prose()
         } else {
-            lexicon.words()
+            model_tokenizer.words()
         };
         let mut style = self.measured_style(workload, first_choice).await?;
         if style.is_none() {
@@ -145,7 +145,9 @@ impl Session {
             style = self.measured_style(workload, prose).await?;
         }
         if style.is_none() && workload.wants_prose() {
-            style = self.measured_style(workload, lexicon.words()).await?;
+            style = self
+                .measured_style(workload, model_tokenizer.words())
+                .await?;
         }
         if style.is_none() {
             style = self
@@ -157,7 +159,7 @@ impl Session {
             ..PromptStyle::bare(Vocabulary::common_words())
         });
         if workload.wants_prose() && !matches!(style.vocabulary, Vocabulary::Prose { .. }) {
-            let problem = lexicon
+            let problem = model_tokenizer
                 .problem
                 .as_deref()
                 .unwrap_or("it counts otherwise than the server");

@@ -1,4 +1,4 @@
-//! One server process, held through its guardian.
+//! One server process, held through its supervisor.
 
 use std::path::Path;
 use std::process::Stdio;
@@ -9,13 +9,13 @@ use nix::unistd::Pid;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 
-use super::guardian::{HURRY, LONGEST_STOP, Notice, Orders};
+use super::supervisor::{HURRY, LONGEST_STOP, Notice, Orders};
 use super::tree::descendants;
 use crate::domain::Stop;
 
-/// Dropping it closes the guardian's pipe, which ends the server too.
+/// Dropping it closes the supervisor's pipe, which ends the server too.
 pub struct Process {
-    guardian: Child,
+    supervisor: Child,
     orders: ChildStdin,
     notices: Lines<BufReader<ChildStdout>>,
     leader: Option<Pid>,
@@ -44,30 +44,30 @@ impl Process {
         // This path holds even if the binary is replaced during the night.
         let mut command = Command::new("/proc/self/exe");
         command
-            .arg0("server-guardian")
+            .arg0("server-supervisor")
             .arg("guard")
             .current_dir(dir)
             .process_group(0);
         for name in unset {
             command.env_remove(name);
         }
-        let mut guardian = command
+        let mut supervisor = command
             .envs(env.iter().cloned())
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::null())
             .spawn()?;
-        let (mut stdin, stdout) = guardian
+        let (mut stdin, stdout) = supervisor
             .stdin
             .take()
-            .zip(guardian.stdout.take())
+            .zip(supervisor.stdout.take())
             .ok_or(std::io::ErrorKind::BrokenPipe)?;
         stdin
             .write_all(format!("{}\n", serde_json::to_string(orders)?).as_bytes())
             .await?;
         let (notices, may_detach) = (BufReader::new(stdout).lines(), orders.stop_words.is_some());
         Ok(Process {
-            guardian,
+            supervisor,
             orders: stdin,
             notices,
             leader: None,
@@ -78,9 +78,9 @@ impl Process {
         })
     }
 
-    /// The guardian, below which every process of the server lies.
+    /// The supervisor, below which every process of the server lies.
     pub fn root(&self) -> i32 {
-        self.guardian.id().map_or(0, |pid| pid as i32)
+        self.supervisor.id().map_or(0, |pid| pid as i32)
     }
 
     /// Returns once the server has ended and its log is complete. May be cancelled and called again.
@@ -130,13 +130,13 @@ impl Process {
                 None,
             );
         }
-        // If the guardian was killed first, the process group is the best that is left.
+        // If the supervisor was killed first, the process group is the best that is left.
         if let Some(leader) = self.leader.take() {
             let _ = killpg(leader, Signal::SIGKILL);
         }
         self.ending
             .get_or_insert_with(|| Ending {
-                description: "its guardian was killed".to_owned(),
+                description: "its supervisor was killed".to_owned(),
                 killed: true,
                 succeeded: false,
             })
@@ -146,16 +146,16 @@ impl Process {
     /// Returns the processes that could not be ended.
     pub async fn stop(mut self, stop: &Stop) -> Vec<i32> {
         let _ = self.orders.write_all(b"stop\n").await;
-        let (guardian, asked_at, mut hurried) = (self.guardian.id(), Instant::now(), false);
+        let (supervisor, asked_at, mut hurried) = (self.supervisor.id(), Instant::now(), false);
         // It is our child and has not been waited for, so its number is still its own.
-        while let Some(guardian) = guardian.map(|pid| pid as i32) {
+        while let Some(supervisor) = supervisor.map(|pid| pid as i32) {
             if asked_at.elapsed() > LONGEST_STOP {
-                for pid in descendants(guardian).into_iter().chain([guardian]) {
+                for pid in descendants(supervisor).into_iter().chain([supervisor]) {
                     let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
                 }
             }
             // Someone may have stopped it.
-            let _ = kill(Pid::from_raw(guardian), Signal::SIGCONT);
+            let _ = kill(Pid::from_raw(supervisor), Signal::SIGCONT);
             tokio::select! {
                 _ = self.ended() => break,
                 () = stop.hurried(), if !hurried => {
@@ -165,7 +165,7 @@ impl Process {
                 () = tokio::time::sleep(Duration::from_secs(1)) => {}
             }
         }
-        let _ = self.guardian.wait().await;
+        let _ = self.supervisor.wait().await;
         self.survivors
     }
 }

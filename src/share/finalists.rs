@@ -1,4 +1,4 @@
-//! What a finalist's own start says about the variants that were screened beside it.
+//! What a finalist's dedicated server says about the variants that were screened beside it.
 
 use std::f64::consts::SQRT_2;
 
@@ -25,8 +25,8 @@ impl Standings<'_> {
             .filter(|screening| is_scalable(&screening.estimate))
     }
 
-    /// The factor for `other`, if `finalist` keeps this share of its screened rate on its own start. A change that noise
-    /// can explain was the shared start's luck, and holds for all. Any more came from the launch's graphs or cache, and holds only
+    /// The factor for `other`, if `finalist` keeps this share of its screened rate on its dedicated server. A change that noise
+    /// can explain was the shared server's luck, and holds for all. Any more came from the launch's graphs or cache, and holds only
     /// for limits that are no larger.
     fn factor(&self, other: usize, finalist: usize, kept: f64) -> Option<f64> {
         let screening = self.states[finalist].screening(self.workload)?;
@@ -46,7 +46,7 @@ impl Standings<'_> {
         }
     }
 
-    /// Each candidate that has been both screened and measured on its own start, with the share that it kept.
+    /// Each candidate that has been both screened and measured on its dedicated server, with the share that it kept.
     fn finalists(&self) -> Vec<(usize, f64)> {
         let kept = |(index, state): (usize, &CandidateState)| {
             let (screening, own) = (
@@ -91,7 +91,7 @@ pub fn corrections(
     (0..states.len()).filter_map(outdated).collect()
 }
 
-/// `task` for a candidate's own start, which begins from what its screening found. `share_needed` is the share of
+/// `task` for a candidate's dedicated server, which begins from what its screening found. `share_needed` is the share of
 /// another's rate that is enough to lead it.
 pub fn finalist_task(
     candidates: &[Candidate],

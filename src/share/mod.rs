@@ -1,9 +1,9 @@
-//! Which candidates share a start, and what a shared start says about a candidate's own. Pure.
+//! Which candidates share a start, and what a shared server says about a candidate's own. Pure.
 
+mod dedicated;
 mod finalists;
 mod groups;
-mod own_start;
 
+pub use dedicated::{Cramped, as_on_dedicated_server, without_graph_gain};
 pub use finalists::{corrections, finalist_task};
 pub use groups::{group, is_unsupported, same_server};
-pub use own_start::{Cramped, as_on_own_start, without_graph_gain};

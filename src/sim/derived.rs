@@ -3,7 +3,7 @@
 use super::refusal::Refusal;
 use crate::domain::{Candidate, EngineLimits};
 use crate::model::{Architecture, Device, Memory, Speed};
-use crate::twin::scheduler::Batch;
+use crate::performance::scheduler::Batch;
 use crate::vllm::{flags, largest_graph};
 
 /// Assumed: what an API server's core spends on a chunk of a stream, and on each token in it.

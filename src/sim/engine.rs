@@ -10,10 +10,10 @@ use super::options::Options;
 use super::plugin::{Conduct, Plugin};
 use crate::domain::Variant;
 use crate::domain::mix;
-use crate::twin::scheduler::Scheduler;
+use crate::performance::scheduler::Scheduler;
 use crate::vllm::plugin::{self, Message};
 
-/// An out-of-memory rehearsal strikes once this many requests run at once.
+/// An out-of-memory simulated run strikes once this many requests run at once.
 const OOM_RUNNING: usize = 12;
 
 pub struct State {

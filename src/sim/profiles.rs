@@ -4,7 +4,7 @@ use anyhow::{Result, anyhow};
 
 use super::derived::Derived;
 use crate::config::DERIVED;
-use crate::twin::scheduler::Batch;
+use crate::performance::scheduler::Batch;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Profile {

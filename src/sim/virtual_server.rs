@@ -9,7 +9,7 @@ use crate::domain::{
     Candidate, EngineLimits, Fault, GpuUse, Measurement, Outcome, Record, Server, ServerCounts,
     ServerInfo, Silence, TrialPlan, Variant, Watch, mix,
 };
-use crate::twin::scheduler::{Batch, Scheduler};
+use crate::performance::scheduler::{Batch, Scheduler};
 use crate::workload::{Caller, Schedule, Workload};
 
 /// What a test or benchmark believes about a machine.

@@ -5,7 +5,7 @@ use crate::domain::{Background, Candidate, CandidateState};
 /// A hundred beyond a p99. More would only make jobs larger.
 const POOLED_ANSWERS: usize = 10_000;
 
-/// What all the other candidates' trials have shown of the host, and its kin's of the model.
+/// What all the other candidates' trials have shown of the host, and its siblings' of the model.
 pub fn background(
     candidates: &[Candidate],
     states: &[CandidateState],

@@ -80,7 +80,7 @@ pub fn lowest_along(candidates: &[Candidate], centre: usize, key: &str) -> Optio
         .map(|(_, index)| index)
 }
 
-/// How unlike two candidates are. Any difference that the twin cannot model outweighs all that it can.
+/// How unlike two candidates are. Any difference that the performance model cannot model outweighs all that it can.
 pub fn distance(a: &Candidate, b: &Candidate) -> f64 {
     let apart = |flag| match (a.number(flag), b.number(flag)) {
         (Some(x), Some(y)) => (x as f64 / y as f64).ln().abs(),
@@ -97,7 +97,7 @@ pub fn distance(a: &Candidate, b: &Candidate) -> f64 {
         + 10.0 * unlike.count() as f64
 }
 
-/// Whether the twin knows nothing of a swept key.
+/// Whether the performance model knows nothing of a swept key.
 pub fn is_unknown(key: &str) -> bool {
     ![flags::MAX_SEQS, flags::MAX_TOKENS, "label"].contains(&key)
 }

@@ -41,7 +41,7 @@ pub fn judge(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> Judgemen
         return judgement;
     }
     measure_flow(&mut judgement, window, plan.load);
-    // The first wave met no queue, so its latencies flatter Little's law. The work that was done bounds it.
+    // The first wave met no queue, so its latencies overrate Little's law. The work that was done bounds it.
     if plan
         .load
         .in_flight()

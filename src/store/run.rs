@@ -66,7 +66,7 @@ pub enum RunEvent {
     Warning {
         text: String,
     },
-    /// It was not started, and what the twin expects of it.
+    /// It was not started, and what the performance model expects of it.
     Predicted {
         candidate: usize,
         workload: usize,

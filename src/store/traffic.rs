@@ -1,4 +1,4 @@
-//! The long stretch of each workload on which the twin runs, so that reports do not need the dataset.
+//! The long stretch of each workload on which the performance model runs, so that reports do not need the dataset.
 
 use std::path::PathBuf;
 

@@ -3,7 +3,7 @@
 use super::caller::{Caller, Drawn};
 use super::fitted::Workload;
 use crate::domain::{Load, Purpose, Traffic, TrialPlan, mix};
-use crate::twin::{LONG_PAUSE_S, Resumed, retention_s, under_way};
+use crate::performance::{LONG_PAUSE_S, Resumed, retention_s, under_way};
 
 /// The fewest and the most requests from which the conversations under way are drawn.
 const PAST_REQUESTS: (usize, usize) = (20_000, 200_000);

@@ -177,7 +177,7 @@ fn a_killed_run_resumes_and_the_next_night_measures_its_winner() {
     let scratch = Scratch::with(CAPPED);
     scratch.write("m/config.json", LLAMA_8B);
     let mut running = scratch.start("run sweep.yaml --out old");
-    running.wait_for("screening on the start of");
+    running.wait_for("sharing the server of");
     running.end_with(Signal::SIGKILL);
     scratch.assert_clean_soon();
     let ended = scratch.run("resume old").exits(0);

@@ -7,11 +7,11 @@ use servetune::domain::{
     Background, Flaw, Load, Purpose, Slo, Status, TrialPlan, TrialRun, Verdict,
 };
 use servetune::estimate::{Calibration, Evidence, Outcome};
+use servetune::performance::Precision;
 use servetune::report::Report;
 use servetune::sim::Hardware;
 use servetune::stats::summarize;
 use servetune::store::Run;
-use servetune::twin::Precision;
 
 use crate::simulated::cases::{CASES, Case, winner};
 use crate::simulated::gpu::{Gpu, LLAMA_8B, Model, Spell};
@@ -217,7 +217,11 @@ fn a_server_that_turns_requests_away_carries_the_rate_at_which_errors_begin() {
     });
     let (run, _dir) = case.run(0, &[]);
     assert_near(&run, truth(&case, 0), 0.08);
-    assert!(notes(&run).contains("error-rate binds"), "{}", notes(&run));
+    assert!(
+        notes(&run).contains("error-rate is reached first"),
+        "{}",
+        notes(&run)
+    );
 }
 
 #[test]

@@ -102,8 +102,8 @@ fn another_budget_is_confirmed_in_half_the_time() {
 fn auto_goes_on_from_what_it_chose_before() {
     let drawn = crate::simulated::deployments::DEPLOYMENTS[0].draw(1);
     let ((old, dir), scratch) = (drawn.run(&[]), Scratch::new());
-    let earlier = servetune::run::rehearsal::Earlier::Extended(dir.path());
-    let run = servetune::run::rehearsal::rehearse(
+    let earlier = servetune::run::simulated::Earlier::Extended(dir.path());
+    let run = servetune::run::simulated::simulate_run(
         drawn.sweep(&[]),
         &scratch.path("new"),
         earlier,

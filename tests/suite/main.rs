@@ -2,6 +2,7 @@
 //!
 //! Tests that need vLLM, Slurm, Chromium or public data are ignored by default; `.ci/run` shows how to run them.
 
+mod architecture;
 mod auto;
 mod baselines;
 mod browser;
@@ -32,6 +33,7 @@ mod memory;
 mod mixes;
 mod nights;
 mod paced_vllm;
+mod performance;
 mod predictions;
 mod prompts;
 mod quality;
@@ -42,7 +44,7 @@ mod resume;
 mod scrapes;
 mod secrets;
 mod servers;
-mod shared_starts;
+mod shared_servers;
 #[path = "../../benches/support/mod.rs"]
 mod simulated;
 mod slurm;
@@ -53,4 +55,5 @@ mod sweep_file;
 mod sweeps;
 mod switching;
 mod ties;
-mod twin;
+
+mod policy;

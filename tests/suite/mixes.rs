@@ -31,7 +31,7 @@ fn each_class_has_its_figures_and_one_of_them_binds() {
         .sweep("")
         .exits(0)
         .says("chat: 75% of the requests")
-        .says("; it binds");
+        .says("; its limit is reached first");
     let (best, classes) = (
         &scratch.table("out/results.csv")[0],
         scratch.table("out/classes.csv"),
@@ -50,7 +50,11 @@ fn each_class_has_its_figures_and_one_of_them_binds() {
             ((number(chat, name) + number(batch, name)) / number(best, name) - 1.0).abs() < 1e-4
         );
     }
-    assert!(scratch.read("out/report.html").contains("it binds"));
+    assert!(
+        scratch
+            .read("out/report.html")
+            .contains("its limit is reached first")
+    );
 
     scratch
         .run("report out --slo chat.p90-e2el=1ms --out tight")

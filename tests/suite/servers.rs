@@ -203,7 +203,7 @@ fn a_signal_to_every_process_at_once_leaves_the_server_its_grace() {
 }
 
 #[test]
-fn a_stopped_guardian_does_not_hold_up_the_time_limit() {
+fn a_stopped_supervisor_does_not_hold_up_the_time_limit() {
     let scratch = Scratch::wrapped(&format!("kill -STOP $PPID\n{SERVE} --sim-start-time 600"));
     scratch
         .sweep("--set search.time-limit=3s")

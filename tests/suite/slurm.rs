@@ -70,7 +70,7 @@ fn a_sweep_uses_both_nodes_and_survives_scancel_and_a_killed_submitter() {
 fn a_job_screens_its_variants_and_is_adopted_with_them() {
     let scratch = Scratch::with(&QUICK.replace("[1, 4]", "[1, 2, 8]"));
     let mut run = scratch.start("run sweep.yaml --out out --set search.reuse-server=true --set 'slurm={time: 10m, max-jobs: 1}'");
-    run.wait_for("screening on the start of");
+    run.wait_for("sharing the server of");
     run.end_with(Signal::SIGKILL);
     scratch
         .run("resume out")

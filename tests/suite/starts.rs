@@ -121,7 +121,7 @@ fn auto_memory_begins_at_the_default_of_the_release() {
 }
 
 #[test]
-fn the_logged_kv_size_and_the_drafts_reach_the_twin() {
+fn the_logged_kv_size_and_the_drafts_reach_the_model() {
     let scratch = Scratch::wrapped(
         "$SERVETUNE sim serve \"$@\" 2>&1 | sed -u 's/size: [0-9,]*/size: 123,456/'",
     );

@@ -73,7 +73,7 @@ pub async fn bench(arguments: Arguments, json: bool) -> Outcome {
         .clone()
         .or(served.root)
         .unwrap_or_else(|| served.id.clone());
-    let lexicon = arguments.lexicon(&model, &spec).await;
+    let model_tokenizer = arguments.model_tokenizer(&model, &spec).await;
     let workload = match dataset {
         Some(dataset) => {
             arguments
@@ -81,7 +81,7 @@ pub async fn bench(arguments: Arguments, json: bool) -> Outcome {
                     spec,
                     dataset,
                     served.context,
-                    &lexicon,
+                    &model_tokenizer,
                     (&control, &served.id),
                 )
                 .await?
@@ -90,10 +90,10 @@ pub async fn bench(arguments: Arguments, json: bool) -> Outcome {
     };
     let mut session = Session::new(control, served.id, arguments.stall_timeout_sec, false);
     let bodies = session
-        .probe(&workload, &lexicon, patience_s)
+        .probe(&workload, &model_tokenizer, patience_s)
         .await
         .map_err(Failure::unable)?;
-    let tokenizer = { lexicon }.name;
+    let tokenizer = { model_tokenizer }.name;
     session.warnings.drain(..).for_each(console::warn);
 
     let rows = match workload.dataset() {

@@ -12,7 +12,7 @@ use crate::config::secret_signs::is_secret_name;
 use crate::config::secrets::Secrets;
 use crate::load::{Connection, hub_client};
 use crate::run::fit_dataset;
-use crate::server::{Control, Lexicon};
+use crate::server::{Control, ModelTokenizer};
 use crate::workload::dataset::Dataset;
 use crate::workload::model_files::ModelFiles;
 use crate::workload::{Api, Arrivals, Images, Length, Prefix, Prompts, Workload, WorkloadSpec};
@@ -315,7 +315,7 @@ impl Arguments {
     }
 
     /// The server can count made-up prompts, so for them the hub is not worth waiting for.
-    pub async fn lexicon(&self, model: &str, spec: &WorkloadSpec) -> Lexicon {
+    pub async fn model_tokenizer(&self, model: &str, spec: &WorkloadSpec) -> ModelTokenizer {
         let needs_hub = spec.dataset.is_some() || self.tokenizer.is_some();
         let files = |name: &str| {
             let hub =
@@ -333,7 +333,7 @@ impl Arguments {
         } else {
             self.tokenizer.as_deref().unwrap_or(model)
         };
-        Lexicon::load(&files(model), &files(tokenizer)).await
+        ModelTokenizer::load(&files(model), &files(tokenizer)).await
     }
 
     pub async fn dataset_workload(
@@ -341,12 +341,12 @@ impl Arguments {
         spec: WorkloadSpec,
         dataset: Dataset,
         context: Option<u32>,
-        lexicon: &Lexicon,
+        model_tokenizer: &ModelTokenizer,
         server: (&Control, &str),
     ) -> Result<Workload> {
         let is_text = !dataset.texts().is_empty();
         let (mut dataset, warnings) =
-            fit_dataset(dataset, &spec, context, Some(lexicon), Some(server)).await?;
+            fit_dataset(dataset, &spec, context, Some(model_tokenizer), Some(server)).await?;
         warnings.iter().for_each(console::warn);
         if self.dataset_name == DatasetName::Sharegpt {
             let before = dataset.rows.len();

@@ -185,7 +185,7 @@ pub async fn plan(file: SweepFile, json: bool) -> Outcome {
         .filter(|candidate| candidate.invalid.is_none());
     if outlook.launches < valid.count() {
         lines.push(format!(
-            "\nThey are screened on {}. Each finalist then gets its own.",
+            "\nSharing servers, they need {}. The best then gets a dedicated server.",
             text::count(outlook.launches, "start")
         ));
     }

@@ -6,14 +6,14 @@ use super::cause::{Cause, NOTABLE};
 use super::steps::Steps;
 use crate::conclude::row::Row;
 use crate::domain::{Bottleneck, Fit, Limit, Metric, Slo, Statistic, Traffic, text};
-use crate::twin::{Forecast, Precision};
+use crate::performance::{Forecast, Precision};
 
 /// The share of the lower capacity at which latencies are compared, so that neither queue is near its limit.
 const EQUAL_LOAD: f64 = 0.8;
 /// A cache that is this full turns requests away.
 const FULL: f64 = 0.9;
 
-/// Medians, old and new, by the twins.
+/// Medians, old and new, by the performance models.
 #[derive(Serialize)]
 pub struct EqualLoad {
     pub rate: f64,
@@ -60,7 +60,7 @@ fn of_points(
     })
 }
 
-fn at_equal_load(rows: [&Row; 2], twins: [&Fit; 2], traffic: &Traffic) -> Option<EqualLoad> {
+fn at_equal_load(rows: [&Row; 2], fits: [&Fit; 2], traffic: &Traffic) -> Option<EqualLoad> {
     let rate = text::significant(EQUAL_LOAD * rows[0].rate()?.min(rows[1].rate()?), 3);
     let limits = [Metric::Ttft, Metric::Tpot].map(|metric| Limit {
         statistic: Statistic::Percentile(50.0),
@@ -73,7 +73,7 @@ fn at_equal_load(rows: [&Row; 2], twins: [&Fit; 2], traffic: &Traffic) -> Option
         ..Slo::default()
     };
     let [was, now] =
-        twins.map(|fit| Forecast::new(&slo, traffic, fit, Precision::Rough).latencies(fit, rate));
+        fits.map(|fit| Forecast::new(&slo, traffic, fit, Precision::Rough).latencies(fit, rate));
     let both = |index: usize| Some([1e3 * was[index]?, 1e3 * now[index]?]);
     Some(EqualLoad {
         rate,
@@ -103,6 +103,6 @@ pub fn explain(rows: [&Row; 2], traffic: &Traffic) -> (Vec<Cause>, Option<EqualL
     causes.sort_by(|a, b| b.change_pct.abs().total_cmp(&a.change_pct.abs()));
     (
         causes,
-        steps.and_then(|steps| at_equal_load(rows, steps.twins(), traffic)),
+        steps.and_then(|steps| at_equal_load(rows, steps.fits(), traffic)),
     )
 }

@@ -28,7 +28,7 @@ pub fn settings(row: &Row) -> SetUp {
     flags.chain(candidate.env.clone()).collect()
 }
 
-/// What both servers said of themselves. A shared start has another KV cache, and any start a slightly different one.
+/// What both servers said of themselves. A shared server has another KV cache, and any start a slightly different one.
 pub fn reported(old: &Row, new: &Row) -> [SetUp; 2] {
     let facts = |row: &Row| {
         let info = row.state.info().cloned().unwrap_or_default();

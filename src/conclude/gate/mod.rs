@@ -59,8 +59,8 @@ pub struct Comparison {
 fn matched(was: &Ranking, now: &Ranking, id: &str, judged: Option<Change>) -> Matched {
     let (before, after) = (was.row(id), now.row(id));
     let old_winner = before.is_some_and(|row| row.rank == Some(1));
-    // A twin takes a second to fit, which only the verdict is worth.
-    let change = |rows: [&Row; 2]| match capacity::needs_twins(rows) {
+    // A performance model takes a second to fit, which only the verdict is worth.
+    let change = |rows: [&Row; 2]| match capacity::needs_models(rows) {
         true => judged.filter(|_| old_winner),
         false => capacity::change(rows),
     };

@@ -1,12 +1,12 @@
-//! Which of a server's steps became slower between two measurements of one candidate, by their twins.
+//! Which of a server's steps became slower between two measurements of one candidate, by their performance models.
 
 use super::cause::{Cause, NOTABLE};
 use crate::conclude::row::Row;
 use crate::domain::{EngineLimits, Fit, Purpose, Traffic, Trial, text};
 use crate::estimate::Change;
+use crate::performance::{Observed, Pace, PrefixCache};
 use crate::stats::Z90;
 use crate::stats::sample::standard_error;
-use crate::twin::{Observed, Pace, PrefixCache};
 use crate::vllm::largest_graph;
 
 /// The front end is known to this share of a first token's time, since only whole fits tell it from prefill.
@@ -116,7 +116,7 @@ impl Steps {
         })
     }
 
-    pub fn twins(&self) -> [&Fit; 2] {
+    pub fn fits(&self) -> [&Fit; 2] {
         self.nights.each_ref().map(|night| &night.whole.fit)
     }
 

@@ -1,6 +1,6 @@
 //! Whether one workload has regressed.
 
-use super::capacity::{needs_twins, ratio, speed_ratio, start_error};
+use super::capacity::{needs_models, ratio, speed_ratio, start_error};
 use crate::conclude::ranking::Ranking;
 use crate::conclude::row::Row;
 use crate::domain::{Cause, Status, text};
@@ -39,7 +39,7 @@ fn lost(what: String) -> Verdict {
     }
 }
 
-/// A screened rate will do only once a finalist has checked it, and if the launch's graphs did not flatter it.
+/// A screened rate will do only once a finalist has checked it, and if the launch's graphs did not overrate it.
 fn is_doubtful(ranking: &Ranking, row: &Row) -> bool {
     let is_unchecked = ranking
         .winner()
@@ -145,7 +145,7 @@ pub fn verdict(old: &Ranking, new: &Ranking, is_complete: bool, threshold: f64) 
     };
     if is_doubtful(old, was) || (is_doubtful(new, now) && now.status != Status::OverBudget) {
         return none(format!(
-            "{subject} was only screened; use `run --compare-to`"
+            "{subject} was measured only on a shared server; use `run --compare-to`"
         ));
     } else if now
         .state
@@ -172,7 +172,7 @@ pub fn verdict(old: &Ranking, new: &Ranking, is_complete: bool, threshold: f64) 
         )),
         (_, Some(ratio)) => {
             let error = |row: &Row| row.estimate.as_ref().map(|estimate| estimate.own_error);
-            let is_listed = needs_twins([was, now]);
+            let is_listed = needs_models([was, now]);
             let cure = if is_listed {
                 "`rates: auto`, or listed rates on both sides of the capacity"
             } else if error(was) > error(now) {

@@ -1,15 +1,15 @@
 //! Reads a candidate's symptoms from its trials.
 
-use super::prospect::Prospects;
+use super::surrogate::Surrogate;
 use super::symptoms::Symptoms;
 use crate::domain::{Bottleneck, Metric, Purpose, Trial};
 use crate::stats::sample::quantile;
 use crate::vllm::{Version, largest_graph};
 
 impl Symptoms {
-    pub fn of(prospects: &Prospects, index: usize) -> Symptoms {
-        let (candidate, state) = (&prospects.candidates[index], &prospects.states[index]);
-        let (demand, workload) = (prospects.demand, prospects.workload);
+    pub fn of(surrogate: &Surrogate, index: usize) -> Symptoms {
+        let (candidate, state) = (&surrogate.candidates[index], &surrogate.states[index]);
+        let (demand, workload) = (surrogate.demand, surrogate.workload);
         let (finding, info) = (state.finding(workload), state.info());
         let estimate = finding.and_then(|finding| finding.estimate.as_ref());
         let loaded = || {
@@ -40,7 +40,7 @@ impl Symptoms {
                 None => estimate.is_none().then(|| binding.clone()),
             },
             has_failed: state.failure.is_some(),
-            can_grow: 2 * candidate.gpus() as usize <= prospects.auto.gpus,
+            can_grow: 2 * candidate.gpus() as usize <= surrogate.auto.gpus,
             version: info.and_then(|info| Version::of(info.version.as_deref()).minor()),
             kv_usage: loaded()
                 .filter_map(|trial| trial.counts.peak_kv_usage)

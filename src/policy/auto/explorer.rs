@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::ladder::{Ladder, WORTHWHILE, is_probe, lifts_cap, limit_hope};
+use super::line_search::{LineSearch, WORTHWHILE, is_probe, lifts_cap, limit_optimism};
 use super::moves::{MOVES, lossy_sets, open_moves};
-use super::offspring::Lineage;
-use super::opening::{Opening, Proposal};
+use super::mutation::Mutator;
+use super::opportunity::{Opportunity, Proposal};
 use super::parallelism::Change;
 use super::parallelism::layout_changes;
-use super::prospect::{Forecasts, Prospects};
+use super::surrogate::{Forecasts, Surrogate};
 use super::symptoms::Symptoms;
 use crate::conclude::ranking;
 use crate::domain::{
@@ -42,7 +42,7 @@ pub struct Explorer {
 }
 
 /// The leader, or while there is none, the latest candidate that was too slow or too large.
-fn base(prospects: &Prospects) -> Option<usize> {
+fn base(surrogate: &Surrogate) -> Option<usize> {
     let is_curable = |state: &CandidateState| match &state.failure {
         Some(fault) => {
             fault.cause == Cause::Weights
@@ -51,32 +51,32 @@ fn base(prospects: &Prospects) -> Option<usize> {
                     && matches!(fault.kind, FaultKind::Refused | FaultKind::OutOfMemory)
         }
         None => state
-            .finding(prospects.workload)
+            .finding(surrogate.workload)
             .is_some_and(|finding| finding.status == Status::OverBudget),
     };
-    let leader = ranking(prospects.candidates, prospects.states, prospects.workload)
+    let leader = ranking(surrogate.candidates, surrogate.states, surrogate.workload)
         .first()
         .copied();
-    leader.or_else(|| prospects.states.iter().rposition(is_curable))
+    leader.or_else(|| surrogate.states.iter().rposition(is_curable))
 }
 
 /// Whether a candidate that made this very change failed, or is being measured.
 fn is_spoken_for(
-    prospects: &Prospects,
+    surrogate: &Surrogate,
     scope: &Scope,
     child: &Candidate,
     parent: &Candidate,
 ) -> bool {
     child.changes_from(parent).iter().any(|(flag, value)| {
-        prospects.steps_to(flag, value).any(|(before, after)| {
-            let is_alone = prospects.candidates[after]
-                .changes_from(&prospects.candidates[before])
+        surrogate.steps_to(flag, value).any(|(before, after)| {
+            let is_alone = surrogate.candidates[after]
+                .changes_from(&surrogate.candidates[before])
                 .len()
                 == 1;
             let is_same_size = flag != flags::TENSOR_PARALLEL
-                || prospects.candidates[after].answers() == child.answers();
+                || surrogate.candidates[after].answers() == child.answers();
             scope.under_way.contains(&after)
-                || (is_alone && is_same_size && prospects.states[after].has_failed())
+                || (is_alone && is_same_size && surrogate.states[after].has_failed())
         })
     })
 }
@@ -90,15 +90,15 @@ impl Explorer {
         }
     }
 
-    fn prospects<'a>(
+    fn surrogate<'a>(
         &'a self,
         candidates: &'a [Candidate],
         states: &'a [CandidateState],
-    ) -> impl Iterator<Item = Prospects<'a>> + Clone {
+    ) -> impl Iterator<Item = Surrogate<'a>> + Clone {
         self.demands
             .iter()
             .enumerate()
-            .map(move |(workload, demand)| Prospects {
+            .map(move |(workload, demand)| Surrogate {
                 auto: &self.auto,
                 candidates,
                 states,
@@ -109,11 +109,11 @@ impl Explorer {
     }
 
     /// vLLM's own limits are those that it told for the first candidate that left them to it.
-    fn lineage<'a>(
+    fn mutator<'a>(
         &'a self,
         candidates: &'a [Candidate],
         states: &'a [CandidateState],
-    ) -> Lineage<'a> {
+    ) -> Mutator<'a> {
         let usual = self
             .auto
             .device
@@ -135,7 +135,7 @@ impl Explorer {
             tokens: told(flags::MAX_TOKENS, |info| info.max_tokens).or(Some(usual.1)),
             long_prefill: None,
         };
-        Lineage {
+        Mutator {
             auto: &self.auto,
             baseline: &candidates[0],
             defaults,
@@ -157,7 +157,7 @@ impl Explorer {
         workload: usize,
     ) -> Option<f64> {
         let per_gpu = self
-            .prospects(candidates, states)
+            .surrogate(candidates, states)
             .nth(workload)?
             .predict(&candidates[index])?;
         Some(per_gpu * f64::from(candidates[index].gpus()))
@@ -172,13 +172,13 @@ impl Explorer {
     ) -> Vec<usize> {
         let promise = |index: usize| {
             let candidate = &candidates[index];
-            let each = self.prospects(candidates, states).filter_map(|prospects| {
-                if lifts_cap(&prospects, candidate) {
+            let each = self.surrogate(candidates, states).filter_map(|surrogate| {
+                if lifts_cap(&surrogate, candidate) {
                     return Some(f64::INFINITY);
                 }
-                let promise = prospects.predict(candidate)? * limit_hope(&prospects, candidate)
-                    / prospects.rate_to_lead(candidate);
-                Some(if is_probe(&prospects, candidate) {
+                let promise = surrogate.predict(candidate)? * limit_optimism(&surrogate, candidate)
+                    / surrogate.rate_to_lead(candidate);
+                Some(if is_probe(&surrogate, candidate) {
                     promise.max(WORTHWHILE)
                 } else {
                     promise
@@ -203,13 +203,13 @@ impl Explorer {
         hopeful.into_iter().map(|(index, _)| index).collect()
     }
 
-    fn openings(&self, prospects: Prospects, scope: &Scope) -> Vec<Opening> {
-        let (auto, candidates, states) = (&*self.auto, prospects.candidates, prospects.states);
-        let Some(index) = base(&prospects) else {
+    fn opportunities(&self, surrogate: Surrogate, scope: &Scope) -> Vec<Opportunity> {
+        let (auto, candidates, states) = (&*self.auto, surrogate.candidates, surrogate.states);
+        let Some(index) = base(&surrogate) else {
             return Vec::new();
         };
-        let (from, lineage) = (&candidates[index], self.lineage(candidates, states));
-        let mut seen = Symptoms::of(&prospects, index);
+        let (from, mutator) = (&candidates[index], self.mutator(candidates, states));
+        let mut seen = Symptoms::of(&surrogate, index);
         seen.limits_itl = self
             .demands
             .iter()
@@ -218,22 +218,22 @@ impl Explorer {
         if seen.hopeless.is_some() && !scope.under_way.is_empty() {
             return Vec::new();
         }
-        let ladder = Ladder {
-            prospects,
-            lineage: &lineage,
+        let line_search = LineSearch {
+            surrogate,
+            mutator: &mutator,
             seen: &seen,
         };
         let open = |(changes, why): (Vec<Change>, String)| {
-            let plain = lineage.child(from, &changes, &why);
+            let plain = mutator.child(from, &changes, &why);
             let is_rejected = scope
                 .quality
                 .as_ref()
                 .is_some_and(|quality| quality.objection(candidates, states, &plain).is_some());
             let is_possible = plain.invalid.is_none()
                 && !is_rejected
-                && !is_spoken_for(&prospects, scope, &plain, from);
+                && !is_spoken_for(&surrogate, scope, &plain, from);
             (is_possible && !plain.changes_from(from).is_empty())
-                .then(|| Opening::of(&ladder, plain, from))?
+                .then(|| Opportunity::of(&line_search, plain, from))?
         };
         if let Some((flag, value)) = states[index]
             .failure
@@ -253,7 +253,7 @@ impl Explorer {
                 Some((changes, why))
             })
         });
-        let mut openings: Vec<Opening> = single.filter_map(open).collect();
+        let mut opportunities: Vec<Opportunity> = single.filter_map(open).collect();
 
         let is_running = scope
             .under_way
@@ -261,26 +261,26 @@ impl Explorer {
             .any(|other| candidates[*other].same_apart_from_limits(from));
         if seen.hopeless.is_none() && !is_running {
             // The baseline does not know vLLM's limits, so a copy that does stands in for it.
-            let mut same = lineage.child(from, &[], "");
+            let mut same = mutator.child(from, &[], "");
             if same.changes_from(from).is_empty() {
                 same.id.clone_from(&from.id);
             }
-            openings.extend(Opening::of(&ladder, same, from));
+            opportunities.extend(Opportunity::of(&line_search, same, from));
         }
         // Narrower numbers may pay only by freeing GPUs.
-        if openings.is_empty() && seen.hopeless.is_none() {
+        if opportunities.is_empty() && seen.hopeless.is_none() {
             let why = format!("in 8 bits the model needs fewer than {} GPUs", from.gpus());
             for lossy in lossy_sets(auto, from) {
                 let smaller = layout_changes(auto, from)
                     .into_iter()
-                    .filter(|layout| lineage.child(from, layout, "").gpus() < from.gpus());
-                openings
+                    .filter(|layout| mutator.child(from, layout, "").gpus() < from.gpus());
+                opportunities
                     .extend(smaller.filter_map(|layout| {
                         open(([layout, lossy.clone()].concat(), why.clone()))
                     }));
             }
         }
-        openings
+        opportunities
     }
 
     pub fn propose(
@@ -289,26 +289,31 @@ impl Explorer {
         states: &[CandidateState],
         scope: &Scope,
     ) -> Option<Proposal> {
-        let mut openings: Vec<Opening> = self
-            .prospects(candidates, states)
-            .flat_map(|prospects| self.openings(prospects, scope))
+        let mut opportunities: Vec<Opportunity> = self
+            .surrogate(candidates, states)
+            .flat_map(|surrogate| self.opportunities(surrogate, scope))
             .collect();
         // Changes that are measured side by side must be measured again together, and that needs starts of its own.
-        if !scope.under_way.is_empty() && scope.starts <= openings.len() + scope.under_way.len() {
+        if !scope.under_way.is_empty()
+            && scope.starts <= opportunities.len() + scope.under_way.len()
+        {
             return None;
         }
         // The best lossless set-up is found first, as long as that leaves a start for each lossy move and one more.
-        let is_lossy = |opening: &Opening| opening.plain.is_lossy();
-        let has_time =
-            scope.starts > 1 + openings.iter().filter(|opening| is_lossy(opening)).count();
-        if has_time && !openings.iter().all(is_lossy) {
-            openings.retain(|opening| !is_lossy(opening));
+        let is_lossy = |opportunity: &Opportunity| opportunity.plain.is_lossy();
+        let has_time = scope.starts
+            > 1 + opportunities
+                .iter()
+                .filter(|opportunity| is_lossy(opportunity))
+                .count();
+        if has_time && !opportunities.iter().all(is_lossy) {
+            opportunities.retain(|opportunity| !is_lossy(opportunity));
         }
-        let best = openings
+        let best = opportunities
             .into_iter()
             .max_by(|a, b| a.merit().total_cmp(&b.merit()))?;
         let is_tried = self
-            .prospects(candidates, states)
+            .surrogate(candidates, states)
             .next()?
             .is_tried(&best.plain);
         Some(best.proposal(is_tried, scope.can_share))
@@ -320,13 +325,13 @@ impl Explorer {
         candidates: &[Candidate],
         states: &[CandidateState],
     ) -> Option<Candidate> {
-        let (all, lineage) = (
-            self.prospects(candidates, states),
-            self.lineage(candidates, states),
+        let (all, mutator) = (
+            self.surrogate(candidates, states),
+            self.mutator(candidates, states),
         );
-        all.clone().find_map(|prospects| {
-            let leader = &candidates[*ranking(candidates, states, prospects.workload).first()?];
-            let mut least = (1.0 - TIE / 2.0) * prospects.predict(leader)?;
+        all.clone().find_map(|surrogate| {
+            let leader = &candidates[*ranking(candidates, states, surrogate.workload).first()?];
+            let mut least = (1.0 - TIE / 2.0) * surrogate.predict(leader)?;
             // A low cap shrinks the CUDA graphs, so larger graphs can go only once the cap has.
             let changed = flags::LIMITS
                 .into_iter()
@@ -339,21 +344,21 @@ impl Explorer {
                 .filter(|flag| leader.swept.contains_key(*flag));
             let (mut undone, mut simpler) = (Vec::new(), None);
             for flag in changed {
-                undone.push((flag, lineage.baseline.setting(flag)));
-                let without = lineage.child(leader, &undone, "it gave nothing");
-                let predicted = prospects
+                undone.push((flag, mutator.baseline.setting(flag)));
+                let without = mutator.child(leader, &undone, "it gave nothing");
+                let predicted = surrogate
                     .predict(&without)
                     .filter(|_| without.invalid.is_none());
-                // The twin overrates a low cap, and one that only ties is bad advice, so it has to prove itself.
+                // The performance model overrates a low cap, and one that only ties is bad advice, so it has to prove itself.
                 let is_unproven = without.variant().seqs > leader.variant().seqs
                     && flag == flags::MAX_SEQS
-                    && !prospects.has_tried_limits_of(&without);
+                    && !surrogate.has_tried_limits_of(&without);
                 if let Some(rate) = predicted.filter(|rate| is_unproven || *rate >= least) {
                     if is_unproven {
                         least = (1.0 - TIE / 2.0) * rate;
                     }
                     simpler = Some(without)
-                        .filter(|it| !prospects.is_tried(it))
+                        .filter(|it| !surrogate.is_tried(it))
                         .or(simpler);
                 } else {
                     undone.pop();

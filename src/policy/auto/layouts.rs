@@ -1,7 +1,7 @@
 //! The ways to lay the model over the GPUs, and the one that a run begins with.
 
 use super::moves::lossy_sets;
-use super::offspring::Lineage;
+use super::mutation::Mutator;
 use super::parallelism::{doubt, layout_changes, with};
 use crate::domain::{Candidate, Departure, Variant};
 use crate::space::Auto;
@@ -32,7 +32,7 @@ pub fn first_candidates(auto: &Auto, mut baseline: Candidate) -> Vec<Candidate> 
     if doubt(auto, &baseline) < 2 && baseline.invalid.is_none() {
         return vec![baseline];
     }
-    let lineage = Lineage {
+    let mutator = Mutator {
         auto,
         baseline: &baseline,
         defaults: Variant::default(),
@@ -41,7 +41,7 @@ pub fn first_candidates(auto: &Auto, mut baseline: Candidate) -> Vec<Candidate> 
     let mut others = Vec::new();
     for lossy in [Vec::new()].into_iter().chain(lossy_sets(auto, &baseline)) {
         for layout in layout_changes(auto, &with(&baseline, &lossy)) {
-            others.push(lineage.child(
+            others.push(mutator.child(
                 &baseline,
                 &[layout, lossy.clone()].concat(),
                 "the baseline does not fit",

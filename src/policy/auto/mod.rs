@@ -2,17 +2,17 @@
 
 mod diagnosis;
 mod explorer;
-mod ladder;
 mod layouts;
+mod line_search;
 mod moves;
-mod offspring;
-mod opening;
+mod mutation;
+mod opportunity;
 mod parallelism;
-mod prospect;
+mod surrogate;
 mod symptoms;
 
 pub use explorer::{Explorer, Scope};
 pub use layouts::{first_candidates, layouts};
 pub use moves::possible_moves;
-pub use offspring::inherit;
-pub use opening::Proposal;
+pub use mutation::inherit;
+pub use opportunity::Proposal;

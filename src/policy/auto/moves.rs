@@ -1,4 +1,4 @@
-//! The changes that need a start, as data. The batching limits are in `ladder`.
+//! The changes that need a start, as data. The batching limits are in `line search`.
 
 use serde_json::{Value, json};
 
@@ -26,11 +26,11 @@ pub struct Move {
     pub since: u32,
     /// Present if it changes the model's answers.
     pub needs: Option<Allowance>,
-    /// Whether the twin and the roofline can tell what it gives. If not, only measuring it can.
+    /// Whether the performance model and the roofline can tell what it gives. If not, only measuring it can.
     pub is_modelled: bool,
     /// Until it has been measured, it may give this factor more than is predicted. Chosen: the roofline's likely error in
     /// speed if it is modelled, and else a modest one of the published gains.
-    pub hope: f64,
+    pub optimism: f64,
     /// The values to try, where the model, the GPUs and the flags allow any.
     pub values: fn(&Auto, &Candidate) -> Vec<Vec<Change>>,
     /// The evidence that calls for one of them.
@@ -104,7 +104,7 @@ const LOSSLESS: Move = Move {
     since: 0,
     needs: None,
     is_modelled: false,
-    hope: 1.0,
+    optimism: 1.0,
     values: |_, _| Vec::new(),
     evidence: |_, _, _| None,
 };
@@ -115,7 +115,7 @@ pub const MOVES: [Move; 14] = [
         label: "tp",
         when: "up if the KV cache is full or steps are too slow, down if the GPUs mostly communicate",
         is_modelled: true,
-        hope: 1.1,
+        optimism: 1.1,
         values: |auto, from| {
             Some(layout_changes(auto, from))
                 .filter(|layouts| layouts.len() > 1)
@@ -128,7 +128,7 @@ pub const MOVES: [Move; 14] = [
         flag: "enforce-eager",
         label: "compiled",
         when: "removed, so that the model is compiled and runs in CUDA graphs",
-        hope: 1.3,
+        optimism: 1.3,
         values: |_, from| drop_if(from, "enforce-eager", true),
         evidence: |seen, _, _| once_started(seen, "every kernel is launched on its own"),
         ..LOSSLESS
@@ -137,7 +137,7 @@ pub const MOVES: [Move; 14] = [
         flag: flags::PREFIX_CACHING,
         label: "prefix-cache",
         when: "switched back on, since prompts share prefixes",
-        hope: 1.3,
+        optimism: 1.3,
         values: |auto, from| {
             if auto.has_prefixes {
                 drop_if(from, flags::PREFIX_CACHING, false)
@@ -157,7 +157,7 @@ pub const MOVES: [Move; 14] = [
         flag: "enable-chunked-prefill",
         label: "chunked",
         when: "switched back on",
-        hope: 1.1,
+        optimism: 1.1,
         values: |_, from| drop_if(from, "enable-chunked-prefill", false),
         evidence: |seen, _, _| once_started(seen, "each prompt is prefilled in one step"),
         ..LOSSLESS
@@ -166,7 +166,7 @@ pub const MOVES: [Move; 14] = [
         flag: "async-scheduling",
         label: "async",
         when: "switched back on",
-        hope: 1.1,
+        optimism: 1.1,
         values: |_, from| drop_if(from, "async-scheduling", false),
         evidence: |seen, _, _| once_started(seen, "the GPU waits while each step is planned"),
         ..LOSSLESS
@@ -176,7 +176,7 @@ pub const MOVES: [Move; 14] = [
         label: "memory",
         when: "if the KV cache is full, and vLLM does not take all of the memory",
         is_modelled: true,
-        hope: 1.02,
+        optimism: 1.02,
         values: |auto, from| {
             set_if(
                 auto.gpus > 0
@@ -220,7 +220,7 @@ pub const MOVES: [Move; 14] = [
         label: "graphs",
         when: "if steps are larger than the CUDA graphs",
         since: 12,
-        hope: 1.06,
+        optimism: 1.06,
         values: |_, from| {
             let sizes_graphs = |flag: &String| {
                 flag == "cudagraph-capture-sizes"
@@ -245,7 +245,7 @@ pub const MOVES: [Move; 14] = [
         label: "speculate",
         when: "if few requests run at once",
         since: 12,
-        hope: 1.25,
+        optimism: 1.25,
         values: speculation,
         evidence: |seen, _, _| {
             // Its gain depends on the load, so a layout that can carry some comes first.
@@ -258,7 +258,7 @@ pub const MOVES: [Move; 14] = [
         flag: flags::EXPERT_PARALLEL,
         label: "expert-parallel",
         when: "if the experts are split over several GPUs",
-        hope: 1.08,
+        optimism: 1.08,
         values: |auto, from| {
             set_if(
                 auto.model.as_ref().is_some_and(|model| model.has_experts())
@@ -279,7 +279,7 @@ pub const MOVES: [Move; 14] = [
         label: "api",
         when: "if the API server's core may be the limit",
         since: 10,
-        hope: 1.2,
+        optimism: 1.2,
         values: |_, from| {
             set_if(
                 from.number(flags::API_SERVERS).unwrap_or(from.ranks()) < 4,
@@ -295,7 +295,7 @@ pub const MOVES: [Move; 14] = [
         label: "stream",
         when: "if that is still so, unless the budget limits ITL",
         since: 12,
-        hope: 1.08,
+        optimism: 1.08,
         values: |_, from| set_if(!from.groups_tokens(), flags::STREAM_INTERVAL, 4),
         evidence: |seen, from, _| {
             busy_front_end(seen, from)
@@ -309,7 +309,7 @@ pub const MOVES: [Move; 14] = [
         when: "if reading or multiplying the weights is the limit; it changes answers",
         needs: Some(Allowance::WeightsFp8),
         is_modelled: true,
-        hope: 1.05,
+        optimism: 1.05,
         values: |auto, from| {
             set_if(
                 auto.model
@@ -329,7 +329,7 @@ pub const MOVES: [Move; 14] = [
         when: "if the KV cache is full, or reading it is the limit; it changes answers",
         needs: Some(Allowance::KvFp8),
         is_modelled: true,
-        hope: 1.03,
+        optimism: 1.03,
         values: |_, from| set_if(from.has_plain_kv(), flags::KV_DTYPE, "fp8"),
         evidence: |seen, _, _| {
             seen.hopeless.clone().or(seen.full_kv()).or_else(|| {
@@ -370,11 +370,11 @@ pub fn possible_moves(auto: &Auto, first: &Candidate) -> Vec<(&'static str, &'st
     let limits = [
         (
             flags::MAX_TOKENS,
-            "if requests queue behind long prefills, or ITL binds",
+            "if requests queue behind long prefills, or the limit on ITL is reached first",
         ),
         (
             flags::MAX_SEQS,
-            "up if the cap binds, down if the KV cache is full or prefills hold up decoding",
+            "up if requests queue at the cap, down if the KV cache is full or prefills hold up decoding",
         ),
         (
             flags::LONG_PREFILL,

@@ -32,7 +32,7 @@ fn outcome(trial: &Trial) -> &'static str {
 pub fn trials(row: &Row, ranking: &Ranking) -> Vec<Value> {
     let line = |(place, trial): (usize, &Trial)| {
         let purpose = match trial.plan.purpose {
-            _ if place < row.state.superseded => "earlier start",
+            _ if place < row.state.superseded => "earlier server",
             Purpose::Alone => "alone",
             Purpose::Confirm => "confirmation",
             Purpose::WarmUp | Purpose::Calibrate | Purpose::Decide => "search",

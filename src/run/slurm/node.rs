@@ -8,7 +8,7 @@ use super::{DONE_FILE, read_job};
 use crate::domain::Stop;
 use crate::run::worker::work;
 use crate::run::{Update, Workspace, restore};
-use crate::server::{Lease, Lexicons, LiveServer, Site};
+use crate::server::{Lease, LiveServer, ModelTokenizers, Site};
 use crate::store::{Folder, Run, write_atomically};
 
 /// The body of the hidden `work` command, which a Slurm job runs on its node.
@@ -21,14 +21,14 @@ pub async fn run_submitted_job(
 ) -> Result<()> {
     let (sweep, dir) = (Run::read_header(&folder)?.sweep, folder.candidate_dir(id));
     let job = read_job(&dir)?;
-    let lexicons = Lexicons::default();
-    let workloads = restore(&sweep, &lexicons).await?;
+    let model_tokenizers = ModelTokenizers::default();
+    let workloads = restore(&sweep, &model_tokenizers).await?;
     let workspace = Workspace::new(sweep.clone(), &workloads, folder, stop.clone(), observer);
     let lease = Lease::inherited(sweep.hardware.as_ref());
     let site = Rc::new(Site {
         sweep,
         workloads,
-        lexicons,
+        model_tokenizers,
         stop,
         note,
     });

@@ -9,7 +9,7 @@ use crate::model::displaced_kv_tokens;
 use crate::policy::Timetable;
 use crate::rate::{CandidateSearch, Context, Step, Stopper};
 use crate::run::Update;
-use crate::share::{Cramped, as_on_own_start};
+use crate::share::{Cramped, as_on_dedicated_server};
 use crate::stats::summarize;
 
 const PROFILED_REQUESTS: usize = 20;
@@ -84,7 +84,7 @@ impl<S: Server> Worker<'_, S> {
         Ok(passes)
     }
 
-    /// Whether this is the own start of a candidate that has only been screened so far.
+    /// Whether this is the dedicated server of a candidate that has only been screened so far.
     fn is_finalist(&self, workload: usize) -> bool {
         self.job.launch.is_none() && self.journal.state.found_on(workload).is_some()
     }
@@ -192,14 +192,14 @@ impl<S: Server> Worker<'_, S> {
                 |until: Option<f64>| until.map_or(f64::MAX, |until| until - workspace.clock.now());
             let (search_left_s, confirm_left_s) =
                 (left(job.search_until.or(job.deadline)), left(job.deadline));
-            // Fitting the twin takes long enough to hold up the other slots.
+            // Fitting the performance model takes long enough to hold up the other slots.
             let candidate = job.candidate.clone();
             let sizes = workspace.sweep.sizes.as_ref();
             let launch = (job.launch).map(|it| (it, displaced_kv_tokens(sizes, &candidate, it)));
             let thinking = tokio::task::spawn_blocking(move || {
                 let step = match (search.next(search_left_s, confirm_left_s), launch) {
                     (Step::Found(finding), Some(launch)) => {
-                        as_on_own_start(finding, search.context(), &candidate, launch)
+                        as_on_dedicated_server(finding, search.context(), &candidate, launch)
                             .map(Step::Found)
                     }
                     (step, _) => Ok(step),

@@ -32,7 +32,7 @@ impl From<anyhow::Error> for Halt {
 
 struct Worker<'a, S> {
     workspace: &'a Workspace,
-    /// On a shared start, it and the journal move on from one variant to the next.
+    /// On a shared server, it and the journal move on from one variant to the next.
     job: Job,
     server: &'a mut S,
     journal: CandidateJournal,

@@ -101,7 +101,7 @@ impl<S: Server> Worker<'_, S> {
             .variants
             .retain(|index| candidates[*index].variant().tokens == budget);
         self.workspace.tell(Update::Note(&format!(
-            "{}: the shared start leaves too little KV cache for it, so it gets a smaller one",
+            "{}: the shared server leaves too little KV cache for it, so it gets a smaller one",
             self.job.candidate.id
         )));
         self.record(Event::Withdrawn {
@@ -110,7 +110,7 @@ impl<S: Server> Worker<'_, S> {
         })
     }
 
-    /// `None` if the candidate's own start would meet this fault too, or another try of the launch may not.
+    /// `None` if the candidate's dedicated server would meet this fault too, or another try of the launch may not.
     pub(super) fn setback(&self, fault: &Fault, lower_memory: Option<f64>) -> Option<Setback> {
         self.job.launch?;
         match (fault.kind, &fault.cause) {
@@ -129,15 +129,15 @@ impl<S: Server> Worker<'_, S> {
     pub(super) fn leave_launch(&mut self, setback: Setback, fault: &Fault) -> Result<()> {
         match setback {
             Setback::Oversized => self.workspace.tell(Update::Note(&format!(
-                "{}: the shared start is too large, so it is split: {fault}",
+                "{}: the shared server is too large, so it is split: {fault}",
                 self.lead
             ))),
             Setback::Broken => self.warn(format!(
-                "a shared start broke down, so its candidates get their own: {fault}"
+                "a shared server broke down, so its candidates get their own: {fault}"
             ))?,
             Setback::Unsupported => {
                 self.warn(format!(
-                    "starts cannot be shared, so each candidate gets its own: {fault}"
+                    "servers cannot be shared, so each candidate gets its own: {fault}"
                 ))?;
                 // A server that has misled us once may have done so before.
                 for id in &self.screened {

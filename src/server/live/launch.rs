@@ -90,7 +90,7 @@ impl LiveServer {
             .first()
             .map_or(&candidate.model, |model| &model.id)
             .clone();
-        // A server in a container is not below our guardian, and is known by its name alone.
+        // A server in a container is not below our supervisor, and is known by its name alone.
         let (ours, others) = ports::listeners(port, process.root());
         let named = models.iter().find(|model| model.id == id);
         match (named, ours, others) {

@@ -12,10 +12,10 @@ use std::time::Duration;
 
 use super::control::Control;
 use super::gpus::Monitor;
-use super::lexicon::{Lexicon, Lexicons};
 use super::pool::Lease;
 use super::process::Process;
 use super::session::Session;
+use super::tokenizer::{ModelTokenizer, ModelTokenizers};
 use crate::config::{Sweep, Target};
 use crate::domain::{
     Candidate, Cause, Fault, FaultKind, GpuUse, Measurement, Purpose, Server, ServerInfo, Stop,
@@ -31,7 +31,7 @@ use plugin::Plugin;
 pub struct Site {
     pub sweep: Sweep,
     pub workloads: Vec<Workload>,
-    pub lexicons: Lexicons,
+    pub model_tokenizers: ModelTokenizers,
     pub stop: Stop,
     /// Shows a line of progress.
     pub note: Box<dyn Fn(&str)>,
@@ -51,7 +51,7 @@ pub struct LiveServer {
     served_name: String,
     session: Option<Session>,
     info: ServerInfo,
-    lexicons: Vec<Rc<Lexicon>>,
+    model_tokenizers: Vec<Rc<ModelTokenizer>>,
     bodies: HashMap<usize, Arc<[Bodies]>>,
     monitor: Monitor,
     warnings: Vec<String>,
@@ -89,7 +89,7 @@ impl LiveServer {
             served_name: String::new(),
             session: None,
             info: ServerInfo::default(),
-            lexicons: Vec::new(),
+            model_tokenizers: Vec::new(),
             bodies: HashMap::new(),
             monitor: Monitor::default(),
             warnings: Vec::new(),
@@ -160,19 +160,19 @@ impl Server for LiveServer {
             )?;
             Ok((control, model))
         };
-        let load_lexicons = async {
-            let mut lexicons = Vec::new();
+        let load_model_tokenizers = async {
+            let mut model_tokenizers = Vec::new();
             for workload in &site.workloads {
-                lexicons.push(
-                    site.lexicons
+                model_tokenizers.push(
+                    site.model_tokenizers
                         .get(sweep, candidate, &workload.spec, true)
                         .await,
                 );
             }
-            Ok(lexicons)
+            Ok(model_tokenizers)
         };
-        let ((control, model), lexicons) = tokio::try_join!(reach, load_lexicons)?;
-        self.lexicons = lexicons;
+        let ((control, model), model_tokenizers) = tokio::try_join!(reach, load_model_tokenizers)?;
+        self.model_tokenizers = model_tokenizers;
         self.info = self.describe(&control, candidate, model.context).await?;
         self.warnings
             .extend(self.lease.neighbours.iter().map(|neighbour| {
@@ -219,9 +219,9 @@ impl Server for LiveServer {
     }
 
     async fn probe(&mut self, index: usize) -> Result<(), Fault> {
-        let (site, lexicon) = (
+        let (site, model_tokenizer) = (
             Rc::clone(&self.site),
-            Rc::clone(self.lexicons.get(index).ok_or_else(not_started)?),
+            Rc::clone(self.model_tokenizers.get(index).ok_or_else(not_started)?),
         );
         let workload = &site.workloads[index];
         if let Some(misfit) = self
@@ -250,7 +250,7 @@ impl Server for LiveServer {
         };
         let bodies = while_alive(
             &mut self.process,
-            session.probe(workload, &lexicon, patience_s),
+            session.probe(workload, &model_tokenizer, patience_s),
         )
         .await;
         let bodies = self.examined(bodies).await?;
@@ -293,7 +293,7 @@ impl Server for LiveServer {
             self.warnings.extend(count_warnings(
                 &measurement,
                 workload,
-                &self.lexicons[plan.workload].name,
+                &self.model_tokenizers[plan.workload].name,
             ));
         }
         Ok(measurement)

@@ -11,7 +11,7 @@ use crate::vllm::log;
 const SPLIT_OUTPUT: [&str; 3] = ["/bin/sh", "-c", r#"exec "$@" >"$0""#];
 
 impl LiveServer {
-    /// Below a guardian like a server's, so that nothing of it outlives the run.
+    /// Below a supervisor like a server's, so that nothing of it outlives the run.
     pub(super) async fn run_quality_command(&self) -> Result<f64, String> {
         let (sweep, unable) = (&self.site.sweep, |error: std::io::Error| error.to_string());
         let quality = sweep.quality.as_ref().ok_or("the sweep has no `quality`")?;

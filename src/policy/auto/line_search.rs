@@ -1,7 +1,7 @@
-//! The batching limits worth measuring for one launch, found by climbing on the twin.
+//! The batching limits worth measuring for one launch, found by climbing on the performance model.
 
-use super::offspring::Lineage;
-use super::prospect::Prospects;
+use super::mutation::Mutator;
+use super::surrogate::Surrogate;
 use super::symptoms::Symptoms;
 use crate::domain::Candidate;
 use crate::rate::TIE;
@@ -15,39 +15,39 @@ const BUDGETS: [u64; 12] = [
 ];
 /// A limit is changed only for this much: about twice the noise of a rough forecast.
 pub const WORTHWHILE: f64 = 1.02;
-/// A twin knows little of steps unlike those that it has seen, least of all across the end of the CUDA graphs. So budgets
+/// A performance model knows little of steps unlike those that it has seen, least of all across the end of the CUDA graphs. So budgets
 /// are probed on any launch within this factor of the lead, and a probe may give as much. Set on development seeds.
-const PROBE_HOPE: f64 = 1.15;
-/// Chosen: the twin does not model the threshold at all.
-const THRESHOLD_HOPE: f64 = 1.1;
+const PROBE_OPTIMISM: f64 = 1.15;
+/// Chosen: the performance model does not model the threshold at all.
+const THRESHOLD_OPTIMISM: f64 = 1.1;
 
 /// A candidate with its hoped-for rate per GPU.
 #[derive(Clone)]
-pub struct Rung {
+pub struct GridPoint {
     pub candidate: Candidate,
     pub rate: f64,
 }
 
-/// Whether its budget is the next to try on its launch whatever the twin says: one beside the best so far, or, while
+/// Whether its budget is the next to try on its launch whatever the performance model says: one beside the best so far, or, while
 /// that is too large to matter, one that splits the usual prefill. Once in a run it is halved until that hurts, because
 /// the rate can be flat for long and then rise.
-pub fn is_probe(prospects: &Prospects, candidate: &Candidate) -> bool {
-    let kin = || {
-        let all = 0..prospects.states.len();
-        let kin =
-            all.filter(|index| prospects.candidates[*index].same_apart_from_limits(candidate));
-        kin.filter_map(|index| Some((index, prospects.measured(index)?)))
+pub fn is_probe(surrogate: &Surrogate, candidate: &Candidate) -> bool {
+    let siblings = || {
+        let all = 0..surrogate.states.len();
+        let siblings =
+            all.filter(|index| surrogate.candidates[*index].same_apart_from_limits(candidate));
+        siblings.filter_map(|index| Some((index, surrogate.measured(index)?)))
     };
     let budget_of = |index: usize| {
-        let told = prospects.states[index]
+        let told = surrogate.states[index]
             .info()
             .and_then(|info| info.max_tokens);
-        prospects.candidates[index]
+        surrogate.candidates[index]
             .variant()
             .tokens
             .or(told.map(|tokens| u64::from(tokens) / candidate.ranks()))
     };
-    let best = kin().reduce(|best, other| {
+    let best = siblings().reduce(|best, other| {
         if other.1 > WORTHWHILE.sqrt() * best.1 {
             other
         } else {
@@ -57,23 +57,23 @@ pub fn is_probe(prospects: &Prospects, candidate: &Candidate) -> bool {
     let (Some((index, rate)), Some(own)) = (best, candidate.variant().tokens) else {
         return false;
     };
-    if PROBE_HOPE * rate < prospects.rate_to_lead(candidate)
-        || kin().any(|(other, _)| budget_of(other) == Some(own))
+    if PROBE_OPTIMISM * rate < surrogate.rate_to_lead(candidate)
+        || siblings().any(|(other, _)| budget_of(other) == Some(own))
     {
         return false;
     }
-    let seen = Symptoms::of(prospects, index);
+    let seen = Symptoms::of(surrogate, index);
     let (budget, step) = (
         budget_of(index).unwrap_or(own),
         seen.prefill_step() / candidate.ranks(),
     );
     let below = |limit: u64| BUDGETS.into_iter().rfind(|other| *other < limit);
-    let lowest = prospects
+    let lowest = surrogate
         .all_measured()
         .filter_map(budget_of)
         .min()
         .unwrap_or(u64::MAX);
-    let is_flat = kin()
+    let is_flat = siblings()
         .any(|(other, its)| budget_of(other) == Some(lowest) && its >= (1.0 - 2.0 * TIE) * rate);
     if is_flat && lowest < step && own == lowest / 2 {
         true
@@ -84,41 +84,41 @@ pub fn is_probe(prospects: &Prospects, candidate: &Candidate) -> bool {
     }
 }
 
-/// Whether it has vLLM's own cap, where every candidate so far had a lower one. No twin has then seen such batches, so
+/// Whether it has vLLM's own cap, where every candidate so far had a lower one. No performance model has then seen such batches, so
 /// none can tell what they cost, or at which cap they stop paying.
-pub fn lifts_cap(prospects: &Prospects, candidate: &Candidate) -> bool {
+pub fn lifts_cap(surrogate: &Surrogate, candidate: &Candidate) -> bool {
     let own = candidate.variant();
     let usual = candidate.origin.as_ref().and_then(|it| it.defaults.seqs);
     let is_lower = |index: usize| {
-        let cap = prospects.candidates[index].variant().seqs;
+        let cap = surrogate.candidates[index].variant().seqs;
         cap.is_some() && cap < own.seqs
     };
-    own.seqs == usual.min(own.tokens) && prospects.all_measured().all(is_lower)
+    own.seqs == usual.min(own.tokens) && surrogate.all_measured().all(is_lower)
 }
 
 /// What its limits may give beyond the prediction.
-pub fn limit_hope(prospects: &Prospects, candidate: &Candidate) -> f64 {
+pub fn limit_optimism(surrogate: &Surrogate, candidate: &Candidate) -> f64 {
     let has_threshold = |candidate: &Candidate| candidate.variant().long_prefill.is_some();
     if has_threshold(candidate)
-        && !prospects
+        && !surrogate
             .all_measured()
-            .any(|index| has_threshold(&prospects.candidates[index]))
+            .any(|index| has_threshold(&surrogate.candidates[index]))
     {
-        THRESHOLD_HOPE
-    } else if is_probe(prospects, candidate) {
-        PROBE_HOPE
+        THRESHOLD_OPTIMISM
+    } else if is_probe(surrogate, candidate) {
+        PROBE_OPTIMISM
     } else {
         1.0
     }
 }
 
-pub struct Ladder<'a> {
-    pub prospects: Prospects<'a>,
-    pub lineage: &'a Lineage<'a>,
+pub struct LineSearch<'a> {
+    pub surrogate: Surrogate<'a>,
+    pub mutator: &'a Mutator<'a>,
     pub seen: &'a Symptoms,
 }
 
-impl Ladder<'_> {
+impl LineSearch<'_> {
     fn variant(&self, from: &Candidate, flag: &'static str, value: u64) -> Option<Candidate> {
         let (seen, own) = (self.seen, from.variant());
         let mut changes = vec![(flag, value.into())];
@@ -148,13 +148,13 @@ impl Ladder<'_> {
                 seen.prompt_tokens.0.round()
             ),
         };
-        let candidate = self.lineage.child(from, &changes, &why);
-        (candidate.invalid.is_none() && !self.lineage.auto.fixes(flag)).then_some(candidate)
+        let candidate = self.mutator.child(from, &changes, &why);
+        (candidate.invalid.is_none() && !self.mutator.auto.fixes(flag)).then_some(candidate)
     }
 
-    fn rung(&self, candidate: Candidate) -> Option<Rung> {
-        Some(Rung {
-            rate: self.prospects.predict_hopefully(&candidate)?,
+    fn grid_point(&self, candidate: Candidate) -> Option<GridPoint> {
+        Some(GridPoint {
+            rate: self.surrogate.predict_hopefully(&candidate)?,
             candidate,
         })
     }
@@ -162,48 +162,51 @@ impl Ladder<'_> {
     /// Goes through `values` until the rate falls, or, unless `is_patient`, stops rising.
     fn climb(
         &self,
-        from: &Rung,
+        from: &GridPoint,
         flag: &'static str,
         values: impl Iterator<Item = u64>,
         is_patient: bool,
-    ) -> Vec<Rung> {
-        let (mut rungs, mut best) = (Vec::new(), from.rate);
-        for rung in
-            values.map_while(|value| self.rung(self.variant(&from.candidate, flag, value)?))
+    ) -> Vec<GridPoint> {
+        let (mut grid_points, mut best) = (Vec::new(), from.rate);
+        for grid_point in
+            values.map_while(|value| self.grid_point(self.variant(&from.candidate, flag, value)?))
         {
             let goes_on = if is_patient {
-                rung.rate >= (1.0 - TIE) * best
+                grid_point.rate >= (1.0 - TIE) * best
             } else {
-                rung.rate > WORTHWHILE * best
+                grid_point.rate > WORTHWHILE * best
             };
-            best = best.max(rung.rate);
-            rungs.push(rung);
+            best = best.max(grid_point.rate);
+            grid_points.push(grid_point);
             if !goes_on {
                 break;
             }
         }
-        rungs
+        grid_points
     }
 
     /// `from` with vLLM's own cap, if that is news. It is taken to do as well as the best of the `higher` caps.
-    fn uncapped(&self, from: &Rung, higher: &[Rung]) -> Option<Rung> {
+    fn uncapped(&self, from: &GridPoint, higher: &[GridPoint]) -> Option<GridPoint> {
         let budget = from.candidate.variant().tokens;
-        let cap = self.lineage.defaults.seqs.min(budget)?;
+        let cap = self.mutator.defaults.seqs.min(budget)?;
         let candidate = self.variant(&from.candidate, flags::MAX_SEQS, cap)?;
-        let rate = higher.iter().map(|rung| rung.rate).reduce(f64::max)?;
-        lifts_cap(&self.prospects, &candidate).then_some(Rung { candidate, rate })
+        let rate = higher
+            .iter()
+            .map(|grid_point| grid_point.rate)
+            .reduce(f64::max)?;
+        lifts_cap(&self.surrogate, &candidate).then_some(GridPoint { candidate, rate })
     }
 
     /// `from` with the cap that suits it: its own unless another is clearly better, and then the largest that is as good,
-    /// up to vLLM's own. With it come the caps near a lower one, which a better twin may prefer.
-    fn with_best_cap(&self, from: Rung, cap: u64) -> (Rung, Vec<Candidate>) {
+    /// up to vLLM's own. With it come the caps near a lower one, which a better performance model may prefer.
+    fn with_best_cap(&self, from: GridPoint, cap: u64) -> (GridPoint, Vec<Candidate>) {
         let higher = || CAPS.into_iter().filter(|other| *other > cap);
         let binds = self
             .climb(&from, flags::MAX_SEQS, higher().take(1), false)
             .iter()
-            .any(|rung| rung.rate > WORTHWHILE * from.rate);
-        let mut rungs = self.climb(&from, flags::MAX_SEQS, higher().filter(|_| binds), true);
-        if let Some(uncapped) = self.uncapped(&from, &rungs) {
+            .any(|grid_point| grid_point.rate > WORTHWHILE * from.rate);
+        let mut grid_points = self.climb(&from, flags::MAX_SEQS, higher().filter(|_| binds), true);
+        if let Some(uncapped) = self.uncapped(&from, &grid_points) {
             let own = uncapped.candidate.variant().seqs;
             let between = higher().filter(|other| Some(*other) < own);
             let between =
@@ -218,25 +221,32 @@ impl Ladder<'_> {
             .rev()
             .filter(|other| *other < cap)
             .filter(is_near);
-        rungs.extend(self.climb(&from, flags::MAX_SEQS, lower, true));
-        let best = rungs.iter().map(|rung| rung.rate).fold(0.0, f64::max);
-        let mut others: Vec<Candidate> = rungs.iter().map(|rung| rung.candidate.clone()).collect();
+        grid_points.extend(self.climb(&from, flags::MAX_SEQS, lower, true));
+        let best = grid_points
+            .iter()
+            .map(|grid_point| grid_point.rate)
+            .fold(0.0, f64::max);
+        let mut others: Vec<Candidate> = grid_points
+            .iter()
+            .map(|grid_point| grid_point.candidate.clone())
+            .collect();
         // A lower cap leaves less room to spare and shrinks the graphs, so it must do better than a tie, twice over.
-        let bar = |rung: &Rung| {
-            if rung.candidate.variant().seqs < Some(cap) {
+        let bar = |grid_point: &GridPoint| {
+            if grid_point.candidate.variant().seqs < Some(cap) {
                 1.0 + 2.0 * TIE
             } else {
                 WORTHWHILE
             }
         };
-        rungs.retain(|rung| {
-            rung.rate > bar(rung) * from.rate && WORTHWHILE.sqrt() * rung.rate >= best
+        grid_points.retain(|grid_point| {
+            grid_point.rate > bar(grid_point) * from.rate
+                && WORTHWHILE.sqrt() * grid_point.rate >= best
         });
-        let chosen = rungs
+        let chosen = grid_points
             .into_iter()
-            .max_by_key(|rung| {
-                let own = rung.candidate.variant().seqs;
-                own.filter(|_| own <= self.lineage.defaults.seqs)
+            .max_by_key(|grid_point| {
+                let own = grid_point.candidate.variant().seqs;
+                own.filter(|_| own <= self.mutator.defaults.seqs)
             })
             .unwrap_or(from);
         let own = chosen.candidate.variant().seqs.unwrap_or(cap);
@@ -249,22 +259,22 @@ impl Ladder<'_> {
     }
 
     /// `from` with the budgets above and below its own that are worth a forecast.
-    fn budgets(&self, from: &Rung, budget: u64) -> Vec<Rung> {
+    fn budgets(&self, from: &GridPoint, budget: u64) -> Vec<GridPoint> {
         let higher = BUDGETS.into_iter().filter(|other| *other > budget);
         let lower = BUDGETS
             .into_iter()
             .rev()
             .filter(|other| *other < budget.min(4 * self.seen.prefill_step()));
-        let mut rungs = self.climb(from, flags::MAX_TOKENS, higher, false);
+        let mut grid_points = self.climb(from, flags::MAX_TOKENS, higher, false);
         // Under an ITL budget, smaller steps are more steps that miss it, until suddenly none does. So all are tried.
-        rungs.extend(lower.filter_map(|tokens| {
-            self.rung(self.variant(&from.candidate, flags::MAX_TOKENS, tokens)?)
+        grid_points.extend(lower.filter_map(|tokens| {
+            self.grid_point(self.variant(&from.candidate, flags::MAX_TOKENS, tokens)?)
         }));
-        rungs
+        grid_points
     }
 
     /// The variants of `plain` that look best, in that order, and others for the probes of its launch.
-    pub fn rungs(&self, plain: Rung) -> (Vec<Rung>, Vec<Candidate>) {
+    pub fn grid_points(&self, plain: GridPoint) -> (Vec<GridPoint>, Vec<Candidate>) {
         let own = plain.candidate.variant();
         let (Some(cap), Some(budget), true) =
             (own.seqs, own.tokens, plain.candidate.chunks_prefill())
@@ -277,39 +287,47 @@ impl Ladder<'_> {
             && self
                 .budgets(&plain, budget)
                 .iter()
-                .any(|rung| rung.rate > from.rate)
+                .any(|grid_point| grid_point.rate > from.rate)
         {
             (from, near_caps) = (plain, Vec::new());
         }
-        let mut rungs = self.budgets(&from, budget);
+        let mut grid_points = self.budgets(&from, budget);
         let (usual, long) = self.seen.prompt_tokens;
         if self.seen.limits_ttft
             && long > 4.0 * usual
             && own.long_prefill.is_none()
             && long > budget as f64 / 2.0
         {
-            rungs.extend(
+            grid_points.extend(
                 self.variant(&from.candidate, flags::LONG_PREFILL, budget / 2)
-                    .and_then(|it| self.rung(it)),
+                    .and_then(|it| self.grid_point(it)),
             );
         }
         let others = BUDGETS.into_iter().filter(|other| *other != budget);
         let others =
             others.filter_map(|other| self.variant(&from.candidate, flags::MAX_TOKENS, other));
         let (probes, spares): (Vec<Candidate>, Vec<Candidate>) = others
-            .filter(|other| rungs.iter().all(|rung| rung.candidate.id != other.id))
-            .partition(|other| is_probe(&self.prospects, other));
-        rungs.extend(probes.into_iter().filter_map(|probe| self.rung(probe)));
-        let merit = |rung: &Rung| {
-            rung.rate
-                / if rung.candidate.id == from.candidate.id {
+            .filter(|other| {
+                grid_points
+                    .iter()
+                    .all(|grid_point| grid_point.candidate.id != other.id)
+            })
+            .partition(|other| is_probe(&self.surrogate, other));
+        grid_points.extend(
+            probes
+                .into_iter()
+                .filter_map(|probe| self.grid_point(probe)),
+        );
+        let merit = |grid_point: &GridPoint| {
+            grid_point.rate
+                / if grid_point.candidate.id == from.candidate.id {
                     1.0
                 } else {
                     WORTHWHILE
                 }
         };
-        rungs.push(from.clone());
-        rungs.sort_by(|a, b| merit(b).total_cmp(&merit(a)));
-        (rungs, [spares, near_caps].concat())
+        grid_points.push(from.clone());
+        grid_points.sort_by(|a, b| merit(b).total_cmp(&merit(a)));
+        (grid_points, [spares, near_caps].concat())
     }
 }

@@ -1,6 +1,6 @@
 //! What a candidate that has not been measured should carry.
 //!
-//! The twin of the most similar measured candidate is scaled by the roofline, and only the ratio of two forecasts is
+//! The performance model of the most similar measured candidate is scaled by the roofline, and only the ratio of two forecasts is
 //! used, which cancels much of the error of both.
 
 use std::collections::HashMap;
@@ -12,13 +12,13 @@ use super::moves::{MOVES, Move};
 use crate::conclude::share_to_lead;
 use crate::domain::{Candidate, CandidateState, EngineLimits, Fit, StepCost};
 use crate::model::{Architecture, Device, Memory, Speed};
+use crate::performance::{Forecast, Precision, slowed};
 use crate::rate::Demand;
 use crate::space::Auto;
 use crate::space::ancestors;
-use crate::twin::{Forecast, Precision, slowed};
 use crate::vllm::{flags, largest_graph};
 
-/// The twin's capacities: by workload, the source and the length of its journal, the candidate's id, and the bits of its speed.
+/// The performance model's capacities: by workload, the source and the length of its journal, the candidate's id, and the bits of its speed.
 pub type Forecasts = Mutex<HashMap<(usize, usize, usize, String, u64), f64>>;
 
 /// Where our figure for a cache is near zero, a ratio of two says little.
@@ -26,7 +26,7 @@ const MOST_KV_RATIO: f64 = 16.0;
 
 /// All that is known under one workload.
 #[derive(Clone, Copy)]
-pub struct Prospects<'a> {
+pub struct Surrogate<'a> {
     pub auto: &'a Auto,
     pub candidates: &'a [Candidate],
     pub states: &'a [CandidateState],
@@ -66,7 +66,7 @@ fn in_effect(candidate: &Candidate, flag: &str) -> Value {
     }
 }
 
-impl<'a> Prospects<'a> {
+impl<'a> Surrogate<'a> {
     /// Its place, if it has been added.
     pub fn find(&self, candidate: &Candidate) -> Option<usize> {
         self.candidates
@@ -146,7 +146,7 @@ impl<'a> Prospects<'a> {
 
     /// What the moves in it that no measured candidate has may give beyond the prediction: the modelled ones in speed,
     /// and the others in rate.
-    pub fn hope(&self, candidate: &Candidate) -> (f64, f64) {
+    pub fn optimism(&self, candidate: &Candidate) -> (f64, f64) {
         let is_like = |other: &Candidate, flag: &str| {
             // Narrower weights move the best layout.
             let flags = [
@@ -171,7 +171,7 @@ impl<'a> Prospects<'a> {
                 .iter()
                 .filter(|it| it.is_modelled == is_modelled)
                 .filter(is_new)
-                .map(|it| it.hope)
+                .map(|it| it.optimism)
                 .product()
         };
         (of(true), of(false))
@@ -229,7 +229,7 @@ impl<'a> Prospects<'a> {
             .map(|(_, source)| source)
     }
 
-    /// The twin of `source`, as it would be with the flags of `target`.
+    /// The performance model of `source`, as it would be with the flags of `target`.
     fn transferred(&self, fit: &Fit, source: &Candidate, target: &Candidate) -> Fit {
         let (model, device) = self.hardware();
         let kv_tokens =
@@ -272,14 +272,14 @@ impl<'a> Prospects<'a> {
         }
     }
 
-    /// Per GPU. Absent until some candidate has a rate and a twin.
+    /// Per GPU. Absent until some candidate has a rate and a performance model.
     pub fn predict(&self, target: &Candidate) -> Option<f64> {
         self.forecast(target, 1.0)
     }
 
     /// The same, if its new moves do as well as may be hoped. Near a tight budget a little speed is a lot of rate.
     pub fn predict_hopefully(&self, target: &Candidate) -> Option<f64> {
-        let (speed, rate) = self.hope(target);
+        let (speed, rate) = self.optimism(target);
         Some(rate * self.forecast(target, speed)?)
     }
 
@@ -302,7 +302,7 @@ impl<'a> Prospects<'a> {
                 .or_insert_with(|| {
                     let mut fit = self.transferred(fit, source, candidate);
                     fit.cost = slowed(&fit, -speed.ln()).cost;
-                    // Without room for its longest request, the twin would never finish.
+                    // Without room for its longest request, the performance model would never finish.
                     let longest = self
                         .demand
                         .traffic

@@ -1,13 +1,13 @@
-//! A launch has larger CUDA graphs than a variant's own start, which flatters it, and a smaller KV cache.
+//! A launch has larger CUDA graphs than a variant's dedicated server, which overrates it, and a smaller KV cache.
 
 use crate::domain::{Basis, Candidate, EngineLimits, Finding, Fit, Launch};
+use crate::performance::{Forecast, Precision};
 use crate::rate::{Context, TIE};
-use crate::twin::{Forecast, Precision};
 
 /// The launch's KV cache is too small to stand in for the candidate.
 pub struct Cramped;
 
-/// The twin's capacity with other limits, over that with those of its fit.
+/// The performance model's capacity with other limits, over that with those of its fit.
 fn ratio(context: &Context, fit: &Fit, limits: EngineLimits, near: f64) -> f64 {
     let capacity = |fit: &Fit| {
         Forecast::new(
@@ -32,7 +32,7 @@ fn ratio(context: &Context, fit: &Fit, limits: EngineLimits, near: f64) -> f64 {
     }
 }
 
-/// What was found on a launch, less what the twin puts down to the launch's graphs.
+/// What was found on a launch, less what the performance model puts down to the launch's graphs.
 pub fn without_graph_gain(
     mut finding: Finding,
     context: &Context,
@@ -54,13 +54,13 @@ pub fn without_graph_gain(
             && estimate.basis == Basis::Calibrated
             && candidate.variant().seqs < launch.seqs
         {
-            // Where the twin sees no rate at all, the order among the variants still matters.
+            // Where the performance model sees no rate at all, the order among the variants still matters.
             let kept = ratio(context, fit, own, estimate.rate).clamp(0.01, 1.0);
             *estimate = estimate.scaled(kept);
             if kept < 1.0 - TIE {
                 estimate.low = None;
                 finding.notes.push(format!(
-                    "{:.0}% is taken off for the CUDA graphs that its own start lacks, and it may be more",
+                    "{:.0}% is taken off for the CUDA graphs that a dedicated server would lack, and it may be more",
                     100.0 * (1.0 - kept)
                 ));
             }
@@ -72,7 +72,7 @@ pub fn without_graph_gain(
 
 /// Fails if the `displaced_kv` tokens that a dedicated server has more would raise its rate by more than a tie, and that
 /// rate is needed.
-pub fn as_on_own_start(
+pub fn as_on_dedicated_server(
     finding: Finding,
     context: &Context,
     candidate: &Candidate,

@@ -1,6 +1,6 @@
 //! A small process between servetune and each server, which ends the server's whole tree when servetune asks or dies.
 //!
-//! A parent-death signal would reach only the direct child, and vLLM's workers outlive that. The guardian instead
+//! A parent-death signal would reach only the direct child, and vLLM's workers outlive that. The supervisor instead
 //! holds a pipe from servetune, which closes however servetune ends, and adopts every orphan below it.
 
 use std::fs::OpenOptions;
@@ -30,7 +30,7 @@ const KILL_TIME: Duration = Duration::from_secs(60);
 const POLL: Duration = Duration::from_millis(10);
 
 pub const HURRY: &str = "hurry";
-/// The longest that a guardian may take to end its server.
+/// The longest that a supervisor may take to end its server.
 pub const LONGEST_STOP: Duration = STOP_COMMAND_TIME.saturating_add(KILL_TIME);
 
 /// A service manager signals every process at once, so a second request to stop is no reason to hurry.
@@ -40,7 +40,7 @@ enum Request {
     Hurry,
 }
 
-/// The first line on the guardian's standard input. Any other asks it to stop, and `HURRY` to do so without grace.
+/// The first line on the supervisor's standard input. Any other asks it to stop, and `HURRY` to do so without grace.
 #[derive(Serialize, Deserialize)]
 pub struct Orders {
     pub words: Vec<String>,
@@ -49,7 +49,7 @@ pub struct Orders {
     pub secrets: Vec<String>,
 }
 
-/// One line each on the guardian's standard output.
+/// One line each on the supervisor's standard output.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Notice {
     Started(i32),
@@ -78,8 +78,8 @@ pub fn run() -> Result<()> {
     let orders: Orders = serde_json::from_str(&first_line)?;
     orders.secrets.iter().for_each(|secret| mask::add(secret));
     prctl::set_child_subreaper(true)?;
-    // Under servetune's own name, `pkill -9 servetune` would take the guardian too.
-    prctl::set_name(c"server-guardian")?;
+    // Under servetune's own name, `pkill -9 servetune` would take the supervisor too.
+    prctl::set_name(c"server-supervisor")?;
     let requests = stop_requests()?;
     let (leader, log_copy) = match spawn(&orders) {
         Ok(started) => started,
@@ -177,7 +177,7 @@ fn spawn(orders: &Orders) -> Result<(Pid, Receiver<()>)> {
     unsafe {
         command.pre_exec(|| {
             SigSet::empty().thread_set_mask()?;
-            // The last defence, should the guardian itself be killed: vLLM ends its workers on SIGTERM.
+            // The last defence, should the supervisor itself be killed: vLLM ends its workers on SIGTERM.
             Ok(prctl::set_pdeathsig(Signal::SIGTERM)?)
         });
     }

@@ -348,12 +348,12 @@ fn residuals(fit: &Fit, trial: &Observed) -> Vec<f64> {
     };
     let replay = trial.replay_compared(fit, Keep::Nothing);
     let errors = trial.compared().flat_map(|(id, seen)| {
-        let twin = replay.timings[id];
+        let modelled = replay.timings[id];
         // TTFT depends on where in a step the request arrived, which no replay can know to the millisecond.
         let blur = 0.5 * seen.ttft + 0.05 * seen.e2el + 1e-6;
         [
-            robust((twin.ttft + blur) / (seen.ttft + blur)),
-            robust(twin.e2el / seen.e2el.max(1e-6)),
+            robust((modelled.ttft + blur) / (seen.ttft + blur)),
+            robust(modelled.e2el / seen.e2el.max(1e-6)),
         ]
     });
     errors.collect()

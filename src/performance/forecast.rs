@@ -1,4 +1,4 @@
-//! The twin in place of the GPU: long runs at any rate, and the highest that meets a budget.
+//! The performance model in place of the GPU: long runs at any rate, and the highest that meets a budget.
 
 use std::borrow::Cow;
 

@@ -1,4 +1,4 @@
-//! A trial as the twin replays it, and the speed at which the two agree.
+//! A trial as the performance model replays it, and the speed at which the two agree.
 
 use std::ops::Range;
 
@@ -14,7 +14,7 @@ use crate::domain::{
 };
 use crate::stats::sample::{batches, mean, median};
 
-/// A silence counts as a stall when it is this much longer than the twin's longest step.
+/// A silence counts as a stall when it is this much longer than the performance model's longest step.
 const STALL_MARGIN: f64 = 1.5;
 /// Silences that fill more of a trial than this are a slow spell or a misfit, and would not recur at that pace.
 const MOST_STALLED: f64 = 0.05;
@@ -201,7 +201,7 @@ impl Observed {
         )
     }
 
-    /// The twin's E2EL for each request of the trial.
+    /// The performance model's E2EL for each request of the trial.
     pub fn predicted_e2el(&self, fit: &Fit) -> Vec<f32> {
         self.replay(fit, self.slowness, false)
             .timings
@@ -283,8 +283,8 @@ impl Observed {
         // Latency grows at least in step with the times that it is made of.
         let elasticity =
             |[fast, _, slow]: [Option<f64>; 3]| Some(((slow? - fast?) / (2.0 * NUDGE)).max(1.0));
-        let offset = |seen: Option<f64>, twin: [Option<f64>; 3]| {
-            Some((seen? - twin[1]?) / elasticity(twin)?)
+        let offset = |seen: Option<f64>, modelled: [Option<f64>; 3]| {
+            Some((seen? - modelled[1]?) / elasticity(modelled)?)
         };
         let gap_level = |gaps: &Histogram| match limit.statistic {
             Statistic::Mean => gaps.mean().map(f64::ln),
@@ -305,10 +305,10 @@ impl Observed {
                         .filter_map(|id| Some(f64::from(of(*id)?.e2el).ln())),
                 )
             };
-            let twin = replays
+            let modelled = replays
                 .each_ref()
                 .map(|replay| level(&|id| Some(replay.timings[id])));
-            offset(level(&|id| self.timings[id]), twin)
+            offset(level(&|id| self.timings[id]), modelled)
         };
         let stretch = |ids: &[usize]| {
             Some(Stretch {

@@ -44,7 +44,7 @@ pub enum Earlier<'a> {
 }
 
 /// Runs a sweep whose server is `simulate`d. `hardware` is given a number that is new for each server.
-pub fn rehearse<H: Hardware>(
+pub fn simulate_run<H: Hardware>(
     sweep: Sweep,
     dir: &Path,
     earlier: Earlier,

@@ -11,7 +11,7 @@ use crate::config::Sweep;
 use crate::domain::{Ending, Stop, text};
 use crate::report::{self, Report};
 use crate::run::{Cluster, LiveFleet, Local, Update, Workspace, coordinate};
-use crate::server::{self, Lexicons, Pool, check_program};
+use crate::server::{self, ModelTokenizers, Pool, check_program};
 use crate::store::{Journal, Run, RunEvent};
 use crate::workload::Workload;
 
@@ -45,7 +45,7 @@ pub struct Invocation {
     pub run: Run,
     pub journal: Journal<RunEvent>,
     pub workloads: Vec<Workload>,
-    pub lexicons: Lexicons,
+    pub model_tokenizers: ModelTokenizers,
     pub site: Site,
     pub time_limit_s: Option<f64>,
     /// When the command was given, in seconds since the Unix epoch.
@@ -59,7 +59,7 @@ impl Invocation {
             mut run,
             mut journal,
             workloads,
-            lexicons,
+            model_tokenizers,
             site,
             time_limit_s,
             began,
@@ -103,7 +103,7 @@ impl Invocation {
                     let site = Rc::new(server::Site {
                         sweep,
                         workloads,
-                        lexicons,
+                        model_tokenizers,
                         stop: stop.clone(),
                         note: progress.notes(),
                     });

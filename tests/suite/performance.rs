@@ -1,13 +1,13 @@
-//! The twin against vLLM's scheduler step by step, and against real GPUs.
+//! The performance model against vLLM's scheduler step by step, and against real GPUs.
 
 use servetune::domain::{
     Candidate, EngineLimits, Fault, Fit, Load, Measurement, Outcome, Purpose, Record, Slo,
     StepCost, Traffic, TrialPlan, TrialRun,
 };
+use servetune::performance::scheduler::Batch;
+use servetune::performance::{self, Observed, PrefixCache};
 use servetune::sim::{Hardware, VirtualEngine};
 use servetune::stats::sample::quantile;
-use servetune::twin::scheduler::Batch;
-use servetune::twin::{self, Observed, PrefixCache};
 
 use crate::simulated::cases::{CASES, Case};
 use crate::support::{Scratch, number};
@@ -159,8 +159,8 @@ fn under_async_scheduling_a_seat_comes_free_a_step_late() {
     let mut observed = observe(&measurement, seen.len(), limits);
     assert!(error(observed.predicted_e2el(&fit), seen) < 0.05);
 
-    let guess = twin::first_guess(&observed, limits).unwrap();
-    let fitted = twin::fit(&guess, &mut [&mut observed]);
+    let guess = performance::first_guess(&observed, limits).unwrap();
+    let fitted = performance::fit(&guess, &mut [&mut observed]);
     assert!(
         fitted.pipelined && fitted.cost.decode_tokens < 5.0,
         "{fitted:?}"
@@ -221,8 +221,8 @@ fn public_data_fitted_on_100_requests_it_predicts_the_rest() {
             100,
             limits,
         );
-        let fit = twin::fit(
-            &twin::first_guess(&observed, limits).unwrap(),
+        let fit = performance::fit(
+            &performance::first_guess(&observed, limits).unwrap(),
             &mut [&mut observed],
         );
         print!("{}: ", run[0]["run"]);

@@ -9,7 +9,7 @@ use crate::simulated::gpu::{LLAMA_8B, Model};
 use crate::support::{SERVE, Scratch, number};
 
 const SHARED_GRID: &str = "--set search.reuse-server=true --set 'sweep.max-num-seqs=[1, 2, 8]'";
-const REFUSAL: &str = "starts cannot be shared";
+const REFUSAL: &str = "servers cannot be shared";
 
 /// A server that notes each start's arguments.
 fn noting(before: &str) -> Scratch {
@@ -28,11 +28,11 @@ fn variants_share_the_largest_start_and_only_the_finalist_gets_its_own() {
     scratch
         .run(&format!("plan sweep.yaml {SHARED_GRID}"))
         .exits(0)
-        .says("screened on 1 start");
+        .says("they need 1 start");
     scratch
         .sweep(SHARED_GRID)
         .exits(0)
-        .says("screening on the start of")
+        .says("sharing the server of")
         .omits(REFUSAL);
     let [shared, own] = &noted(&scratch)[..] else {
         panic!("{:?}", noted(&scratch))
@@ -143,7 +143,7 @@ fn a_launch_that_runs_out_of_memory_is_split() {
     scratch
         .sweep("--set search.reuse-server=true --set 'sweep.max-num-batched-tokens=[256, 4096]'")
         .exits(0)
-        .says("the shared start is too large");
+        .says("the shared server is too large");
     assert_eq!(
         scratch.column("out", "status"),
         ["ok", "ok", "failed", "failed"]
@@ -172,12 +172,12 @@ fn a_finalist_finds_its_own_memory_utilisation_and_keeps_its_screening() {
 fn a_screened_leader_is_not_deployed_and_resume_goes_on_from_the_trials() {
     let scratch = noting("");
     let mut run = scratch.start(&format!("run sweep.yaml --out out {SHARED_GRID}"));
-    run.wait_for("screening on the start of");
+    run.wait_for("sharing the server of");
     run.end_with(Signal::SIGKILL);
     scratch.assert_clean_soon();
     scratch
         .run("report out")
-        .says("only screened")
+        .says("measured only on a shared server")
         .omits("vllm serve m");
     assert!(!scratch.path("out/best.yaml").exists());
     scratch.run("compare out out").says("No verdict");
@@ -195,7 +195,7 @@ fn a_screened_leader_is_not_deployed_and_resume_goes_on_from_the_trials() {
     }));
 }
 
-/// With the launch's graphs both caps are the same server. On its own start the smaller one loses them.
+/// With the launch's graphs both caps are the same server. On its dedicated server the smaller one loses them.
 const FLATTERING: Case = Case {
     name: "flattering",
     model: Model {
@@ -209,7 +209,7 @@ const FLATTERING: Case = Case {
 };
 
 #[test]
-fn a_flattered_cap_does_not_win_even_where_the_twin_cannot_see_it() {
+fn an_overrated_cap_does_not_win_even_where_the_model_cannot_see_it() {
     for transparent in [true, false] {
         let case = Case {
             model: Model {
@@ -248,15 +248,15 @@ fn most_of_what_the_launchs_graphs_gave_is_taken_off_and_the_rest_is_admitted() 
         let truth = case.true_capacity(candidate, &sweep.workloads[0].slo, 20_000);
         let mut estimates = (runs.each_ref()).map(|run| run.states[index].ranked(0).unwrap());
         estimates.sort_by(|a, b| a.rate.total_cmp(&b.rate));
-        let is_flattered = candidate.number("max-num-seqs") == Some(32);
+        let is_overrated = candidate.number("max-num-seqs") == Some(32);
         // On the launch, the small budget carries 2.4 times its own rate.
-        let allowed = if is_flattered { 0.9..1.6 } else { 0.9..1.1 };
+        let allowed = if is_overrated { 0.9..1.6 } else { 0.9..1.1 };
         assert!(
             allowed.contains(&(estimates[1].rate / truth)),
             "{}: {estimates:?} against {truth}",
             candidate.id
         );
-        assert!(estimates.iter().all(|it| it.low.is_none() == is_flattered));
+        assert!(estimates.iter().all(|it| it.low.is_none() == is_overrated));
     }
 }
 
@@ -281,13 +281,13 @@ fn a_launch_that_crowds_out_the_kv_cache_is_split() {
 fn a_cap_that_no_trial_came_near_is_not_measured() {
     let (run, _dir) = CASES[0].run(0, &["search.strategy=guided"]);
     let rows = Report::of(&run).rows();
-    let twin = rows
+    let modelled = rows
         .iter()
         .find(|row| row["candidate"] == "seqs-128_tokens-512")
         .unwrap();
-    assert_eq!(twin["status"], Status::Skipped.name());
+    assert_eq!(modelled["status"], Status::Skipped.name());
     assert!(
-        twin["note"]
+        modelled["note"]
             .as_str()
             .unwrap()
             .contains("came near this cap")

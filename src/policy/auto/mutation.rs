@@ -62,7 +62,7 @@ pub fn inherit(auto: &Auto, baseline: &Candidate, winner: &Candidate) -> Option<
         .filter(|(name, _)| !auto.fixes(name))
         .map(change)
         .collect();
-    let lineage = Lineage {
+    let mutator = Mutator {
         auto,
         baseline,
         defaults: winner
@@ -72,10 +72,10 @@ pub fn inherit(auto: &Auto, baseline: &Candidate, winner: &Candidate) -> Option<
             .unwrap_or_default(),
         stated: StatedLimits::default(),
     };
-    Some(lineage.child(baseline, &changes?, "it won an earlier run"))
+    Some(mutator.child(baseline, &changes?, "it won an earlier run"))
 }
 
-pub struct Lineage<'a> {
+pub struct Mutator<'a> {
     pub auto: &'a Auto,
     pub baseline: &'a Candidate,
     /// The limits that vLLM takes unasked.
@@ -83,7 +83,7 @@ pub struct Lineage<'a> {
     pub stated: StatedLimits<'a>,
 }
 
-impl Lineage<'_> {
+impl Mutator<'_> {
     /// A value that vLLM would take anyway is written as the baseline has it, so that it is no change.
     fn plainly(&self, flag: &str, value: &Value) -> Value {
         let usual = match flag {

@@ -13,7 +13,7 @@ use crate::vllm::flags;
 use crate::workload::model_files::ModelFiles;
 use crate::workload::{Vocabulary, WorkloadSpec};
 
-pub struct Lexicon {
+pub struct ModelTokenizer {
     /// The tokenizer's name, for messages.
     pub name: String,
     pub tokenizer: Option<Tokenizer>,
@@ -23,11 +23,11 @@ pub struct Lexicon {
     words: OnceCell<Option<Vocabulary>>,
 }
 
-impl Lexicon {
+impl ModelTokenizer {
     /// `model` gives the size of the embedding table, and `tokenizer` the tokens.
-    pub async fn load(model: &ModelFiles, tokenizer: &ModelFiles) -> Lexicon {
+    pub async fn load(model: &ModelFiles, tokenizer: &ModelFiles) -> ModelTokenizer {
         let (config, loaded) = tokio::join!(model.config(), tokenizer.tokenizer());
-        Lexicon {
+        ModelTokenizer {
             name: tokenizer.model.clone(),
             problem: loaded.as_ref().err().map(|error| format!("{error:#}")),
             tokenizer: loaded.ok(),
@@ -107,18 +107,18 @@ pub fn model_files(sweep: &Sweep, candidate: &Candidate, online: bool) -> ModelF
     }
 }
 
-/// The latest lexicons, by model and tokenizer.
+/// The latest tokenizers, by model and tokenizer.
 #[derive(Default)]
-pub struct Lexicons(RefCell<HashMap<(String, String), Rc<Lexicon>>>);
+pub struct ModelTokenizers(RefCell<HashMap<(String, String), Rc<ModelTokenizer>>>);
 
-impl Lexicons {
+impl ModelTokenizers {
     pub async fn get(
         &self,
         sweep: &Sweep,
         candidate: &Candidate,
         spec: &WorkloadSpec,
         online: bool,
-    ) -> Rc<Lexicon> {
+    ) -> Rc<ModelTokenizer> {
         /// A tokenizer takes up to 100 MB, so a sweep over many models must not keep them all.
         const KEPT: usize = 2;
         let name = spec
@@ -138,12 +138,12 @@ impl Lexicons {
             },
             online,
         );
-        let lexicon =
-            Rc::new(Lexicon::load(&model_files(sweep, candidate, online), &tokenizer).await);
+        let model_tokenizer =
+            Rc::new(ModelTokenizer::load(&model_files(sweep, candidate, online), &tokenizer).await);
         let mut known = self.0.borrow_mut();
         if known.len() >= KEPT {
             known.clear();
         }
-        Rc::clone(known.entry(key).or_insert(lexicon))
+        Rc::clone(known.entry(key).or_insert(model_tokenizer))
     }
 }

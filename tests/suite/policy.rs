@@ -1,0 +1,134 @@
+//! The policy decides from the journals alone, so a run that is resumed goes on as it would have.
+
+use std::path::Path;
+
+use servetune::domain::{Entry, Event, JobKind};
+use servetune::policy::{self, Action, Planner, Room};
+use servetune::rate::Demand;
+use servetune::store::{Folder, Run, RunEvent};
+use tempfile::TempDir;
+
+use crate::simulated::cases::{CASES, Case};
+use crate::simulated::deployments::DEPLOYMENTS;
+
+/// When a job began, its first candidate, and what the journal says of it.
+fn jobs(run: &Run) -> Vec<(f64, usize, JobKind, Event)> {
+    let mut jobs = Vec::new();
+    for (index, candidate) in run.sweep().candidates.iter().enumerate() {
+        let mut began = None;
+        for Entry { at, event } in run.folder.tail(&candidate.id).read().unwrap() {
+            match event {
+                Event::Starting { joins: None, .. } => began = began.or(Some((at, event))),
+                Event::JobEnded { kind } => {
+                    jobs.extend(began.take().map(|(at, first)| (at, index, kind, first)))
+                }
+                _ => {}
+            }
+        }
+    }
+    jobs.sort_by(|a, b| a.0.total_cmp(&b.0));
+    jobs
+}
+
+fn copy_until(from: &Path, to: &Path, mut is_lost: impl FnMut(&serde_json::Value) -> bool) {
+    let text = std::fs::read_to_string(from).unwrap_or_default();
+    let kept = text
+        .split_inclusive('\n')
+        .take_while(|line| !is_lost(&serde_json::from_str(line).unwrap()));
+    std::fs::create_dir_all(to.parent().unwrap()).unwrap();
+    std::fs::write(to, kept.collect::<String>()).unwrap();
+}
+
+/// The run as `resume` finds it after a kill just before the job that began `at`. The policy's own entries for that job
+/// are lost too.
+fn resumed(run: &Run, at: f64, dir: &Path) -> Run {
+    let (from, to) = (&run.folder, Folder::at(dir));
+    let [old, new] = [from, &to].map(|folder| folder.path.join(Folder::RUN_JOURNAL));
+    copy_until(&old, &new, |line| {
+        line["at"].as_f64() >= Some(at) && line["event"] != "created"
+    });
+    for candidate in &run.sweep().candidates {
+        let [old, new] = [from, &to].map(|it| {
+            it.candidate_dir(&candidate.id)
+                .join(Folder::CANDIDATE_JOURNAL)
+        });
+        copy_until(&old, &new, |line| {
+            let is_the_policys = ["starting", "corrected", "set_aside"]
+                .iter()
+                .any(|it| line["event"] == *it);
+            line["at"].as_f64() > Some(at) || (line["at"] == at && is_the_policys)
+        });
+    }
+    let mut run = Run::read(to).unwrap();
+    let (again, event) = policy::resumption(&run);
+    for index in again {
+        run.states[index].apply(Entry {
+            at,
+            event: Event::Reinstated,
+        });
+    }
+    run.apply(Entry::<RunEvent> { at, event });
+    run
+}
+
+/// Each decision is asked of a new planner, with no forecast that the unbroken run had kept.
+fn assert_resumes_alike(run: &Run) {
+    let demands = [Demand {
+        slo: run.sweep().workloads[0].slo.clone(),
+        traffic: run.traffic(0).unwrap().into(),
+    }];
+    let next = |at: f64| {
+        let dir = TempDir::new().unwrap();
+        let run = resumed(run, at, dir.path());
+        policy::next(
+            &Planner::new(&run.header, &demands),
+            run,
+            Room {
+                now: at,
+                ..Room::default()
+            },
+        )
+        .action
+    };
+    let jobs = jobs(run);
+    assert!(jobs.len() >= 2);
+    for (at, index, kind, first) in jobs {
+        let (Action::Start(again), Event::Starting { launch, .. }) = (next(at), first) else {
+            panic!("no job for candidate {index}");
+        };
+        assert_eq!(
+            (again.index, again.kind, again.job.launch),
+            (index, kind, launch)
+        );
+        assert_eq!(again.job.candidate, run.sweep().candidates[index]);
+    }
+    assert_eq!(
+        Some(next(run.updated_at)),
+        run.ending.clone().map(Action::End)
+    );
+}
+
+#[test]
+fn a_listed_sweep_resumed_between_any_two_jobs_decides_as_the_unbroken_one() {
+    let case = Case {
+        seqs: "32, 256",
+        tokens: "512, 2048",
+        ..CASES[0]
+    };
+    for seed in 0..2 {
+        for strategy in ["search.strategy=grid", "search.strategy=guided"] {
+            let (run, _dir) = case.run(seed, &[strategy, "sweep.kv-cache-dtype=[auto, fp8]"]);
+            assert_resumes_alike(&run);
+        }
+    }
+}
+
+#[test]
+fn auto_resumed_between_any_two_jobs_decides_as_the_unbroken_one() {
+    for (deployment, seed) in [(0, 0), (1, 1)] {
+        let (run, _dir) = DEPLOYMENTS[deployment]
+            .draw(seed)
+            .run(&["server.parallel=1"]);
+        assert_resumes_alike(&run);
+    }
+}
