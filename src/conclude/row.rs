@@ -34,48 +34,87 @@ pub struct Row<'a> {
     pub note: String,
 }
 
+/// The status, the rate, and the notes that explain them.
+fn standing(run: &Run, index: usize, workload: usize) -> (Status, Option<Estimate>, Vec<String>) {
+    let (candidate, state) = (&run.sweep().candidates[index], &run.states[index]);
+
+    match (&candidate.invalid, &state.failure, state.finding(workload)) {
+        (Some(reason), ..) => (Status::Invalid, None, vec![reason.clone()]),
+        (_, Some(fault), _) if fault.states_limit() => {
+            (Status::Invalid, None, vec![fault.message.clone()])
+        }
+        (_, Some(fault), _) => (Status::Failed, None, vec![fault.message.clone()]),
+        (.., Some(finding)) => (
+            finding.status,
+            finding.estimate.clone(),
+            finding.notes.clone(),
+        ),
+        _ if state.starts > 0 => (
+            Status::Unfinished,
+            None,
+            vec!["the run ended during its search".to_owned()],
+        ),
+        _ => {
+            let predicted = |rate: &f64| Estimate {
+                rate: *rate,
+                basis: Basis::Predicted,
+                ..Estimate::default()
+            };
+            (
+                Status::Skipped,
+                run.predictions.get(&(index, workload)).map(predicted),
+                vec![
+                    match same_server(&run.sweep().candidates, &run.states, index) {
+                        Some(other) => format!(
+                            "not started: no trial of {} came near this cap",
+                            run.sweep().candidates[other].id
+                        ),
+                        None => "not started".to_owned(),
+                    },
+                ],
+            )
+        }
+    }
+}
+
+fn notes_on_server(state: &CandidateState, workload: usize) -> Vec<String> {
+    let (found_on, mut notes) = (state.found_on(workload), Vec::new());
+    if found_on.is_some_and(|launch| launch.sharing == Sharing::CompileCache) {
+        notes.push("measured with the buffers and graphs of larger limits".to_owned());
+    }
+    if let Some(screening) = found_on.and(state.screening(workload))
+        && (screening.correction - 1.0).abs() >= 0.005
+    {
+        notes.push(format!(
+            "corrected by {:+.0}% after what dedicated servers showed",
+            100.0 * (screening.correction - 1.0)
+        ));
+    }
+    notes.extend(
+        state
+            .memory_utilization
+            .map(|share| format!("gpu-memory-utilization {share}")),
+    );
+    if let Some(fault) = state.faults.last()
+        && state.breakdowns > 0
+        && state.failure.is_none()
+    {
+        notes.push(format!("restarted after: {fault}"));
+    }
+    notes.extend(
+        state
+            .carried_from
+            .iter()
+            .map(|dir| format!("measured in the run {}", Folder::at(dir).name())),
+    );
+    notes
+}
+
 impl<'a> Row<'a> {
     /// The row without its place in the ranking.
     pub fn new(run: &'a Run, index: usize, workload: usize) -> Row<'a> {
         let (candidate, state) = (&run.sweep().candidates[index], &run.states[index]);
-        let (mut status, estimate, mut notes) =
-            match (&candidate.invalid, &state.failure, state.finding(workload)) {
-                (Some(reason), ..) => (Status::Invalid, None, vec![reason.clone()]),
-                (_, Some(fault), _) if fault.states_limit() => {
-                    (Status::Invalid, None, vec![fault.message.clone()])
-                }
-                (_, Some(fault), _) => (Status::Failed, None, vec![fault.message.clone()]),
-                (.., Some(finding)) => (
-                    finding.status,
-                    finding.estimate.clone(),
-                    finding.notes.clone(),
-                ),
-                _ if state.starts > 0 => (
-                    Status::Unfinished,
-                    None,
-                    vec!["the run ended during its search".to_owned()],
-                ),
-                _ => {
-                    let predicted = |rate: &f64| Estimate {
-                        rate: *rate,
-                        basis: Basis::Predicted,
-                        ..Estimate::default()
-                    };
-                    (
-                        Status::Skipped,
-                        run.predictions.get(&(index, workload)).map(predicted),
-                        vec![
-                            match same_server(&run.sweep().candidates, &run.states, index) {
-                                Some(other) => format!(
-                                    "not started: no trial of {} came near this cap",
-                                    run.sweep().candidates[other].id
-                                ),
-                                None => "not started".to_owned(),
-                            },
-                        ],
-                    )
-                }
-            };
+        let (mut status, estimate, mut notes) = standing(run, index, workload);
         if let Some((set_aside, reason)) = &state.set_aside {
             status = *set_aside;
             notes.insert(0, reason.clone());
@@ -92,34 +131,7 @@ impl<'a> Row<'a> {
             ));
         }
         let found_on = state.found_on(workload);
-        if found_on.is_some_and(|launch| launch.sharing == Sharing::CompileCache) {
-            notes.push("measured with the buffers and graphs of larger limits".to_owned());
-        }
-        if let Some(screening) = found_on.and(state.screening(workload))
-            && (screening.correction - 1.0).abs() >= 0.005
-        {
-            notes.push(format!(
-                "corrected by {:+.0}% after what dedicated servers showed",
-                100.0 * (screening.correction - 1.0)
-            ));
-        }
-        notes.extend(
-            state
-                .memory_utilization
-                .map(|share| format!("gpu-memory-utilization {share}")),
-        );
-        if let Some(fault) = state.faults.last()
-            && state.breakdowns > 0
-            && state.failure.is_none()
-        {
-            notes.push(format!("restarted after: {fault}"));
-        }
-        notes.extend(
-            state
-                .carried_from
-                .iter()
-                .map(|dir| format!("measured in the run {}", Folder::at(dir).name())),
-        );
+        notes.extend(notes_on_server(state, workload));
         notes.extend(candidate.baseline.then(|| "the baseline".to_owned()));
         Row {
             run,

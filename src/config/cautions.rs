@@ -11,42 +11,19 @@ use crate::vllm::flags;
 use crate::vllm::refusal_for_model;
 use crate::workload::Workload;
 
-/// Marks the candidates that cannot run the workloads as invalid, and adds warnings. `configs` is by model.
-pub fn check_against_models(
-    sweep: &mut Sweep,
+/// Each warning, with whether it applies.
+fn doubts(
+    sweep: &Sweep,
     workloads: &[&Workload],
     configs: &HashMap<String, ModelConfig>,
-) -> Result<()> {
-    for candidate in sweep
-        .candidates
-        .iter_mut()
-        .filter(|candidate| candidate.invalid.is_none())
-    {
-        candidate.invalid = refusal(candidate, workloads, configs.get(&candidate.model));
-    }
-    sweep.check_any_valid()?;
-    let valid: Vec<&Candidate> = sweep
-        .candidates
-        .iter()
-        .filter(|candidate| candidate.invalid.is_none())
-        .collect();
-    let any = |test: &dyn Fn(&Candidate) -> bool| valid.iter().any(|candidate| test(candidate));
-    let uncached = |candidate: &Candidate| !candidate.caches_prefixes();
-    let asks_hits = workloads
-        .iter()
-        .flat_map(|workload| workload.classes())
-        .any(|class| class.spec.prefix.of(class.longest().0) > 0);
-    let may_cache = sweep
-        .auto
-        .as_ref()
-        .is_some_and(|auto| !auto.fixes(flags::PREFIX_CACHING));
-    if asks_hits && !may_cache && valid.iter().all(|candidate| uncached(candidate)) {
-        bail!(
-            "cache-hit-pct asks for prefix hits, but prefix caching is off; remove \
-             `no-enable-prefix-caching` or set cache-hit-pct to 0"
-        );
-    }
-
+    asks_hits: bool,
+) -> Vec<(bool, String)> {
+    let any = |test: &dyn Fn(&Candidate) -> bool| {
+        sweep
+            .candidates
+            .iter()
+            .any(|it| it.invalid.is_none() && test(it))
+    };
     let speculates = any(&Candidate::speculates);
     let routes = any(&|candidate| {
         configs
@@ -62,9 +39,9 @@ pub fn check_against_models(
             prompts.to_owned()
         }
     };
-    let warnings = [
+    vec![
         (
-            asks_hits && any(&uncached),
+            asks_hits && any(&|candidate| !candidate.caches_prefixes()),
             "some candidates have prefix caching off, so they get none of the hits \
              that cache-hit-pct asks for"
                 .to_owned(),
@@ -112,7 +89,44 @@ pub fn check_against_models(
             }),
             "`max-model-len: auto` lets the context vary between candidates".to_owned(),
         ),
-    ];
+    ]
+}
+
+/// Marks the candidates that cannot run the workloads as invalid, and adds warnings. `configs` is by model.
+pub fn check_against_models(
+    sweep: &mut Sweep,
+    workloads: &[&Workload],
+    configs: &HashMap<String, ModelConfig>,
+) -> Result<()> {
+    for candidate in sweep
+        .candidates
+        .iter_mut()
+        .filter(|candidate| candidate.invalid.is_none())
+    {
+        candidate.invalid = refusal(candidate, workloads, configs.get(&candidate.model));
+    }
+    sweep.check_any_valid()?;
+    let valid: Vec<&Candidate> = sweep
+        .candidates
+        .iter()
+        .filter(|candidate| candidate.invalid.is_none())
+        .collect();
+    let asks_hits = workloads
+        .iter()
+        .flat_map(|workload| workload.classes())
+        .any(|class| class.spec.prefix.of(class.longest().0) > 0);
+    let may_cache = sweep
+        .auto
+        .as_ref()
+        .is_some_and(|auto| !auto.fixes(flags::PREFIX_CACHING));
+    if asks_hits && !may_cache && valid.iter().all(|candidate| !candidate.caches_prefixes()) {
+        bail!(
+            "cache-hit-pct asks for prefix hits, but prefix caching is off; remove \
+             `no-enable-prefix-caching` or set cache-hit-pct to 0"
+        );
+    }
+
+    let warnings = doubts(sweep, workloads, configs, asks_hits);
     let warnings: Vec<String> = warnings
         .into_iter()
         .filter(|(applies, text)| *applies && !sweep.warnings.contains(text))

@@ -16,7 +16,7 @@ use super::{
     read_workload,
 };
 use crate::domain::{Candidate, Loads};
-use crate::rate::Strategy;
+use crate::rate::{Settings, Strategy};
 
 /// Reads a sweep file, with `--set` assignments laid over it.
 pub fn load(path: &Path, assignments: &[String]) -> Result<Sweep> {
@@ -34,6 +34,60 @@ pub fn load(path: &Path, assignments: &[String]) -> Result<Sweep> {
         file: absolute.to_str().map(Into::into),
         ..sweep
     })
+}
+
+/// A bare `slurm:` asks for Slurm with its defaults.
+fn slurm_section<'a>(root: &'a Node, assignments: &[String]) -> Result<Option<&'a Node>> {
+    let slurm = root.entries()?.iter().find(|(key, node)| {
+        key.eq_ignore_ascii_case("slurm")
+            && !matches!(node.kind, Kind::Scalar(serde_json::Value::Bool(false)))
+    });
+    Ok(slurm.map(|(_, node)| node).filter(|node| {
+        !(node.is_null() && assignments.iter().any(|set| set.starts_with("slurm=")))
+    }))
+}
+
+fn search_settings(search: &Section, is_auto: bool) -> Result<Settings> {
+    let mut settings = read_search::settings(search)?;
+    if is_auto {
+        if let Some(node) = search.get("strategy")
+            && settings.strategy == Strategy::Grid
+        {
+            return Err(node.error(
+                "`sweep: auto` chooses its own candidates, so it has no grid; remove this, or list the values under `sweep`",
+            ));
+        }
+        settings.strategy = Strategy::Guided;
+    }
+    Ok(settings)
+}
+
+fn first_candidates(
+    root: &Node,
+    top: &Section,
+    base: &Candidate,
+    is_auto: bool,
+    reader: &mut Reader,
+) -> Result<Vec<Candidate>> {
+    // Both of these compare with a baseline.
+    let needs_baseline = is_auto || top.get("quality").is_some();
+    let unsaid = root.with(Kind::Scalar(needs_baseline.into()));
+    let baseline = top
+        .get("baseline")
+        .filter(|node| !matches!(node.switch(), Ok(false)))
+        .unwrap_or(&unsaid);
+    let candidates = match is_auto {
+        true => Vec::from_iter(candidates::read_baseline(baseline, base, &[], reader)?),
+        false => candidates::expand(base, top.get("sweep"), baseline, reader)?,
+    };
+    if candidates
+        .iter()
+        .any(|candidate| candidate.model.is_empty() || candidate.model.starts_with('-'))
+    {
+        return Err(root.error("`model` is missing; give a hub id or a folder"));
+    }
+
+    Ok(candidates)
 }
 
 /// `origin` names the text in errors, and relative paths start at `dir`.
@@ -83,48 +137,9 @@ pub fn parse(
         ..Candidate::default()
     };
     let auto = read_auto::auto(&top, &base.flags)?;
-    // Both of these compare with a baseline.
-    let needs_baseline = auto.is_some() || top.get("quality").is_some();
-    let unsaid = root.with(Kind::Scalar(needs_baseline.into()));
-    let baseline = top
-        .get("baseline")
-        .filter(|node| !matches!(node.switch(), Ok(false)))
-        .unwrap_or(&unsaid);
-    let candidates = match auto {
-        Some(_) => Vec::from_iter(candidates::read_baseline(
-            baseline,
-            &base,
-            &[],
-            &mut reader,
-        )?),
-        None => candidates::expand(&base, top.get("sweep"), baseline, &mut reader)?,
-    };
-    if candidates
-        .iter()
-        .any(|candidate| candidate.model.is_empty() || candidate.model.starts_with('-'))
-    {
-        return Err(root.error("`model` is missing; give a hub id or a folder"));
-    }
-
-    // A bare `slurm:` asks for Slurm with its defaults.
-    let slurm = root.entries()?.iter().find(|(key, node)| {
-        key.eq_ignore_ascii_case("slurm")
-            && !matches!(node.kind, Kind::Scalar(serde_json::Value::Bool(false)))
-    });
-    let slurm = slurm.map(|(_, node)| node).filter(|node| {
-        !(node.is_null() && assignments.iter().any(|set| set.starts_with("slurm=")))
-    });
-    let mut settings = read_search::settings(&search)?;
-    if auto.is_some() {
-        if let Some(node) = search.get("strategy")
-            && settings.strategy == Strategy::Grid
-        {
-            return Err(node.error(
-                "`sweep: auto` chooses its own candidates, so it has no grid; remove this, or list the values under `sweep`",
-            ));
-        }
-        settings.strategy = Strategy::Guided;
-    }
+    let candidates = first_candidates(&root, &top, &base, auto.is_some(), &mut reader)?;
+    let slurm = slurm_section(&root, assignments)?;
+    let settings = search_settings(&search, auto.is_some())?;
     let derives = target == Target::Simulate(DERIVED.to_owned());
     let mut sweep = Sweep {
         name: top

@@ -18,58 +18,61 @@ fn label(name: &str, value: &str) -> String {
     )
 }
 
+type Pick = fn(&Ranking) -> Option<f64>;
+
+/// Each gauge that has a sample for every workload: its name, its help and its value.
+const BY_WORKLOAD: [(&str, &str, Pick); 8] = [
+    (
+        "recommended_rate",
+        "Requests a second to deploy one replica at.",
+        |ranking| ranking.winner()?.recommended,
+    ),
+    (
+        "max_rate",
+        "The winner's capacity in requests a second.",
+        |ranking| ranking.winner()?.rate(),
+    ),
+    (
+        "max_rate_low",
+        "The lower end of its 90% interval.",
+        |ranking| Some(ranking.winner()?.interval()?.0),
+    ),
+    (
+        "max_rate_high",
+        "The upper end of its 90% interval.",
+        |ranking| Some(ranking.winner()?.interval()?.1),
+    ),
+    (
+        "rate_per_gpu",
+        "The winner's capacity for each GPU.",
+        |ranking| ranking.winner().and_then(Row::rate_per_gpu),
+    ),
+    (
+        "replicas_needed",
+        "Replicas for the target rate.",
+        |ranking| Some(ranking.sizing.as_ref()?.replicas? as f64),
+    ),
+    (
+        "has_winner",
+        "1 if a candidate meets the budget.",
+        |ranking| Some(ranking.winner().is_some().into()),
+    ),
+    (
+        "failed_candidates",
+        "Candidates that could not be measured.",
+        |ranking| {
+            Some(
+                ranking
+                    .rows
+                    .iter()
+                    .filter(|row| row.status == Status::Failed)
+                    .count() as f64,
+            )
+        },
+    ),
+];
+
 pub fn text_file(report: &Report) -> String {
-    type Pick = fn(&Ranking) -> Option<f64>;
-    let by_workload: [(&str, &str, Pick); 8] = [
-        (
-            "recommended_rate",
-            "Requests a second to deploy one replica at.",
-            |ranking| ranking.winner()?.recommended,
-        ),
-        (
-            "max_rate",
-            "The winner's capacity in requests a second.",
-            |ranking| ranking.winner()?.rate(),
-        ),
-        (
-            "max_rate_low",
-            "The lower end of its 90% interval.",
-            |ranking| Some(ranking.winner()?.interval()?.0),
-        ),
-        (
-            "max_rate_high",
-            "The upper end of its 90% interval.",
-            |ranking| Some(ranking.winner()?.interval()?.1),
-        ),
-        (
-            "rate_per_gpu",
-            "The winner's capacity for each GPU.",
-            |ranking| ranking.winner().and_then(Row::rate_per_gpu),
-        ),
-        (
-            "replicas_needed",
-            "Replicas for the target rate.",
-            |ranking| Some(ranking.sizing.as_ref()?.replicas? as f64),
-        ),
-        (
-            "has_winner",
-            "1 if a candidate meets the budget.",
-            |ranking| Some(ranking.winner().is_some().into()),
-        ),
-        (
-            "failed_candidates",
-            "Candidates that could not be measured.",
-            |ranking| {
-                Some(
-                    ranking
-                        .rows
-                        .iter()
-                        .filter(|row| row.status == Status::Failed)
-                        .count() as f64,
-                )
-            },
-        ),
-    ];
     let (run, mut text) = (report.run, String::new());
     let sweep = label("sweep", &run.sweep().name);
     let mut gauge = |name: &str, help: &str, samples: Vec<(String, f64)>| {
@@ -81,7 +84,7 @@ pub fn text_file(report: &Report) -> String {
         );
     };
     let workload = |ranking: &Ranking| format!(",{}", label("workload", &ranking.workload.name));
-    for (name, help, pick) in by_workload {
+    for (name, help, pick) in BY_WORKLOAD {
         gauge(
             name,
             help,

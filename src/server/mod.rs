@@ -30,3 +30,5 @@ pub use pool::{Claim, Lease, Pool};
 pub use session::Session;
 pub use survey::Survey;
 pub use tokenizer::{ModelTokenizer, ModelTokenizers, model_files};
+
+pub use control::Listed;

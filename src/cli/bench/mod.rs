@@ -19,21 +19,12 @@ use crate::domain::Cause;
 use crate::domain::{Load, Measurement, Purpose, TrialPlan, mix, text};
 use crate::load::{Breakdown, Extras, LoadRun, Pace, count_warnings, raise_file_limit};
 use crate::report::bench::{Wanted, details, figures, summary};
+use crate::server::Listed;
 use crate::server::{Control, Session};
 use crate::store::write_atomically;
 use crate::workload::Workload;
 
-/// A send lag beyond this shows in the figures.
-const LONG_LAG_S: f64 = 0.25;
-
-pub async fn bench(arguments: Arguments, json: bool) -> Outcome {
-    let ((spec, dataset), control) = (arguments.spec()?, Control::new(arguments.connection()?)?);
-    let metadata = setup::pairs("--metadata", &arguments.metadata)?;
-    let at_once = arguments
-        .max_concurrency
-        .or(arguments.request_rate.is_infinite().then_some(u32::MAX));
-    raise_file_limit(at_once.map_or(0, |streams| streams.min(arguments.num_prompts) as usize))?;
-
+async fn served_model(arguments: &Arguments, control: &Control) -> Result<Listed, Failure> {
     let patience_s = arguments.ready_check_timeout_sec;
     let mut models = control.wait_for_models(patience_s.min(1.0)).await;
     if patience_s > 1.0
@@ -68,6 +59,22 @@ pub async fn bench(arguments: Arguments, json: bool) -> Outcome {
         )));
     };
     let served = control.choose_model(wanted, &models).context("--model")?;
+    Ok(served)
+}
+
+/// A send lag beyond this shows in the figures.
+const LONG_LAG_S: f64 = 0.25;
+
+pub async fn bench(arguments: Arguments, json: bool) -> Outcome {
+    let ((spec, dataset), control) = (arguments.spec()?, Control::new(arguments.connection()?)?);
+    let metadata = setup::pairs("--metadata", &arguments.metadata)?;
+    let at_once = arguments
+        .max_concurrency
+        .or(arguments.request_rate.is_infinite().then_some(u32::MAX));
+    raise_file_limit(at_once.map_or(0, |streams| streams.min(arguments.num_prompts) as usize))?;
+
+    let patience_s = arguments.ready_check_timeout_sec;
+    let served = served_model(&arguments, &control).await?;
     let model = arguments
         .model
         .clone()

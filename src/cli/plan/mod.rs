@@ -15,7 +15,9 @@ use crate::domain::{Loads, text};
 use crate::rate::Strategy;
 use crate::server::{Pool, check_program, display_command, strange_flags};
 
+use crate::domain::Candidate;
 use crate::policy::{Outlook, expected_duration_s};
+use crate::run::Prepared;
 use crate::run::prepare;
 
 fn search_settings(sweep: &Sweep) -> Vec<(&'static str, String)> {
@@ -65,22 +67,16 @@ fn search_settings(sweep: &Sweep) -> Vec<(&'static str, String)> {
     ]
 }
 
-pub async fn plan(file: SweepFile, json: bool) -> Outcome {
-    let mut prepared = prepare(config::load(&file.file, &file.set)?, false).await?;
-    let pool = Pool::for_planning(&prepared.sweep)?;
-    prepared.fit_to(&pool);
-    let mut sweep = prepared.sweep.clone();
-    // The plan is still printed, since it says what each candidate lacks.
-    let validity = sweep.check_any_valid();
-    sweep.warnings.extend(strange_flags(&sweep));
-    let slots = if let Some(slurm) = &sweep.slurm {
+/// How many servers can run at a time. What this machine lacks goes into the warnings.
+fn slots(sweep: &mut Sweep, pool: &Pool) -> usize {
+    if let Some(slurm) = &sweep.slurm {
         slurm.max_jobs
     } else {
         sweep.warnings.extend(pool.warning.clone());
         // A plan is often checked on another machine than the one that runs it.
         sweep
             .warnings
-            .extend(check_program(&sweep).err().map(|error| error.to_string()));
+            .extend(check_program(sweep).err().map(|error| error.to_string()));
         pool.slots(
             sweep
                 .candidates
@@ -90,7 +86,59 @@ pub async fn plan(file: SweepFile, json: bool) -> Outcome {
                 .max()
                 .unwrap_or(1),
         )
-    };
+    }
+}
+
+fn command_line(sweep: &Sweep, candidate: &Candidate) -> String {
+    match &sweep.target {
+        Target::Url(endpoint) => format!("the running server at {}", endpoint.url),
+        _ => display_command(sweep, candidate),
+    }
+}
+
+fn candidate_lines(prepared: &Prepared) -> Vec<String> {
+    let (sweep, mut lines) = (&prepared.sweep, Vec::new());
+    lines.push(format!(
+        "\n{}",
+        text::count(
+            sweep.candidates.len(),
+            if sweep.auto.is_some() {
+                "first candidate"
+            } else {
+                "candidate"
+            }
+        )
+    ));
+    lines.extend(
+        sweep
+            .candidates
+            .iter()
+            .map(|candidate| match &candidate.invalid {
+                Some(reason) => format!("  {}\n    invalid: {reason}", candidate.id),
+                None => {
+                    let memory =
+                        expected::line(prepared, candidate).map(|line| format!("\n    {line}"));
+                    format!(
+                        "  {}\n    {}{}",
+                        candidate.id,
+                        command_line(sweep, candidate),
+                        memory.unwrap_or_default()
+                    )
+                }
+            }),
+    );
+    lines
+}
+
+pub async fn plan(file: SweepFile, json: bool) -> Outcome {
+    let mut prepared = prepare(config::load(&file.file, &file.set)?, false).await?;
+    let pool = Pool::for_planning(&prepared.sweep)?;
+    prepared.fit_to(&pool);
+    let mut sweep = prepared.sweep.clone();
+    // The plan is still printed, since it says what each candidate lacks.
+    let validity = sweep.check_any_valid();
+    sweep.warnings.extend(strange_flags(&sweep));
+    let slots = slots(&mut sweep, &pool);
     let outlook = Outlook::of(&sweep, Path::new("results"), slots);
     sweep.warnings.extend(outlook.warning);
     sweep.warnings.iter().for_each(console::warn);
@@ -108,10 +156,7 @@ pub async fn plan(file: SweepFile, json: bool) -> Outcome {
         .into_iter()
         .map(|(name, value)| (name.to_owned(), value));
     sections.push(("Search".to_owned(), searching.collect()));
-    let command = |candidate| match &sweep.target {
-        Target::Url(endpoint) => format!("the running server at {}", endpoint.url),
-        _ => display_command(&sweep, candidate),
-    };
+    let command = |candidate| command_line(&sweep, candidate);
     if json {
         let object = |settings: &[(String, String)]| {
             settings
@@ -150,35 +195,7 @@ pub async fn plan(file: SweepFile, json: bool) -> Outcome {
                 .map(|(name, value)| format!("  {:<15} {value}", format!("{name}:"))),
         );
     }
-    lines.push(format!(
-        "\n{}",
-        text::count(
-            sweep.candidates.len(),
-            if sweep.auto.is_some() {
-                "first candidate"
-            } else {
-                "candidate"
-            }
-        )
-    ));
-    lines.extend(
-        sweep
-            .candidates
-            .iter()
-            .map(|candidate| match &candidate.invalid {
-                Some(reason) => format!("  {}\n    invalid: {reason}", candidate.id),
-                None => {
-                    let memory =
-                        expected::line(&prepared, candidate).map(|line| format!("\n    {line}"));
-                    format!(
-                        "  {}\n    {}{}",
-                        candidate.id,
-                        command(candidate),
-                        memory.unwrap_or_default()
-                    )
-                }
-            }),
-    );
+    lines.extend(candidate_lines(&prepared));
     let valid = sweep
         .candidates
         .iter()
