@@ -107,9 +107,14 @@ pub async fn resume(arguments: Arguments, json: bool) -> Outcome {
         console::warn(format!("{damage}; it is measured again"));
         again.insert(index);
     }
+    let event = resumption(&run, !again.is_empty());
+    run.raise_version().map_err(Failure::unable)?;
     append(&mut run, again, &Event::Retry, began).map_err(Failure::unable)?;
-    let (reinstated, event) = resumption(&run);
-    append(&mut run, reinstated, &Event::Reinstated, began).map_err(Failure::unable)?;
+    // The policy sets them aside again if the reason still holds.
+    let set_aside: Vec<usize> = (0..run.states.len())
+        .filter(|index| run.states[*index].set_aside.is_some())
+        .collect();
+    append(&mut run, set_aside, &Event::Reinstated, began).map_err(Failure::unable)?;
     let entry = Entry { at: began, event };
     journal.append(&entry).map_err(Failure::unable)?;
     run.apply(entry);

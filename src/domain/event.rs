@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::GpuUse;
-use super::{Fault, Finding, JobKind, Launch, ServerInfo, Setback, Status, Trial};
+use super::{Fault, Finding, Launch, ServerInfo, Setback, Status, Trial};
 
 /// One line of a journal.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -90,10 +90,6 @@ pub enum Event {
     Recheck,
     /// The server or the machine is no longer what it was, so nothing before this counts.
     Outdated,
-    /// A job for it ran to its end, so the same job is not worth another server.
-    JobEnded {
-        kind: JobKind,
-    },
     Profiled {
         saved: bool,
     },

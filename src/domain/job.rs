@@ -76,6 +76,7 @@ pub struct Task {
 #[serde(default)]
 pub struct Job {
     pub candidate: Candidate,
+    pub kind: JobKind,
     pub tasks: Vec<Task>,
     /// With a value the candidate is only screened, on this launch.
     pub launch: Option<Launch>,
@@ -119,9 +120,10 @@ pub struct Hint {
 }
 
 /// Why a job was started.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum JobKind {
+    #[default]
     Search,
     /// For a pruned candidate that may win after all, or a simpler one that may tie with the leader.
     SecondChance,

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Entry, Estimate, Event, Fault, FaultKind, Finding, GpuUse, JobKind, Launch, ServerInfo,
-    Setback, Status, Trial,
+    Entry, Estimate, Event, Fault, FaultKind, Finding, GpuUse, Launch, ServerInfo, Setback, Status,
+    Trial,
 };
 
 /// What was found on a launch. It is kept when the candidate gets its dedicated server, to compare the two.
@@ -60,8 +60,8 @@ pub struct CandidateState {
     pub scoring_s: f64,
     pub set_aside: Option<(Status, String)>,
     pub profiled: Option<bool>,
-    /// Those that have ended since it was last judged anew.
-    pub jobs: Vec<JobKind>,
+    /// The line of its journal from which it was last measured anew, so that the jobs before it no longer count.
+    pub renewed_at_entry: usize,
     pub gpu_use: Option<GpuUse>,
     /// Seconds for which it held a server, and how many of them went on starting one.
     pub server_s: f64,
@@ -95,7 +95,6 @@ impl CandidateState {
                     | Event::Reinstated
                     | Event::Carried { .. }
                     | Event::Recheck
-                    | Event::JobEnded { .. }
                     | Event::Outdated
             )
         {
@@ -103,14 +102,7 @@ impl CandidateState {
             self.starting_s += if starting { entry.at - since } else { 0.0 };
             self.holding = Some((entry.at, starting));
         }
-        if matches!(
-            entry.event,
-            Event::Retry | Event::Reinstated | Event::Carried { .. } | Event::Recheck
-        ) {
-            self.jobs.clear();
-        }
         match entry.event {
-            Event::JobEnded { kind } => self.jobs.push(kind),
             Event::Starting {
                 memory_utilization,
                 launch,
@@ -244,6 +236,7 @@ impl CandidateState {
                 self.profiled = None;
             }
             Event::Recheck => {
+                self.renewed_at_entry = self.entries;
                 let workloads = std::mem::take(&mut self.workloads).into_iter();
                 self.before_recheck = workloads
                     .filter_map(|(workload, state)| Some((workload, state.finding?.estimate?)))
@@ -253,6 +246,7 @@ impl CandidateState {
             Event::Outdated => {
                 *self = CandidateState {
                     entries: self.entries,
+                    renewed_at_entry: self.entries,
                     superseded: self.trials.len(),
                     trials: std::mem::take(&mut self.trials),
                     carried_trials: self.carried_trials,

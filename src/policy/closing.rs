@@ -18,8 +18,7 @@ fn assign(index: usize, kind: JobKind, job: Job) -> Option<Assignment> {
     let waiting = vec![index];
     Some(Assignment {
         index,
-        kind,
-        job,
+        job: Job { kind, ..job },
         waiting,
     })
 }

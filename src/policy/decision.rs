@@ -36,7 +36,6 @@ impl Room {
 #[derive(Debug, PartialEq)]
 pub struct Assignment {
     pub index: usize,
-    pub kind: JobKind,
     pub job: Job,
     /// The candidates that cannot start while this one cannot, itself among them.
     pub waiting: Vec<usize>,

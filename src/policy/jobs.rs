@@ -1,7 +1,7 @@
 //! What each job is asked to do.
 
 use super::situation::Situation;
-use crate::domain::{Candidate, Goal, Job, Scoring};
+use crate::domain::{Candidate, Goal, Job, JobKind, Scoring};
 use crate::space::Quality;
 use crate::vllm::{flags, variables};
 
@@ -35,6 +35,7 @@ impl Situation {
         };
         Job {
             candidate: candidate.clone(),
+            kind: JobKind::Search,
             tasks: workloads
                 .into_iter()
                 .map(|workload| self.planner.task(states, index, workload, goal))

@@ -46,7 +46,6 @@ impl Situation {
             queue.retain(|other| gpus(other) == gpus(&index));
             return Some(Action::Start(Box::new(Assignment {
                 index,
-                kind: JobKind::Search,
                 job,
                 waiting: queue,
             })));

@@ -97,7 +97,7 @@ impl Situation {
     }
 
     pub fn has_had(&self, index: usize, kind: JobKind) -> bool {
-        self.run.states[index].jobs.contains(&kind)
+        self.run.jobs_of(index).any(|had| had == kind)
     }
 
     /// The candidates that are in a running job, or have had their search.
@@ -160,7 +160,7 @@ impl Situation {
 
     pub fn is_out_of_time(&self) -> bool {
         let is_cut_short = |index: usize| {
-            !self.run.states[index].jobs.is_empty() && !self.open_workloads(index).is_empty()
+            self.run.jobs_of(index).count() > 0 && !self.open_workloads(index).is_empty()
         };
         self.room.timetable.is_some() && (self.lacks_time || self.indices().any(is_cut_short))
     }

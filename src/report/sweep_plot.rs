@@ -1,4 +1,4 @@
-//! `report.json` files, which `vllm bench sweep plot` draws.
+//! `summary.json` files, which `vllm bench sweep plot` draws.
 
 use serde_json::Value;
 
@@ -56,7 +56,7 @@ pub fn files(run: &Run) -> Vec<(String, Option<String>)> {
             .filter(|trial| trial.plan.purpose != Purpose::Alone && trial.completed > 0);
         let results: Vec<Cells> = loaded.enumerate().map(result).collect();
         let text = (!results.is_empty()).then(|| format!("{:#}\n", serde_json::json!(results)));
-        files.push((format!("candidates/{}/report.json", candidate.id), text));
+        files.push((format!("candidates/{}/summary.json", candidate.id), text));
     }
     files
 }

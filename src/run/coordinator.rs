@@ -75,7 +75,7 @@ pub async fn coordinate<E: Executor>(
     let outcome = coordinator.dispatch().await;
     workspace.halt.request(0);
     while let Some((index, _)) = coordinator.running.next().await {
-        coordinator.finished(index)?;
+        coordinator.finished(index, Ok(()))?;
     }
     outcome?;
     coordinator.conclude().await
@@ -91,11 +91,14 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             // It may have to be submitted again, and then this invocation's time limit counts.
             job.deadline = self.timetable.map(|it| it.deadline);
             job.time_limit_s = self.timetable.map(|it| it.limit_s);
-            job.search_until = None;
-            let (kind, waiting) = (JobKind::Search, vec![index]);
+            let until = self
+                .timetable
+                .map(|it| it.search_until(self.run.sweep(), &self.run.states));
+            job.search_until = until
+                .filter(|at| *at > self.now() && !job.confirms() && job.kind != JobKind::Profile);
+            let waiting = vec![index];
             self.launch(Assignment {
                 index,
-                kind,
                 job,
                 waiting,
             });
@@ -165,7 +168,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
                 () = self.workspace.stop.requested() => {}
                 answer = answer => return Ok(Some(answer?)),
                 Some((index, outcome)) = self.running.next() => {
-                    self.finished(index).and(outcome)?;
+                    self.finished(index, outcome)?;
                 }
                 () = self.workspace.clock.reach(latest) => break,
             }
@@ -210,7 +213,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
     }
 
     fn start(&mut self, assignment: Assignment) {
-        let (candidate, kind) = (&assignment.job.candidate, assignment.kind);
+        let (candidate, kind) = (&assignment.job.candidate, assignment.job.kind);
         let why = candidate.origin.as_ref().map_or("", |origin| &origin.why);
         let note = (kind == JobKind::Search && !why.is_empty())
             .then(|| format!("{}: chosen because {why}", candidate.id));
@@ -226,12 +229,11 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         &mut self,
         Assignment {
             index,
-            kind,
             job,
             waiting,
         }: Assignment,
     ) -> bool {
-        let (variants, gpus) = (job.variants.clone(), job.candidate.gpus());
+        let (kind, variants, gpus) = (job.kind, job.variants.clone(), job.candidate.gpus());
         let reason = match self.executor.launch(job) {
             Admission::Started(job) => {
                 self.running
@@ -271,7 +273,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         }
         let deadline = self.timetable.map(|timetable| timetable.deadline);
         tokio::select! {
-            Some((index, outcome)) = self.running.next() => self.finished(index).and(outcome)?,
+            Some((index, outcome)) = self.running.next() => self.finished(index, outcome)?,
             () = tokio::time::sleep(OCCUPIED_POLL), if obstacle.is_some() => {}
             () = self.workspace.clock.reach(deadline), if is_idle => {
                 self.ending = Some(Ending::TimeLimit);
@@ -314,12 +316,13 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         Ok(())
     }
 
-    /// Reads what a job has written, and notes in the journals which candidates have had their turn.
-    fn finished(&mut self, first: usize) -> Result<()> {
+    /// Reads what a job has written, and notes which candidates have had their turn.
+    fn finished(&mut self, first: usize, outcome: Result<()>) -> Result<()> {
         let Some((kind, variants)) = self.assigned.remove(&first) else {
             return Ok(());
         };
-        self.idle_since = None;
+        // Its GPUs are free now, whoever holds the others.
+        (self.obstacle, self.idle_since) = (None, None);
         let before = &self.run.states[first];
         let (faults, setbacks) = (before.faults.len(), before.setbacks.len());
         for index in variants.into_iter().chain([first]) {
@@ -330,8 +333,13 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             let waits = is_open
                 && !state.was_cut_short()
                 && (index != first || state.setbacks.len() > setbacks);
-            if !waits && !self.workspace.is_interrupted() {
-                self.append(index, Event::JobEnded { kind })?;
+            if !waits && outcome.is_ok() && !self.workspace.is_interrupted() {
+                let (candidate, entries) = (index, state.entries);
+                self.record(RunEvent::JobEnded {
+                    candidate,
+                    kind,
+                    entries,
+                })?;
             }
         }
         let mut faults = self.run.states[first].faults.iter().skip(faults);
@@ -339,7 +347,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             self.ending
                 .get_or_insert(Ending::Refused(fault.message.clone()));
         }
-        Ok(())
+        outcome
     }
 
     async fn conclude(mut self) -> Result<Ending> {

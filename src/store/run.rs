@@ -9,7 +9,7 @@ use super::folder::Folder;
 use super::journal::{CandidateJournal, Journal, Tail};
 use super::migrate::{FORMAT_VERSION, Written};
 use crate::config::Sweep;
-use crate::domain::{Candidate, CandidateState, Ending, Entry, Event, Hint};
+use crate::domain::{Candidate, CandidateState, Ending, Entry, Event, Hint, JobKind};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Header {
@@ -58,6 +58,15 @@ pub enum RunEvent {
     Resumed {
         /// Under `auto`, the starts that the whole run may now make.
         most_starts: Option<usize>,
+        /// Whether the jobs that have ended may be tried again.
+        #[serde(default)]
+        reopens: bool,
+    },
+    /// A job ran to its end, so the same job is not worth another server. `entries` is the length of the candidate's journal.
+    JobEnded {
+        candidate: usize,
+        kind: JobKind,
+        entries: usize,
     },
     /// It takes the next index.
     Added {
@@ -93,6 +102,7 @@ pub struct Run {
     /// Summed over the invocations that ended in order.
     pub wall_s: f64,
     resumed_with_starts: Option<usize>,
+    ended_jobs: HashMap<usize, Vec<(JobKind, usize)>>,
 }
 
 impl Run {
@@ -126,8 +136,6 @@ impl Run {
             Journal::open(&folder.path.join(Folder::RUN_JOURNAL), folder.durable)?;
         let mut run = Run::fold(folder, entries)?;
         written.complete(&mut run.header.sweep, &mut run.states);
-        written.raise_version(&run.folder)?;
-        run.header.format_version = FORMAT_VERSION;
         Ok((run, journal))
     }
 
@@ -179,6 +187,7 @@ impl Run {
             updated_at: at,
             wall_s: 0.0,
             resumed_with_starts: None,
+            ended_jobs: HashMap::new(),
         };
         entries.for_each(|entry| run.apply(entry));
         let is_plain = |id: &str| !id.is_empty() && !id.contains('/') && !id.starts_with('.');
@@ -204,9 +213,22 @@ impl Run {
         };
         match event {
             RunEvent::Created(_) => self.ending = None,
-            RunEvent::Resumed { most_starts } => {
-                (self.ending, self.resumed_with_starts) = (None, most_starts)
+            RunEvent::Resumed {
+                most_starts,
+                reopens,
+            } => {
+                (self.ending, self.resumed_with_starts) = (None, most_starts);
+                self.ended_jobs.retain(|_, _| !reopens);
             }
+            RunEvent::JobEnded {
+                candidate,
+                kind,
+                entries,
+            } => self
+                .ended_jobs
+                .entry(candidate)
+                .or_default()
+                .push((kind, entries)),
             RunEvent::Added { candidate } => {
                 self.header.sweep.candidates.push(*candidate);
                 self.states.push(CandidateState::default());
@@ -232,6 +254,19 @@ impl Run {
     pub fn chosen_starts(&self) -> usize {
         let lost = self.states.iter().map(CandidateState::lost_starts).sum();
         self.starts().saturating_sub(lost)
+    }
+
+    /// The jobs that a candidate has had, and that are not to be repeated.
+    pub fn jobs_of(&self, index: usize) -> impl Iterator<Item = JobKind> {
+        let ended = self.ended_jobs.get(&index).into_iter().flatten();
+        let since = self.states[index].renewed_at_entry;
+        ended.filter_map(move |(kind, entries)| (*entries >= since).then_some(*kind))
+    }
+
+    /// Call before anything is appended to a run that was reopened.
+    pub fn raise_version(&mut self) -> Result<()> {
+        self.header.format_version = FORMAT_VERSION;
+        Written::read(&self.folder)?.raise_version(&self.folder)
     }
 
     /// Only `auto` has such a limit.

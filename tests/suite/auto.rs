@@ -129,10 +129,9 @@ fn any_number_of_starts_ends_in_a_confirmed_winner() {
 fn the_time_limit_leaves_a_confirmed_winner() {
     let (run, _dir) = DEPLOYMENTS[6]
         .draw(0)
-        .run(&["search.time-limit=9m", "server.parallel=1"]);
-    assert!(
-        run.ending == Some(Ending::TimeLimit) && run.wall_s <= 540.0 && !confirmed(&run).baseline
-    );
+        .run(&["search.time-limit=10m", "server.parallel=1"]);
+    assert_eq!(run.ending, Some(Ending::TimeLimit));
+    assert!(run.wall_s <= 600.0 && !confirmed(&run).baseline);
 }
 
 #[test]

@@ -232,5 +232,5 @@ fn a_url_with_other_limits_is_another_server() {
     scratch
         .sweep(&format!("--extend old {by_url} --set slo.p90-e2el=300ms"))
         .exits(0)
-        .says("its sequence cap was 2 and is now 4");
+        .says("its max-num-seqs was 2 and is now 4");
 }

@@ -75,3 +75,14 @@ fn a_folder_of_format_2_reports_its_shared_starts_unchanged() {
 fn a_folder_of_format_3_keeps_its_classes_its_chosen_candidates_and_what_it_carried_over() {
     reopened(3, "resume new", &["results", "classes"]);
 }
+
+#[test]
+fn a_folder_of_format_4_keeps_its_address_and_its_variables() {
+    let scratch = reopened(4, "resume out", &["results", "trials"]);
+    assert!(scratch.read("out/best.yaml").contains("port: 8001"));
+    assert!(
+        scratch
+            .read("out/best.env")
+            .contains("VLLM_LOGGING_LEVEL=INFO")
+    );
+}

@@ -2,31 +2,30 @@
 
 use std::path::Path;
 
-use servetune::domain::{Entry, Event, JobKind};
+use servetune::domain::{Entry, Event, Launch};
 use servetune::policy::{self, Action, Planner, Room};
 use servetune::rate::Demand;
-use servetune::store::{Folder, Run, RunEvent};
+use servetune::store::{Folder, Run};
 use tempfile::TempDir;
 
 use crate::simulated::cases::{CASES, Case};
 use crate::simulated::deployments::DEPLOYMENTS;
 
-/// When a job began, its first candidate, and what the journal says of it.
-fn jobs(run: &Run) -> Vec<(f64, usize, JobKind, Event)> {
+/// When each job began, its first candidate, and the shared server that it started.
+fn jobs(run: &Run) -> Vec<(f64, usize, Option<Launch>)> {
     let mut jobs = Vec::new();
     for (index, candidate) in run.sweep().candidates.iter().enumerate() {
-        let mut began = None;
         for Entry { at, event } in run.folder.tail(&candidate.id).read().unwrap() {
-            match event {
-                Event::Starting { joins: None, .. } => began = began.or(Some((at, event))),
-                Event::JobEnded { kind } => {
-                    jobs.extend(began.take().map(|(at, first)| (at, index, kind, first)))
-                }
-                _ => {}
+            if let Event::Starting {
+                joins: None,
+                launch,
+                ..
+            } = event
+            {
+                jobs.push((at, index, launch));
             }
         }
     }
-    jobs.sort_by(|a, b| a.0.total_cmp(&b.0));
     jobs
 }
 
@@ -45,7 +44,8 @@ fn resumed(run: &Run, at: f64, dir: &Path) -> Run {
     let (from, to) = (&run.folder, Folder::at(dir));
     let [old, new] = [from, &to].map(|folder| folder.path.join(Folder::RUN_JOURNAL));
     copy_until(&old, &new, |line| {
-        line["at"].as_f64() >= Some(at) && line["event"] != "created"
+        let is_kept = line["event"] == "created" || line["event"] == "job_ended";
+        line["at"].as_f64() > Some(at) || (line["at"] == at && !is_kept)
     });
     for candidate in &run.sweep().candidates {
         let [old, new] = [from, &to].map(|it| {
@@ -60,14 +60,8 @@ fn resumed(run: &Run, at: f64, dir: &Path) -> Run {
         });
     }
     let mut run = Run::read(to).unwrap();
-    let (again, event) = policy::resumption(&run);
-    for index in again {
-        run.states[index].apply(Entry {
-            at,
-            event: Event::Reinstated,
-        });
-    }
-    run.apply(Entry::<RunEvent> { at, event });
+    let event = policy::resumption(&run, false);
+    run.apply(Entry { at, event });
     run
 }
 
@@ -92,14 +86,11 @@ fn assert_resumes_alike(run: &Run) {
     };
     let jobs = jobs(run);
     assert!(jobs.len() >= 2);
-    for (at, index, kind, first) in jobs {
-        let (Action::Start(again), Event::Starting { launch, .. }) = (next(at), first) else {
+    for (at, index, launch) in jobs {
+        let Action::Start(again) = next(at) else {
             panic!("no job for candidate {index}");
         };
-        assert_eq!(
-            (again.index, again.kind, again.job.launch),
-            (index, kind, launch)
-        );
+        assert_eq!((again.index, again.job.launch), (index, launch));
         assert_eq!(again.job.candidate, run.sweep().candidates[index]);
     }
     assert_eq!(

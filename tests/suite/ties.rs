@@ -53,8 +53,8 @@ fn a_cap_that_never_binds_does_not_win_on_noise() {
         assert!(unproven_leaders(&candidates, &run.states, 0).is_empty());
         candidates[other].baseline = true;
         let mut states = run.states.clone();
-        states[other].workloads.get_mut(&0).unwrap().finding =
-            run.states[index].finding(0).cloned();
+        let tie = states[other].workloads.get_mut(&0).unwrap();
+        (tie.finding, tie.confirmed) = (run.states[index].finding(0).cloned(), None);
         assert_eq!(unproven_leaders(&candidates, &states, 0), [other]);
     }
 }

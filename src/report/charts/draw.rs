@@ -106,7 +106,17 @@ pub fn mark(canvas: &Canvas, mark: &Mark) -> Result<()> {
         Shape::Dot(spot) => area.draw(&Circle::new(spot, 5, colour.filled())),
         Shape::Ring(spot) => area.draw(&Circle::new(spot, 4, colour.stroke_width(2))),
         Shape::Patch(corners) => area.draw(&Rectangle::new(corners, colour.filled())),
-        Shape::Frame(corners) => area.draw(&Rectangle::new(corners, colour.stroke_width(3))),
+        Shape::Frame([from, to]) => {
+            let outline = [
+                from,
+                (to.0, from.1),
+                to,
+                (from.0, to.1),
+                from,
+                (to.0, from.1),
+            ];
+            area.draw(&PathElement::new(outline, colour.stroke_width(3)))
+        }
         Shape::Text(spot, offset, side, words) => {
             let words = Text::new(words, offset, font(TEXT_SIZE, colour, side));
             area.draw(&(EmptyElement::at(spot) + words))
