@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::rank::ranking;
 use crate::domain::{Basis, CandidateState, Entry, Estimate, Event, Purpose, Task, TrialPlan};
-use crate::rate::{CandidateSearch, Context, Demand, Settings, Step, reconsider};
+use crate::rate::{CandidateSearch, Context, Demand, Settings, reconsider};
 use crate::share::without_graph_gain;
 use crate::space::background;
 use crate::stats::summarize;
@@ -112,10 +112,15 @@ impl Rejudged {
             let lacks_trials = estimate
                 .as_ref()
                 .is_none_or(|estimate| estimate.basis != Basis::Calibrated)
-                && matches!(
-                    CandidateSearch::new(context, own, None).next(f64::MAX, f64::MAX),
-                    Step::Trial(_)
-                );
+                && CandidateSearch::new(
+                    Context {
+                        time_left_s: f64::MAX,
+                        ..context
+                    },
+                    own,
+                    None,
+                )
+                .lacks_trials();
             let events = [
                 Some(Event::Found {
                     workload,

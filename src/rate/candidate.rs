@@ -87,6 +87,11 @@ impl CandidateSearch {
         }
     }
 
+    /// Whether a search with all the time it wants would run another trial. Unlike `next`, it fits no model for a result.
+    pub fn lacks_trials(&self) -> bool {
+        self.repeat_for_client().is_some() || matches!(self.search(), Step::Trial(_))
+    }
+
     fn has_time(&self) -> bool {
         self.context.time_left_s > (5.0 * latency_s(&trials(&usable(&self.runs)))).max(1.0)
     }
