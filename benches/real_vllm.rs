@@ -337,10 +337,7 @@ fn sweep(scratch: &Scratch, out: &str, sets: &str) -> (Vec<harness::Row>, usize)
         .run(&format!("run sweep.yaml --out {out} {sets}"))
         .exits(0);
     eprint!("{}{}", ended.stderr, ended.stdout);
-    (
-        scratch.table(&format!("{out}/results.csv")),
-        ended.stderr.matches(": starting").count(),
-    )
+    (scratch.table(&format!("{out}/results.csv")), ended.starts())
 }
 
 /// The model, its GPUs, the traffic with its budget, and a grid over what matters for them.

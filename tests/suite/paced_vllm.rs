@@ -79,7 +79,7 @@ fn a_70b_model_on_one_gpu_costs_one_start() {
         .sweep("")
         .exits(1)
         .says("the model needs more GPUs or quantisation");
-    assert_eq!(ended.stderr.matches(": starting").count(), 1);
+    assert_eq!(ended.starts(), 1);
     scratch.assert_clean();
 }
 

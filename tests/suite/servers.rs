@@ -236,5 +236,5 @@ fn a_signal_is_obeyed_while_a_large_sweep_is_planned() {
     run.wait_for("stopping");
     // A coordinator that was deaf until its plan was ready would have begun a second candidate.
     let ended = run.wait().exits(143);
-    assert_eq!(ended.stderr.matches(": starting").count(), 1);
+    assert_eq!(ended.starts(), 1);
 }

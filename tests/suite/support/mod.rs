@@ -130,6 +130,13 @@ impl Ended {
         self
     }
 
+    /// The servers that it says it started. A line that breaks a silence says for how long one has been starting.
+    pub fn starts(&self) -> usize {
+        let is_start =
+            |line: &&str| line.contains(": starting") && !line.contains(": starting for ");
+        self.stderr.lines().filter(is_start).count()
+    }
+
     pub fn json(&self) -> Value {
         serde_json::from_str(&self.stdout).unwrap_or_else(|_| panic!("not JSON: {self:?}"))
     }
