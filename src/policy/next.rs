@@ -13,8 +13,10 @@ pub fn next(planner: &Planner, run: Run, room: Room) -> Decision {
     let action = loop {
         situation.record_what_follows();
         let mut kinds = situation.room.running.values().map(|(kind, _)| kind);
-        // All that follows the search has the machine to itself.
-        if kinds.any(|kind| *kind != JobKind::Search) {
+        if let Some(reason) = mixed_gpus(&situation.run) {
+            break Action::End(Ending::Refused(reason));
+        } else if kinds.any(|kind| *kind != JobKind::Search) {
+            // All that follows the search has the machine to itself.
             break Action::Wait;
         } else if let Some(action) = situation.search() {
             break action;
@@ -29,6 +31,18 @@ pub fn next(planner: &Planner, run: Run, room: Room) -> Decision {
         }
     };
     situation.decide(action)
+}
+
+/// A cluster may give each job another model of GPU, and then the ranking would be one of the nodes.
+fn mixed_gpus(run: &Run) -> Option<String> {
+    let infos = run.states.iter().flat_map(|state| state.own_infos());
+    let mut models = infos.filter_map(|info| info.gpu_model.as_ref());
+    let first = models.next()?;
+    let other = models.find(|model| *model != first)?;
+    Some(format!(
+        "candidates ran on {first} and on {other}, so their rates cannot be ranked together; \
+         begin a new run on one model, under Slurm with a --constraint in sbatch-args"
+    ))
 }
 
 /// The last entries of a run that ends, once no job is running.

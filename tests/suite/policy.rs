@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use servetune::domain::{Entry, Event, Launch};
+use servetune::domain::{Ending, Entry, Event, Launch};
 use servetune::policy::{self, Action, Planner, Room};
 use servetune::rate::Demand;
 use servetune::store::{Folder, Run};
@@ -65,12 +65,16 @@ fn resumed(run: &Run, at: f64, dir: &Path) -> Run {
     run
 }
 
-/// Each decision is asked of a new planner, with no forecast that the unbroken run had kept.
-fn assert_resumes_alike(run: &Run) {
-    let demands = [Demand {
+fn demands(run: &Run) -> [Demand; 1] {
+    [Demand {
         slo: run.sweep().workloads[0].slo.clone(),
         traffic: run.traffic(0).unwrap().into(),
-    }];
+    }]
+}
+
+/// Each decision is asked of a new planner, with no forecast that the unbroken run had kept.
+fn assert_resumes_alike(run: &Run) {
+    let demands = demands(run);
     let next = |at: f64| {
         let dir = TempDir::new().unwrap();
         let run = resumed(run, at, dir.path());
@@ -122,4 +126,31 @@ fn auto_resumed_between_any_two_jobs_decides_as_the_unbroken_one() {
             .run(&["server.parallel=1"]);
         assert_resumes_alike(&run);
     }
+}
+
+#[test]
+fn candidates_on_two_models_of_gpu_end_the_run() {
+    let (run, _dir) = Case {
+        seqs: "32, 256",
+        tokens: "512",
+        ..CASES[0]
+    }
+    .run(0, &[]);
+    let on = |models: [&str; 2]| {
+        let mut run = run.clone();
+        for (state, model) in run.states.iter_mut().zip(models) {
+            state.ready[0].0.gpu_model = Some(model.to_owned());
+        }
+        policy::next(
+            &Planner::new(&run.header, &demands(&run)),
+            run,
+            Room::default(),
+        )
+        .action
+    };
+    assert_eq!(on(["H100", "H100"]), Action::End(Ending::Complete));
+    assert!(matches!(
+        on(["H100", "A100"]),
+        Action::End(Ending::Refused(_))
+    ));
 }
