@@ -269,3 +269,15 @@ fn the_schema_takes_switches_for_sections_and_only_real_keys_with_underscores() 
     assert_eq!(type_of("reuse_server").unwrap(), "boolean");
     assert_eq!(type_of("reuse_sever"), None);
 }
+
+#[test]
+fn the_json_plan_keeps_its_key_for_the_request_length() {
+    let plan = Scratch::with(crate::support::QUICK)
+        .run("plan sweep.yaml --json")
+        .exits(0)
+        .json();
+    assert!(
+        plan["workloads"]["default"]["token_budget"].is_string(),
+        "{plan}"
+    );
+}

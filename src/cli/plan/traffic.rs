@@ -63,8 +63,8 @@ fn class_settings(spec: &WorkloadSpec, workload: Option<&Workload>) -> Vec<(&'st
             ("input tokens", distribution(dataset, |row| row.input)),
             ("output tokens", distribution(dataset, |row| row.output)),
         ],
-        (_, Some(budget)) => vec![("request length", format!("{budget} = {}", budget.longest()))],
-        _ => vec![("request length", format!("{spec}; {AT_START}"))],
+        (_, Some(budget)) => vec![("token budget", format!("{budget} = {}", budget.longest()))],
+        _ => vec![("token budget", format!("{spec}; {AT_START}"))],
     };
     let groups = text::count(spec.prefix_groups as usize, "prefix group");
     let asked =
