@@ -282,6 +282,14 @@ impl CandidateState {
             || findings.any(|finding| finding.status == Status::Failed)
     }
 
+    /// Of this many workloads, those for which it can still get a final finding and has none.
+    pub fn open_workloads(&self, workloads: usize) -> impl Iterator<Item = usize> {
+        let is_possible = self.failure.is_none() && self.set_aside.is_none();
+        (0..workloads).filter(move |workload| {
+            is_possible && self.finding(*workload).is_none_or(|it| it.cut_short)
+        })
+    }
+
     /// Whether the time limit ended one of its searches.
     pub fn was_cut_short(&self) -> bool {
         let mut findings = self.workloads.values().flat_map(|it| &it.finding);

@@ -94,17 +94,9 @@ impl Planner {
 
     /// The workloads for which a candidate still lacks a final finding.
     pub fn open_workloads(&self, index: usize, state: &CandidateState) -> Vec<usize> {
-        let possible = self.candidates[index].invalid.is_none()
-            && state.failure.is_none()
-            && state.set_aside.is_none();
-        (0..self.demands.len())
-            .filter(|workload| {
-                possible
-                    && state
-                        .finding(*workload)
-                        .is_none_or(|finding| finding.cut_short)
-            })
-            .collect()
+        let is_valid = self.candidates[index].invalid.is_none();
+        let open = state.open_workloads(self.demands.len());
+        open.filter(|_| is_valid).collect()
     }
 
     /// The candidates worth starting now, most promising first. `taken` are running, or have had their turn.

@@ -1,6 +1,6 @@
 //! What `resume` lets a run try again.
 
-use super::time_left::is_done;
+use super::time_left::has_unfinished_search;
 use crate::domain::Ending;
 use crate::store::{Run, RunEvent};
 
@@ -10,10 +10,7 @@ use crate::store::{Run, RunEvent};
 /// so every job may be tried again, and `auto` gets at least one more start. A new time limit reopens the jobs too.
 pub fn resumption(run: &Run, retries: bool) -> RunEvent {
     let had_ended = !matches!(run.ending, None | Some(Ending::Signal(_)));
-    let was_cut_short =
-        |index: usize| run.jobs_of(index).count() > 0 && !is_done(run, &run.states[index]);
-    let had_time_limit =
-        run.sweep().time_limit_s.is_some() || (0..run.states.len()).any(was_cut_short);
+    let had_time_limit = run.sweep().time_limit_s.is_some() || has_unfinished_search(run);
     let least = if had_ended {
         run.chosen_starts() + 1
     } else {

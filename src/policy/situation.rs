@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::decision::{Action, Decision, Room};
 use super::planner::Planner;
+use super::time_left::has_unfinished_search;
 use crate::conclude::ranking;
 use crate::config::Sweep;
 use crate::domain::{Candidate, Entry, Event, JobKind};
@@ -159,9 +160,6 @@ impl Situation {
     }
 
     pub fn is_out_of_time(&self) -> bool {
-        let is_cut_short = |index: usize| {
-            self.run.jobs_of(index).count() > 0 && !self.open_workloads(index).is_empty()
-        };
-        self.room.timetable.is_some() && (self.lacks_time || self.indices().any(is_cut_short))
+        self.room.timetable.is_some() && (self.lacks_time || has_unfinished_search(&self.run))
     }
 }

@@ -15,14 +15,13 @@ const PER_AUTO_START: usize = 4;
 
 /// Whether a search has come to an end for each workload.
 pub fn is_done(run: &Run, state: &CandidateState) -> bool {
-    let is_found = |workload| {
-        state
-            .finding(workload)
-            .is_some_and(|finding| !finding.cut_short)
-    };
-    state.failure.is_some()
-        || state.set_aside.is_some()
-        || (0..run.sweep().workloads.len()).all(is_found)
+    state.open_workloads(run.sweep().workloads.len()).count() == 0
+}
+
+/// Whether some job ended before its candidate's search did, which only a time limit brings about.
+pub fn has_unfinished_search(run: &Run) -> bool {
+    let mut states = run.states.iter().enumerate();
+    states.any(|(index, state)| run.jobs_of(index).count() > 0 && !is_done(run, state))
 }
 
 /// The candidates that will have been measured in the end. Only a grid's are known; the rest are usual numbers.

@@ -13,7 +13,7 @@ use crate::domain::mix;
 use crate::performance::scheduler::Scheduler;
 use crate::vllm::plugin::{self, Message};
 
-/// An out-of-memory simulated run strikes once this many requests run at once.
+/// A simulated out-of-memory fault strikes once this many requests run at once.
 const OOM_RUNNING: usize = 12;
 
 pub struct State {

@@ -52,7 +52,7 @@ pub struct Options {
     /// Whether it says that it compiles the model.
     pub compiles: bool,
     pub start_s: f64,
-    /// Faults for simulated run, by the number of requests received.
+    /// Faults to simulate, by the number of requests received.
     pub crash_after: Option<u64>,
     pub hang_after: Option<u64>,
     pub oom_under_load: bool,

@@ -132,7 +132,7 @@ fn the_line_crosses_the_budget_at_the_capacity_and_dots_are_the_trials() {
             .map(|panel| panel["crossing"].as_f64().unwrap())
             .fold(f64::MAX, f64::min);
         assert!(
-            (first * recommended / number(&best, "max_rate") - 1.0).abs() < 0.015,
+            (first * recommended / number(&best, "max_rate") - 1.0).abs() < 0.01,
             "{first} of {best:?}"
         );
         for panel in panels {
@@ -150,7 +150,7 @@ fn the_line_crosses_the_budget_at_the_capacity_and_dots_are_the_trials() {
                 assert!(seen["listed"].as_array().unwrap().contains(&dot[0]));
                 if let Ok(asked) = trial["request_rate"].parse::<f64>() {
                     assert!(
-                        (dot[1].as_f64().unwrap() * recommended / asked - 1.0).abs() < 0.015,
+                        (dot[1].as_f64().unwrap() * recommended / asked - 1.0).abs() < 0.01,
                         "{dot} for {trial:?}"
                     );
                 }

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use servetune::domain::{Ending, Entry, Event, Launch};
 use servetune::policy::{self, Action, Planner, Room};
-use servetune::rate::Demand;
 use servetune::store::{Folder, Run};
 use tempfile::TempDir;
 
+use crate::predictions::demands;
 use crate::simulated::cases::{CASES, Case};
 use crate::simulated::deployments::DEPLOYMENTS;
 
@@ -63,13 +63,6 @@ fn resumed(run: &Run, at: f64, dir: &Path) -> Run {
     let event = policy::resumption(&run, false);
     run.apply(Entry { at, event });
     run
-}
-
-fn demands(run: &Run) -> [Demand; 1] {
-    [Demand {
-        slo: run.sweep().workloads[0].slo.clone(),
-        traffic: run.traffic(0).unwrap().into(),
-    }]
 }
 
 /// Each decision is asked of a new planner, with no forecast that the unbroken run had kept.

@@ -8,7 +8,7 @@ use servetune::policy::Planner;
 
 const GUIDED: &str = "search.strategy=guided";
 
-fn demands(run: &Run) -> [Demand; 1] {
+pub fn demands(run: &Run) -> [Demand; 1] {
     [Demand {
         slo: run.sweep().workloads[0].slo.clone(),
         traffic: run.traffic(0).unwrap().into(),
