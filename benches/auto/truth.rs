@@ -6,12 +6,12 @@ use servetune::domain::{
 };
 use servetune::run::prepare;
 use servetune::sim::{Hardware, VirtualEngine};
-use servetune::vllm::flags;
 use servetune::workload::Workload;
 
 use super::support::cases::{growth_s, statistic};
 use super::support::deployments::Drawn;
 use super::support::{kept, setting};
+use servetune::engine::Knob;
 
 /// Every candidate faces the same ones, so their luck cancels. At high rates a run also lasts 40 s, so that settling
 /// into a slower mode is not taken for a growing queue.
@@ -39,44 +39,44 @@ fn axes(drawn: &Drawn, base: &Candidate, slo: &Slo) -> Vec<(&'static str, Vec<Va
     };
     vec![
         (
-            flags::TENSOR_PARALLEL,
+            Knob::TensorParallel.key(),
             numbers(&[1, 2, 4, 8][..=it.gpus.ilog2() as usize]),
         ),
         (
-            flags::QUANTIZATION,
+            Knob::Quantization.key(),
             optional(it.allow.contains("weights"), json!("fp8")),
         ),
         (
-            flags::KV_DTYPE,
+            Knob::KvType.key(),
             optional(it.allow.contains("kv"), json!("fp8")),
         ),
         (
-            flags::SPECULATION,
+            Knob::Speculation.key(),
             optional(
                 it.has_text,
                 json!({"method": "ngram", "num_speculative_tokens": 3}),
             ),
         ),
         (
-            flags::EXPERT_PARALLEL,
+            Knob::ExpertParallel.key(),
             optional(it.llm.experts.is_some(), json!(true)),
         ),
         (
-            flags::LARGEST_GRAPH,
+            Knob::LargestGraph.key(),
             vec![Value::Null, json!(1024), json!(2048)],
         ),
         (
-            flags::MAX_SEQS,
+            Knob::MaxSeqs.key(),
             numbers(&[4, 6, 8, 12, 16, 32, 64, 128, 256, 512, 1024]),
         ),
         (
-            flags::MAX_TOKENS,
+            Knob::MaxTokens.key(),
             numbers(&[
                 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 8192, 16_384,
             ]),
         ),
         (
-            flags::LONG_PREFILL,
+            Knob::LongPrefill.key(),
             vec![
                 Value::Null,
                 json!(256),
@@ -86,9 +86,9 @@ fn axes(drawn: &Drawn, base: &Candidate, slo: &Slo) -> Vec<(&'static str, Vec<Va
             ],
         ),
         // From here on the last value is never worse than another.
-        (flags::API_SERVERS, numbers(&[1, 2, 4])),
+        (Knob::ApiServers.key(), numbers(&[1, 2, 4])),
         (
-            flags::STREAM_INTERVAL,
+            Knob::StreamInterval.key(),
             optional(!slo.bounds(Metric::Itl), json!(4)),
         ),
         (
@@ -100,9 +100,9 @@ fn axes(drawn: &Drawn, base: &Candidate, slo: &Slo) -> Vec<(&'static str, Vec<Va
                 .collect(),
         ),
         (
-            flags::MEMORY,
+            Knob::Memory.key(),
             base.flags
-                .get(flags::MEMORY)
+                .get(Knob::Memory.key())
                 .map_or(vec![Value::Null], |given| vec![given.clone(), json!(0.95)]),
         ),
     ]
@@ -264,7 +264,7 @@ impl<'a> Truth<'a> {
                 let is_repeat = own.long_prefill
                     >= own.tokens.min(Some(self.workload.longest().0.into()))
                     || candidate
-                        .number(flags::LARGEST_GRAPH)
+                        .number(Knob::LargestGraph)
                         .is_some_and(|graph| Some(graph / 2) >= own.tokens);
                 if !is_repeat && self.carries(&candidate, 1.01 * best) {
                     best = self

@@ -6,7 +6,7 @@ use servetune::config::{self, Sweep};
 use servetune::domain::{
     Candidate, Load, Measurement, Metric, Purpose, Record, Slo, Statistic, TrialPlan, mix,
 };
-use servetune::run::simulated::{Earlier, simulate_run};
+use servetune::run::simulated::simulate_run;
 use servetune::sim::{Hardware, VirtualEngine};
 use servetune::stats::sample::{batches, mean, quantile};
 use servetune::store::Run;
@@ -15,6 +15,7 @@ use tempfile::TempDir;
 
 use super::gpu::{Gpu, LLAMA_8B, LLAMA_70B, Model, SLOW};
 use super::is_chosen;
+use servetune::run::Relation;
 use servetune::run::prepare;
 
 #[derive(Clone, Copy, Debug)]
@@ -186,21 +187,30 @@ impl Case {
 
     /// The folder is deleted when the second value is dropped.
     pub fn run(&self, seed: u64, sets: &[&str]) -> (Run, TempDir) {
-        self.simulate_run(seed, sets, Earlier::Nothing)
+        self.simulate_run(seed, sets, &[])
     }
 
     /// As `run --extend`.
     pub fn run_extending(&self, seed: u64, sets: &[&str], earlier: &Path) -> (Run, TempDir) {
-        self.simulate_run(seed, sets, Earlier::Extended(earlier))
+        self.simulate_run(seed, sets, &[(earlier, Relation::Evidence)])
     }
 
     /// As `run --compare-to` with the default threshold.
     pub fn run_against(&self, seed: u64, sets: &[&str], reference: &Path) -> (Run, TempDir) {
         let warm = format!("search.warm-start={}", reference.display());
-        self.simulate_run(seed, &[sets, &[&warm]].concat(), Earlier::Reference(0.05))
+        self.simulate_run(
+            seed,
+            &[sets, &[&warm]].concat(),
+            &[(reference, Relation::Reference(0.05))],
+        )
     }
 
-    fn simulate_run(&self, seed: u64, sets: &[&str], earlier: Earlier) -> (Run, TempDir) {
+    fn simulate_run(
+        &self,
+        seed: u64,
+        sets: &[&str],
+        earlier: &[(&Path, Relation)],
+    ) -> (Run, TempDir) {
         let (dir, seeded) = (TempDir::new().unwrap(), format!("search.seed={seed}"));
         let sweep = self.sweep(&[&[seeded.as_str()], sets].concat());
         (

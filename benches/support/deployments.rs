@@ -7,7 +7,7 @@ use rand_chacha::ChaCha8Rng;
 use serde_json::json;
 use servetune::config::{self, Sweep};
 use servetune::domain::mix;
-use servetune::run::simulated::{Earlier, simulate_run};
+use servetune::run::simulated::simulate_run;
 use servetune::store::Run;
 use tempfile::TempDir;
 
@@ -267,7 +267,7 @@ impl Drawn {
     pub fn run(&self, sets: &[&str]) -> (Run, TempDir) {
         let out = TempDir::new().unwrap();
         (
-            simulate_run(self.sweep(sets), out.path(), Earlier::Nothing, |server| {
+            simulate_run(self.sweep(sets), out.path(), &[], |server| {
                 self.machine(server)
             })
             .unwrap(),

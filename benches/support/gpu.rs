@@ -7,9 +7,9 @@ use rand_distr::StandardNormal;
 use servetune::domain::{Candidate, EngineLimits, Fault, uniform};
 use servetune::performance::scheduler::Batch;
 use servetune::sim::Hardware;
-use servetune::vllm::flags;
 
 use super::steps::StepTable;
+use servetune::engine::Knob;
 
 /// A stretch in which one of a run's servers is slow. Times count the seconds for which it has been busy.
 #[derive(Clone, Copy, Debug)]
@@ -210,7 +210,7 @@ impl Gpu {
 impl Hardware for Gpu {
     fn start(&mut self, candidate: &Candidate) -> Result<(f64, EngineLimits), Fault> {
         let limit = |flag, default| candidate.number(flag).unwrap_or(default) as u32;
-        let (max_seqs, max_tokens) = (limit(flags::MAX_SEQS, 256), limit(flags::MAX_TOKENS, 2048));
+        let (max_seqs, max_tokens) = (limit(Knob::MaxSeqs, 256), limit(Knob::MaxTokens, 2048));
         let drafts = if self.model.acceptance > 0.0 {
             DRAFTS
         } else {

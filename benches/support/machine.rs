@@ -5,9 +5,9 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
 use servetune::domain::{Candidate, Cause, EngineLimits, Fault, FaultKind};
+use servetune::engine::Knob;
 use servetune::performance::scheduler::Batch;
 use servetune::sim::Hardware;
-use servetune::vllm::flags;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Llm {
@@ -115,20 +115,20 @@ impl Hardware for Machine {
         let is_fp8 = |flag| candidate.setting(flag) == "fp8";
         let either = |holds: bool, yes: f64| if holds { yes } else { 1.0 };
         let gpus = f64::from(candidate.gpus());
-        let tokens = number(flags::MAX_TOKENS, card.default_limits.1);
-        let seqs = number(flags::MAX_SEQS, card.default_limits.0.min(tokens));
+        let tokens = number(Knob::MaxTokens, card.default_limits.1);
+        let seqs = number(Knob::MaxSeqs, card.default_limits.0.min(tokens));
         let drafts = candidate.drafts().unwrap_or(0);
         let usual_graph = (2 * seqs * u64::from(1 + drafts)).min(512);
-        let graph = number(flags::LARGEST_GRAPH, usual_graph).min(tokens)
-            * u64::from(!candidate.is_eager());
+        let graph =
+            number(Knob::LargestGraph, usual_graph).min(tokens) * u64::from(!candidate.is_eager());
 
-        let weights_gb = 2.0 * llm.size.0 * either(is_fp8(flags::QUANTIZATION), 0.53) / gpus;
+        let weights_gb = 2.0 * llm.size.0 * either(is_fp8(Knob::Quantization), 0.53) / gpus;
         let token_gb =
-            layers * (kv_heads / gpus).max(1.0) * 512e-9 * either(is_fp8(flags::KV_DTYPE), 0.5);
+            layers * (kv_heads / gpus).max(1.0) * 512e-9 * either(is_fp8(Knob::KvType), 0.5);
         let buffers_gb = 1e-9
             * (8.0 * seqs as f64 * vocabulary + 4.0 * tokens as f64 * (mlp / gpus + hidden))
             + graph as f64 / 700.0;
-        let allowed_gb = card.memory_gb * candidate.setting(flags::MEMORY).as_f64().unwrap_or(1.0);
+        let allowed_gb = card.memory_gb * candidate.setting(Knob::Memory).as_f64().unwrap_or(1.0);
         let kv_tokens =
             ((allowed_gb - weights_gb - buffers_gb - either(gpus > 1.0, 2.0)) / token_gb) as u64;
         if weights_gb > card.memory_gb {
@@ -141,7 +141,7 @@ impl Hardware for Machine {
 
         let in_experts = llm.experts.map_or(0.0, |_| 0.93);
         let parallel = either(
-            candidate.switch(flags::EXPERT_PARALLEL) == Some(true) && gpus > 1.0,
+            candidate.switch(Knob::ExpertParallel) == Some(true) && gpus > 1.0,
             traits.expert_parallel,
         );
         // Narrow slices of a matrix multiply less well.
@@ -154,17 +154,17 @@ impl Hardware for Machine {
                 * (0.035
                     + 2.0 * traits.reduce_ms * gpus.log2().sqrt() * either(card.link < 100.0, 3.0)),
             token_ms: 2.0 * llm.size.1 / compute
-                * either(is_fp8(flags::QUANTIZATION), traits.fp8_compute)
+                * either(is_fp8(Knob::Quantization), traits.fp8_compute)
                 * either(candidate.is_eager(), 1.08),
             link_ms: 8e-6 * layers * hidden * (1.0 - 1.0 / gpus)
                 / (card.link * traits.link_efficiency),
             context_ms: 1e3 * token_gb / card.bandwidth
-                * either(is_fp8(flags::KV_DTYPE), 2.0 * traits.fp8_reading)
+                * either(is_fp8(Knob::KvType), 2.0 * traits.fp8_reading)
                 * (1.0 + 0.1 * f64::from(drafts)),
             pair_ms: 6e-7 * layers * heads / gpus / card.compute,
             front_end_ms: traits.front_end_ms
-                * (0.4 + 0.6 / number(flags::STREAM_INTERVAL, 1) as f64)
-                / number(flags::API_SERVERS, 1) as f64,
+                * (0.4 + 0.6 / number(Knob::StreamInterval, 1) as f64)
+                / number(Knob::ApiServers, 1) as f64,
             largest_graph: graph as u32,
             drafts,
             speed: self.noise(self.start_noise),
@@ -178,7 +178,7 @@ impl Hardware for Machine {
             drafts,
             unusual_graph: (graph > usual_graph).then_some(graph as u32),
             long_prefill: candidate
-                .number(flags::LONG_PREFILL)
+                .number(Knob::LongPrefill)
                 .map(|tokens| tokens as u32),
         };
         Ok((90.0 + llm.size.0, limits))

@@ -9,7 +9,7 @@ use super::exit::{Exit, Failure, Outcome};
 use super::run::{Checked, fresh_folder};
 use super::{console, signals};
 use crate::config;
-use crate::config::auto_tune::{RESULT_KEYS, Variables, read_batch};
+use crate::config::import::auto_tune::{RESULT_KEYS, Variables, read_batch};
 use crate::domain::Stop;
 use crate::report::Report;
 use crate::report::auto_tune::result_text;
@@ -58,7 +58,7 @@ async fn tune(
     )?;
     // The script's own first try.
     sweep.memory_ceiling = Some(0.98);
-    let checked = Checked::new(sweep).await?;
+    let checked = Checked::new(sweep, &[]).await?;
     let parent: PathBuf = here
         .join(variables.get("BASE"))
         .join("auto-benchmark")

@@ -48,7 +48,10 @@ pub fn threshold(text: &str) -> Result<f64, String> {
 }
 
 pub fn compare(arguments: Arguments, json: bool) -> Outcome {
-    let (old, new) = (read_checked(&arguments.old)?, read_checked(&arguments.new)?);
+    let (old, new) = (
+        Run::read_whole(Folder::at(&arguments.old))?,
+        Run::read_whole(Folder::at(&arguments.new))?,
+    );
     let comparison = gate::compare(&Report::of(&old), &Report::of(&new), arguments.threshold)?;
     console::result(if json {
         format!("{:#}", serde_json::json!(comparison))
@@ -80,17 +83,4 @@ pub fn history(arguments: HistoryArguments, json: bool) -> Outcome {
             .trim_end()
             .to_owned()
     })
-}
-
-/// Warns of damage, by which a loser might pass for the winner.
-pub fn read_checked(dir: &std::path::Path) -> anyhow::Result<Run> {
-    let run = Run::read(Folder::at(dir))?;
-    // With a candidate missing, another would be taken for the winner.
-    if let Some((_, damage)) = run.damage().into_iter().next() {
-        anyhow::bail!(
-            "{}: {damage}; `servetune resume` measures it again",
-            dir.display()
-        );
-    }
-    Ok(run)
 }

@@ -93,19 +93,7 @@ enum Command {
 #[derive(Subcommand)]
 enum Sim {
     /// Serve a simulated model behind vLLM's HTTP interface
-    #[command(after_help = "\
-Besides vLLM's flags it takes:
-  --sim-profile NAME      h100-8b (default) or h100x4-70b
-  --sim-speed FACTOR      run this many times as fast
-  --sim-start-time S      seconds until it listens
-  --sim-version TEXT      what /version answers
-  --sim-crash-after N     the engine dies at request N
-  --sim-hang-after N      the engine freezes at request N
-  --sim-fault-once FILE   crash or hang only if FILE is missing, and create it
-  --sim-oom-above SHARE   run out of memory under load above this utilisation
-
-Example:
-  servetune sim serve my-model --port 8000 --max-num-seqs 128")]
+    #[command(after_help = crate::sim::HELP)]
     Serve {
         /// The model's name, and flags as for `vllm serve`
         #[arg(

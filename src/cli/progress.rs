@@ -10,6 +10,7 @@ use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 use super::console;
 use crate::domain::{Clock, Event, Purpose, Sharing, Trial, text};
+use crate::engine::Knob::Memory;
 use crate::report::Standing;
 use crate::run::Update;
 use crate::store::{Folder, Run};
@@ -86,14 +87,13 @@ fn event_line(event: &Event) -> Option<String> {
             memory_utilization,
             ..
         } if launch.sharing == Sharing::Start => {
-            let memory =
-                memory_utilization.map(|share| format!(" at gpu-memory-utilization {share}"));
+            let memory = memory_utilization.map(|share| format!(" at {Memory} {share}"));
             format!("starting a shared server{}", memory.unwrap_or_default())
         }
         Event::Starting {
             memory_utilization: Some(share),
             ..
-        } => format!("starting at gpu-memory-utilization {share}"),
+        } => format!("starting at {Memory} {share}"),
         Event::Starting { .. } => "starting".to_owned(),
         Event::Ready { info, startup_s } => {
             format!(

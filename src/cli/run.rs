@@ -2,16 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 
 use super::exit::{Failure, Outcome};
 use super::invocation::{Invocation, Site};
 use super::signals;
-use crate::config::comparable::{adopt_prompts, check_comparable};
 use crate::config::{self, Sweep};
 use crate::domain::{Clock, mask, text};
-use crate::report::Report;
-use crate::run::{add_unlisted_winners, extend, hints, inherit_winners, prepare};
+use crate::engine::Knob::MaxLen;
+use crate::run::{Earlier, Relation, prepare};
 use crate::server::{ModelTokenizers, Pool, refuse_unknown_flags, strange_flags};
 use crate::store::{Folder, Header, Run};
 use crate::workload::Workload;
@@ -62,7 +61,8 @@ pub struct Checked {
 }
 
 impl Checked {
-    pub async fn new(sweep: Sweep) -> anyhow::Result<Checked> {
+    pub async fn new(mut sweep: Sweep, earlier: &[(&Path, Relation)]) -> anyhow::Result<Checked> {
+        let earlier = Earlier::read_all(&mut sweep, earlier)?;
         let began = Clock::default().now();
         let site = Site::check(&sweep).await?;
         let mut prepared = prepare(sweep, true).await?;
@@ -74,9 +74,6 @@ impl Checked {
             Site::Slurm => prepared.fit_to(&Pool::for_planning(&prepared.sweep)?),
         }
         let sweep = &mut prepared.sweep;
-        if let Some(dir) = sweep.warm_start.clone() {
-            inherit_winners(sweep, &dir);
-        }
         // Under Slurm, this machine may have no vLLM to ask.
         if let Site::Slurm = site {
             sweep.warnings.extend(strange_flags(sweep));
@@ -85,14 +82,6 @@ impl Checked {
             refuse_unknown_flags(sweep).await;
         }
         sweep.check_any_valid()?;
-        let earlier = sweep
-            .warm_start
-            .as_ref()
-            .map(|dir| hints(sweep, dir, None))
-            .transpose();
-        sweep.warnings.extend(earlier.as_ref().err().map(|error| {
-            format!("starting cold, because search.warm-start cannot be used: {error:#}")
-        }));
         let typed: Vec<String> = std::env::args_os()
             .skip(1)
             .map(|word| mask::masked(&word.to_string_lossy()))
@@ -102,15 +91,19 @@ impl Checked {
                 .into_iter()
                 .chain(typed.iter().map(String::as_str)),
         );
-        let header = Header {
-            hints: earlier.ok().flatten().unwrap_or_default(),
-            ..Header::new(prepared.sweep, command)
+        let mut header = Header::new(prepared.sweep, command);
+        let gpu_model = match &site {
+            Site::Here(pool) => pool.gpu_model(),
+            Site::Slurm => None,
         };
+        for earlier in earlier {
+            earlier.hand_on(&mut header, gpu_model.as_deref())?;
+        }
         let workloads = prepared
             .workloads
             .into_iter()
             .collect::<Option<_>>()
-            .context("`input-len: max` needs max-model-len")?;
+            .with_context(|| format!("`input-len: max` needs {MaxLen}"))?;
         Ok(Checked {
             header,
             workloads,
@@ -165,7 +158,7 @@ pub fn fresh_folder(parent: &Path, name: &str) -> Result<Folder, Failure> {
 }
 
 pub async fn run(arguments: Arguments, json: bool) -> Outcome {
-    let mut sweep = config::load(&arguments.sweep.file, &arguments.sweep.set)?;
+    let sweep = config::load(&arguments.sweep.file, &arguments.sweep.set)?;
     let out = arguments.out.map(Folder::at);
     out.iter().try_for_each(Folder::check_unused)?;
     if out.is_none() {
@@ -174,57 +167,17 @@ pub async fn run(arguments: Arguments, json: bool) -> Outcome {
     let reference = arguments
         .compare_to
         .as_deref()
-        .map(super::compare::read_checked)
-        .transpose()
-        .context("--compare-to")?;
-    reference
-        .iter()
-        .for_each(|old| add_unlisted_winners(&mut sweep, old));
-    for dir in arguments.compare_to.iter().chain(&arguments.extend) {
-        // One that cannot be read is reported where it is used.
-        if let Ok(old) = Run::read(Folder::at(dir)) {
-            adopt_prompts(old.sweep(), &mut sweep);
-        }
-    }
-    let mut checked = Checked::new(sweep).await?;
+        .map(|dir| (dir, Relation::Reference(arguments.threshold)));
+    let evidence = arguments
+        .extend
+        .as_deref()
+        .map(|dir| (dir, Relation::Evidence));
+    let mut checked = Checked::new(
+        sweep,
+        &Vec::from_iter(reference.into_iter().chain(evidence)),
+    )
+    .await?;
     let header = &mut checked.header;
-    if let Some((dir, old)) = arguments.compare_to.zip(reference) {
-        check_comparable(old.sweep(), &header.sweep)?;
-        if !Report::of(&old).has_winner() {
-            Err(anyhow!(
-                "--compare-to: {} has no winner, so every night would pass; choose another reference",
-                dir.display()
-            ))?;
-        }
-        // The verdict is about the reference's winner, so that one is measured whatever the strategy.
-        inherit_winners(&mut header.sweep, &dir);
-        for winner in hints(&header.sweep, &dir, Some(arguments.threshold))
-            .unwrap_or_default()
-            .into_iter()
-            .filter(|hint| hint.won)
-        {
-            match header
-                .hints
-                .iter_mut()
-                .find(|hint| (hint.candidate, hint.workload) == (winner.candidate, winner.workload))
-            {
-                Some(hint) => (hint.won, hint.gate) = (true, winner.gate),
-                None => header.hints.push(winner),
-            }
-        }
-        // The folder may be `latest`, which this run is about to move.
-        header.reference = Some((
-            dir.canonicalize().context("--compare-to")?,
-            arguments.threshold,
-        ));
-    }
-    if let Some(dir) = arguments.extend {
-        let gpu_model = match &checked.site {
-            Site::Here(pool) => pool.gpu_model(),
-            Site::Slurm => None,
-        };
-        extend(header, &dir, gpu_model).context("--extend")?;
-    }
     header.fails_inconclusive = arguments.fail_inconclusive;
     header.marks_latest = out.is_none();
     let (stop, now) = (

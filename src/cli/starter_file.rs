@@ -3,12 +3,14 @@
 use crate::config::yaml_text::{self as yaml, section};
 use crate::config::{Hardware, Today};
 use crate::domain::{Candidate, text};
+use crate::engine::DEFAULT;
+use crate::engine::Knob;
+use crate::engine::Knob::MaxSeqs;
+use crate::engine::Pooling;
 use crate::model::ModelConfig;
 use crate::model::{Memory, Room};
 use crate::policy::auto::layouts;
 use crate::space::Auto;
-use crate::vllm::variables::CPU_KV_CACHE;
-use crate::vllm::{Pooling, flags};
 
 /// vLLM's share before 0.35, so that a context which fits here fits on any release.
 const CAUTIOUS_MEMORY: f64 = 0.9;
@@ -56,9 +58,7 @@ impl Starter {
         };
         let fits_in_fp8 = |candidate: &Candidate| {
             let mut narrow = candidate.clone();
-            narrow
-                .flags
-                .insert(flags::QUANTIZATION.to_owned(), "fp8".into());
+            narrow.set(Knob::Quantization, "fp8");
             memory(&narrow).is_some_and(|memory| memory.longest_context > 0)
         };
         let gpus = text::count(hardware.count, &hardware.gpu);
@@ -102,19 +102,22 @@ impl Starter {
         if let Some((tokens, caution)) = context.zip(caution) {
             lines.push(format!(
                 "args: # these stay as they are\n  {}: {tokens} # {}",
-                flags::MAX_LEN,
+                Knob::MaxLen,
                 text::excerpt(caution, 300)
             ));
         }
         if self.hardware.is_none() && self.today.is_none() {
-            lines.push(format!("env: {{{CPU_KV_CACHE}: 4}} # GiB; unasked, vLLM on a CPU wants 92% of the memory to be free"));
+            let variable = DEFAULT.contract().cpu_cache_variable;
+            lines.push(format!("env: {{{variable}: 4}} # GiB; unasked, vLLM on a CPU wants 92% of the memory to be free"));
         }
         lines
     }
 
     fn baseline(&self) -> String {
         let Some(today) = &self.today else {
-            return "# baseline: --max-num-seqs 64 # today's flags, to state the gain against; else vLLM's defaults\n".to_owned();
+            return format!(
+                "# baseline: --{MaxSeqs} 64 # today's flags, to state the gain against; else vLLM's defaults\n"
+            );
         };
         let flags = today
             .flags
@@ -163,7 +166,7 @@ impl Starter {
         let by_flags = self
             .today
             .as_ref()
-            .and_then(|today| today.candidate().pooling_api());
+            .and_then(|today| today.candidate().features().pooling);
         match self
             .config
             .pooling
@@ -194,7 +197,7 @@ impl Starter {
         let given = self
             .today
             .as_ref()
-            .and_then(|today| today.flags.get(flags::MAX_LEN)?.as_u64());
+            .and_then(|today| today.flags.get(Knob::MaxLen.key())?.as_u64());
         let context = given
             .or(cut)
             .or(self.config.context.map(u64::from))

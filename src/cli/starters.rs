@@ -17,7 +17,7 @@ use crate::workload::model_files::ModelFiles;
 Examples:
   servetune init meta-llama/Llama-3.1-8B-Instruct > sweep.yaml
   servetune init openai/gpt-oss-120b --gpu H100 --gpus 8 > sweep.yaml
-  servetune init --baseline 'vllm serve Qwen/Qwen3-32B -tp 4 --max-num-seqs 64' > sweep.yaml")]
+  servetune init --baseline 'vllm serve Qwen/Qwen3-32B -tp 4' > sweep.yaml")]
 pub struct InitArguments {
     /// A hub id or a folder [default: the baseline's]
     #[arg(required_unless_present = "baseline")]

@@ -4,8 +4,8 @@ use indexmap::IndexMap;
 
 use super::ranking::Ranking;
 use super::summary::Summary;
+use crate::domain::Candidate;
 use crate::domain::{Ending, Status, text};
-use crate::vllm::flags;
 
 impl Summary<'_> {
     pub fn warnings(&self) -> Vec<String> {
@@ -102,7 +102,10 @@ fn about_ranking(ranking: &Ranking) -> Vec<String> {
                 .iter()
                 .any(|row| row.candidate.swept_value(key) != own)
     };
-    let changed: Vec<&str> = flags::CHANGES_ANSWERS.into_iter().filter(differs).collect();
+    let changed: Vec<&str> = Candidate::CHANGES_ANSWERS
+        .into_iter()
+        .filter(differs)
+        .collect();
     if !changed.is_empty() && winner.state.scored.flatten().is_none() {
         warnings.push(format!(
             "the winner's {} may change the model's answers, and accuracy was not measured",

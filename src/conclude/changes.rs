@@ -3,9 +3,10 @@
 use serde::Serialize;
 
 use crate::domain::Candidate;
-use crate::space::ancestors;
+use crate::domain::ancestors;
+use crate::domain::text;
+use crate::engine::Knob;
 use crate::store::Run;
-use crate::vllm::flags;
 
 #[derive(Serialize)]
 pub struct Step {
@@ -20,8 +21,8 @@ pub struct Step {
 
 fn describe(from: &Candidate, to: &Candidate, keeps: impl Fn(&str) -> bool) -> String {
     let word = |candidate: &Candidate, key: &str| match candidate.setting(key) {
-        serde_json::Value::Null if flags::PARALLELISM.contains(&key) => "1".to_owned(),
-        value => flags::word(&value),
+        serde_json::Value::Null if Knob::among(Knob::PARALLELISM, key).is_some() => "1".to_owned(),
+        value => text::word(&value),
     };
     let changed = to.changes_from(from).into_keys().filter(|key| keeps(key));
     let parts = changed.map(|key| format!("{key} from {} to {}", word(from, &key), word(to, &key)));

@@ -5,8 +5,7 @@ use serde::Serialize;
 use crate::conclude::row::Row;
 use crate::conclude::summary::Summary;
 use crate::domain::{Trial, text};
-use crate::vllm::Version;
-use crate::vllm::image::QUEUE_LIMIT;
+use crate::engine::Knob;
 
 /// Kubernetes adds no replica until the load is this far above the target.
 const SCALING_TOLERANCE: f64 = 1.1;
@@ -58,14 +57,13 @@ impl Operation {
         let crowd = peak(|trial| Some(trial.counts.peak_running? + trial.counts.peak_waiting?))
             .unwrap_or(0.0);
         let crowd = (2.0 * crowd).max(most + 6.0 * most.sqrt() + 4.0);
-        let version = summary
-            .overall()?
-            .0
-            .state
-            .info()?
-            .version
-            .as_deref()
-            .and_then(|text| Version::of(Some(text)).minor());
+        let winner = summary.overall()?.0;
+        let version = winner.state.info()?.version.as_deref();
+        let can_shed = version.is_some()
+            && winner
+                .candidate
+                .engine()
+                .supports(Knob::QueueLimit, version);
         Some(Operation {
             mean_requests: text::significant(least, 3),
             scaling_target: text::significant(least / SCALING_TOLERANCE, 3),
@@ -73,7 +71,7 @@ impl Operation {
             kv_usage_alert: peak(|trial| trial.counts.peak_kv_usage)
                 .filter(|usage| *usage > 0.0)
                 .map(|usage| text::significant(usage.max(KV_ALERT), 2)),
-            max_num_queued_reqs: (version >= Some(QUEUE_LIMIT.1)).then_some(crowd.ceil() as u64),
+            max_num_queued_reqs: can_shed.then_some(crowd.ceil() as u64),
         })
     }
 }

@@ -14,7 +14,7 @@ const EQUAL_LATENCY: f64 = 0.10;
 /// Among tied candidates the least comes first: the baseline, what is lossless, the fewest changes, the largest cap.
 fn precedence(candidate: &Candidate) -> impl Ord + Copy + use<> {
     let cap = candidate.variant().seqs.unwrap_or(u64::MAX);
-    (!candidate.baseline, candidate.departure, Reverse(cap))
+    (!candidate.baseline, candidate.diff, Reverse(cap))
 }
 
 /// The share of `other`'s rate per GPU with which `candidate` comes before it.
@@ -192,7 +192,7 @@ pub fn tie_rule(
     other: (&Candidate, &CandidateState),
     workload: usize,
 ) -> &'static str {
-    let changes = |candidate: &Candidate| candidate.departure.changes;
+    let changes = |candidate: &Candidate| candidate.diff.changes;
     let rules = [
         (
             winner.1.had_won(workload),
@@ -209,7 +209,7 @@ pub fn tie_rule(
         ),
         (
             precedence(winner.0) < precedence(other.0),
-            "it has the larger max-num-seqs, which takes bursts better",
+            "it has the larger cap on sequences, which takes bursts better",
         ),
         (
             other.1.found_on(workload).is_some() && winner.1.found_on(workload).is_none(),
@@ -217,7 +217,7 @@ pub fn tie_rule(
         ),
         (
             winner.0.variant().tokens != other.0.variant().tokens,
-            "it has the larger max-num-batched-tokens, which takes long prompts better",
+            "it has room for more tokens in a step, which takes long prompts better",
         ),
     ];
     rules

@@ -5,6 +5,7 @@ use crate::domain::{
     Basis, Candidate, CandidateState, Estimate, Launch, Limit, Purpose, Sharing, Status, Trial,
     Verdict,
 };
+use crate::engine::Knob::Memory;
 use crate::share::same_server;
 use crate::store::{Folder, Run};
 
@@ -93,7 +94,7 @@ fn notes_on_server(state: &CandidateState, workload: usize) -> Vec<String> {
     notes.extend(
         state
             .memory_utilization
-            .map(|share| format!("gpu-memory-utilization {share}")),
+            .map(|share| format!("{Memory} {share}")),
     );
     if let Some(fault) = state.faults.last()
         && state.breakdowns > 0

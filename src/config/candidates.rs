@@ -1,7 +1,6 @@
 //! Expands `sweep` and `baseline` into candidates.
 
-use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::Result;
@@ -9,15 +8,18 @@ use indexmap::IndexMap;
 use serde_json::Value;
 
 use super::flag_values::{overlay, setting};
-use super::keys;
 use super::node::{Kind, Node, canonical_key};
 use super::read_flags::{Reader, as_map, read_flags};
 use super::read_server::{locate_model, variable};
+use super::schema;
 use super::secret_signs::{is_harmless, may_be_swept};
 use super::secrets::Secrets;
+use crate::domain::text;
 use crate::domain::{Candidate, Flags};
-use crate::vllm::refusal;
-use crate::vllm::{flags, names};
+use crate::engine::DEFAULT;
+use crate::engine::Knob;
+use crate::engine::Role;
+use crate::engine::head;
 
 const MOST_CANDIDATES: usize = 10_000;
 const LONGEST_ID: usize = 90;
@@ -63,13 +65,13 @@ pub fn expand(
     }
 
     let mut candidates: Vec<Candidate> = Vec::new();
-    let (mut places, mut ids) = (HashMap::new(), HashSet::new());
+    let (mut seen, mut ids) = (HashSet::new(), HashSet::new());
     for point in points {
         let mut candidate = at(base, point, dir);
-        if let Entry::Vacant(place) = places.entry(identity(&candidate)) {
-            place.insert(candidates.len());
+        let identity = candidate.identity(|_| false);
+        if seen.insert(identity.clone()) {
             while !ids.insert(candidate.id.to_lowercase()) || candidate.id == "baseline" {
-                candidate.id = format!("{}-{}", candidate.id, digest(&identity(&candidate)));
+                candidate.id = format!("{}-{}", candidate.id, digest(&identity));
             }
             candidates.push(candidate);
         }
@@ -78,7 +80,7 @@ pub fn expand(
         let protective = baseline
             .flags
             .iter()
-            .filter(|(flag, _)| flags::PROTECTIVE.contains(&flag.as_str()));
+            .filter(|(flag, _)| baseline.engine().role(flag) == Role::Protective);
         for (flag, value) in protective {
             for candidate in candidates
                 .iter_mut()
@@ -87,8 +89,7 @@ pub fn expand(
                 candidate.flags.entry(flag.clone()).or_insert(value.clone());
             }
         }
-        let wanted = identity(&baseline);
-        match candidates.iter_mut().find(|it| identity(it) == wanted) {
+        match candidates.iter_mut().find(|it| it.is_same(&baseline)) {
             Some(same) => same.baseline = true,
             None => candidates.push(baseline),
         }
@@ -154,20 +155,20 @@ fn swept_setting(typed: &str, node: &Node) -> Result<(String, Value)> {
         }
         None => setting(typed, node)?,
     };
-    if flags::SECRET.iter().any(|(flag, _)| *flag == key)
+    if DEFAULT.role(&key).is_secret()
         || key
             .strip_prefix("env.")
-            .is_some_and(|name| !value.is_null() && !may_be_swept(name, &flags::word(&value)))
+            .is_some_and(|name| !value.is_null() && !may_be_swept(name, &text::word(&value)))
     {
         return Err(node.error(
             "this may be a secret, which cannot be swept, because swept values are written to the \
              results; move it under `server`, or sweep references such as \"${NAME}\"",
         ));
-    } else if flags::is_about_access(&key) || key == "config" {
+    } else if DEFAULT.role(&key).is_about_access() || key == "config" {
         return Err(node.error("servetune sets this itself, so it cannot be swept"));
-    } else if !names::is_known(&key)
+    } else if !DEFAULT.is_known(&key)
         && !key.starts_with("env.")
-        && (key == "image" || keys::is_own(names::head(&key)))
+        && (key == "image" || schema::is_own(head(&key)))
     {
         return Err(node.error("only flags of vLLM, `model` and `env.NAME` can be swept; run one sweep for each of these values"));
     }
@@ -184,16 +185,13 @@ fn at(base: &Candidate, point: Point, dir: &Path) -> Candidate {
         match (key.as_str(), key.strip_prefix("env."), value.as_str()) {
             ("label", ..) | ("model", _, None) => {}
             ("model", _, Some(model)) => candidate.model = locate_model(model, dir),
-            (_, Some(name), Some(value)) => {
-                drop(candidate.env.insert(name.to_owned(), value.to_owned()))
-            }
-            (_, Some(name), None) => drop(candidate.env.shift_remove(name)),
+            (_, Some(_), _) => candidate.set(key, value.clone()),
             _ => drop(swept_flags.insert(key.clone(), value.clone())),
         }
     }
     overlay(&mut candidate.flags, &swept_flags);
     candidate.swept = point;
-    candidate.invalid = refusal(&candidate);
+    candidate.invalid = candidate.refusal();
     candidate
 }
 
@@ -263,17 +261,6 @@ pub fn read_baseline(
     }))
 }
 
-/// Equal for candidates that would start the same server.
-fn identity(candidate: &Candidate) -> String {
-    let mut flags = Value::Object(candidate.flags.clone().into_iter().collect());
-    flags.sort_all_objects();
-    format!(
-        "{:?} {flags} {:?}",
-        candidate.model,
-        candidate.env.iter().collect::<BTreeMap<_, _>>()
-    )
-}
-
 fn digest(text: &str) -> String {
     format!("{:06x}", crate::domain::digest(text.as_bytes()) & 0xFF_FFFF)
 }
@@ -291,17 +278,18 @@ pub fn slug(text: &str) -> String {
 
 /// Independent of the order of the keys, so that it stays the same when the file is rearranged.
 fn id(point: &Point) -> String {
-    let short = |key: &str| match key {
-        "label" | "model" => String::new(),
-        flags::MAX_SEQS => "seqs-".to_owned(),
-        flags::MAX_TOKENS => "tokens-".to_owned(),
-        flags::TENSOR_PARALLEL => "tp-".to_owned(),
-        other => format!("{}-", other.trim_start_matches("env.")),
+    let short = |key: &str| match Knob::among(
+        [Knob::MaxSeqs, Knob::MaxTokens, Knob::TensorParallel],
+        key,
+    ) {
+        Some(knob) => format!("{}-", knob.label()),
+        None if key == "label" || key == "model" => String::new(),
+        None => format!("{}-", key.trim_start_matches("env.")),
     };
     let mut keys: Vec<&String> = point.keys().collect();
     keys.sort_by_key(|key| {
         (
-            ["label", "model", flags::MAX_SEQS, flags::MAX_TOKENS]
+            ["label", "model", Knob::MaxSeqs.key(), Knob::MaxTokens.key()]
                 .iter()
                 .position(|first| first == key)
                 .unwrap_or(9),
@@ -311,7 +299,7 @@ fn id(point: &Point) -> String {
     let part = |key: &&String| {
         let mut value = point[*key].clone();
         value.sort_all_objects();
-        short(key) + &flags::word(&value)
+        short(key) + &text::word(&value)
     };
     let exact = keys.iter().map(part).collect::<Vec<_>>().join("_");
     match slug(&exact) {

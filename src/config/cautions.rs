@@ -6,9 +6,9 @@ use anyhow::{Result, bail};
 
 use super::sweep::Sweep;
 use crate::domain::{Candidate, Metric};
+use crate::engine::Knob;
+use crate::engine::Knob::{MaxLen, PrefixCaching, StreamInterval};
 use crate::model::ModelConfig;
-use crate::vllm::flags;
-use crate::vllm::refusal_for_model;
 use crate::workload::Workload;
 
 /// Each warning, with whether it applies.
@@ -24,13 +24,13 @@ fn doubts(
             .iter()
             .any(|it| it.invalid.is_none() && test(it))
     };
-    let speculates = any(&Candidate::speculates);
+    let speculates = any(&|it| it.features().speculates);
     let routes = any(&|candidate| {
         configs
             .get(&candidate.model)
             .is_some_and(|config| config.mixture_of_experts)
     });
-    let dummy = any(&Candidate::has_dummy_weights);
+    let dummy = any(&|it| it.features().has_dummy_weights);
     let made_up = || workloads.iter().filter(|workload| !workload.has_text());
     let artificial = |prompts: &str| {
         if dummy {
@@ -66,9 +66,10 @@ fn doubts(
                     .workloads
                     .iter()
                     .any(|workload| workload.slo.bounds(Metric::Itl)),
-            "with stream-interval, ITL is the gap between groups of tokens; budget \
+            format!(
+                "with {StreamInterval}, ITL is the gap between groups of tokens; budget \
              TPOT instead"
-                .to_owned(),
+            ),
         ),
         (
             dummy
@@ -84,10 +85,10 @@ fn doubts(
             any(&|candidate| {
                 candidate
                     .flags
-                    .get(flags::MAX_LEN)
+                    .get(Knob::MaxLen.key())
                     .is_some_and(|value| value == "auto")
             }),
-            "`max-model-len: auto` lets the context vary between candidates".to_owned(),
+            format!("`{MaxLen}: auto` lets the context vary between candidates"),
         ),
     ]
 }
@@ -118,11 +119,11 @@ pub fn check_against_models(
     let may_cache = sweep
         .auto
         .as_ref()
-        .is_some_and(|auto| !auto.fixes(flags::PREFIX_CACHING));
+        .is_some_and(|auto| !auto.fixes(Knob::PrefixCaching));
     if asks_hits && !may_cache && valid.iter().all(|candidate| !candidate.caches_prefixes()) {
         bail!(
             "cache-hit-pct asks for prefix hits, but prefix caching is off; remove \
-             `no-enable-prefix-caching` or set cache-hit-pct to 0"
+             `no-{PrefixCaching}` or set cache-hit-pct to 0"
         );
     }
 
@@ -145,7 +146,8 @@ fn refusal(
     let heads = config.and_then(|config| config.attention_heads);
     let for_layout =
         config.and_then(|config| config.architecture.as_ref().ok()?.refusal(candidate));
-    refusal_for_model(candidate, heads, context)
+    candidate
+        .refusal_for_model(heads, context)
         .or(for_layout)
         .or_else(|| {
             workloads

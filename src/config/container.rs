@@ -5,7 +5,7 @@ use std::path::Path;
 use indexmap::IndexSet;
 
 use super::sweep::{Sweep, Target};
-use crate::vllm::variables;
+use crate::engine::variables;
 
 const ISOLATING: [&str; 3] = ["docker", "podman", "nerdctl"];
 const INHERITING: [&str; 2] = ["apptainer", "singularity"];

@@ -7,12 +7,14 @@ use super::node::{Kind, Node};
 use super::secret_signs::{credential_in, holds_password};
 use super::{references, units};
 use crate::domain::Flags;
-use crate::vllm::flags;
-use crate::vllm::names::{self, Takes};
+use crate::domain::text;
+use crate::engine::DEFAULT;
+use crate::engine::Knob;
+use crate::engine::Takes;
 
 /// One flag as its setting's name and value.
 pub fn setting(typed: &str, node: &Node) -> Result<(String, Value)> {
-    let (name, negated) = names::resolve(typed);
+    let (name, negated) = DEFAULT.resolve(typed);
     let spelled = |c: char| c.is_ascii_alphanumeric() || "-_.+".contains(c);
     if name.is_empty() || !name.chars().all(spelled) {
         return Err(node.error(format!(
@@ -27,7 +29,7 @@ pub fn setting(typed: &str, node: &Node) -> Result<(String, Value)> {
     };
     let field = name.rsplit_once('.').map_or("", |(_, field)| field);
     let credential = credential_in(field, &value)
-        .or(holds_password(&flags::word(&value)).then_some("the password"));
+        .or(holds_password(&text::word(&value)).then_some("the password"));
     if let Some(key) = credential {
         return Err(node.error(format!(
             "`{key}` in `{name}` would be stored with the results; export it, and write \"${{NAME}}\" there"
@@ -37,22 +39,27 @@ pub fn setting(typed: &str, node: &Node) -> Result<(String, Value)> {
 }
 
 fn value(name: &str, negated: bool, node: &Node) -> Result<Value> {
-    let is_counted = name == flags::MAX_SEQS || flags::PARALLELISM.contains(&name);
+    let is_counted = name == Knob::MaxSeqs.key() || Knob::among(Knob::PARALLELISM, name).is_some();
     let typed = node.text().unwrap_or_default();
-    let (text, takes) = (typed.trim(), names::takes(name));
+    let (text, takes) = (typed.trim(), DEFAULT.takes(name));
     let is_switch = match takes {
         Some(takes) => matches!(takes, Takes::Switch | Takes::Bare),
         None => {
             negated
                 || ["true", "false"].contains(&text.to_lowercase().as_str())
-                || flags::SWITCH_PREFIXES
+                || DEFAULT
+                    .contract()
+                    .switch_prefixes
                     .iter()
                     .any(|prefix| name.starts_with(prefix))
         }
     };
     match &node.kind {
         _ if node.is_null() => Ok(Value::Null),
-        _ if is_counted || name == flags::MEMORY || flags::SIZES.contains(&name) => {
+        _ if is_counted
+            || name == Knob::Memory.key()
+            || Knob::among(Knob::SIZES, name).is_some() =>
+        {
             amount(name, node)
         }
         Kind::List(items)
@@ -109,7 +116,7 @@ fn field_value(text: &str) -> Value {
     match serde_json::from_str(text) {
         Ok(Value::String(_) | Value::Null) => text.into(),
         Ok(value) => value,
-        Err(_) => flags::size(text).map_or(text.into(), Value::from),
+        Err(_) => text::size(text).map_or(text.into(), Value::from),
     }
 }
 
@@ -125,10 +132,10 @@ fn amount(name: &str, node: &Node) -> Result<Value> {
                 .map(Value::from)
         })
     };
-    match name {
-        flags::MAX_LEN if ["-1", "auto"].contains(&text.as_str()) => Ok("auto".into()),
-        flags::MEMORY if text.eq_ignore_ascii_case("auto") => Ok("auto".into()),
-        flags::MEMORY => node.read("a share such as 0.9 or 90%, or `auto`", |text| {
+    match Knob::among([Knob::MaxLen, Knob::Memory], name) {
+        Some(Knob::MaxLen) if ["-1", "auto"].contains(&text.as_str()) => Ok("auto".into()),
+        Some(Knob::Memory) if text.eq_ignore_ascii_case("auto") => Ok("auto".into()),
+        Some(Knob::Memory) => node.read("a share such as 0.9 or 90%, or `auto`", |text| {
             let share = text
                 .strip_suffix('%')
                 .map_or(units::number(text), |percent| {
@@ -138,7 +145,7 @@ fn amount(name: &str, node: &Node) -> Result<Value> {
                 .filter(|share| *share > 0.0 && *share <= 1.0)
                 .map(|share| crate::domain::text::significant(share, 6).into())
         }),
-        _ if flags::SIZES.contains(&name) => whole(
+        _ if Knob::among(Knob::SIZES, name).is_some() => whole(
             "a whole number above zero, such as 8192, 8K or 8k",
             units::count,
         ),

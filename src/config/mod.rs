@@ -1,17 +1,16 @@
 //! The sweep file and other tools' inputs, turned into a validated `Sweep`.
 
-pub mod auto_tune;
 mod candidates;
 mod cautions;
 pub mod comparable;
 pub mod container;
+mod deserializer;
+mod file;
 mod flag_values;
 mod folded;
-mod footprint;
 mod hardware;
 pub mod import;
 mod inputs;
-mod keys;
 mod node;
 mod read_auto;
 mod read_capacity;
@@ -25,23 +24,22 @@ mod read_slo;
 mod read_sweep;
 mod read_workload;
 pub mod references;
-mod scrapes;
+mod schema;
 pub mod secret_signs;
 pub mod secrets;
-mod shell_variables;
 mod sweep;
-mod today;
 pub mod units;
+mod values;
 pub mod yaml_text;
 
 pub use candidates::slug;
 pub use cautions::check_against_models;
 pub use hardware::Hardware;
+pub use import::today::{Today, container_image};
 pub use inputs::{Inputs, value_digest};
-pub use keys::json_schema;
 pub use node::read_text;
 pub use read_capacity::resize;
 pub use read_slo::override_slo;
 pub use read_sweep::{load, parse};
+pub use schema::json_schema;
 pub use sweep::{Access, Capacity, DERIVED, Endpoint, NamedWorkload, Slurm, Sweep, Target};
-pub use today::{Today, container_image};

@@ -10,11 +10,12 @@ use anyhow::{Context, Error, Result, anyhow, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use serde::de::{MapAccess, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 use serde_saphyr::{NonFiniteFloatPolicy, Spanned};
 
 use crate::domain::text;
+use crate::engine::DEFAULT;
 use crate::shell::{self, Place};
 use std::path::PathBuf;
 
@@ -45,14 +46,20 @@ pub fn read_text_up_to(path: &Path, most_mib: u64) -> Result<String> {
     read().with_context(|| format!("cannot read {}", path.display()))
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Kind {
     Scalar(Value),
     List(Vec<Node>),
     Map(Vec<(String, Node)>),
 }
 
-#[derive(Clone, Debug)]
+impl Default for Kind {
+    fn default() -> Kind {
+        Kind::Scalar(Value::Null)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Node {
     pub kind: Kind,
     /// A file, or an option of the command line.
@@ -192,6 +199,24 @@ impl Node {
         found.filter(|node| !node.is_null())
     }
 
+    /// The first of these keys of ours that is given, however it is spelled. One without a value counts as absent.
+    pub fn any_of(&self, keys: &[&str]) -> Option<&Node> {
+        let given = || {
+            self.entries()
+                .unwrap_or_default()
+                .iter()
+                .filter(|(_, node)| !node.is_null())
+        };
+        keys.iter()
+            .find_map(|key| Some(&given().find(|(typed, _)| canonical_key(typed) == *key)?.1))
+    }
+
+    /// Fails if any of these keys is given.
+    pub fn refuse(&self, keys: &[&str], reason: &str) -> Result<()> {
+        self.any_of(keys)
+            .map_or(Ok(()), |node| Err(node.error(reason)))
+    }
+
     pub fn text_at(&self, keys: &[&str]) -> Option<String> {
         self.find(keys)?.text().ok()
     }
@@ -286,7 +311,7 @@ impl Node {
 
     pub fn text(&self) -> Result<String> {
         match &self.kind {
-            Kind::Scalar(value) if !value.is_null() => Ok(crate::vllm::flags::word(value)),
+            Kind::Scalar(value) if !value.is_null() => Ok(text::word(value)),
             _ => Err(self.expected("a single value")),
         }
     }
@@ -317,8 +342,7 @@ impl Node {
                     .filter(|word| !word.is_empty())
                     .collect();
                 let numeric = |word: &&str| {
-                    word.trim_end_matches('%').parse::<f64>().is_ok()
-                        || crate::vllm::flags::size(word).is_some()
+                    word.trim_end_matches('%').parse::<f64>().is_ok() || text::size(word).is_some()
                 };
                 if words.len() < 2 || !words.iter().all(numeric) {
                     return Ok(vec![self.clone()]);
@@ -431,9 +455,7 @@ impl Node {
         };
         let same = |a: &str, b: &str| match parent {
             "env" | "extra-body" => a == b,
-            "args" | "sweep" | "baseline" => {
-                crate::vllm::names::setting_name(a) == crate::vllm::names::setting_name(b)
-            }
+            "args" | "sweep" | "baseline" => DEFAULT.setting_name(a) == DEFAULT.setting_name(b),
             _ => canonical_key(a) == canonical_key(b),
         };
         // Swept keys such as `env.NAME`, vLLM's dotted flags and `p99.9-ttft` have dots of their own.

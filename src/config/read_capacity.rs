@@ -3,51 +3,21 @@
 use anyhow::{Result, bail, ensure};
 use serde_json::json;
 
-use super::keys::{self, Section};
+use super::file::{self, File};
 use super::node::{Node, canonical_key};
-use super::read_server::gpus_per_replica;
 use super::sweep::{Capacity, Sweep, Target};
+use super::values::At;
 
-/// With the currency that stands before or after it.
-fn price(node: &Node) -> Result<(f64, Option<String>)> {
-    node.read(
-        "a price above zero, such as 2.5, $2.50 or 2.50 EUR",
-        |text| {
-            let amount = text.trim_matches(|c: char| !c.is_ascii_digit() && !".-".contains(c));
-            let name = text.replacen(amount, "", 1).trim().to_uppercase();
-            let code = Capacity::SIGNS
-                .iter()
-                .find(|(_, sign)| *sign == name)
-                .map_or(&*name, |(code, _)| code);
-            let is_name = code.chars().count() == 3 && code.chars().all(char::is_alphabetic)
-                || code.chars().count() <= 1 && code.chars().all(|c| !c.is_ascii());
-            let amount = super::units::number(amount).filter(|amount| *amount > 0.0 && is_name)?;
-            Some((amount, (!code.is_empty()).then(|| code.to_owned())))
-        },
-    )
-}
-
-pub fn capacity(node: &Node) -> Result<Capacity> {
-    let section = Section::new(Some(node), keys::CAPACITY)?;
-    let (gpu_hour_cost, currency) = section.read("gpu-hour-cost", price)?.unzip();
-    Ok(Capacity {
-        target_rate: section.read("target-rate", Node::positive)?,
-        headroom: section
-            .read("headroom", |node| node.share(0.02..=2.0))?
-            .unwrap_or(0.0),
+pub fn capacity(given: &file::Capacity) -> Capacity {
+    let (gpu_hour_cost, currency) = given.gpu_hour_cost.as_deref().cloned().unzip();
+    Capacity {
+        target_rate: given.target_rate.as_deref().copied(),
+        headroom: *given.headroom.as_deref().unwrap_or(&0.0),
         gpu_hour_cost,
         currency: currency.flatten(),
-        peak_factor: section.read("peak-factor", |node| {
-            let factor = |text: &str| {
-                super::units::number(text.trim_end_matches(['x', '×']))
-                    .filter(|factor| (1.0..=1000.0).contains(factor))
-            };
-            node.read("a factor from 1 to 1000, such as 2.5", factor)
-        })?,
-        spare_replicas: section
-            .read("spare-replicas", |node| node.count(0..=100_000))?
-            .unwrap_or(0),
-    })
+        peak_factor: given.peak_factor.as_deref().copied(),
+        spare_replicas: given.spare_replicas.map_or(0, |it| it.0),
+    }
 }
 
 /// Applies `--set` assignments that change no measurement.
@@ -69,16 +39,19 @@ pub fn resize(sweep: &mut Sweep, assignments: &[String]) -> Result<()> {
         );
         root.set(assignment, &|_, _| Ok(()))?;
     }
-    let top = Section::new(Some(&root), keys::TOP)?;
+    let file = At::<File>::read(root)?;
     if !assignments.is_empty() {
-        sweep.capacity = top.read("capacity", capacity)?.map(|new| Capacity {
+        sweep.capacity = file.capacity.as_ref().map(capacity).map(|new| Capacity {
             currency: new.currency.or(old.currency),
             ..new
         });
     }
     match (
         &mut sweep.target,
-        gpus_per_replica(&Section::new(top.get("server"), keys::SERVER)?)?,
+        file.server
+            .as_ref()
+            .and_then(|it| it.gpus_per_replica)
+            .map(|it| it.0),
     ) {
         (_, None) => {}
         (Target::Url(endpoint), gpus) => endpoint.gpus_per_replica = gpus,

@@ -9,13 +9,14 @@ use super::node::{Node, read_text};
 use super::read_flags::{from_groups, read_flags};
 use super::secrets::Secrets;
 use crate::domain::Flags;
-use crate::vllm::{command_line, flags, names};
+use crate::engine::DEFAULT;
+use crate::engine::Knob;
 
 /// The words to run, and the flags that stood after `vllm serve`, which count as if they were in `args`.
 pub fn command(node: &Node, dir: &Path, secrets: &mut Secrets) -> Result<(Vec<String>, Flags)> {
     let mut words = public_words(node)?;
-    let tail = words.split_off(command_line::program_length(&words).unwrap_or(words.len()));
-    let (leading, groups) = command_line::split(&tail);
+    let tail = words.split_off(DEFAULT.program_length(&words).unwrap_or(words.len()));
+    let (leading, groups) = DEFAULT.split(&tail);
     if leading.len() > 1 {
         return Err(node
             .error("only the model and flags can follow `vllm serve`; no shell runs the command"));
@@ -26,7 +27,8 @@ pub fn command(node: &Node, dir: &Path, secrets: &mut Secrets) -> Result<(Vec<St
             .any(|it| word.contains(it))
     };
     let (per_start, fixed): (Vec<_>, Vec<_>) = groups.into_iter().partition(|(name, values)| {
-        values.iter().any(has_placeholder) && !flags::is_about_access(&names::setting_name(name))
+        values.iter().any(has_placeholder)
+            && !DEFAULT.role(&DEFAULT.setting_name(name)).is_about_access()
     });
     words.extend(
         per_start
@@ -44,8 +46,8 @@ pub fn command(node: &Node, dir: &Path, secrets: &mut Secrets) -> Result<(Vec<St
         .flat_map(|word| word.split([' ', '=']))
         .filter(|word| word.starts_with('-'));
     let hidden = inner
-        .map(names::setting_name)
-        .find(|name| flags::PARALLELISM.contains(&name.as_str()));
+        .map(|word| DEFAULT.setting_name(word))
+        .find(|name| Knob::among(Knob::PARALLELISM, name).is_some());
     if let Some(flag) = hidden {
         return Err(node.error(format!(
             "servetune cannot count the GPUs from here; move --{flag} to `server.args`"
@@ -67,13 +69,11 @@ pub fn side_command(node: &Node, dir: &Path, secrets: &mut Secrets) -> Result<Ve
 
 fn public_words(node: &Node) -> Result<Vec<String>> {
     let words = node.words()?;
-    let is_given = |flag: &str| {
-        words
-            .iter()
-            .any(|word| word.replace('_', "-").starts_with(&format!("--{flag}")))
-    };
-    match flags::SECRET.iter().find(|(flag, _)| is_given(flag)) {
-        Some((flag, _)) => Err(node.error(format!(
+    let flags = words
+        .iter()
+        .filter_map(|word| word.strip_prefix("--")?.split(['=', ' ']).next());
+    match flags.map(|flag| flag.replace('_', "-")).find(|flag| DEFAULT.role(flag).is_secret()) {
+Some(flag) => Err(node.error(format!(
             "the command is stored with the results; move --{flag} to `server.args`, where it is kept secret"
         ))),
         None => Ok(words),

@@ -11,9 +11,13 @@ use super::node::{Kind, Node, read_text};
 use super::secrets::Secrets;
 use super::sweep::Access;
 use crate::domain::Flags;
-use crate::vllm::command_line::{self, Group};
-use crate::vllm::flags;
-use crate::vllm::names::{self, Takes, setting_name};
+use crate::domain::text;
+use crate::engine::DEFAULT;
+use crate::engine::Group;
+use crate::engine::Knob;
+use crate::engine::Knob::MaxLen;
+use crate::engine::Role;
+use crate::engine::Takes;
 
 /// One item of a Kubernetes or Compose list. People also write a flag and its value in one, or several flags.
 pub fn item_words(item: &Node) -> Result<Vec<String>> {
@@ -53,9 +57,9 @@ pub fn as_map(node: &Node) -> Result<Node> {
         .iter()
         .position(|word| word.starts_with("--"))
         .unwrap_or(words.len());
-    let program = command_line::program_length(&words[..flags_begin]);
+    let program = DEFAULT.program_length(&words[..flags_begin]);
     let (front, rest) = words.split_at(program.unwrap_or(0));
-    let (leading, groups) = command_line::split(rest);
+    let (leading, groups) = DEFAULT.split(rest);
     let is_shell = |word: &&String| {
         [">", ">>", "2>&1", "&>", "&", "&&", "|", ";", "-c"].contains(&word.as_str())
     };
@@ -71,7 +75,7 @@ pub fn as_map(node: &Node) -> Result<Node> {
         [] => Ok(from_groups(node, None, groups)),
         [model] if program.is_some() || !groups.is_empty() => Ok(from_groups(node, Some(model), groups)),
         _ => Err(node.error(
-            "expected flags as typed after `vllm serve MODEL`, such as --max-model-len 4096, or a map of them",
+            format!("expected flags as typed after `vllm serve MODEL`, such as --{MaxLen} 4096, or a map of them"),
         )),
     }
 }
@@ -99,9 +103,9 @@ pub fn from_groups(node: &Node, model: Option<&String>, groups: Vec<Group>) -> N
 fn without_repeats(entries: impl IntoIterator<Item = (String, Node)>) -> Vec<(String, Node)> {
     let mut kept = indexmap::IndexMap::<String, (String, Node)>::new();
     for (typed, mut node) in entries {
-        let name = setting_name(&typed);
+        let name = DEFAULT.setting_name(&typed);
         if let Some((_, earlier)) = kept.shift_remove(&name)
-            && (name.ends_with('+') || names::takes(&name) == Some(Takes::Repeated))
+            && (name.ends_with('+') || DEFAULT.takes(&name) == Some(Takes::Repeated))
         {
             let items = [earlier, node.clone()]
                 .into_iter()
@@ -168,7 +172,7 @@ impl Reader<'_> {
         let named = layers
             .iter_mut()
             .filter_map(|layer| layer.shift_remove("config"));
-        if let Some(path) = config.or(named.fold(None, |_, path| Some(flags::word(&path)))) {
+        if let Some(path) = config.or(named.fold(None, |_, path| Some(text::word(&path)))) {
             let path = locate(&path, self.dir);
             layers.insert(0, self.config_file(&read_text(&path)?, &path)?);
         }
@@ -182,19 +186,20 @@ impl Reader<'_> {
             .flatten()
             .filter(|(_, value)| value.is_null());
         merged.extend(removed);
-        let about_access = merged.extract_if(.., |flag, _| flags::is_about_access(flag));
+        let about_access = merged.extract_if(.., |flag, _| DEFAULT.role(flag).is_about_access());
         overlay(&mut self.access.flags, &about_access.collect());
-        self.access.keys = match merged.get(flags::API_KEY) {
+        self.access.keys = match merged.get(Knob::ApiKey.key()) {
             Some(Value::Array(keys)) => keys.len(),
             Some(Value::Null) | None => self.access.keys,
             Some(_) => 1,
         };
-        for (flag, variable) in flags::SECRET {
-            match merged.shift_remove(flag) {
-                None | Some(Value::Null | Value::Bool(_)) => {}
-                Some(value) => self
-                    .secrets
-                    .keep_or_need(variable, flags::word(value.get(0).unwrap_or(&value))),
+        for (flag, value) in merged.extract_if(.., |flag, _| DEFAULT.role(flag).is_secret()) {
+            if let Role::Secret(variable) = DEFAULT.role(&flag)
+                && !value.is_null()
+                && !value.is_boolean()
+            {
+                self.secrets
+                    .keep_or_need(variable, text::word(value.get(0).unwrap_or(&value)));
             }
         }
         Ok(merged)

@@ -2,41 +2,35 @@
 
 use anyhow::Result;
 
-use super::keys::Section;
+use super::file::Search;
 use super::node::Node;
-use super::units;
+use super::values::At;
 use crate::domain::Loads;
 use crate::rate::{Settings, Strategy};
 
 const MOST_LOADS: usize = 200;
 
-pub fn settings(search: &Section) -> Result<Settings> {
-    let defaults = Settings::default();
-    let tolerance = |node: &Node| match node.share(0.01..=0.5)? {
-        share @ 0.005..=0.5 => Ok(share),
-        _ => Err(node.expected("a percentage from 0.5% to 50%")),
-    };
-    let strategies = [("grid", Strategy::Grid), ("guided", Strategy::Guided)];
+pub fn settings(search: &At<Search>, is_auto: bool) -> Result<Settings> {
+    if is_auto && search.strategy == Some(Strategy::Grid) {
+        search.node.refuse(&["strategy"], "`sweep: auto` chooses its own candidates, so it has no grid; remove this, or list the values under `sweep`")?;
+    }
+    let usual = Settings::default();
     Ok(Settings {
         loads: loads(search)?,
-        tolerance: search
-            .read("tolerance", tolerance)?
-            .unwrap_or(defaults.tolerance),
+        tolerance: *search.tolerance.as_deref().unwrap_or(&usual.tolerance),
         strategy: search
-            .read("strategy", |node| node.choice(&strategies))?
-            .unwrap_or(defaults.strategy),
-        max_trial_s: search
-            .read("max-trial-time", Node::positive_duration)?
-            .unwrap_or(defaults.max_trial_s),
-        seed: search
-            .read("seed", |node| {
-                node.read("a whole number from 0 up", units::count)
-            })?
-            .unwrap_or(defaults.seed),
+            .strategy
+            .or(is_auto.then_some(Strategy::Guided))
+            .unwrap_or(usual.strategy),
+        max_trial_s: *search
+            .max_trial_time
+            .as_deref()
+            .unwrap_or(&usual.max_trial_s),
+        seed: *search.seed.as_deref().unwrap_or(&usual.seed),
     })
 }
 
-fn loads(search: &Section) -> Result<Loads> {
+fn loads(search: &Search) -> Result<Loads> {
     let is_auto = |node: &&Node| {
         node.text()
             .is_ok_and(|text| text.trim().eq_ignore_ascii_case("auto"))
@@ -51,8 +45,8 @@ fn loads(search: &Section) -> Result<Loads> {
         })
     };
     match (
-        search.get("rates").filter(|node| !is_auto(node)),
-        search.get("concurrency"),
+        search.rates.as_deref().filter(|node| !is_auto(node)),
+        search.concurrency.as_deref(),
     ) {
         (None, None) => Ok(Loads::AnyRate),
         (Some(_), Some(node)) => {

@@ -5,18 +5,20 @@ use std::path::Path;
 use anyhow::Result;
 use indexmap::IndexMap;
 
+use super::file::{self, Server};
 use super::flag_values::overlay;
-use super::keys::{self, Section};
 use super::node::locate;
 use super::node::{Kind, Node};
 use super::read_flags::{Reader, read_flags};
 use super::secret_signs::{assigned_secret, is_harmless};
 use super::secrets::Secrets;
 use super::sweep::{Endpoint, Slurm, Target};
+use super::values::At;
 use super::{read_command, references};
 use crate::domain::Flags;
-use crate::vllm::flags;
-use crate::vllm::variables;
+use crate::domain::text;
+use crate::engine::DEFAULT;
+use crate::engine::variables;
 
 /// A folder's full path, or else the name as typed.
 pub fn locate_model(model: &str, dir: &Path) -> String {
@@ -50,30 +52,29 @@ pub fn variable(name: &str, node: &Node) -> Result<String> {
 }
 
 /// With the flags that stood in the command.
-pub fn target(server: &Section, dir: &Path, secrets: &mut Secrets) -> Result<(Target, Flags)> {
-    let chosen: Vec<(&str, &Node)> = ["command", "simulate", "url"]
-        .into_iter()
-        .filter_map(|key| Some((key, server.get(key)?)))
-        .collect();
-    let misplaced = |keys: &[&str], reason: &str| {
-        keys.iter()
-            .find_map(|key| server.get(key))
-            .map_or(Ok(()), |node| Err(node.error(reason)))
-    };
-    if let [(first, _), (_, second), ..] = chosen[..] {
-        return Err(second.error(format!(
-            "this cannot be combined with `{first}`; keep one of command, simulate and url"
-        )));
-    } else if let Some(url) = server.get("url") {
-        misplaced(
-            &[
-                "args",
-                "config",
-                "env",
-                "gpus",
-                "share-gpus",
-                "stop-command",
-            ],
+pub fn target(server: &At<Server>, dir: &Path, secrets: &mut Secrets) -> Result<(Target, Flags)> {
+    let ways = ["command", "simulate", "url"];
+    if let Some(first) = ways
+        .iter()
+        .position(|way| server.node.any_of(&[way]).is_some())
+    {
+        let reason = format!(
+            "this cannot be combined with `{}`; keep one of command, simulate and url",
+            ways[first]
+        );
+        server.node.refuse(&ways[first + 1..], &reason)?;
+    }
+    if let Some(url) = &server.url {
+        let of_a_start = [
+            "args",
+            "config",
+            "env",
+            "gpus",
+            "share-gpus",
+            "stop-command",
+        ];
+        server.node.refuse(
+            &of_a_start,
             "this has no effect on a server that is already running; remove it, or remove `url`",
         )?;
         return Ok((
@@ -81,39 +82,38 @@ pub fn target(server: &Section, dir: &Path, secrets: &mut Secrets) -> Result<(Ta
             Flags::new(),
         ));
     }
-    misplaced(
-        &[
-            "headers",
-            "ca-cert",
-            "reset-cache",
-            "api-key-env",
-            "gpus-per-replica",
-        ],
-        "this applies only to `server.url`",
-    )?;
-    if let Some(profile) = server.get("simulate") {
-        let name = if profile.switch().is_ok_and(|on| on) {
-            "h100-8b".to_owned()
-        } else {
-            profile.text()?.to_lowercase()
+    let of_a_url = [
+        "headers",
+        "ca-cert",
+        "reset-cache",
+        "api-key-env",
+        "gpus-per-replica",
+    ];
+    server
+        .node
+        .refuse(&of_a_url, "this applies only to `server.url`")?;
+    if let Some(profile) = &server.simulate {
+        let name = match profile.switch() {
+            Ok(true) => "h100-8b".to_owned(),
+            _ => profile.text()?.to_lowercase(),
         };
         return Ok((Target::Simulate(name), Flags::new()));
     }
-    let (mut words, flags) = server
-        .read("command", |node| read_command::command(node, dir, secrets))?
-        .unwrap_or_else(|| (vec!["vllm".to_owned(), "serve".to_owned()], Flags::new()));
-    let stop_words = server.read("stop-command", |node| {
-        read_command::side_command(node, dir, secrets)
-    })?;
-    let stop_words = stop_words.or_else(|| super::container::removal(&mut words));
+    let (mut words, flags) = match &server.command {
+        Some(node) => read_command::command(node, dir, secrets)?,
+        None => (
+            DEFAULT.contract().program.map(str::to_owned).to_vec(),
+            Flags::new(),
+        ),
+    };
+    let stop_words = match &server.stop_command {
+        Some(node) => Some(read_command::side_command(node, dir, secrets)?),
+        None => super::container::removal(&mut words),
+    };
     Ok((Target::Command { words, stop_words }, flags))
 }
 
-pub fn gpus_per_replica(server: &Section) -> Result<Option<u32>> {
-    server.read("gpus-per-replica", |node| node.count(1..=4096))
-}
-
-fn endpoint(server: &Section, url: &Node, dir: &Path, secrets: &mut Secrets) -> Result<Endpoint> {
+fn endpoint(server: &Server, url: &Node, dir: &Path, secrets: &mut Secrets) -> Result<Endpoint> {
     let typed = url.text()?;
     let full = if typed.contains("://") {
         typed
@@ -131,7 +131,11 @@ fn endpoint(server: &Section, url: &Node, dir: &Path, secrets: &mut Secrets) -> 
         ));
     }
     let mut headers = IndexMap::new();
-    for (name, node) in server.get("headers").map_or(Ok(&[][..]), Node::entries)? {
+    for (name, node) in server
+        .headers
+        .as_deref()
+        .map_or(Ok(&[][..]), Node::entries)?
+    {
         let mut value = node.text()?;
         if reqwest::header::HeaderName::try_from(name).is_err()
             || reqwest::header::HeaderValue::try_from(&value).is_err()
@@ -153,7 +157,7 @@ fn endpoint(server: &Section, url: &Node, dir: &Path, secrets: &mut Secrets) -> 
             && !text.chars().any(|c| c.is_ascii_lowercase())
             || std::env::var_os(text).is_some()
     };
-    let api_key_env = server.read("api-key-env", |node| {
+    let api_key_env = server.api_key_env.as_ref().map(|node| {
         let name = node.text()?.trim_matches(['$', '{', '}']).to_owned();
         // The value is not quoted back, in case it is the key itself.
         if is_name(&name) {
@@ -163,38 +167,45 @@ fn endpoint(server: &Section, url: &Node, dir: &Path, secrets: &mut Secrets) -> 
                 "expected the name of a variable, such as OPENAI_API_KEY, and not the key itself",
             ))
         }
-    })?;
+    });
+    let api_key_env = api_key_env.transpose()?;
     api_key_env.iter().for_each(|name| secrets.need(name));
     Ok(Endpoint {
         url: full,
         api_key_env,
         headers,
-        ca_cert: server.read("ca-cert", |node| Ok(locate(&node.text()?, dir)))?,
-        reset_cache: server.read("reset-cache", Node::switch)?.unwrap_or(false),
-        gpus_per_replica: gpus_per_replica(server)?,
+        ca_cert: server.ca_cert.as_ref().map(|path| locate(path, dir)),
+        reset_cache: server.reset_cache.unwrap_or(false),
+        gpus_per_replica: server.gpus_per_replica.map(|it| it.0),
     })
 }
 
 /// `args` over the command's own flags over `config`, and the model if any of them names one.
 pub fn base_flags(
-    server: &Section,
+    server: &Server,
     in_command: Flags,
     reader: &mut Reader,
 ) -> Result<(Flags, Option<String>)> {
-    let args = server.read("args", read_flags)?.unwrap_or_default();
+    let args = server
+        .args
+        .as_deref()
+        .map(read_flags)
+        .transpose()?
+        .unwrap_or_default();
     let mut flags = Flags::new();
     overlay(
         &mut flags,
-        &reader.resolve(server.read("config", Node::text)?, vec![in_command, args])?,
+        &reader.resolve(server.config.clone(), vec![in_command, args])?,
     );
-    let model = flags.shift_remove("model").map(|model| flags::word(&model));
+    let model = flags.shift_remove("model").map(|model| text::word(&model));
     Ok((flags, model))
 }
 
-pub fn base_env(server: &Section, secrets: &mut Secrets) -> Result<IndexMap<String, String>> {
+pub fn base_env(server: &Server, secrets: &mut Secrets) -> Result<IndexMap<String, String>> {
     let mut env = IndexMap::new();
     for (name, node) in server
-        .get("env")
+        .env
+        .as_deref()
         .map_or(Ok(&[][..]), Node::entries)?
         .iter()
         .filter(|(_, node)| !node.is_null())
@@ -214,84 +225,40 @@ pub fn base_env(server: &Section, secrets: &mut Secrets) -> Result<IndexMap<Stri
     Ok(env)
 }
 
-pub fn gpus(node: &Node) -> Result<Vec<String>> {
-    let is_device = |text: &str| {
-        text.parse::<u16>().is_ok() || text.starts_with("GPU-") || text.starts_with("MIG-")
-    };
-    let mut devices = Vec::new();
-    for item in node.items()? {
-        let device = item.read("a GPU's index or UUID", |text| {
-            is_device(text).then(|| text.to_owned())
-        })?;
-        if devices.contains(&device) {
-            return Err(item.error(format!("GPU {device} is listed twice")));
-        }
-        devices.push(device);
-    }
-    Ok(devices)
-}
-
-pub fn slurm(node: &Node, secrets: &mut Secrets) -> Result<Slurm> {
-    let section = Section::new(
-        Some(node).filter(|node| node.switch().is_err()),
-        keys::SLURM,
-    )?;
-    let mut sbatch_args = Vec::new();
-    for key in ["partition", "account"] {
-        sbatch_args.extend(
-            section
-                .read(key, Node::text)?
-                .map(|value| format!("--{key}={value}")),
-        );
-    }
-    let time = section.read("time", |node| match node.text()? {
-        // Slurm's own forms, in which a bare number is minutes.
-        text if text.chars().all(|c| c.is_ascii_digit() || ":-".contains(c)) => Ok(text),
-        _ => Ok((node.positive_duration()? / 60.0).ceil().to_string()),
-    })?;
-    sbatch_args.extend(time.map(|time| format!("--time={time}")));
-    for node in ["sbatch-args", "setup"]
-        .into_iter()
-        .filter_map(|key| section.get(key))
-    {
-        let texts = node
-            .json()
-            .as_array()
-            .cloned()
-            .unwrap_or_else(|| vec![node.json()]);
-        if let Some(name) = texts
-            .iter()
-            .find_map(|text| assigned_secret(&flags::word(text)))
-        {
+pub fn slurm(given: &file::Slurm, secrets: &mut Secrets) -> Result<Slurm> {
+    let mut storable = |node: Option<&Node>, are_words: bool| -> Result<Vec<String>> {
+        let Some(node) = node else {
+            return Ok(Vec::new());
+        };
+        let texts = match node.kind {
+            Kind::List(_) => node.words()?,
+            _ => vec![node.text()?],
+        };
+        if let Some(name) = texts.iter().find_map(|text| assigned_secret(text)) {
             return Err(node.error(format!(
                 "this is stored with the results; move {name} to `server.env`, where \
                  it is kept secret"
             )));
         }
-    }
-    sbatch_args.extend(
-        section
-            .read("sbatch-args", Node::words)?
-            .unwrap_or_default(),
-    );
-    let lines = |node: &Node| {
-        if matches!(node.kind, Kind::List(_)) {
-            node.words()
-        } else {
-            Ok(vec![node.text()?])
-        }
-    };
-    let mut storable = |texts: Vec<String>| {
-        texts
+        let texts = if are_words { node.words()? } else { texts };
+        Ok(texts
             .iter()
             .map(|text| secrets.keep_from_word(text))
-            .collect()
+            .collect())
     };
+    let named = [
+        ("partition", given.partition.as_ref()),
+        ("account", given.account.as_ref()),
+        ("time", given.time.as_deref()),
+    ];
+    let named = named
+        .into_iter()
+        .filter_map(|(key, value)| Some(format!("--{key}={}", value?)));
     Ok(Slurm {
-        sbatch_args: storable(sbatch_args),
-        max_jobs: section
-            .read("max-jobs", |node| node.count(1..=10_000))?
-            .unwrap_or(8) as usize,
-        setup: storable(section.read("setup", lines)?.unwrap_or_default()),
+        sbatch_args: named
+            .chain(storable(given.sbatch_args.as_deref(), true)?)
+            .collect(),
+        max_jobs: given.max_jobs.map_or(8, |it| it.0 as usize),
+        setup: storable(given.setup.as_deref(), false)?,
     })
 }

@@ -6,7 +6,7 @@ use regex::Regex;
 use serde_json::Value;
 
 use super::references;
-use crate::vllm::variables;
+use crate::engine::variables;
 
 pub static URL_PASSWORD: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r#"(://[^/:@\s"]*:)([^/@\s"]+)@"#).expect("the pattern is valid"));

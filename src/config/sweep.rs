@@ -9,6 +9,8 @@ use super::hardware::Hardware;
 use super::inputs::Inputs;
 use super::secrets::Secrets;
 use crate::domain::{Candidate, Flags, Slo};
+use crate::engine::DEFAULT;
+use crate::engine::Engine;
 use crate::rate::Settings;
 use crate::space::Auto;
 use crate::space::Quality;
@@ -154,6 +156,10 @@ pub struct Sweep {
 }
 
 impl Sweep {
+    pub fn engine(&self) -> &'static dyn Engine {
+        DEFAULT
+    }
+
     pub fn is_simulated(&self) -> bool {
         match &self.target {
             Target::Simulate(_) => true,
@@ -189,12 +195,12 @@ impl Sweep {
     }
 
     /// Notes how far each candidate is from the baseline.
-    pub fn measure_departures(&mut self) {
+    pub fn note_diffs(&mut self) {
         let baseline = self.candidates.iter().find(|it| it.baseline).cloned();
         for candidate in &mut self.candidates {
-            candidate.departure = match &baseline {
-                Some(baseline) => candidate.departure_from(baseline),
-                None => candidate.departure_without_baseline(),
+            candidate.diff = match &baseline {
+                Some(baseline) => candidate.diff_from(baseline),
+                None => candidate.diff_without_baseline(),
             };
         }
     }

@@ -5,8 +5,9 @@ use std::ops::RangeInclusive;
 use anyhow::Result;
 use jiff::SignedDuration;
 
-use super::node::Node;
-use crate::vllm::flags;
+use super::node::{Node, canonical_key};
+use crate::domain::text;
+use crate::model::GIB;
 
 /// Ten years: beyond any real use, and far from any overflow.
 const LONGEST_S: f64 = 3.2e8;
@@ -94,7 +95,7 @@ pub fn count(text: &str) -> Option<u64> {
         .trim()
         .split_once('.')
         .is_some_and(|(_, rest)| rest.len() == 3);
-    flags::size(text).or_else(|| {
+    text::size(text).or_else(|| {
         number(text)
             .filter(|number| number.fract() == 0.0 && *number >= 0.0 && !grouped)
             .map(|number| number as u64)
@@ -102,12 +103,6 @@ pub fn count(text: &str) -> Option<u64> {
 }
 
 impl Node {
-    pub(super) fn duration(&self) -> Result<f64> {
-        self.read("a duration such as 90s, 10m or 6h", |text| {
-            seconds(text, 1.0)
-        })
-    }
-
     pub(super) fn positive_duration(&self) -> Result<f64> {
         self.read("a duration above zero, such as 90s, 10m or 6h", |text| {
             seconds(text, 1.0).filter(|seconds| *seconds > 0.0)
@@ -135,6 +130,12 @@ impl Node {
         })
     }
 
+    pub(super) fn number_in(&self, wanted: &str, allowed: RangeInclusive<f64>) -> Result<f64> {
+        self.read(wanted, |text| {
+            number(text).filter(|number| allowed.contains(number))
+        })
+    }
+
     pub(super) fn positive(&self) -> Result<f64> {
         self.read("a number above zero", |text| {
             number(text).filter(|number| *number > 0.0)
@@ -144,14 +145,49 @@ impl Node {
     pub(super) fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Result<T> {
         let wanted = choices
             .iter()
-            .map(|(word, _)| format!("`{word}`"))
+            .map(|(word, _)| format!("`{}`", canonical_key(word)))
             .collect::<Vec<_>>()
             .join(" or ");
         self.read(&wanted, |text| {
             choices
                 .iter()
-                .find(|(word, _)| *word == super::node::canonical_key(text))
+                .find(|(word, _)| canonical_key(word) == canonical_key(text))
                 .map(|(_, choice)| *choice)
         })
     }
+}
+
+/// Such as `96GiB`. Data sheets write GB for GiB.
+pub fn bytes(text: &str) -> Option<f64> {
+    let (amount, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let scale = match unit.to_lowercase().as_str() {
+        "gib" | "gb" | "gi" | "g" => GIB,
+        "mib" | "mb" | "mi" => GIB / 1024.0,
+        _ => return None,
+    };
+    Some(number(amount.trim())? * scale).filter(|bytes| (GIB..1e15).contains(bytes))
+}
+
+pub fn gb_per_s(node: &Node) -> Result<f64> {
+    node.read("a rate such as 900GB/s or 3.35TB/s", |text| {
+        let text = text.to_lowercase();
+        let (amount, scale) = text
+            .strip_suffix("tb/s")
+            .map_or((text.trim_end_matches("gb/s"), 1.0), |number| (number, 1e3));
+        Some(number(amount)? * scale).filter(|rate| *rate >= 1.0)
+    })
+}
+
+pub fn percent(node: &Node) -> Result<f64> {
+    let text = node.text()?;
+    let percent = node.read("a percentage from 0 to 100", |text| {
+        number(text.trim_end_matches('%')).filter(|p| (0.0..=100.0).contains(p))
+    })?;
+    if percent > 0.0 && percent < 1.0 && !text.contains('%') {
+        return Err(node.error(format!(
+            "this is a percentage; write {}% if that is meant, or {percent}%",
+            text::figure(100.0 * percent)
+        )));
+    }
+    Ok(percent)
 }

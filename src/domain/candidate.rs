@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Variant;
+use super::{Variant, text};
 
 /// Flags by canonical name, without dashes in front.
 pub type Flags = IndexMap<String, Value>;
@@ -23,7 +23,8 @@ pub struct Candidate {
     pub invalid: Option<String>,
     /// Whether the others' gain is stated against this one.
     pub baseline: bool,
-    pub departure: Departure,
+    #[serde(rename = "departure")]
+    pub diff: BaselineDiff,
     /// Present if `sweep: auto` added it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub origin: Option<Origin>,
@@ -34,7 +35,7 @@ pub struct Candidate {
 
 /// How far a candidate is from the baseline, or else from the flags that all candidates share.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Departure {
+pub struct BaselineDiff {
     /// Whether it may change the model's answers.
     pub lossy: bool,
     pub changes: usize,
@@ -50,20 +51,63 @@ pub struct Origin {
 }
 
 impl Candidate {
-    pub fn number(&self, flag: &str) -> Option<u64> {
-        self.flags.get(flag).and_then(Value::as_u64)
+    /// The value of a knob or of another key of the sweep, swept or not. It is null where it is left to the engine.
+    pub fn setting(&self, key: impl AsRef<str>) -> Value {
+        match (key.as_ref(), key.as_ref().strip_prefix("env.")) {
+            (_, Some(name)) => self.env.get(name).cloned().into(),
+            ("model", _) => self.model.as_str().into(),
+            (flag, _) => self.flags.get(flag).cloned().unwrap_or_default(),
+        }
     }
 
-    pub fn switch(&self, flag: &str) -> Option<bool> {
-        self.flags.get(flag).and_then(Value::as_bool)
+    /// Null removes a flag or a variable.
+    pub fn set(&mut self, key: impl AsRef<str>, value: impl Into<Value>) {
+        match (
+            key.as_ref(),
+            key.as_ref().strip_prefix("env."),
+            value.into(),
+        ) {
+            (_, Some(name), Value::Null) => drop(self.env.shift_remove(name)),
+            (_, Some(name), value) => drop(self.env.insert(name.to_owned(), text::word(&value))),
+            ("model", _, value) => self.model = text::word(&value),
+            (flag, _, Value::Null) => drop(self.flags.shift_remove(flag)),
+            (flag, _, value) => drop(self.flags.insert(flag.to_owned(), value)),
+        }
+    }
+
+    pub fn has(&self, flag: impl AsRef<str>) -> bool {
+        self.flags.contains_key(flag.as_ref())
+    }
+
+    pub fn number(&self, flag: impl AsRef<str>) -> Option<u64> {
+        self.flags.get(flag.as_ref())?.as_u64()
+    }
+
+    pub fn switch(&self, flag: impl AsRef<str>) -> Option<bool> {
+        self.flags.get(flag.as_ref())?.as_bool()
+    }
+
+    pub fn word(&self, flag: impl AsRef<str>) -> Option<String> {
+        self.flags.get(flag.as_ref()).map(text::word)
     }
 
     pub fn is_lossy(&self) -> bool {
-        self.departure.lossy
+        self.diff.lossy
     }
 
     /// The swept value of a key; a key that this candidate does not sweep counts as null.
     pub fn swept_value(&self, key: &str) -> &Value {
         self.swept.get(key).unwrap_or(&Value::Null)
     }
+}
+
+/// Its parent first. A parent always stands before its child.
+pub fn ancestors(candidates: &[Candidate], index: usize) -> impl Iterator<Item = usize> {
+    let parent = |index: &usize| {
+        let id = &candidates[*index].origin.as_ref()?.parent;
+        candidates[..*index]
+            .iter()
+            .position(|other| other.id == *id)
+    };
+    std::iter::successors(parent(&index), parent)
 }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::GpuUse;
-use super::{Fault, Finding, Launch, ServerInfo, Setback, Status, Trial};
+use super::{Fault, Finding, Launch, ServerInfo, SharingFailure, Status, Trial};
 
 /// One line of a journal.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,7 +45,7 @@ pub enum Event {
     },
     /// Whatever was measured on the launch no longer counts.
     Withdrawn {
-        setback: Setback,
+        setback: SharingFailure,
         #[serde(skip_serializing_if = "Option::is_none")]
         fault: Option<Fault>,
     },

@@ -2,6 +2,24 @@
 
 use serde::{Deserialize, Serialize};
 
+/// The largest CUDA graph that vLLM captures unasked, before Blackwell and on it.
+pub const GRAPH_BOUNDS: [u32; 2] = [512, 1024];
+
+/// vLLM captures CUDA graphs for steps of up to twice the tokens that a full batch decodes, and at most 512. Blackwell
+/// and the user's own flags give other sizes, which only the server can tell.
+pub fn largest_graph(max_seqs: u64, drafts: u32, reported: Option<u32>) -> u64 {
+    let usual = max_seqs
+        .saturating_mul(2 * (1 + u64::from(drafts)))
+        .min(GRAPH_BOUNDS[0].into());
+    reported.map_or(usual, u64::from)
+}
+
+impl EngineLimits {
+    pub fn largest_graph(&self) -> u64 {
+        largest_graph(self.max_seqs.into(), self.drafts, self.unusual_graph)
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct EngineLimits {
     pub max_seqs: u32,

@@ -31,7 +31,7 @@ pub enum Sharing {
 /// Why a launch could not stand in for a candidate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Setback {
+pub enum SharingFailure {
     /// It needs too much memory, or leaves too little for the KV cache. A smaller one may do.
     Oversized,
     /// It broke down, and nothing tells whether the candidate itself would.

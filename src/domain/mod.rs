@@ -21,15 +21,18 @@ pub mod text;
 mod traffic;
 mod trial;
 
-pub use candidate::{Candidate, Departure, Flags, Origin};
+pub use candidate::{BaselineDiff, Candidate, Flags, Origin, ancestors};
 pub use clock::Clock;
 pub use event::{Ending, Entry, Event};
 pub use fault::{Cause, Fault, FaultKind};
 pub use finding::{Basis, Bottleneck, Estimate, Finding, Status};
-pub use fit::{Answer, Background, EngineLimits, Failures, Fit, Ratios, Stalls, StepCost};
+pub use fit::{
+    Answer, Background, EngineLimits, Failures, Fit, GRAPH_BOUNDS, Ratios, Stalls, StepCost,
+    largest_graph,
+};
 pub use histogram::Histogram;
 pub use job::{Gate, Goal, Hint, Job, JobKind, Loads, Scoring, Task};
-pub use launch::{Launch, Setback, Sharing, Variant};
+pub use launch::{Launch, Sharing, SharingFailure, Variant};
 pub use measurement::{ClassTotals, Measurement, ServerCounts, Silence};
 pub use record::{Outcome, Record};
 pub use seam::{Server, Watch};

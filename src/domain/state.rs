@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Entry, Estimate, Event, Fault, FaultKind, Finding, GpuUse, Launch, ServerInfo, Setback, Status,
-    Trial,
+    Entry, Estimate, Event, Fault, FaultKind, Finding, GpuUse, Launch, ServerInfo, SharingFailure,
+    Status, Trial,
 };
 
 /// What was found on a launch. It is kept when the candidate gets its dedicated server, to compare the two.
@@ -40,7 +40,7 @@ pub struct CandidateState {
     trials_launch: Option<Launch>,
     /// Whether it has ever been started with its own flags.
     pub had_dedicated_server: bool,
-    pub setbacks: Vec<(Launch, Setback)>,
+    pub sharing_failures: Vec<(Launch, SharingFailure)>,
     /// Each start that became ready, with the seconds it took.
     pub ready: Vec<(ServerInfo, f64)>,
     pub memory_utilization: Option<f64>,
@@ -84,24 +84,7 @@ impl CandidateState {
     pub fn apply(&mut self, entry: Entry<Event>) {
         self.entries += 1;
         let previous_at = self.holding.map(|(at, _)| at);
-        // A start that follows no stop follows a kill, and the time in between was not spent on a server.
-        if let Some((since, starting)) = self.holding
-            && !matches!(
-                entry.event,
-                Event::Starting { .. }
-                    | Event::Retry
-                    | Event::Corrected { .. }
-                    | Event::SetAside { .. }
-                    | Event::Reinstated
-                    | Event::Carried { .. }
-                    | Event::Recheck
-                    | Event::Outdated
-            )
-        {
-            self.server_s += entry.at - since;
-            self.starting_s += if starting { entry.at - since } else { 0.0 };
-            self.holding = Some((entry.at, starting));
-        }
+        self.charge_time(&entry);
         match entry.event {
             Event::Starting {
                 memory_utilization,
@@ -158,7 +141,7 @@ impl CandidateState {
                 self.stated_limit = fault
                     .filter(Fault::states_limit)
                     .or(self.stated_limit.take());
-                self.setbacks
+                self.sharing_failures
                     .extend(self.launch.map(|launch| (launch, setback)));
                 self.superseded = self.trials.len();
                 self.workloads.clear();
@@ -188,44 +171,9 @@ impl CandidateState {
                     .or(self.stated_limit.take());
                 self.faults.push(fault);
             }
-            Event::MemoryLowered { memory_utilization } => {
-                self.memory_utilization = Some(memory_utilization);
-                self.superseded = self.trials.len();
-                // What another server showed still holds.
-                let launch = self.launch;
-                self.workloads.retain(|_, state| {
-                    state
-                        .screening
-                        .as_ref()
-                        .is_some_and(|it| Some(it.launch) != launch)
-                });
-                for state in self
-                    .workloads
-                    .values_mut()
-                    .filter(|state| state.found_on == launch)
-                {
-                    (state.finding, state.confirmed) = (None, None);
-                }
-                self.breakdowns = self.breakdowns.saturating_sub(1);
-            }
+            Event::MemoryLowered { memory_utilization } => self.lower_memory(memory_utilization),
             Event::Failed { fault } => self.failure = Some(fault),
-            Event::Retry => {
-                // Trials whose requests failed would only lead to the same finding again.
-                if self.failure.is_none() {
-                    (self.superseded, self.workloads) = (self.trials.len(), BTreeMap::new());
-                }
-                if self
-                    .failure
-                    .as_ref()
-                    .is_some_and(|fault| fault.kind == FaultKind::OutOfMemory)
-                {
-                    self.memory_utilization = None;
-                    (self.superseded, self.workloads) = (self.trials.len(), BTreeMap::new());
-                }
-                (self.failure, self.breakdowns, self.holding) = (None, 0, None);
-                self.stated_limit = None;
-                self.scored.take_if(|score| score.is_none());
-            }
+            Event::Retry => self.retry(),
             Event::Carried { from } => {
                 self.carried_from.get_or_insert(from);
                 self.carried_launches = self.starts - self.joined;
@@ -269,6 +217,63 @@ impl CandidateState {
                 self.holding = None;
             }
         }
+    }
+
+    fn charge_time(&mut self, entry: &Entry<Event>) {
+        // A start that follows no stop follows a kill, and the time in between was not spent on a server.
+        if let Some((since, starting)) = self.holding
+            && !matches!(
+                entry.event,
+                Event::Starting { .. }
+                    | Event::Retry
+                    | Event::Corrected { .. }
+                    | Event::SetAside { .. }
+                    | Event::Reinstated
+                    | Event::Carried { .. }
+                    | Event::Recheck
+                    | Event::Outdated
+            )
+        {
+            self.server_s += entry.at - since;
+            self.starting_s += if starting { entry.at - since } else { 0.0 };
+            self.holding = Some((entry.at, starting));
+        }
+    }
+
+    fn lower_memory(&mut self, memory_utilization: f64) {
+        self.memory_utilization = Some(memory_utilization);
+        self.superseded = self.trials.len();
+        // What another server showed still holds.
+        let launch = self.launch;
+        self.workloads.retain(|_, state| {
+            state
+                .screening
+                .as_ref()
+                .is_some_and(|it| Some(it.launch) != launch)
+        });
+        for state in self
+            .workloads
+            .values_mut()
+            .filter(|state| state.found_on == launch)
+        {
+            (state.finding, state.confirmed) = (None, None);
+        }
+        self.breakdowns = self.breakdowns.saturating_sub(1);
+    }
+
+    fn retry(&mut self) {
+        let ran_out = self
+            .failure
+            .as_ref()
+            .map(|fault| fault.kind == FaultKind::OutOfMemory);
+        self.memory_utilization.take_if(|_| ran_out == Some(true));
+        // Trials whose requests failed would only lead to the same finding again.
+        if ran_out != Some(false) {
+            (self.superseded, self.workloads) = (self.trials.len(), BTreeMap::new());
+        }
+        (self.failure, self.breakdowns, self.holding) = (None, 0, None);
+        self.stated_limit = None;
+        self.scored.take_if(|score| score.is_none());
     }
 
     /// Whether it ended in a fault, in errors that do not depend on the load, or without a score that was due.

@@ -1,5 +1,7 @@
 //! Numbers and words as messages show them.
 
+use serde_json::Value;
+
 /// Three significant digits, without an exponent or trailing zeros.
 pub fn figure(value: f64) -> String {
     significant(value, 3).to_string()
@@ -89,4 +91,63 @@ pub fn date(epoch_s: f64) -> String {
     jiff::Timestamp::from_second(epoch_s as i64)
         .unwrap_or_default()
         .to_string()
+}
+
+/// A whole number as vLLM and our own keys read it: `8k` is 8,000 and `8K` is 8,192.
+pub fn size(text: &str) -> Option<u64> {
+    let text = text.trim();
+    let (number, suffix) =
+        text.split_at(text.find(|c: char| c.is_alphabetic()).unwrap_or(text.len()));
+    let power = ["k", "m", "g"]
+        .iter()
+        .position(|unit| unit.eq_ignore_ascii_case(suffix))
+        .map(|index| index as u32 + 1);
+    match power {
+        None if suffix.is_empty() => number.parse().ok(),
+        None => None,
+        Some(power) if suffix.chars().all(char::is_uppercase) => number
+            .trim()
+            .parse::<u64>()
+            .ok()?
+            .checked_mul(1024u64.pow(power)),
+        Some(power) => {
+            let scaled = number.trim().parse::<f64>().ok()? * 1000f64.powi(power as i32);
+            (0.0..1e18)
+                .contains(&scaled)
+                .then_some(scaled.round() as u64)
+        }
+    }
+}
+
+/// A value as one word of a command line or one cell of a table.
+pub fn word(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        Value::Null => "default".to_owned(),
+        other => other.to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_follow_vllm() {
+        let read = ["8k", "8K", "1.5k", "1.5K", "2M", "12", "k", "8kb", "-1"].map(size);
+        assert_eq!(
+            read,
+            [
+                Some(8000),
+                Some(8192),
+                Some(1500),
+                None,
+                Some(2 << 20),
+                Some(12),
+                None,
+                None,
+                None
+            ]
+        );
+    }
 }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::part::Part;
 use super::quantization::Quantization;
-use crate::vllm::Layout;
+use crate::engine::Layout;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Matrices {

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::architecture::Architecture;
 use super::families::Family;
-use crate::vllm::Pooling;
+use crate::engine::Pooling;
 
 /// These kinds of RoPE scaling state the length that they reach. The others multiply the stated length.
 const SCALED_AS_STATED: [&str; 6] = [

@@ -1,8 +1,7 @@
 //! The GPUs that servetune knows, by their makers' data sheets.
 
+use crate::engine::DEFAULT;
 use serde::{Deserialize, Serialize};
-
-use crate::vllm::default_limits;
 
 pub const GIB: f64 = (1u64 << 30) as f64;
 
@@ -162,7 +161,7 @@ impl Device {
 
     /// The sequence cap and the token budget that vLLM takes on it.
     pub fn default_limits(&self) -> (u64, u64) {
-        default_limits(&self.name, self.memory_bytes / GIB)
+        DEFAULT.default_limits(&self.name, self.memory_bytes / GIB)
     }
 
     // The shares of the data sheet's rates that kernels reach are those that reproduce the `h100-8b` profile.

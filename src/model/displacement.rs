@@ -4,7 +4,6 @@ use std::sync::LazyLock;
 
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
 use super::{Architecture, Device, Memory};
 use crate::domain::{Candidate, Launch};
@@ -17,14 +16,8 @@ pub struct Sizes {
 }
 
 /// Llama 3 8B on an H100 stands in for what cannot be sized.
-static TYPICAL: LazyLock<(Architecture, Device)> = LazyLock::new(|| {
-    let config = json!({
-        "model_type": "llama", "hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32,
-        "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128_256,
-    });
-    let model = Architecture::read(&config, None).expect("the config is complete");
-    (model, Device::new("H100", 80 << 30))
-});
+pub static TYPICAL: LazyLock<(Architecture, Device)> =
+    LazyLock::new(|| (Architecture::typical(), Device::h100()));
 
 /// How many more tokens a candidate's KV cache would hold without the larger limits of a shared server.
 pub fn displaced_kv_tokens(sizes: Option<&Sizes>, candidate: &Candidate, launch: Launch) -> u64 {
@@ -37,7 +30,7 @@ pub fn displaced_kv_tokens(sizes: Option<&Sizes>, candidate: &Candidate, launch:
         let each = between((&TYPICAL.0, &TYPICAL.1), &candidate.with_only_limits())?;
         Some(each.saturating_mul(candidate.ranks()))
     };
-    if candidate.fixes_kv_cache() {
+    if candidate.features().fixes_kv_cache {
         return 0;
     }
     sized
@@ -50,13 +43,13 @@ pub fn displaced_kv_tokens(sizes: Option<&Sizes>, candidate: &Candidate, launch:
 mod tests {
     use super::*;
     use crate::domain::Sharing;
-    use crate::vllm::flags;
+    use crate::engine::Knob;
 
     #[test]
     fn the_larger_of_two_peaks_displaces_the_cache_of_the_model_at_hand() {
         let mut candidate = Candidate::default();
-        for flag in [flags::MAX_SEQS, flags::MAX_TOKENS] {
-            candidate.flags.insert(flag.to_owned(), 1024.into());
+        for flag in [Knob::MaxSeqs, Knob::MaxTokens] {
+            candidate.set(flag, 1024);
         }
         let launch = |seqs, tokens| Launch {
             sharing: Sharing::Start,

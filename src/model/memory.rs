@@ -5,7 +5,9 @@ use std::cmp::Reverse;
 use super::architecture::Architecture;
 use super::device::{Device, GIB};
 use crate::domain::{Candidate, text};
-use crate::vllm::{Layout, flags};
+use crate::engine::Knob;
+use crate::engine::Knob::MaxLen;
+use crate::engine::Layout;
 
 // These four are read from the logs of vLLM 0.19 on H100s.
 /// The sampler holds each logit of a full batch several times.
@@ -59,9 +61,9 @@ impl Memory {
         device: &Device,
         candidate: &Candidate,
     ) -> Result<Memory, String> {
-        if let Some(flag) = candidate.unsizable_flag() {
+        if let Some(flag) = candidate.features().unsizable_flag {
             return Err(format!("we cannot tell what `{flag}` does to its memory"));
-        } else if candidate.names_stored_quantization()
+        } else if candidate.features().names_stored_quantization
             && !model.is_quantized()
             && model.checkpoint_bytes.is_none()
         {
@@ -106,7 +108,7 @@ impl Memory {
         let layout = candidate.layout();
         let (seqs, tokens) = candidate.limits_or(device.default_limits());
         let (seqs, tokens) = (seqs as f64, tokens as f64);
-        let asked = candidate.number(flags::MAX_LEN).or(model.context);
+        let asked = candidate.number(Knob::MaxLen).or(model.context);
         let context = asked.unwrap_or(1 << 12);
         let need = |context: u64| {
             model.request_bytes(context as f64, tokens, &layout) * layers / model.layers
@@ -116,7 +118,7 @@ impl Memory {
         // A share that is given leaves room for the graphs beyond it.
         let utilization = candidate
             .flags
-            .get(flags::MEMORY)
+            .get(Knob::Memory.key())
             .and_then(|share| share.as_f64());
         let allowed = device.memory_bytes * utilization.unwrap_or(1.0);
         let graphs = if utilization.is_some() || candidate.is_eager() {
@@ -134,7 +136,7 @@ impl Memory {
             - activation_bytes(model, &layout, seqs, tokens)
             - runtime
             - graphs;
-        let fixed = candidate.fixed_kv_bytes();
+        let fixed = candidate.number(Knob::KvBytes).map(|bytes| bytes as f64);
         let kv_bytes = fixed.unwrap_or(left).max(0.0);
 
         let least_weights = weight_bytes
@@ -149,7 +151,7 @@ impl Memory {
             allowed
         };
         let most_kv = fixed.unwrap_or(reach - least_weights);
-        let is_binding = asked.is_some() && !candidate.fits_context_to_memory();
+        let is_binding = asked.is_some() && candidate.setting(Knob::MaxLen) != "auto";
         let gpu = format!("each {}", device.name);
         let room = if least_weights > reach {
             Room::Lacking(format!(
@@ -160,7 +162,7 @@ impl Memory {
         } else if is_binding && model.is_familiar && LEAST_WEIGHTS.0 * need(context) > most_kv {
             Room::Lacking(format!(
                 "one request of {context} tokens needs {} of KV cache, and {} of weights leave about {} of {gpu}; \
-                 lower max-model-len, or use more GPUs",
+                 lower {MaxLen}, or use more GPUs",
                 size(need(context)),
                 size(weight_bytes),
                 size(kv_bytes)

@@ -15,6 +15,6 @@ mod splitting;
 pub use architecture::Architecture;
 pub use config::ModelConfig;
 pub use device::{Device, GIB, Rates, is_same_model, nominal_memory};
-pub use displacement::{Sizes, displaced_kv_tokens};
+pub use displacement::{Sizes, TYPICAL, displaced_kv_tokens};
 pub use memory::{Memory, Room};
 pub use speed::Speed;

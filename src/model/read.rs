@@ -220,28 +220,46 @@ fn vision_parameters(config: &Config) -> Option<f64> {
     )
 }
 
+fn check_understood(text: &Value, config: &Config, is_familiar: bool) -> Result<(), String> {
+    let keys = text
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|_| !is_familiar);
+    let strange = keys
+        .filter(|(key, value)| !is_understood(key, value))
+        .map(|(key, _)| key.as_str());
+    let beyond = BEYOND_US
+        .into_iter()
+        .filter(|key| !is_neutral(key, config.get(&[key])));
+    if let Some(key) = beyond.chain(strange).next() {
+        return Err(format!(
+            "we cannot count what `{key}` in its config describes"
+        ));
+    }
+    Ok(())
+}
+
+fn shared_expert_width(config: &Config, routed_width: f64) -> f64 {
+    let stated = config.size(&[
+        "shared_expert_intermediate_size",
+        "moe_shared_expert_intermediate_size",
+        "shared_intermediate_size",
+    ]);
+    let counted = config
+        .size(&["n_shared_experts", "num_shared_experts"])
+        .unwrap_or(0.0)
+        * routed_width;
+    stated.unwrap_or(counted)
+}
+
 impl Architecture {
     /// `checkpoint_bytes` is what the safetensors index states. The error says why the model cannot be sized.
     pub fn read(whole: &Value, checkpoint_bytes: Option<u64>) -> Result<Architecture, String> {
         let (text, family) = language_model(whole);
         let defaults = family.defaults();
         let config = Config(vec![text, whole, &defaults]);
-        let keys = text
-            .as_object()
-            .into_iter()
-            .flatten()
-            .filter(|_| !family.is_familiar());
-        let strange = keys
-            .filter(|(key, value)| !is_understood(key, value))
-            .map(|(key, _)| key.as_str());
-        let beyond = BEYOND_US
-            .into_iter()
-            .filter(|key| !is_neutral(key, config.get(&[key])));
-        if let Some(key) = beyond.chain(strange).next() {
-            return Err(format!(
-                "we cannot count what `{key}` in its config describes"
-            ));
-        }
+        check_understood(text, &config, family.is_familiar())?;
         let hidden = config.need(&["hidden_size", "n_embd", "dim"])?;
         let layers = config.need(&["num_hidden_layers", "n_layer", "n_layers"])?;
         let heads = config.need(&Config::HEADS)?;
@@ -292,19 +310,8 @@ impl Architecture {
         };
         let mlp = |width: f64| family.mlp_matrices() * hidden * width;
         let (routed, shared) = experts.map_or((0.0, 0.0), |experts| {
-            let stated = config.size(&[
-                "shared_expert_intermediate_size",
-                "moe_shared_expert_intermediate_size",
-                "shared_intermediate_size",
-            ]);
-            let counted = config
-                .size(&["n_shared_experts", "num_shared_experts"])
-                .unwrap_or(0.0)
-                * experts.width;
-            (
-                experts.count * mlp(experts.width),
-                mlp(stated.unwrap_or(counted)),
-            )
+            let shared = shared_expert_width(&config, experts.width);
+            (experts.count * mlp(experts.width), mlp(shared))
         });
         let split = [
             (Part::Embedding, vocabulary * hidden),

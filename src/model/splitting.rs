@@ -3,6 +3,8 @@
 use super::architecture::Architecture;
 use super::part::Part;
 use crate::domain::Candidate;
+use crate::engine::Knob;
+use crate::engine::Knob::{DecodeContextParallel, ExpertParallel, TensorParallel};
 
 /// vLLM 0.35 divides the blocks of routed experts further, down to this many columns.
 const FINEST_EXPERT_BLOCK: f64 = 32.0;
@@ -23,7 +25,7 @@ impl Architecture {
                 "the model's {layers} layers cannot fill {count} pipeline stages"
             ));
         }
-        match candidate.pipeline_partition() {
+        match candidate.features().pipeline_partition {
             Some(given) if given.len() == count && given.iter().sum::<f64>() == self.layers => {
                 Ok(given)
             }
@@ -49,7 +51,7 @@ impl Architecture {
         let divides = tensor % shards == 0.0
             && (self.cache.is_latent || (self.heads / kv_heads).floor() % shards == 0.0);
         (shards > most || !divides).then(|| {
-            format!("with {kv_heads} KV heads and tensor-parallel-size {tensor}, decode-context-parallel-size must divide {most}, and is {shards}")
+            format!("with {kv_heads} KV heads and {TensorParallel} {tensor}, {DecodeContextParallel} must divide {most}, and is {shards}")
         })
     }
 
@@ -74,7 +76,7 @@ impl Architecture {
                 self.mlp_width,
                 layout.tensor,
                 group,
-                "another tensor-parallel-size",
+                format!("another {TensorParallel}"),
             ),
             (
                 Part::Experts,
@@ -82,7 +84,7 @@ impl Architecture {
                 experts,
                 layout.tensor * layout.data,
                 group.min(FINEST_EXPERT_BLOCK),
-                "enable-expert-parallel",
+                ExpertParallel.to_string(),
             ),
         ];
         widths.into_iter().find_map(|(part, name, width, ranks, unit, cure)| {
@@ -97,13 +99,13 @@ impl Architecture {
         let layout = candidate.layout();
         if !self.splits_into(layout.tensor as u64) {
             return Some(format!(
-                "the model's {} attention heads and {} KV heads cannot be divided by tensor-parallel-size {}",
+                "the model's {} attention heads and {} KV heads cannot be divided by {TensorParallel} {}",
                 self.heads, self.cache.kv_heads, layout.tensor
             ));
         }
         let for_context = self
             .context_refusal(layout.tensor, layout.context_shards)
-            .filter(|_| !candidate.splits_prefill());
+            .filter(|_| candidate.number(Knob::PrefillContextParallel) <= Some(1));
         self.stages(candidate)
             .err()
             .or(for_context)

@@ -12,7 +12,6 @@ use super::histories::Histories;
 use super::request::Request;
 use super::step::{Step, Work};
 use crate::domain::{Fit, Histogram, Silence};
-use crate::vllm::largest_graph;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Timing {
@@ -188,8 +187,7 @@ impl Engine<'_> {
     fn run(&mut self, mut stalls: &[Silence], keep: Keep) {
         let cost = self.fit.cost;
         let limits = self.fit.limits;
-        let graphed =
-            largest_graph(limits.max_seqs.into(), limits.drafts, limits.unusual_graph) as f64;
+        let graphed = limits.largest_graph() as f64;
         let mut previous_step_s = 0.0;
         let mut prefilled = Vec::new();
         loop {

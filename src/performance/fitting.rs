@@ -8,9 +8,9 @@ use super::engine::{Keep, Replay, Timing, simulate};
 use super::observed::Observed;
 use super::step::slowed;
 use super::step::{COEFFICIENTS, FRONT_END, coefficients};
+use crate::domain::GRAPH_BOUNDS;
 use crate::domain::{EngineLimits, Fit, Metric, StepCost};
 use crate::stats::sample::{bisect, quantile};
-use crate::vllm::{GRAPH_BOUNDS, largest_graph};
 
 /// Logarithms, which keep each factor positive: the coefficients, then each trial's slowness.
 type Point = DVector<f64>;
@@ -81,7 +81,7 @@ pub fn fit(start: &Fit, trials: &mut [&mut Observed]) -> Fit {
         best.keep_better(other);
     }
     let limits = start.limits;
-    let graphed = largest_graph(limits.max_seqs.into(), limits.drafts, limits.unusual_graph);
+    let graphed = limits.largest_graph();
     for cliff in GRAPH_BOUNDS {
         if graphed < u64::from(cliff.min(limits.max_tokens)) {
             let limits = EngineLimits {

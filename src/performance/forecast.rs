@@ -14,7 +14,6 @@ use crate::domain::{
     Stalls, Statistic, Traffic, mix, uniform,
 };
 use crate::stats::sample::{batches, mean, quantile};
-use crate::vllm::largest_graph;
 
 /// How many requests stand for "indefinitely".
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -382,11 +381,7 @@ impl<'a> Forecast<'a> {
     /// Which limit, if doubled, would raise the capacity most.
     pub fn bottleneck(&self, fit: &Fit, near: f64) -> Bottleneck {
         // A larger cap brings larger graphs too, which would make a cap that is never reached seem to bind.
-        let graph = largest_graph(
-            fit.limits.max_seqs.into(),
-            fit.limits.drafts,
-            fit.limits.unusual_graph,
-        );
+        let graph = fit.limits.largest_graph();
         let limits = EngineLimits {
             unusual_graph: Some(graph as u32),
             ..fit.limits

@@ -8,6 +8,7 @@ use super::histories::keep_found;
 use super::open_requests::OpenRequests;
 use super::request::Request;
 use super::step::slowed;
+use crate::domain::Measurement;
 use crate::domain::{
     Answer, Fit, Flaw, Histogram, Limit, Metric, Outcome, Ratios, Record, Shape, Silence, Stalls,
     Statistic, TrialRun,
@@ -64,6 +65,50 @@ pub struct Reading {
     pub misfit: f64,
 }
 
+fn ratio(seen: f64, expected: f64) -> f64 {
+    if expected > 0.0 { seen / expected } else { 1.0 }
+}
+
+/// What the server counted against what was sent: in all, and each class's prompt tokens.
+fn counted_against_sent(
+    requests: &[Request],
+    measurement: &Measurement,
+) -> (Ratios, Vec<(f64, f64)>) {
+    let records = &measurement.records;
+    let total = |of: fn(&Request) -> u32| {
+        let begun = requests
+            .iter()
+            .zip(records)
+            .filter(|(_, record)| record.chunks > 0);
+        begun
+            .map(|(request, _)| f64::from(of(request)))
+            .sum::<f64>()
+    };
+    let expected_hits = total(|r| r.cached + r.history) / total(|r| r.input);
+    let counted = |class: Option<u8>| {
+        let own = records
+            .iter()
+            .filter(|record| record.is_ok() && class.is_none_or(|class| class == record.class));
+        own.map(|record| f64::from(record.input_tokens))
+            .sum::<f64>()
+    };
+    let classes = measurement.classes.iter().zip(0..);
+    let class_prompts = classes
+        .map(|(totals, class)| (counted(Some(class)), totals.sent_input as f64))
+        .collect();
+    let hits = measurement
+        .counts
+        .cache_hits
+        .zip(measurement.counts.cache_queries);
+    let ratios = Ratios {
+        prompt_tokens: ratio(counted(None), measurement.sent_input as f64),
+        cache_hits: hits.map_or(1.0, |(hits, queries)| {
+            ratio(hits / queries.max(1.0), expected_hits).min(1.0)
+        }),
+    };
+    (ratios, class_prompts)
+}
+
 impl Observed {
     pub fn new(run: &TrialRun, steady: Range<usize>, mut cache: PrefixCache) -> Observed {
         let (measurement, records) = (&run.measurement, &run.measurement.records);
@@ -106,38 +151,7 @@ impl Observed {
             keep_found(&mut requests, records, cache.kv_tokens());
         }
 
-        let total = |of: fn(&Request) -> u32| {
-            let begun = requests
-                .iter()
-                .zip(records)
-                .filter(|(_, record)| record.chunks > 0);
-            begun
-                .map(|(request, _)| f64::from(of(request)))
-                .sum::<f64>()
-        };
-        let expected_hits = total(|r| r.cached + r.history) / total(|r| r.input);
-        let ratio = |seen: f64, expected: f64| if expected > 0.0 { seen / expected } else { 1.0 };
-        let counted = |class: Option<u8>| {
-            let own = records
-                .iter()
-                .filter(|record| record.is_ok() && class.is_none_or(|class| class == record.class));
-            own.map(|record| f64::from(record.input_tokens))
-                .sum::<f64>()
-        };
-        let classes = measurement.classes.iter().zip(0..);
-        let class_prompts = classes
-            .map(|(totals, class)| (counted(Some(class)), totals.sent_input as f64))
-            .collect();
-        let hits = measurement
-            .counts
-            .cache_hits
-            .zip(measurement.counts.cache_queries);
-        let ratios = Ratios {
-            prompt_tokens: ratio(counted(None), measurement.sent_input as f64),
-            cache_hits: hits.map_or(1.0, |(hits, queries)| {
-                ratio(hits / queries.max(1.0), expected_hits).min(1.0)
-            }),
-        };
+        let (ratios, class_prompts) = counted_against_sent(&requests, measurement);
         for request in &mut requests {
             request.cached = (f64::from(request.cached) * ratios.cache_hits) as u32;
             request.history = (f64::from(request.history) * ratios.cache_hits) as u32;

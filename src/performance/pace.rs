@@ -5,7 +5,6 @@ use super::engine::{Keep, Timing};
 use super::step::{Step, coefficients};
 use crate::domain::{EngineLimits, Fit, Metric, Shape, StepCost, Traffic};
 use crate::stats::sample::{batches, bisect, mean, quantile};
-use crate::vllm::largest_graph;
 
 pub struct Pace {
     /// Of the uncached part of a mean prompt, with nothing beside it.
@@ -38,11 +37,7 @@ impl Pace {
             attention_pairs: 0.0,
             decodes: 0.0,
             context_tokens: 0.0,
-            largest_graph: largest_graph(
-                limits.max_seqs.into(),
-                limits.drafts,
-                limits.unusual_graph,
-            ) as f64,
+            largest_graph: limits.largest_graph() as f64,
         };
         let chunk = new / prefill_steps;
         let prefill = Step {

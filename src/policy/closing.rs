@@ -6,7 +6,6 @@ use super::decision::Assignment;
 use super::situation::Situation;
 use crate::conclude::{best_for_all, best_lossless, unproven_leaders, wrongly_pruned};
 use crate::domain::{Event, Goal, Job, JobKind, Status};
-use crate::vllm::enable_profiler;
 
 fn confirm_whoever_leads(job: &mut Job) {
     for task in &mut job.tasks {
@@ -179,7 +178,7 @@ impl Situation {
         };
         let dir = std::path::absolute(self.run.folder.path.join("profile")).ok()?;
         let version = self.run.first_info(|info| info.version.clone());
-        enable_profiler(
+        self.sweep().engine().enable_profiler(
             &mut job.candidate,
             version.as_deref(),
             dir.display().to_string(),

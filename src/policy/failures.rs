@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::domain::{Candidate, CandidateState, Cause, Fault, FaultKind, text};
-use crate::vllm::flags;
+use crate::engine::Knob;
 
 /// Whether `other` has what made `failed` fail.
 pub fn shares_cause(failed: &Candidate, fault: &Fault, other: &Candidate) -> bool {
@@ -12,7 +12,7 @@ pub fn shares_cause(failed: &Candidate, fault: &Fault, other: &Candidate) -> boo
         Cause::Program | Cause::Model => {
             // Text or JSON may name another repository, such as a draft model, or change the config.
             let matters = |(name, value): &(&String, &Value)| {
-                *name == flags::MAX_LEN || !(value.is_number() || value.is_boolean())
+                *name == Knob::MaxLen.key() || !(value.is_number() || value.is_boolean())
             };
             let mut telling = failed.flags.iter().chain(&other.flags).filter(matters);
             other.model == failed.model

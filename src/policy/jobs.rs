@@ -2,8 +2,9 @@
 
 use super::situation::Situation;
 use crate::domain::{Candidate, Goal, Job, JobKind, Scoring};
+use crate::engine::Knob;
+use crate::engine::variables;
 use crate::space::Quality;
-use crate::vllm::{flags, variables};
 
 impl Situation {
     pub fn job(&self, index: usize, workloads: Vec<usize>, goal: Goal) -> Job {
@@ -19,8 +20,8 @@ impl Situation {
                     })
             };
             other.same_apart_from_limits(candidate)
-                && no_larger(flags::MAX_SEQS)
-                && no_larger(flags::MAX_TOKENS)
+                && no_larger(Knob::MaxSeqs)
+                && no_larger(Knob::MaxTokens)
         };
         let needed = self
             .candidates()

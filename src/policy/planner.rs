@@ -2,18 +2,18 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use super::auto::{Explorer, Proposal, Scope};
 use crate::conclude::{ranking, share_to_lead};
-use crate::domain::{Candidate, CandidateState, EngineLimits, Finding, Fit, Goal, Hint, Task};
-use crate::performance::{Forecast, Precision};
+use crate::domain::{Candidate, CandidateState, Finding, Goal, Hint, Task};
+use crate::engine::Knob;
+use crate::predict::{Evidence, Predictor};
 use crate::rate::{Demand, Strategy};
 use crate::share::{finalist_task, same_server};
 use crate::space::background;
 use crate::space::neighbours::{self, distance, is_unknown};
 use crate::store::Header;
-use crate::vllm::flags;
 
 /// A candidate far from the leader is started only if the performance model expects it to be this much better. Chosen: just within a tie.
 const PROMISING: f64 = 1.02;
@@ -24,30 +24,33 @@ const DOUBTFUL: f64 = 0.75;
 #[derive(Clone)]
 pub struct Planner {
     candidates: Arc<[Candidate]>,
-    demands: Arc<[Demand]>,
+    predictor: Arc<Predictor>,
     strategy: Strategy,
     hints: Arc<[Hint]>,
     /// Whether a server is up that can measure the next candidate without a start.
     screens: bool,
-    capacities: Arc<Mutex<Capacities>>,
     /// Under `sweep: auto`.
     explorer: Option<Explorer>,
 }
 
-/// The performance model's capacity by workload, by the candidate whose fit it is and the length of its journal, and by the two limits.
-type Capacities = HashMap<([usize; 3], u32, u32), f64>;
-
 impl Planner {
     pub fn new(header: &Header, demands: &[Demand]) -> Planner {
         let sweep = &header.sweep;
+        let of_auto = || sweep.auto.as_ref()?.sizes(&sweep.model);
+        let predictor = Arc::new(Predictor::new(
+            demands,
+            sweep.sizes.clone().or_else(of_auto),
+        ));
         Planner {
             candidates: sweep.candidates.as_slice().into(),
-            demands: demands.into(),
             strategy: sweep.search.strategy,
             hints: header.hints.as_slice().into(),
             screens: false,
-            capacities: Arc::default(),
-            explorer: sweep.auto.as_ref().map(|auto| Explorer::new(auto, demands)),
+            explorer: sweep
+                .auto
+                .as_ref()
+                .map(|auto| Explorer::new(auto, predictor.clone())),
+            predictor,
         }
     }
 
@@ -95,7 +98,7 @@ impl Planner {
     /// The workloads for which a candidate still lacks a final finding.
     pub fn open_workloads(&self, index: usize, state: &CandidateState) -> Vec<usize> {
         let is_valid = self.candidates[index].invalid.is_none();
-        let open = state.open_workloads(self.demands.len());
+        let open = state.open_workloads(self.predictor.demands.len());
         open.filter(|_| is_valid).collect()
     }
 
@@ -150,7 +153,7 @@ impl Planner {
         open.sort_by_cached_key(order);
         if self.strategy == Strategy::Guided {
             let mut wanted = required;
-            for workload in 0..self.demands.len() {
+            for workload in 0..self.predictor.demands.len() {
                 wanted.extend(self.challengers(states, workload, &open, taken));
             }
             open.retain(|index| wanted.contains(index));
@@ -190,10 +193,10 @@ impl Planner {
                     .map_or(0.0, |value| (value as f64).ln())
             };
             let size = if taken.is_empty() {
-                1e6 * size(flags::MAX_SEQS)
+                1e6 * size(Knob::MaxSeqs)
             } else {
                 0.0
-            } + size(flags::MAX_TOKENS);
+            } + size(Knob::MaxTokens);
             (1e3 * (clearance.map_or(spread, |clearance| -clearance) - 0.01 * size)) as i64
         };
         open.iter().map(|index| (*index, score(*index))).collect()
@@ -279,8 +282,8 @@ impl Planner {
             .filter(|index| candidates[*index].is_all_graphed(reported))
             .collect();
         let (class, doubt) = if graphed.is_empty() {
-            let lowest = neighbours::lowest_along(candidates, leader, flags::MAX_TOKENS)?;
-            let budget = |index: usize| candidates[index].number(flags::MAX_TOKENS);
+            let lowest = neighbours::lowest_along(candidates, leader, Knob::MaxTokens.key())?;
+            let budget = |index: usize| candidates[index].number(Knob::MaxTokens);
             let tried =
                 siblings().any(|other| states[other].starts > 0 && budget(other) == budget(lowest));
             if tried {
@@ -316,14 +319,14 @@ impl Planner {
     /// The predicted rate per GPU, multiplied over the workloads.
     fn promise(&self, states: &[CandidateState], index: usize) -> Option<f64> {
         let gpus = f64::from(self.candidates[index].gpus());
-        let rates: Option<Vec<f64>> = (0..self.demands.len())
+        let rates: Option<Vec<f64>> = (0..self.predictor.demands.len())
             .map(|workload| Some(self.predict(states, index, workload)? / gpus))
             .collect();
         Some(
             rates?
                 .iter()
                 .product::<f64>()
-                .powf(1.0 / self.demands.len() as f64),
+                .powf(1.0 / self.predictor.demands.len() as f64),
         )
     }
 
@@ -368,50 +371,15 @@ impl Planner {
     pub fn predict(&self, states: &[CandidateState], index: usize, workload: usize) -> Option<f64> {
         if let Some(hint) = self.hint(index, workload).filter(|hint| hint.still_holds) {
             return Some(hint.rate);
-        } else if let Some(explorer) = &self.explorer {
-            return explorer.predict(&self.candidates, states, index, workload);
         }
-        let (source, finding) = self.most_similar(states, index, workload, |finding| {
-            finding.fit.is_some() && finding.estimate.is_some()
-        })?;
-        let (fit, measured) = (finding.fit.as_ref()?, finding.estimate.as_ref()?.rate);
-        let (candidate, demand) = (&self.candidates[index], &self.demands[workload]);
-        // Each data-parallel rank has the limits to itself, and the performance model takes them as one engine.
-        let ranks = candidate.ranks();
-        let limit = |flag, otherwise| {
-            candidate.number(flag).map_or(otherwise, |value| {
-                value.saturating_mul(ranks).min(u32::MAX.into()) as u32
-            })
+        let (predictor, candidates) = (&*self.predictor, &*self.candidates);
+        let evidence = Evidence {
+            predictor,
+            candidates,
+            states,
+            workload,
         };
-        let limits = EngineLimits {
-            max_seqs: limit(flags::MAX_SEQS, fit.limits.max_seqs),
-            max_tokens: limit(flags::MAX_TOKENS, fit.limits.max_tokens),
-            ..fit.limits
-        };
-        let capacity = |limits: EngineLimits| {
-            let mut known = self
-                .capacities
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner);
-            *known
-                .entry((
-                    [workload, source, states[source].entries],
-                    limits.max_seqs,
-                    limits.max_tokens,
-                ))
-                .or_insert_with(|| {
-                    Forecast::new(&demand.slo, &demand.traffic, fit, Precision::Rough).capacity(
-                        &Fit {
-                            limits,
-                            ..fit.clone()
-                        },
-                        None,
-                    )
-                })
-        };
-        // Only the ratio is taken from the performance model, which cancels much of its error.
-        let (there, here) = (capacity(fit.limits), capacity(limits));
-        (there > 0.0).then(|| measured * here / there)
+        Some(evidence.predict(&candidates[index])? * f64::from(candidates[index].gpus()))
     }
 
     pub fn task(
@@ -467,7 +435,7 @@ impl Planner {
                 _ => None,
             },
             may_prune: self.strategy == Strategy::Guided
-                && self.demands.len() == 1
+                && self.predictor.demands.len() == 1
                 && goal == Goal::Search
                 && !exempt,
             won_before: self.won_before(index),

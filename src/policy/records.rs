@@ -23,8 +23,10 @@ const IDENTITY: [(&str, Fact); 4] = [
 
 /// A server that we did not start may have been given other flags since.
 const SETTINGS: [(&str, Fact); 4] = [
-    ("its max-num-seqs", |info| Some(info.max_seqs?.to_string())),
-    ("its max-num-batched-tokens", |info| {
+    ("its cap on sequences", |info| {
+        Some(info.max_seqs?.to_string())
+    }),
+    ("its limit on the tokens in a step", |info| {
         Some(info.max_tokens?.to_string())
     }),
     ("its KV cache in tokens", |info| {

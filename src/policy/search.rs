@@ -135,7 +135,7 @@ impl Situation {
     /// candidates that `auto` means this start for.
     fn share(&self, index: usize, job: &mut Job, proposed: &[usize]) {
         let (sweep, states, candidate) = (self.sweep(), &self.run.states, self.candidate(index));
-        if !sweep.reuse_server || candidate.scheduler_flag().is_some() {
+        if !sweep.reuse_server || candidate.features().scheduler_flag.is_some() {
             return;
         }
         let can_load_plugin = obstacle(sweep, candidate, &self.run.folder.path).is_none();

@@ -6,11 +6,10 @@ use std::path::Path;
 use crate::config::{Sweep, Target, container};
 use crate::domain::Candidate;
 use crate::rate::Strategy;
-use crate::vllm::plugin;
 
 /// Why this candidate's server cannot load the plugin from the run folder `dir`, as far as is known before a start.
 pub fn obstacle(sweep: &Sweep, candidate: &Candidate, dir: &Path) -> Option<String> {
-    if let Some(flag) = candidate.scheduler_flag() {
+    if let Some(flag) = candidate.features().scheduler_flag {
         return Some(format!("{flag} is set"));
     }
     let Target::Command { words, .. } = &sweep.target else {
@@ -20,8 +19,11 @@ pub fn obstacle(sweep: &Sweep, candidate: &Candidate, dir: &Path) -> Option<Stri
         .iter()
         .map(|word| sweep.secrets.expand(word))
         .collect();
-    let cure =
-        container::cure_for_hidden(&words, plugin::IMPORT_PATH, &std::path::absolute(dir).ok()?)?;
+    let cure = container::cure_for_hidden(
+        &words,
+        sweep.engine().contract().plugin_variable,
+        &std::path::absolute(dir).ok()?,
+    )?;
     Some(format!("the container cannot load the plugin; {cure}"))
 }
 

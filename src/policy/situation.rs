@@ -63,7 +63,7 @@ impl Situation {
     /// Returns its index, which it may have already.
     pub fn add(&mut self, candidate: Candidate) -> usize {
         let mut known = self.candidates().iter();
-        if let Some(index) = known.position(|other| other.changes_from(&candidate).is_empty()) {
+        if let Some(index) = known.position(|other| other.is_same(&candidate)) {
             return index;
         }
         let candidate = Box::new(candidate);

@@ -9,8 +9,9 @@ use crate::domain::{
     TrialPlan, TrialRun, mix,
 };
 use crate::estimate::{Calibration, Evidence};
+use schemars::JsonSchema;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Strategy {
     #[default]

@@ -2,8 +2,8 @@
 
 use crate::conclude::Row;
 use crate::domain::{Load, Purpose, Status, Trial, text};
+use crate::engine::Knob;
 use crate::report::subject::Report;
-use crate::vllm::flags;
 
 /// The trial that a line's figures come from, and the rate that stands for it. The winner's is its confirmation.
 fn stated<'a>(row: &Row<'a>) -> Option<(String, &'a Trial)> {
@@ -55,8 +55,8 @@ pub fn result_text(report: &Report) -> String {
     {
         let pair = format!(
             "max_num_seqs: {}, max_num_batched_tokens: {}",
-            limit(row, flags::MAX_SEQS),
-            limit(row, flags::MAX_TOKENS)
+            limit(row, Knob::MaxSeqs.key()),
+            limit(row, Knob::MaxTokens.key())
         );
         lines.push(match stated(row) {
             Some((rate, trial)) if row.status == Status::Ok => {
@@ -86,8 +86,8 @@ pub fn result_text(report: &Report) -> String {
     }
     let (seqs, tokens, throughput) = ranking.winner().map_or((0, 0, "0".to_owned()), |row| {
         (
-            limit(row, flags::MAX_SEQS),
-            limit(row, flags::MAX_TOKENS),
+            limit(row, Knob::MaxSeqs.key()),
+            limit(row, Knob::MaxTokens.key()),
             format!("{:.2}", row.rate().unwrap_or(0.0)),
         )
     });

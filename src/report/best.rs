@@ -10,12 +10,13 @@ use crate::conclude::Row;
 use crate::config::references::{self, Part};
 use crate::config::{Sweep, Target, slug};
 use crate::domain::{Flags, text};
+use crate::engine::Knob;
+use crate::engine::variables;
 use crate::report::subject::Report;
-use crate::vllm::{command_line, flags, variables};
 
 /// Without what served only the measurement.
 pub fn deployed_flags(row: &Row) -> Flags {
-    let mut flags = row.resolved().for_deployment().flags;
+    let mut flags = row.candidate.engine().deployable(&row.resolved());
     flags.retain(|name, _| !name.starts_with("sim-"));
     flags
 }
@@ -33,19 +34,23 @@ impl Handover {
     pub fn of(sweep: &Sweep, row: &Row, access: &Flags) -> Handover {
         let measured = |text: &String| references::parts(text, |name| sweep.had_variable(name));
         let mut access = access.clone();
-        let keys: Vec<String> = variables::api_keys(sweep.access.keys).collect();
+        let keys: Vec<String> =
+            variables::api_keys(sweep.engine().contract().key_variable, sweep.access.keys)
+                .collect();
         if keys.len() > 1 {
             access.insert(
-                flags::API_KEY.to_owned(),
+                Knob::ApiKey.to_string(),
                 keys.iter().map(|name| format!("${{{name}}}")).collect(),
             );
         }
         let words = [
             vec![row.candidate.model.clone()],
-            command_line::words(&deployed_flags(row)),
+            sweep.engine().words(&deployed_flags(row)),
         ]
         .concat();
-        let unmeasured = command_line::words(&access)
+        let unmeasured = sweep
+            .engine()
+            .words(&access)
             .into_iter()
             .map(|word| references::parts(&word, |_| true));
         let withheld = sweep
@@ -123,11 +128,13 @@ fn config_file(report: &Report, row: &Row, stem: &str) -> Result<String> {
     let (sweep, source) = (report.run.sweep(), text::excerpt(&report.source(), 200));
     let mut flags = deployed_flags(row);
     flags.extend(sweep.access.flags.clone());
-    let body = command_line::config_file(&row.candidate.model, &flags, |text| {
-        references::expand(text, |name| {
-            sweep.had_variable(name).then(|| format!("${{{name}}}"))
-        })
-    })?;
+    let body = sweep
+        .engine()
+        .config_file(&row.candidate.model, &flags, &|text| {
+            references::expand(text, |name| {
+                sweep.had_variable(name).then(|| format!("${{{name}}}"))
+            })
+        })?;
     let handover = Handover::of(sweep, row, &sweep.access.flags);
     let unexpanded = handover
         .variables()
@@ -139,7 +146,7 @@ fn config_file(report: &Report, row: &Row, stem: &str) -> Result<String> {
     if sweep.access.keys > 0 {
         advice += &format!(
             "# The API key is not in this file. Export {}, or the server is open to everyone.\n",
-            variables::API_KEY
+            sweep.engine().contract().key_variable
         );
     }
     if !handover.env.is_empty() {

@@ -4,6 +4,7 @@ use indexmap::IndexMap;
 use serde_json::Value;
 
 use crate::conclude::{Row, Step};
+use crate::domain::text;
 use crate::domain::{Candidate, Sharing};
 
 /// Values by column. What was not measured is null.
@@ -48,7 +49,7 @@ impl Row<'_> {
             self.candidate
                 .swept
                 .values()
-                .map(crate::vllm::flags::word)
+                .map(text::word)
                 .collect::<Vec<_>>()
                 .join(" · ")
         };

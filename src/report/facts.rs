@@ -7,8 +7,8 @@ use crate::conclude::Sizing;
 use crate::conclude::Step;
 use crate::conclude::tie_rule;
 use crate::domain::{Basis, Bottleneck, Estimate, Status, text};
+use crate::engine::Knob;
 use crate::rate::TIE;
-use crate::vllm::flags;
 
 /// A label and a sentence.
 pub type Fact = (&'static str, String);
@@ -217,8 +217,8 @@ impl Ranking<'_> {
             .as_ref()
             .and_then(|estimate| estimate.limited_by)
             .map(|limit| match limit {
-                Bottleneck::MaxNumSeqs => flags::MAX_SEQS,
-                Bottleneck::MaxNumBatchedTokens => flags::MAX_TOKENS,
+                Bottleneck::MaxNumSeqs => Knob::MaxSeqs.key(),
+                Bottleneck::MaxNumBatchedTokens => Knob::MaxTokens.key(),
                 Bottleneck::KvCache => "the KV cache",
                 Bottleneck::Compute => "compute",
                 Bottleneck::Client => "the load generator, not the server",

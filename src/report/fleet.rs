@@ -4,7 +4,8 @@ use super::facts::Fact;
 use crate::conclude::{Operation, Sizing};
 use crate::config::Capacity;
 use crate::domain::text::{count, figure};
-use crate::vllm::image::{KV_GAUGE, LOAD_GAUGES, QUEUE_LIMIT};
+use crate::engine::DEFAULT;
+use crate::engine::Knob;
 
 const HOURS_IN_A_MONTH: f64 = 730.0;
 
@@ -141,9 +142,9 @@ impl Operation {
     pub fn facts(&self) -> Vec<Fact> {
         let facts = [
             ("Scale at", Some(format!("{} requests running or waiting for each replica. It had {} at the recommended rate, and Kubernetes tolerates 10% more than its target", self.scaling_target, self.mean_requests))),
-            ("Queue alert", self.waiting_alert.map(|level| format!("{} above {level} for five minutes; the confirmation never had more", LOAD_GAUGES[1]))),
-            ("KV alert", self.kv_usage_alert.map(|level| format!("{KV_GAUGE} above {level} for five minutes; the confirmation never had more"))),
-            ("Shed load", self.max_num_queued_reqs.map(|most| format!("add --{} {most} to turn requests away under overload; that flag was not measured", QUEUE_LIMIT.0))),
+            ("Queue alert", self.waiting_alert.map(|level| format!("{} above {level} for five minutes; the confirmation never had more", DEFAULT.contract().load_gauges[1]))),
+            ("KV alert", self.kv_usage_alert.map(|level| format!("{} above {level} for five minutes; the confirmation never had more", DEFAULT.contract().kv_gauge))),
+            ("Shed load", self.max_num_queued_reqs.map(|most| format!("add --{} {most} to turn requests away under overload; that flag was not measured", Knob::QueueLimit))),
         ];
         facts
             .into_iter()

@@ -6,7 +6,7 @@ use crate::conclude::Ranking;
 use crate::conclude::Row;
 use crate::config::Sweep;
 use crate::domain::{Basis, Status, text};
-use crate::vllm::flags;
+use crate::engine::Knob;
 
 /// More values than this along one side could not be labelled.
 const MOST_VALUES: usize = 24;
@@ -70,7 +70,7 @@ impl HeatMap {
                 a.as_f64()
                     .partial_cmp(&b.as_f64())
                     .unwrap_or(std::cmp::Ordering::Equal)
-                    .then_with(|| flags::word(a).cmp(&flags::word(b)))
+                    .then_with(|| text::word(a).cmp(&text::word(b)))
             });
             values.dedup();
             values
@@ -83,8 +83,8 @@ impl HeatMap {
         keys.sort_by_cached_key(|key| {
             (
                 values(key).len() == 1,
-                *key != flags::MAX_TOKENS,
-                *key != flags::MAX_SEQS,
+                *key != Knob::MaxTokens.key(),
+                *key != Knob::MaxSeqs.key(),
                 usize::MAX - values(key).len(),
             )
         });
@@ -125,7 +125,7 @@ impl HeatMap {
         let labels = |values: &[&Value]| {
             values
                 .iter()
-                .map(|value| text::excerpt(&flags::word(value), 40))
+                .map(|value| text::excerpt(&text::word(value), 40))
                 .collect()
         };
         Some(HeatMap {

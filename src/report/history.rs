@@ -20,7 +20,6 @@ use crate::report::cells::number;
 use crate::report::subject::Report;
 use crate::stats::sample::median;
 use crate::store::{Folder, Run, write_atomically};
-use crate::vllm::flags;
 
 pub struct History {
     /// One for each run and workload, oldest first.
@@ -74,7 +73,7 @@ fn annotate(found: &mut [Entry], series: &[usize], dir: &Path) -> Vec<String> {
     let name = |entry: &Entry| {
         format!(
             "{} ({})",
-            flags::word(&entry.cells["date"]),
+            text::word(&entry.cells["date"]),
             entry
                 .path
                 .strip_prefix(dir)
@@ -141,7 +140,7 @@ impl History {
             series
                 .entry(
                     ["name", "workload", "budget", "traffic", "simulated"]
-                        .map(|key| flags::word(&entry.cells[key])),
+                        .map(|key| text::word(&entry.cells[key])),
                 )
                 .or_default()
                 .push(place);
@@ -221,7 +220,7 @@ impl History {
             } else {
                 value
                     .as_f64()
-                    .map_or_else(|| text::excerpt(&flags::word(value), 40), text::figure)
+                    .map_or_else(|| text::excerpt(&text::word(value), 40), text::figure)
             }
         };
         plain_table(

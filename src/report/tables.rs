@@ -5,13 +5,13 @@ use serde_json::Value;
 
 use crate::conclude::Ranking;
 use crate::config::Sweep;
+use crate::domain::text;
 use crate::domain::{Load, Metric, Trial};
 use crate::report::cells::Cells;
 use crate::report::cells::number;
 use crate::report::cells::swept_cells;
 use crate::report::subject::Report;
 use crate::store::Run;
-use crate::vllm::flags;
 
 /// The same for every run with the same budget, whatever was measured.
 pub fn metric_names(sweep: &Sweep) -> Vec<String> {
@@ -61,7 +61,7 @@ fn cell(value: &Value) -> String {
         {
             format!("'{text}")
         }
-        other => flags::word(other),
+        other => text::word(other),
     }
 }
 

@@ -7,8 +7,8 @@ use anyhow::Result;
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 
+use super::earlier::carry_over;
 use super::executor::{Admission, Executor};
-use super::extension::carry_over;
 use super::workspace::{Update, Workspace};
 use crate::domain::{Cause, Ending, Entry, Event, Fault, FaultKind, JobKind, text};
 use crate::policy::time_left::is_done;
@@ -324,7 +324,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         // Its GPUs are free now, whoever holds the others.
         (self.obstacle, self.idle_since) = (None, None);
         let before = &self.run.states[first];
-        let (faults, setbacks) = (before.faults.len(), before.setbacks.len());
+        let (faults, sharing_failures) = (before.faults.len(), before.sharing_failures.len());
         for index in variants.into_iter().chain([first]) {
             self.run.reload(index)?;
             let state = &self.run.states[index];
@@ -332,7 +332,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             // A variant that the job did not get to, or withdrew, waits for another.
             let waits = is_open
                 && !state.was_cut_short()
-                && (index != first || state.setbacks.len() > setbacks);
+                && (index != first || state.sharing_failures.len() > sharing_failures);
             if !waits && outcome.is_ok() && !self.workspace.is_interrupted() {
                 let (candidate, entries) = (index, state.entries);
                 self.record(RunEvent::JobEnded {

@@ -10,7 +10,6 @@ use crate::load::{Connection, hub_client};
 use crate::model::{Device, ModelConfig};
 use crate::server::{Control, ModelTokenizer, ModelTokenizers, inputs, model_files};
 use crate::sim::Profile;
-use crate::vllm::variables;
 use crate::workload::dataset::Dataset;
 use crate::workload::model_files::ModelFiles;
 use crate::workload::{Workload, WorkloadSpec};
@@ -83,10 +82,13 @@ pub async fn prepare(mut sweep: Sweep, online: bool) -> Result<Prepared> {
     )?;
     sweep.inputs = Some(inputs(&sweep));
     // An exported key protects the servers that inherit it, and so must protect what is handed back.
-    sweep.access.keys = sweep
-        .access
-        .keys
-        .max(sweep.secrets.get(variables::API_KEY).is_some().into());
+    sweep.access.keys = sweep.access.keys.max(
+        sweep
+            .secrets
+            .get(sweep.engine().contract().key_variable)
+            .is_some()
+            .into(),
+    );
     Ok(Prepared {
         sweep,
         workloads,

@@ -6,9 +6,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::coordinator::coordinate;
+use super::earlier::{Earlier, Relation};
 use super::local::{Fleet, Local};
 use super::prepare::prepare;
-use super::warm_start::hints;
 use super::workspace::Workspace;
 use crate::config::Sweep;
 use crate::domain::{Candidate, Stop};
@@ -35,25 +35,14 @@ impl<H: Hardware, F: Fn(u64) -> H> Fleet for VirtualFleet<F> {
     }
 }
 
-/// What a run has to do with an earlier one.
-pub enum Earlier<'a> {
-    Nothing,
-    /// The run that it warm-starts from is its reference, with this threshold.
-    Reference(f64),
-    Extended(&'a Path),
-}
-
 /// Runs a sweep whose server is `simulate`d. `hardware` is given a number that is new for each server.
 pub fn simulate_run<H: Hardware>(
-    sweep: Sweep,
+    mut sweep: Sweep,
     dir: &Path,
-    earlier: Earlier,
+    earlier: &[(&Path, Relation)],
     hardware: impl Fn(u64) -> H,
 ) -> Result<Run> {
-    let threshold = match earlier {
-        Earlier::Reference(threshold) => Some(threshold),
-        _ => None,
-    };
+    let earlier = Earlier::read_all(&mut sweep, earlier)?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_time()
         .start_paused(true)
@@ -79,15 +68,8 @@ pub fn simulate_run<H: Hardware>(
             Box::new(|_| ()),
         );
         let mut header = Header::new(prepared.sweep, String::new());
-        header.hints = workspace
-            .sweep
-            .warm_start
-            .as_ref()
-            .map_or(Ok(Vec::new()), |earlier| {
-                hints(&workspace.sweep, earlier, threshold)
-            })?;
-        if let Earlier::Extended(dir) = earlier {
-            super::extend(&mut header, dir, None)?;
+        for earlier in earlier {
+            earlier.hand_on(&mut header, None)?;
         }
         let began = workspace.clock.now();
         let (mut run, mut journal) = Run::create(folder, header, began)?;

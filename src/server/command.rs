@@ -11,7 +11,8 @@ use super::process::Process;
 use super::supervisor::Orders;
 use crate::config::{Sweep, Target};
 use crate::domain::{Candidate, mask, text};
-use crate::vllm::{self, command_line, flags};
+use crate::engine;
+use crate::engine::Knob;
 
 /// What differs from one start to the next.
 pub struct Placement<'a> {
@@ -58,7 +59,7 @@ pub fn arguments(sweep: &Sweep, candidate: &Candidate, placement: &Placement) ->
             );
         }
     }
-    let mut names = match flags.shift_remove(flags::SERVED_NAME) {
+    let mut names = match flags.shift_remove(Knob::ServedName.key()) {
         Some(Value::Array(names)) => names,
         other => other.into_iter().collect(),
     };
@@ -67,25 +68,26 @@ pub fn arguments(sweep: &Sweep, candidate: &Candidate, placement: &Placement) ->
         names.push(candidate.model.as_str().into());
     }
     names.push(placement.id.into());
-    flags.insert(flags::SERVED_NAME.to_owned(), names.into());
+    flags.insert(Knob::ServedName.to_string(), names.into());
     let mut words = vec![candidate.model.clone()];
-    words.extend(command_line::words(&flags));
+    words.extend(candidate.engine().words(&flags));
     words.extend(["--host", "127.0.0.1", "--port", placement.port].map(str::to_owned));
     words
 }
 
 /// What the server gets on top of our own variables. Secrets are there as references.
 fn variables(sweep: &Sweep, candidate: &Candidate) -> IndexMap<String, String> {
-    let ours =
-        vllm::variables::FOR_MEASURING.map(|(name, value)| (name.to_owned(), value.to_owned()));
+    let ours = candidate
+        .engine()
+        .contract()
+        .measuring_variables
+        .iter()
+        .map(|&(name, value)| (name.to_owned(), value.to_owned()));
     let secrets = sweep
         .secrets
         .names()
         .map(|name| (name.clone(), format!("${{{name}}}")));
-    ours.into_iter()
-        .chain(candidate.env.clone())
-        .chain(secrets)
-        .collect()
+    ours.chain(candidate.env.clone()).chain(secrets).collect()
 }
 
 pub fn fill(
@@ -140,7 +142,7 @@ pub async fn spawn(
         .map(|(name, value)| (name, sweep.secrets.expand(&value)))
         .collect();
     if let Some(devices) = devices {
-        env.extend(vllm::variables::DEVICES.map(|name| (name.to_owned(), devices.to_owned())));
+        env.extend(engine::variables::DEVICES.map(|name| (name.to_owned(), devices.to_owned())));
         env.push(("CUDA_DEVICE_ORDER".to_owned(), "PCI_BUS_ID".to_owned()));
     }
     let orders = Orders {
@@ -155,7 +157,9 @@ pub async fn spawn(
         .iter()
         .filter(|(_, value)| value.is_null())
         .filter_map(|(key, _)| key.strip_prefix("env."));
-    let unset: Vec<&str> = swept_away.chain([vllm::variables::PORT]).collect();
+    let unset: Vec<&str> = swept_away
+        .chain([candidate.engine().contract().unset_variable])
+        .collect();
     Process::spawn(&orders, working_dir(sweep), &env, &unset).await
 }
 

@@ -1,4 +1,4 @@
-//! vLLM's routes other than generation. A gateway may lack any of them.
+//! A server's routes other than generation. A gateway may lack any of them.
 
 use std::time::Duration;
 
@@ -7,10 +7,13 @@ use reqwest::{Client, Method};
 use serde_json::{Value, json};
 
 use crate::domain::{Cause, Fault, FaultKind, ServerInfo, text};
+use crate::engine::DEFAULT;
+use crate::engine::Engine;
+use crate::engine::Gauges;
 use crate::load::{Connection, describe};
-use crate::vllm::{Gauges, routes};
 use crate::workload::Api;
 
+const MODELS: &str = "/v1/models";
 const QUICK: Duration = Duration::from_secs(10);
 const MOST_BODY_BYTES: usize = 16 << 20;
 
@@ -18,6 +21,7 @@ const MOST_BODY_BYTES: usize = 16 << 20;
 pub struct Control {
     pub connection: Connection,
     pub client: Client,
+    pub engine: &'static dyn Engine,
 }
 
 pub struct Reply {
@@ -61,6 +65,7 @@ impl Control {
     pub fn new(connection: Connection) -> anyhow::Result<Control> {
         Ok(Control {
             client: connection.client()?,
+            engine: DEFAULT,
             connection,
         })
     }
@@ -105,12 +110,9 @@ impl Control {
 
     /// Waits until the server answers, and returns the models that it lists. A server without that route lists none.
     pub async fn wait_for_models(&self, patience_s: f64) -> Result<Vec<Listed>, Fault> {
-        let (url, began) = (
-            self.connection.url(routes::MODELS),
-            tokio::time::Instant::now(),
-        );
+        let (url, began) = (self.connection.url(MODELS), tokio::time::Instant::now());
         loop {
-            let last_seen = match self.call(Method::GET, routes::MODELS, None, QUICK).await {
+            let last_seen = match self.call(Method::GET, MODELS, None, QUICK).await {
                 Ok(reply) if reply.status == 200 => return Ok(listed(&reply.json())),
                 Ok(reply) if reply.status >= 500 && reply.status != 501 => {
                     format!("it answered {}", reply.status)
@@ -173,7 +175,7 @@ impl Control {
     }
 
     pub async fn why_no_models(&self) -> Fault {
-        let answer = match self.call(Method::GET, routes::MODELS, None, QUICK).await {
+        let answer = match self.call(Method::GET, MODELS, None, QUICK).await {
             Ok(reply) => format!(
                 "answered {}: {}; {}",
                 reply.status,
@@ -184,7 +186,7 @@ impl Control {
         };
         self.refusal(format!(
             "no model is listed: {} {answer}",
-            self.connection.url(routes::MODELS)
+            self.connection.url(MODELS)
         ))
     }
 
@@ -222,11 +224,7 @@ impl Control {
     pub async fn profile(&self, on: bool) -> Result<(), Fault> {
         /// Writing a trace can take minutes.
         const PATIENCE: Duration = Duration::from_secs(600);
-        let route = if on {
-            routes::START_PROFILE
-        } else {
-            routes::STOP_PROFILE
-        };
+        let route = self.engine.contract().profile[usize::from(on)];
         match self.call(Method::POST, route, None, PATIENCE).await {
             Ok(reply) if reply.status == 200 => Ok(()),
             Ok(reply) => Err(self.refusal(format!(
@@ -239,12 +237,15 @@ impl Control {
     }
 
     pub async fn gauges(&self) -> Option<Gauges> {
-        Some(Gauges::parse(&self.get(routes::METRICS).await?.text()))
+        Some(
+            self.engine
+                .read_gauges(&self.get(self.engine.contract().metrics).await?.text()),
+        )
     }
 
     /// False if the server refuses connections or says that its engine is dead. A hung one still counts as alive.
     pub async fn is_alive(&self) -> bool {
-        self.call(Method::GET, routes::HEALTH, None, QUICK)
+        self.call(Method::GET, self.engine.contract().health, None, QUICK)
             .await
             .map_or_else(
                 |error| error.is_timeout(),
@@ -257,9 +258,10 @@ impl Control {
         /// vLLM lists every installed package for this route, which is slow on a shared file system.
         const PATIENCE: Duration = Duration::from_secs(120);
         // It may answer nothing else meanwhile.
-        let (version, gauges) = tokio::join!(self.get(routes::VERSION), self.gauges());
+        let (version, gauges) =
+            tokio::join!(self.get(self.engine.contract().version), self.gauges());
         let config = self
-            .call(Method::GET, routes::SERVER_INFO, None, PATIENCE)
+            .call(Method::GET, self.engine.contract().info, None, PATIENCE)
             .await;
         let config = config.map(|reply| reply.json()).unwrap_or_default();
         let info = ServerInfo {
@@ -270,14 +272,19 @@ impl Control {
             }),
             kv_tokens: gauges.as_ref().and_then(|gauges| gauges.kv_tokens),
             block_size: gauges.and_then(|gauges| gauges.block_size),
-            ..routes::read_server_info(&config)
+            ..self.engine.read_info(&config)
         };
         (info, config)
     }
 
     async fn tokenized(&self, model: &str, text: &str) -> Option<Value> {
         let body = json!({"model": model, "prompt": text, "add_special_tokens": false});
-        let reply = self.call(Method::POST, routes::TOKENIZE, Some(body), QUICK);
+        let reply = self.call(
+            Method::POST,
+            self.engine.contract().tokenize,
+            Some(body),
+            QUICK,
+        );
         Some(reply.await.ok()?.json())
     }
 

@@ -13,7 +13,12 @@ use super::command::{self, Placement};
 use super::ports;
 use crate::config::{Sweep, Target, container};
 use crate::domain::{Candidate, Flags, Stop, text};
-use crate::vllm::{command_line, flags, log, names, variables};
+use crate::engine::DEFAULT;
+use crate::engine::Knob;
+use crate::engine::ParserAnswer;
+use crate::engine::head;
+use crate::engine::variables;
+use crate::store::read_log;
 
 const SENTINEL: &str = "--servetune-check";
 
@@ -40,18 +45,18 @@ fn settings(candidate: &Candidate) -> impl Iterator<Item = Setting> {
             .rsplit('.')
             .take(name.matches('.').count());
         let value = fields.fold(value.clone(), |value, field| json!({field: value}));
-        (names::head(name).to_owned(), value)
+        (head(name).to_owned(), value)
     })
 }
 
 fn is_strange(name: &str) -> bool {
-    names::takes(names::head(name)).is_none() && !name.starts_with("sim-")
+    DEFAULT.takes(head(name)).is_none() && !name.starts_with("sim-")
 }
 
 fn suggestion(name: &str) -> String {
-    match names::nearest(name) {
-        Some(near) if !names::is_known(name) => format!("did you mean `{near}`?"),
-        _ => "see `vllm serve --help=all`".to_owned(),
+    match DEFAULT.nearest(name) {
+        Some(near) if !DEFAULT.is_known(name) => format!("did you mean `{near}`?"),
+        _ => format!("see `{}`", DEFAULT.contract().help),
     }
 }
 
@@ -63,11 +68,17 @@ pub fn strange_flags(sweep: &Sweep) -> Vec<String> {
         .flat_map(|candidate| candidate.flags.keys());
     let strange: IndexSet<&str> = all
         .filter(|name| is_strange(name))
-        .map(|name| names::head(name))
+        .map(|name| head(name))
         .collect();
     strange
         .into_iter()
-        .map(|name| format!("`{name}` is not a flag of vLLM 0.35; {}", suggestion(name)))
+        .map(|name| {
+            format!(
+                "`{name}` is not a flag of {}; {}",
+                sweep.engine().contract().release,
+                suggestion(name)
+            )
+        })
         .collect()
 }
 
@@ -116,7 +127,8 @@ async fn output(
             command::spawn(sweep, candidate, &placement, &words, None, file.path()).await?;
         // A wrapper that drops its arguments starts a real server, which must not get as far as the model.
         let is_serving = async {
-            while !log::is_past_parser(&log::read_from(file.path(), 0)) {
+            let answer = || sweep.engine().parser_answer(&read_log(file.path(), 0));
+            while !matches!(answer(), Some(ParserAnswer::Passed)) {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
         };
@@ -129,7 +141,7 @@ async fn output(
         at_once.request(0);
         at_once.request(0);
         process.stop(&at_once).await;
-        std::io::Result::Ok(ended.map(|()| log::read_from(file.path(), 0)))
+        std::io::Result::Ok(ended.map(|()| read_log(file.path(), 0)))
     };
     run.await
         .map_err(|error| error.to_string())?
@@ -173,7 +185,7 @@ async fn judge(
     let mut left: IndexSet<Setting> = candidates()
         .flat_map(|(_, candidate)| settings(candidate))
         .collect();
-    left.retain(|(name, value)| name != flags::MEMORY || value != "auto");
+    left.retain(|(name, value)| name != Knob::Memory.key() || value != "auto");
     let mut object = |reason: String, has: &dyn Fn(Setting) -> bool| {
         let candidates = candidates().filter(|(_, candidate)| settings(candidate).any(has));
         objections.found.push(Objection {
@@ -184,10 +196,11 @@ async fn judge(
     loop {
         let given = left
             .iter()
-            .flat_map(|setting| command_line::words(&Flags::from([setting.clone()])));
+            .flat_map(|setting| sweep.engine().words(&Flags::from([setting.clone()])));
         let ask = |words: &mut Vec<String>, _| words.extend(given.chain([SENTINEL.to_owned()]));
         let said = output(sweep, &sweep.candidates[members[0]], deadline, ask).await?;
-        if let Some(unknown) = log::unknown_flags(&said) {
+        let answer = sweep.engine().parser_answer(&said);
+        if let Some(ParserAnswer::UnknownFlags(unknown)) = answer {
             let is_ours = |name: &&String| left.iter().any(|(given, _)| given == *name);
             for name in unknown.iter().filter(is_ours) {
                 object(
@@ -198,14 +211,18 @@ async fn judge(
             return Ok(());
         }
         let unexpected = || {
-            log::explain(
-                &said,
-                "it did not reach its parser",
-                crate::domain::FaultKind::SetUp,
-            )
-            .message
+            sweep
+                .engine()
+                .explain(
+                    &said,
+                    "it did not reach its parser",
+                    crate::domain::FaultKind::SetUp,
+                )
+                .message
         };
-        let (name, complaint) = log::bad_value(&said).ok_or_else(unexpected)?;
+        let Some(ParserAnswer::BadValue(name, complaint)) = answer else {
+            return Err(unexpected());
+        };
         let mut values: Vec<Setting> = left
             .iter()
             .filter(|(given, _)| *given == name)
@@ -213,7 +230,7 @@ async fn judge(
             .collect();
         if let Some(quoted) = values
             .iter()
-            .find(|(_, value)| complaint.contains(&format!(": '{}'", flags::word(value))))
+            .find(|(_, value)| complaint.contains(&format!(": '{}'", text::word(value))))
         {
             values = vec![quoted.clone()];
         } else if values.is_empty() {

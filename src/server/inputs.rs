@@ -11,7 +11,7 @@ use super::tokenizer::model_files;
 use crate::config::secret_signs::{is_harmless, is_secret};
 use crate::config::{Inputs, Sweep, Target, container, references, value_digest};
 use crate::domain::{Candidate, digest, mix};
-use crate::vllm::variables;
+use crate::engine::variables;
 
 /// A folder with one of these holds a model or an adapter.
 const DESCRIPTIONS: [&str; 3] = ["config.json", "params.json", "adapter_config.json"];

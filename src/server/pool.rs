@@ -13,7 +13,7 @@ use super::gpus::{self, Gpu, IDLE_BYTES};
 use super::links::Links;
 use crate::config::{Hardware, Sweep, Target};
 use crate::domain::text;
-use crate::vllm::variables;
+use crate::engine::variables;
 
 #[derive(Default)]
 struct Taken {

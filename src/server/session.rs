@@ -12,7 +12,6 @@ use super::control::Control;
 use crate::domain::{Fault, FaultKind, Load, Measurement, ServerCounts, TrialPlan, Watch, mix};
 use crate::load::Failure;
 use crate::load::{self, Breakdown, LoadRun, Pace};
-use crate::vllm::routes;
 use crate::workload::{Bodies, Caller, Keys, Workload};
 
 /// Each reading of `/metrics` costs vLLM's API server a few milliseconds.
@@ -165,9 +164,12 @@ impl Session {
         let trouble = match self.call_reset().await? {
             Ok(Some(true)) => None,
             Ok(Some(false)) => Some("it stayed busy".to_owned()),
-            Err(status) => Some(format!(
-                "it answered {status}; is VLLM_SERVER_DEV_MODE=1 passed to it?"
-            )),
+            Err(status) => {
+                let (name, value) = self.control.engine.contract().measuring_variables[0];
+                Some(format!(
+                    "it answered {status}; is {name}={value} passed to it?"
+                ))
+            }
             Ok(None) if std::mem::replace(&mut self.reset_checked, true) => None,
             Ok(None) => self
                 .reset_is_ignored(sample)
@@ -190,7 +192,7 @@ impl Session {
                 .control
                 .call(
                     Method::POST,
-                    routes::RESET_CACHE,
+                    self.control.engine.contract().reset_cache,
                     None,
                     Duration::from_secs_f64(self.stall_timeout_s),
                 )
@@ -230,7 +232,7 @@ impl Session {
                 .control
                 .gauges()
                 .await
-                .and_then(|gauges| gauges.cache_hits())
+                .and_then(|gauges| gauges.cache_hits)
                 .is_none()
             {
                 return Ok(false);
@@ -243,7 +245,7 @@ impl Session {
                 self.control
                     .gauges()
                     .await
-                    .and_then(|gauges| gauges.cache_hits()),
+                    .and_then(|gauges| gauges.cache_hits),
             );
         }
         Ok(hits[1] > hits[0])

@@ -8,8 +8,9 @@ use tokenizers::Tokenizer;
 
 use crate::config::{Sweep, Target};
 use crate::domain::Candidate;
+use crate::domain::text;
+use crate::engine::Knob;
 use crate::load::hub_client;
-use crate::vllm::flags;
 use crate::workload::model_files::ModelFiles;
 use crate::workload::{Vocabulary, WorkloadSpec};
 
@@ -97,11 +98,11 @@ pub fn model_files(sweep: &Sweep, candidate: &Candidate, online: bool) -> ModelF
         .flatten();
     ModelFiles {
         model: candidate.model.clone(),
-        revision: candidate.flags.get(flags::REVISION).map(flags::word),
+        revision: candidate.word(Knob::Revision),
         download_dir: candidate
             .flags
-            .get(flags::DOWNLOAD_DIR)
-            .map(|dir| sweep.dir.join(flags::word(dir))),
+            .get(Knob::DownloadDir.key())
+            .map(|dir| sweep.dir.join(text::word(dir))),
         env,
         hub,
     }
@@ -124,7 +125,7 @@ impl ModelTokenizers {
         let name = spec
             .tokenizer
             .clone()
-            .or_else(|| candidate.flags.get(flags::TOKENIZER).map(flags::word))
+            .or_else(|| candidate.word(Knob::Tokenizer))
             .unwrap_or_else(|| candidate.model.clone());
         let key = (candidate.model.clone(), name.clone());
         if let Some(known) = self.0.borrow().get(&key) {

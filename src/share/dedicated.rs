@@ -1,36 +1,11 @@
 //! A launch has larger CUDA graphs than a variant's dedicated server, which overrates it, and a smaller KV cache.
 
-use crate::domain::{Basis, Candidate, EngineLimits, Finding, Fit, Launch};
-use crate::performance::{Forecast, Precision};
+use crate::domain::{Basis, Candidate, EngineLimits, Finding, Launch};
+use crate::predict;
 use crate::rate::{Context, TIE};
 
 /// The launch's KV cache is too small to stand in for the candidate.
 pub struct Cramped;
-
-/// The performance model's capacity with other limits, over that with those of its fit.
-fn ratio(context: &Context, fit: &Fit, limits: EngineLimits, near: f64) -> f64 {
-    let capacity = |fit: &Fit| {
-        Forecast::new(
-            &context.demand.slo,
-            &context.demand.traffic,
-            fit,
-            Precision::Coarse,
-        )
-        .capacity(fit, Some(near))
-    };
-    if limits == fit.limits {
-        return 1.0;
-    }
-    let served = capacity(fit);
-    if served > 0.0 {
-        capacity(&Fit {
-            limits,
-            ..fit.clone()
-        }) / served
-    } else {
-        1.0
-    }
-}
 
 /// What was found on a launch, less what the performance model puts down to the launch's graphs.
 pub fn without_graph_gain(
@@ -55,7 +30,7 @@ pub fn without_graph_gain(
             && candidate.variant().seqs < launch.seqs
         {
             // Where the performance model sees no rate at all, the order among the variants still matters.
-            let kept = ratio(context, fit, own, estimate.rate).clamp(0.01, 1.0);
+            let kept = predict::gain(&context.demand, fit, own, estimate.rate).clamp(0.01, 1.0);
             *estimate = estimate.scaled(kept);
             if kept < 1.0 - TIE {
                 estimate.low = None;
@@ -83,8 +58,8 @@ pub fn as_on_dedicated_server(
         let kv_tokens = served
             .kv_tokens
             .map(|tokens| tokens.saturating_add(displaced_kv));
-        let gain = ratio(
-            context,
+        let gain = predict::gain(
+            &context.demand,
             fit,
             EngineLimits {
                 kv_tokens,

@@ -1,13 +1,15 @@
 //! The variants of a launch.
 
-use crate::domain::{Candidate, CandidateState, Launch, Setback, Sharing, Trial};
+use crate::domain::{Candidate, CandidateState, Launch, Sharing, SharingFailure, Trial};
 
 /// A cap is out of reach while at most this share of it is in use. Assumed: the gauge is read only once a second.
 const NEAR_CAP: f64 = 0.8;
 
 pub fn is_unsupported(states: &[CandidateState], sharing: Sharing) -> bool {
-    let mut setbacks = states.iter().flat_map(|state| &state.setbacks);
-    setbacks.any(|(launch, setback)| launch.sharing == sharing && *setback == Setback::Unsupported)
+    let mut sharing_failures = states.iter().flat_map(|state| &state.sharing_failures);
+    sharing_failures.any(|(launch, setback)| {
+        launch.sharing == sharing && *setback == SharingFailure::Unsupported
+    })
 }
 
 /// The launch on which to screen `lead`, and all the candidates that it can stand in for, measured or not. It is the
@@ -25,14 +27,14 @@ pub fn group(
                 && candidates[*index].is_variant_of(&candidates[lead])
         })
         .collect();
-    let setbacks: Vec<(Launch, Setback)> = members
+    let sharing_failures: Vec<(Launch, SharingFailure)> = members
         .iter()
-        .flat_map(|index| states[*index].setbacks.clone())
+        .flat_map(|index| states[*index].sharing_failures.clone())
         .collect();
     if is_unsupported(states, sharing)
-        || setbacks
+        || sharing_failures
             .iter()
-            .any(|(_, setback)| *setback == Setback::Broken)
+            .any(|(_, setback)| *setback == SharingFailure::Broken)
     {
         return None;
     }
@@ -44,8 +46,8 @@ pub fn group(
             tokens: variants().map(|variant| variant.tokens).max()?,
             sharing,
         };
-        let is_oversized = setbacks.iter().any(|(tried, setback)| {
-            *setback == Setback::Oversized
+        let is_oversized = sharing_failures.iter().any(|(tried, setback)| {
+            *setback == SharingFailure::Oversized
                 && launch.seqs >= tried.seqs
                 && launch.tokens >= tried.tokens
         });

@@ -1,10 +1,11 @@
 //! The profile `auto`: speed and memory from a model's config, a GPU's data sheet and the flags.
 
 use super::refusal::Refusal;
+use crate::domain::largest_graph;
 use crate::domain::{Candidate, EngineLimits};
+use crate::engine::Knob;
 use crate::model::{Architecture, Device, Memory, Speed};
 use crate::performance::scheduler::Batch;
-use crate::vllm::{flags, largest_graph};
 
 /// Assumed: what an API server's core spends on a chunk of a stream, and on each token in it.
 const FRONT_END_S: (f64, f64) = (60e-6, 15e-6);
@@ -39,7 +40,7 @@ impl Derived {
             return Err(refuse(
                 "ERROR Failed to load model - not enough GPU memory".to_owned(),
             ));
-        } else if !model.splits_into(candidate.number(flags::TENSOR_PARALLEL).unwrap_or(1)) {
+        } else if !model.splits_into(candidate.number(Knob::TensorParallel).unwrap_or(1)) {
             return Err(refuse(
                 "ValueError: the attention heads must be divisible by tensor parallel size"
                     .to_owned(),
@@ -51,7 +52,7 @@ impl Derived {
         let graph = largest_graph(
             seqs,
             drafts,
-            candidate.number(flags::LARGEST_GRAPH).map(narrow),
+            candidate.number(Knob::LargestGraph).map(narrow),
         );
         let count = |flag, otherwise| candidate.number(flag).unwrap_or(otherwise).max(1) as f64;
         let is_ngram =
@@ -60,8 +61,8 @@ impl Derived {
             speed: Speed::of(model, device, candidate),
             ranks: narrow(candidate.ranks()),
             pace,
-            front_end_s: (FRONT_END_S.0 / count(flags::STREAM_INTERVAL, 1) + FRONT_END_S.1)
-                / count(flags::API_SERVERS, candidate.ranks()),
+            front_end_s: (FRONT_END_S.0 / count(Knob::StreamInterval, 1) + FRONT_END_S.1)
+                / count(Knob::ApiServers, candidate.ranks()),
             drafts,
             acceptance: if is_ngram { ACCEPTANCE.0 } else { ACCEPTANCE.1 },
             largest_graph: if candidate.is_eager() {

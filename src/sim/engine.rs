@@ -10,8 +10,8 @@ use super::options::Options;
 use super::plugin::{Conduct, Plugin};
 use crate::domain::Variant;
 use crate::domain::mix;
+use crate::engine::vllm::plugin::{self, Message};
 use crate::performance::scheduler::Scheduler;
-use crate::vllm::plugin::{self, Message};
 
 /// A simulated out-of-memory fault strikes once this many requests run at once.
 const OOM_RUNNING: usize = 12;

@@ -14,6 +14,7 @@ mod routes;
 mod streaming;
 mod virtual_server;
 
+pub use options::HELP;
 pub use profiles::Profile;
 pub use routes::serve;
 pub use virtual_server::{Hardware, VirtualEngine, VirtualServer};

@@ -12,14 +12,30 @@ use super::plugin::{Conduct, Plugin};
 use super::profiles::Profile;
 use super::refusal::Refusal;
 use crate::config::{DERIVED, Hardware};
+use crate::domain::text;
 use crate::domain::{Candidate, EngineLimits, Flags};
+use crate::engine::Knob;
+use crate::engine::vllm::{command_line, names, plugin};
 use crate::model::Device;
-use crate::vllm::{command_line, flags, names, plugin};
 use crate::workload::model_files::ModelFiles;
 
 /// vLLM's flags that the simulator does not model are accepted too, and have no effect.
 const OWN_FLAGS: &str = "sim-profile sim-speed sim-start-time sim-version sim-crash-after sim-hang-after \
      sim-oom-above sim-fault-once sim-plugin sim-gpu sim-gpu-bytes sim-gpu-rates";
+
+pub const HELP: &str = "\
+Besides vLLM's flags it takes:
+  --sim-profile NAME      h100-8b (default) or h100x4-70b
+  --sim-speed FACTOR      run this many times as fast
+  --sim-start-time S      seconds until it listens
+  --sim-version TEXT      what /version answers
+  --sim-crash-after N     the engine dies at request N
+  --sim-hang-after N      the engine freezes at request N
+  --sim-fault-once FILE   crash or hang only if FILE is missing, and create it
+  --sim-oom-above SHARE   run out of memory under load above this utilisation
+
+Example:
+  servetune sim serve my-model --port 8000 --max-num-seqs 128";
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -127,7 +143,7 @@ impl Given {
 
     fn size(&self, name: &str) -> Result<Option<u32>, Refusal> {
         self.read(name, |value| {
-            u32::try_from(flags::size(value)?)
+            u32::try_from(text::size(value)?)
                 .ok()
                 .filter(|size| *size > 0)
         })
@@ -146,8 +162,8 @@ impl Given {
     fn flags(&self) -> Flags {
         let value = |name: &str, words: &[String]| match words {
             [] => true.into(),
-            [word, ..] if flags::SIZES.contains(&name) => {
-                flags::size(word).map_or("auto".into(), Value::from)
+            [word, ..] if Knob::among(Knob::SIZES, name).is_some() => {
+                text::size(word).map_or("auto".into(), Value::from)
             }
             [word, ..] => serde_json::from_str(word).unwrap_or(word.as_str().into()),
         };
@@ -155,6 +171,10 @@ impl Given {
             .iter()
             .map(|(name, words)| (name.clone(), value(name, words)))
             .collect()
+    }
+
+    fn list(&self, name: &str) -> Option<Vec<String>> {
+        self.0.get(name).filter(|words| !words.is_empty()).cloned()
     }
 
     fn switch(&self, name: &str, default: bool) -> bool {
@@ -182,7 +202,6 @@ impl Options {
         let model = positional
             .or(given.value("model")?)
             .ok_or_else(|| Refusal(2, "vllm serve: error: a model is required".to_owned()))?;
-        let invalid = |message: String| Refusal(1, format!("ValueError: {message}"));
 
         let name = given.value("sim-profile")?.unwrap_or("h100-8b".to_owned());
         let (base, derived_limits) = match name.as_str() {
@@ -196,12 +215,12 @@ impl Options {
         };
         let auto_context = given
             .0
-            .get(flags::MAX_LEN)
+            .get(Knob::MaxLen.key())
             .is_some_and(|values| values == &["auto"] || values == &["-1"]);
         let context = if auto_context {
             None
         } else {
-            given.size(flags::MAX_LEN)?
+            given.size(Knob::MaxLen.key())?
         }
         .unwrap_or(base.context);
         let (profile, limits) = match derived_limits {
@@ -209,47 +228,20 @@ impl Options {
             None => machine(&given, base, context)?,
         };
         let chunked_prefill = given.switch("enable-chunked-prefill", true);
-        let kv_tokens = limits
-            .kv_tokens
-            .unwrap_or(0)
-            .saturating_sub(2 * u64::from(limits.block_size));
-        if context > base.context {
-            return Err(invalid(format!(
-                "User-specified max_model_len ({context}) is greater than the derived \
-                 max_model_len ({})",
-                base.context
-            )));
-        } else if limits.max_tokens < limits.max_seqs {
-            return Err(invalid(format!(
-                "max_num_batched_tokens ({}) must be greater than or equal to max_num_seqs ({}).",
-                limits.max_tokens, limits.max_seqs
-            )));
-        } else if limits.max_tokens < context && !chunked_prefill {
-            return Err(invalid(format!(
-                "max_num_batched_tokens ({}) is smaller than max_model_len ({context}).",
-                limits.max_tokens
-            )));
-        } else if kv_tokens == 0 {
-            return Err(invalid(
-                "No available memory for the cache blocks. Try increasing \
-                 `gpu_memory_utilization`."
-                    .to_owned(),
-            ));
-        } else if kv_tokens < context.into() && !auto_context {
-            return Err(invalid(format!(
-                "To serve at least one request with the model's max seq len \
-                 ({context}), more KV cache is needed than the {kv_tokens} tokens \
-                 available."
-            )));
-        }
+        let context = check(
+            &limits,
+            (context, auto_context),
+            base.context,
+            chunked_prefill,
+        )?;
 
         let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
         let profiler = given
             .value::<Value>("profiler-config")?
             .and_then(|config| config["torch_profiler_dir"].as_str().map(str::to_owned));
-        let utilization = given.share(flags::MEMORY)?.unwrap_or(0.9);
+        let utilization = given.share(Knob::Memory.key())?.unwrap_or(0.9);
         let conduct = given.read("sim-plugin", |word| Conduct::from_str(word, true).ok())?;
-        let plugin = match given.value::<String>(flags::SCHEDULER)? {
+        let plugin = match given.value::<String>("scheduler-cls")? {
             Some(class) if class == plugin::SCHEDULER => {
                 Some(Plugin::import(conduct.unwrap_or_default())?)
             }
@@ -257,15 +249,11 @@ impl Options {
         };
         Ok(Options {
             names: given
-                .0
-                .get("served-model-name")
-                .cloned()
-                .filter(|names| !names.is_empty())
-                .unwrap_or_else(|| vec![model.clone()]),
+                .list("served-model-name")
+                .unwrap_or(vec![model.clone()]),
             model,
             adapters: given
-                .0
-                .get("lora-modules")
+                .list("lora-modules")
                 .into_iter()
                 .flatten()
                 .filter_map(|module| Some(module.split_once('=')?.0.to_owned()))
@@ -273,9 +261,7 @@ impl Options {
             host: given.value("host")?.unwrap_or("127.0.0.1".to_owned()),
             port: given.value("port")?.unwrap_or(8000),
             api_keys: given
-                .0
-                .get("api-key")
-                .cloned()
+                .list("api-key")
                 .unwrap_or_else(|| variable("VLLM_API_KEY").into_iter().collect()),
             dev_mode: variable("VLLM_SERVER_DEV_MODE").is_some_and(|value| value != "0"),
             version: given
@@ -292,8 +278,11 @@ impl Options {
                 given.size("tensor-parallel-size")?.unwrap_or(1),
                 given.size("pipeline-parallel-size")?.unwrap_or(1),
             ),
-            given_limits: [given.size(flags::MAX_SEQS)?, given.size(flags::MAX_TOKENS)?],
-            context: context.min(kv_tokens.min(u32::MAX.into()) as u32),
+            given_limits: [
+                given.size(Knob::MaxSeqs.key())?,
+                given.size(Knob::MaxTokens.key())?,
+            ],
+            context,
             chunked_prefill,
             prefix_caching: given.switch("enable-prefix-caching", true),
             has_tokenizer: !given.switch("skip-tokenizer-init", false),
@@ -328,7 +317,7 @@ async fn derive(given: &Given, model: &str) -> Result<(Profile, EngineLimits), R
     };
     let files = ModelFiles {
         model: model.to_owned(),
-        revision: given.value(flags::REVISION)?,
+        revision: given.value(Knob::Revision.key())?,
         ..ModelFiles::default()
     };
     let config = files
@@ -353,17 +342,17 @@ async fn derive(given: &Given, model: &str) -> Result<(Profile, EngineLimits), R
         ..Candidate::default()
     };
     let ranks = given.size("data-parallel-size")?.unwrap_or(1);
-    given.size(flags::TENSOR_PARALLEL)?;
+    given.size(Knob::TensorParallel.key())?;
     let pace = given.share("sim-speed")?.unwrap_or(1.0).max(1e-3);
     let (derived, each) = Derived::new(&architecture, &device, &candidate, pace)?;
     let limits = EngineLimits {
         max_seqs: given
-            .size(flags::ACTIVE_SEQS)?
-            .or(given.size(flags::MAX_SEQS)?)
+            .size(Knob::ActiveSeqs.key())?
+            .or(given.size(Knob::MaxSeqs.key())?)
             .unwrap_or(each.max_seqs)
             .saturating_mul(ranks),
         max_tokens: given
-            .size(flags::SCHEDULED_TOKENS)?
+            .size(Knob::ScheduledTokens.key())?
             .unwrap_or(each.max_tokens)
             .saturating_mul(ranks),
         kv_tokens: each
@@ -413,12 +402,12 @@ fn machine(given: &Given, base: Profile, context: u32) -> Result<(Profile, Engin
 
     let block_size = given.size("block-size")?.unwrap_or(64);
     // Weights and activations take about a quarter of the memory.
-    let room = (given.share(flags::MEMORY)?.unwrap_or(0.9) * tensor_split * f64::from(stages)
+    let room = (given.share(Knob::Memory.key())?.unwrap_or(0.9) * tensor_split * f64::from(stages)
         - 0.25)
         .max(0.0)
         / 0.65;
     let by_bytes = given
-        .read("kv-cache-memory-bytes", flags::size)?
+        .read("kv-cache-memory-bytes", text::size)?
         .map(|bytes| (bytes / base.kv_bytes_per_token) as f64);
     let by_blocks = given
         .size("num-gpu-blocks-override")?
@@ -427,20 +416,22 @@ fn machine(given: &Given, base: Profile, context: u32) -> Result<(Profile, Engin
         * f64::from(replicas);
 
     let (seqs, tokens) = (
-        given.read(flags::MAX_SEQS, |value| {
+        given.read(Knob::MaxSeqs.key(), |value| {
             value.parse().ok().filter(|seqs: &u32| *seqs > 0)
         })?,
-        given.size(flags::MAX_TOKENS)?,
+        given.size(Knob::MaxTokens.key())?,
     );
     let max_tokens = tokens.unwrap_or(
         8192.max(seqs.unwrap_or(0))
             .min(seqs.unwrap_or(1024).saturating_mul(context)),
     );
     let max_seqs = given
-        .size(flags::ACTIVE_SEQS)?
+        .size(Knob::ActiveSeqs.key())?
         .or(seqs)
         .unwrap_or(max_tokens.min(1024));
-    let max_tokens = given.size(flags::SCHEDULED_TOKENS)?.unwrap_or(max_tokens);
+    let max_tokens = given
+        .size(Knob::ScheduledTokens.key())?
+        .unwrap_or(max_tokens);
     let limits = EngineLimits {
         max_seqs: max_seqs.saturating_mul(replicas),
         max_tokens: max_tokens.saturating_mul(replicas),
@@ -449,4 +440,47 @@ fn machine(given: &Given, base: Profile, context: u32) -> Result<(Profile, Engin
         ..EngineLimits::default()
     };
     Ok((profile, limits))
+}
+
+/// The context that it serves, or vLLM's refusal of these limits.
+fn check(
+    limits: &EngineLimits,
+    (context, auto_context): (u32, bool),
+    most_context: u32,
+    chunked_prefill: bool,
+) -> Result<u32, Refusal> {
+    let invalid = |message: String| Refusal(1, format!("ValueError: {message}"));
+    let kv_tokens = limits
+        .kv_tokens
+        .unwrap_or(0)
+        .saturating_sub(2 * u64::from(limits.block_size));
+    if context > most_context {
+        return Err(invalid(format!(
+            "User-specified max_model_len ({context}) is greater than the derived \
+                 max_model_len ({most_context})"
+        )));
+    } else if limits.max_tokens < limits.max_seqs {
+        return Err(invalid(format!(
+            "max_num_batched_tokens ({}) must be greater than or equal to max_num_seqs ({}).",
+            limits.max_tokens, limits.max_seqs
+        )));
+    } else if limits.max_tokens < context && !chunked_prefill {
+        return Err(invalid(format!(
+            "max_num_batched_tokens ({}) is smaller than max_model_len ({context}).",
+            limits.max_tokens
+        )));
+    } else if kv_tokens == 0 {
+        return Err(invalid(
+            "No available memory for the cache blocks. Try increasing \
+                 `gpu_memory_utilization`."
+                .to_owned(),
+        ));
+    } else if kv_tokens < context.into() && !auto_context {
+        return Err(invalid(format!(
+            "To serve at least one request with the model's max seq len \
+                 ({context}), more KV cache is needed than the {kv_tokens} tokens \
+                 available."
+        )));
+    }
+    Ok(context.min(kv_tokens.min(u32::MAX.into()) as u32))
 }

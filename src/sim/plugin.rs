@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::refusal::Refusal;
-use crate::vllm::plugin::{self};
+use crate::engine::vllm::plugin::{self};
 
 /// The values of `--sim-plugin`, for rehearsing a vLLM that has changed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum)]

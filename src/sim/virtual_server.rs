@@ -1,6 +1,7 @@
 //! The scheduler as a `Server` on tokio's paused clock, so that the search that ships can be run thousands of times.
 
 use std::collections::BTreeMap;
+use std::iter::Peekable;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
@@ -145,43 +146,52 @@ impl<'a, H: Hardware> VirtualEngine<'a, H> {
         self.measurement.records.push(record);
     }
 
+    /// Sends what is due by `now`, and returns when the next request is.
+    fn send_due(
+        &mut self,
+        callers: &mut Peekable<impl Iterator<Item = Caller>>,
+        most: usize,
+        plan: &TrialPlan,
+        now: f64,
+    ) -> f64 {
+        // A user who was turned away comes back a step later.
+        let (failed, users) = (self.measurement.failed, plan.load.in_flight());
+        while self.measurement.records.len() < most {
+            let busy = self.waiting.len() + self.pausing.len() + self.measurement.failed - failed;
+            let newcomer_s = callers.peek().and_then(|caller| match users {
+                Some(users) => (busy < users as usize).then_some(now),
+                None => plan.load.rate().map(|rate| caller.unit_time / rate),
+            });
+            let turn_s = self
+                .pausing
+                .first_key_value()
+                .map(|((bits, _), _)| f64::from_bits(*bits));
+            let due_s = newcomer_s
+                .into_iter()
+                .chain(turn_s)
+                .fold(f64::INFINITY, f64::min);
+            if due_s > now {
+                return due_s;
+            } else if turn_s == Some(due_s)
+                && let Some((_, caller)) = self.pausing.pop_first()
+            {
+                self.send(caller, due_s);
+            } else if let Some(caller) = callers.next() {
+                match caller.delay_s {
+                    0.0 => self.send(caller, due_s),
+                    delay_s => self.pause(caller, due_s + delay_s),
+                }
+            }
+        }
+        f64::INFINITY
+    }
+
     fn load(&mut self, schedule: Schedule, plan: &TrialPlan, watch: Watch<'_>) {
         let (mut callers, mut answered) = (schedule.callers.peekable(), Vec::new());
         let (mut now, mut peak_running, mut peak_waiting, mut peak_kv) = (0.0, 0, 0, 0.0f64);
         let (mut chunks, mut tokens) = (0u64, 0u64);
         loop {
-            // A user who was turned away comes back a step later.
-            let (failed, users) = (self.measurement.failed, plan.load.in_flight());
-            let mut next_s = f64::INFINITY;
-            while self.measurement.records.len() < schedule.most {
-                let busy =
-                    self.waiting.len() + self.pausing.len() + self.measurement.failed - failed;
-                let newcomer_s = callers.peek().and_then(|caller| match users {
-                    Some(users) => (busy < users as usize).then_some(now),
-                    None => plan.load.rate().map(|rate| caller.unit_time / rate),
-                });
-                let turn_s = self
-                    .pausing
-                    .first_key_value()
-                    .map(|((bits, _), _)| f64::from_bits(*bits));
-                let due_s = newcomer_s
-                    .into_iter()
-                    .chain(turn_s)
-                    .fold(f64::INFINITY, f64::min);
-                if due_s > now {
-                    next_s = due_s;
-                    break;
-                } else if turn_s == Some(due_s)
-                    && let Some((_, caller)) = self.pausing.pop_first()
-                {
-                    self.send(caller, due_s);
-                } else if let Some(caller) = callers.next() {
-                    match caller.delay_s {
-                        0.0 => self.send(caller, due_s),
-                        delay_s => self.pause(caller, due_s + delay_s),
-                    }
-                }
-            }
+            let next_s = self.send_due(&mut callers, schedule.most, plan, now);
             if self.scheduler.is_idle() && next_s.is_infinite() {
                 break;
             } else if self.scheduler.is_idle() {

@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::domain::{Candidate, Flags};
-use crate::model::{Architecture, Device, Memory};
+use crate::engine::head;
+use crate::model::{Architecture, Device, Memory, Sizes};
 
 /// A change that alters the model's answers, and is tried only if the user names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,30 +35,25 @@ pub struct Auto {
 }
 
 impl Auto {
+    /// A typical GPU stands in for one that is not known.
+    pub fn sizes(&self, model: &str) -> Option<Sizes> {
+        Some(Sizes {
+            device: self.device.clone().unwrap_or_else(Device::h100),
+            models: [(model.to_owned(), self.model.clone()?)].into(),
+        })
+    }
+
     pub fn memory(&self, candidate: &Candidate) -> Option<Memory> {
         Memory::of(self.model.as_ref()?, self.device.as_ref()?, candidate).ok()
     }
 
     /// Whether the user has settled this flag, or a field of it.
-    pub fn fixes(&self, flag: &str) -> bool {
-        self.fixed
-            .keys()
-            .any(|name| crate::vllm::names::head(name) == flag)
+    pub fn fixes(&self, flag: impl AsRef<str>) -> bool {
+        self.fixed.keys().any(|name| head(name) == flag.as_ref())
     }
 
     /// The starts that the search leaves for finalists: one for each workload, and one in case a finalist disappoints.
     pub fn reserved_starts(&self, workloads: usize) -> usize {
         (workloads + 1).min(self.max_starts / 3).max(1)
     }
-}
-
-/// Its parent first. A parent always stands before its child.
-pub fn ancestors(candidates: &[Candidate], index: usize) -> impl Iterator<Item = usize> {
-    let parent = |index: &usize| {
-        let id = &candidates[*index].origin.as_ref()?.parent;
-        candidates[..*index]
-            .iter()
-            .position(|other| other.id == *id)
-    };
-    std::iter::successors(parent(&index), parent)
 }

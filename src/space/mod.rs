@@ -6,7 +6,7 @@ pub mod neighbours;
 mod quality;
 pub mod stated_limits;
 
-pub use auto::{Allowance, Auto, ancestors};
+pub use auto::{Allowance, Auto};
 pub use background::background;
 pub use quality::Quality;
 pub use stated_limits::StatedLimits;

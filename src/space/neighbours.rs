@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::domain::Candidate;
-use crate::vllm::flags;
+use crate::engine::Knob;
 
 /// The swept keys that change the server, in the order of the sweep.
 pub fn keys(candidates: &[Candidate]) -> Vec<&str> {
@@ -91,15 +91,15 @@ pub fn distance(a: &Candidate, b: &Candidate) -> f64 {
         .keys()
         .chain(b.swept.keys())
         .filter(|key| is_unknown(key) && a.swept_value(key) != b.swept_value(key));
-    apart(flags::MAX_SEQS)
-        + 1.5 * apart(flags::MAX_TOKENS)
+    apart(Knob::MaxSeqs)
+        + 1.5 * apart(Knob::MaxTokens)
         + 2.0 * f64::from(a.is_all_graphed(None) != b.is_all_graphed(None))
         + 10.0 * unlike.count() as f64
 }
 
 /// Whether the performance model knows nothing of a swept key.
 pub fn is_unknown(key: &str) -> bool {
-    ![flags::MAX_SEQS, flags::MAX_TOKENS, "label"].contains(&key)
+    !Knob::is_batch_limit(key) && key != "label"
 }
 
 /// A swept limit beyond whose last value the sweep might do better.
@@ -116,9 +116,15 @@ pub struct Edge {
 pub fn edges(candidates: &[Candidate], winner: usize) -> Vec<Edge> {
     let (keys, centre) = (keys(candidates), &candidates[winner]);
     let edge = |key: &&str| {
-        if !key.starts_with("max-num-") {
-            return None;
-        }
+        Knob::among(
+            [
+                Knob::MaxSeqs,
+                Knob::MaxTokens,
+                Knob::ActiveSeqs,
+                Knob::ScheduledTokens,
+            ],
+            key,
+        )?;
         let value = centre.swept_value(key).as_u64()?;
         let line: Vec<(usize, u64)> = along(candidates, &keys, centre, key)
             .into_iter()

@@ -1,7 +1,7 @@
 //! Limits that vLLM has stated in refusing a start. No later start goes beyond them.
 
 use crate::domain::{Candidate, CandidateState, Cause, Fault};
-use crate::vllm::flags;
+use crate::engine::Knob;
 
 /// A lower cap frees the sampler's buffers, which can make room for this many times the state slots that were stated.
 const MORE_SLOTS: f64 = 1.2;
@@ -42,11 +42,11 @@ impl<'a> StatedLimits<'a> {
 }
 
 /// The flag and the value with which a refused candidate would start.
-pub fn cure(fault: &Fault) -> Option<(&'static str, u64)> {
+pub fn cure(fault: &Fault) -> Option<(Knob, u64)> {
     match fault.cause {
         // The number of slots varies a little from start to start.
-        Cause::MostSequences(most) => Some((flags::MAX_SEQS, (most * 19 / 20).max(1))),
-        Cause::LeastTokens(least) => Some((flags::MAX_TOKENS, least.next_multiple_of(128))),
+        Cause::MostSequences(most) => Some((Knob::MaxSeqs, (most * 19 / 20).max(1))),
+        Cause::LeastTokens(least) => Some((Knob::MaxTokens, least.next_multiple_of(128))),
         _ => None,
     }
 }

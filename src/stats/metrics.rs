@@ -3,6 +3,7 @@
 use super::sample::{mean, quantile, variance};
 use super::verdict::{judge, read};
 use super::window::steady_window;
+use crate::domain::Judgement;
 use crate::domain::{
     Histogram, Measurement, Metric, Metrics, Outcome, Record, Slo, Statistic, Trial, TrialPlan,
     Verdict,
@@ -86,6 +87,29 @@ pub fn summarize(number: usize, plan: TrialPlan, measurement: &Measurement, slo:
         judgement.verdict = Verdict::Undecided;
     }
 
+    let note = note(&judgement, measurement, client_limited);
+    Trial {
+        number,
+        plan,
+        judgement,
+        duration_s: measurement.elapsed_s,
+        completed: measurement.completed,
+        failed: measurement.failed,
+        cancelled: measurement
+            .records
+            .iter()
+            .filter(|record| record.outcome == Outcome::Open)
+            .count(),
+        client_limited,
+        metrics,
+        counts: counts.clone(),
+        note,
+        ended_at: 0.0,
+        start: 0,
+    }
+}
+
+fn note(judgement: &Judgement, measurement: &Measurement, client_limited: bool) -> Option<String> {
     let notes = [
         client_limited.then(|| "client-limited".to_owned()),
         judgement
@@ -102,25 +126,7 @@ pub fn summarize(number: usize, plan: TrialPlan, measurement: &Measurement, slo:
         measurement.first_error.clone(),
     ];
     let notes: Vec<String> = notes.into_iter().flatten().collect();
-    Trial {
-        number,
-        plan,
-        judgement,
-        duration_s: measurement.elapsed_s,
-        completed: measurement.completed,
-        failed: measurement.failed,
-        cancelled: measurement
-            .records
-            .iter()
-            .filter(|record| record.outcome == Outcome::Open)
-            .count(),
-        client_limited,
-        metrics,
-        counts: counts.clone(),
-        note: (!notes.is_empty()).then(|| notes.join("; ")),
-        ended_at: 0.0,
-        start: 0,
-    }
+    (!notes.is_empty()).then(|| notes.join("; "))
 }
 
 /// `flow` is the arrivals and the completions a second of these very requests.

@@ -24,6 +24,18 @@ pub fn is_buffered(records: &[Record]) -> bool {
     median(tpots.map(f64::from)).is_some_and(|tpot_s| tpot_s < BUFFERED_TPOT_S)
 }
 
+/// In requests, with those that were still open counted in part.
+fn work_done(measurement: &Measurement) -> f64 {
+    let part = |record: &Record| match record.outcome {
+        Outcome::Ok => 1.0,
+        Outcome::Open => {
+            f64::from(record.chunks) / f64::from(record.asked_tokens.max(record.chunks).max(1))
+        }
+        Outcome::Failed => 0.0,
+    };
+    measurement.records.iter().map(part).sum()
+}
+
 pub fn judge(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> Judgement {
     let steady = steady_window(measurement, plan, slo);
     let window = &measurement.records[steady.clone()];
@@ -47,15 +59,9 @@ pub fn judge(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> Judgemen
         .in_flight()
         .is_some_and(|users| users > 1 && steady.start < users as usize)
     {
-        let part = |record: &Record| match record.outcome {
-            Outcome::Ok => 1.0,
-            Outcome::Open => {
-                f64::from(record.chunks) / f64::from(record.asked_tokens.max(record.chunks).max(1))
-            }
-            Outcome::Failed => 0.0,
-        };
-        let done: f64 = measurement.records.iter().map(part).sum();
-        judgement.throughput = judgement.throughput.min(done / measurement.elapsed_s);
+        judgement.throughput = judgement
+            .throughput
+            .min(work_done(measurement) / measurement.elapsed_s);
     }
     judgement.answer_share = answer_share(window);
     if (slo.bounds(Metric::Tpot) || slo.bounds(Metric::Itl)) && is_buffered(window) {

@@ -81,7 +81,7 @@ impl Written {
         if self.line.contains("\"departure\":") {
             return;
         }
-        sweep.measure_departures();
+        sweep.note_diffs();
         let workloads = states.iter_mut().flat_map(|state| &mut state.workloads);
         workloads.for_each(|(_, workload)| workload.had_won = true);
     }

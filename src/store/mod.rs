@@ -3,6 +3,7 @@
 mod damage;
 mod folder;
 mod journal;
+mod log;
 mod migrate;
 mod records;
 mod run;
@@ -12,3 +13,5 @@ pub use folder::{Folder, write_atomically};
 pub use journal::{CandidateJournal, Journal, Tail};
 pub use migrate::FORMAT_VERSION;
 pub use run::{Header, Run, RunEvent};
+
+pub use log::read_log;

@@ -106,6 +106,18 @@ pub struct Run {
 }
 
 impl Run {
+    /// For a comparison. With a candidate missing, another would be taken for the winner.
+    pub fn read_whole(folder: Folder) -> Result<Run> {
+        let run = Run::read(folder)?;
+        match run.damage().first() {
+            Some((_, damage)) => anyhow::bail!(
+                "{}: {damage}; `servetune resume` measures it again",
+                run.folder.path.display()
+            ),
+            None => Ok(run),
+        }
+    }
+
     pub fn sweep(&self) -> &Sweep {
         &self.header.sweep
     }

@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 
 use super::length::Length;
 use super::spec::{Prefix, WorkloadSpec};
+use crate::engine::Knob::MaxLen;
 
 /// No context is this long.
 pub const MOST_TOKENS: u32 = 100_000_000;
@@ -45,13 +46,13 @@ impl TokenBudget {
             (Some(Length::Max), Some(context)) => {
                 bail!(
                     "an output of {longest} tokens leaves no room for a prompt in the context \
-                     of {context} tokens; lower it or raise max-model-len"
+                     of {context} tokens; lower it or raise {MaxLen}"
                 )
             }
             (Some(Length::Max), None) => {
                 bail!(
                     "`input-len: max` needs the context length, and the model's \
-                     config could not be read; set max-model-len under server.args"
+                     config could not be read; set {MaxLen} under server.args"
                 )
             }
             _ => bail!("the workload needs input-len or a dataset"),
@@ -76,7 +77,7 @@ impl TokenBudget {
     pub fn misfit(&self, context: u32) -> Option<String> {
         let (input, output, total) = (self.input.1, self.output.1, self.longest());
         if self.later > 0 {
-            return (total > context).then(|| format!("the longest conversation grows to {total} tokens, more than the context of {context}; lower turns, turn-len or output-len, or raise max-model-len"));
+            return (total > context).then(|| format!("the longest conversation grows to {total} tokens, more than the context of {context}; lower turns, turn-len or output-len, or raise {MaxLen}"));
         }
         let mut cures = Vec::new();
         cures.extend(
@@ -91,7 +92,7 @@ impl TokenBudget {
                 .filter(|room| *room > 0)
                 .map(|room| format!("output-len {room}")),
         );
-        cures.push(format!("max-model-len {total}"));
+        cures.push(format!("{MaxLen} {total}"));
         (total > context).then(|| {
             format!(
                 "input-len {input} + output-len {output} = {total} tokens, more than the \

@@ -9,6 +9,7 @@ use super::caller::Drawn;
 use super::dataset::Dataset;
 use super::spec::{Api, Arrivals, Prompts, WorkloadSpec};
 use crate::domain::Shape;
+use crate::engine::Knob::MaxLen;
 
 #[derive(Clone, Debug)]
 enum Source {
@@ -240,7 +241,7 @@ impl Workload {
             Source::Rows(_) => (needed > context).then(|| {
                 format!(
                     "the dataset has requests of {needed} tokens, more than the context \
-                     of {context}; set max-model-len so that they are left out"
+                     of {context}; set {MaxLen} so that they are left out"
                 )
             }),
             Source::Mix(classes) => classes.iter().find_map(|class| class.misfit(context)),

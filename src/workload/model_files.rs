@@ -9,8 +9,8 @@ use serde_json::Value;
 use tokenizers::Tokenizer;
 
 use crate::domain::text;
+use crate::engine::Pooling;
 use crate::model::ModelConfig;
-use crate::vllm::Pooling;
 
 /// Larger than any real tokenizer.
 const MOST_BYTES: u64 = 256 << 20;

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::length::Length;
 use crate::domain::text;
-use crate::vllm::routes;
+use schemars::JsonSchema;
 
 /// The leading part of each prompt that its group shares. It is part of the input length.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -28,7 +28,7 @@ impl Prefix {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Api {
     Completions,
@@ -38,13 +38,6 @@ pub enum Api {
 }
 
 impl Api {
-    pub const NAMES: [(&str, Api); 4] = [
-        ("completions", Api::Completions),
-        ("chat", Api::Chat),
-        ("embeddings", Api::Embeddings),
-        ("rerank", Api::Rerank),
-    ];
-
     /// Whether its answer is a stream of tokens.
     pub fn generates(self) -> bool {
         matches!(self, Api::Completions | Api::Chat)
@@ -52,34 +45,28 @@ impl Api {
 
     pub fn route(self) -> &'static str {
         match self {
-            Api::Completions => routes::COMPLETIONS,
-            Api::Chat => routes::CHAT,
-            Api::Embeddings => routes::EMBEDDINGS,
-            Api::Rerank => routes::RERANK,
+            Api::Completions => "/v1/completions",
+            Api::Chat => "/v1/chat/completions",
+            Api::Embeddings => "/v1/embeddings",
+            Api::Rerank => "/v1/rerank",
         }
     }
 }
 
-/// What made-up prompts consist of.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// What made-up prompts consist of. `TokenIds` are random words where ids cannot be sent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename_all = "kebab-case")]
 pub enum Prompts {
     #[default]
     Text,
     RandomWords,
-    /// Random words where ids cannot be sent.
     TokenIds,
 }
 
 impl Prompts {
-    pub const NAMES: [(&str, Prompts); 3] = [
-        ("text", Prompts::Text),
-        ("random-words", Prompts::RandomWords),
-        ("token-ids", Prompts::TokenIds),
-    ];
-
     pub fn name(self) -> &'static str {
-        Prompts::NAMES[self as usize].0
+        ["text", "random-words", "token-ids"][self as usize]
     }
 }
 
@@ -105,13 +92,19 @@ impl fmt::Display for Arrivals {
 }
 
 /// The names of a dataset's columns, where they are not among the usual ones.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(deny_unknown_fields)]
 pub struct Columns {
+    /// Prompt tokens.
     pub input: Option<String>,
+    /// Generated tokens.
     pub output: Option<String>,
+    /// Arrival times.
     pub time: Option<String>,
+    /// An id that the turns of one conversation share.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub session: Option<String>,
+    /// Prompt tokens that came from the cache.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cached: Option<String>,
 }

@@ -151,3 +151,68 @@ fn no_files_import_each_other_in_a_cycle() {
         left.keys()
     );
 }
+
+/// The string literals of a file, but for those in its tests and its comments.
+fn literals(source: &str) -> Vec<&str> {
+    let source = source.split("#[cfg(test)]").next().unwrap();
+    let tokens = regex::Regex::new(r#"(?s)//[^\n]*|'(?:[^'\\]|\\.)'|"(?:[^"\\]|\\.)*""#).unwrap();
+    let all = tokens.find_iter(source).map(|it| it.as_str());
+    all.filter(|it| it.starts_with('"')).collect()
+}
+
+#[test]
+fn only_the_engine_the_simulator_and_the_readers_of_other_tools_files_know_vllm() {
+    // `bench` takes the arguments of `vllm bench serve`, and `auto-tune` the variables of vLLM's script.
+    let exempt = [
+        "engine",
+        "sim",
+        "config/import",
+        "cli/bench",
+        "cli/auto_tune",
+    ];
+    let flags = include_str!("../../src/engine/vllm/flags.txt").split_whitespace();
+    // These are also keys of ours, or plain words.
+    let flags = flags.filter(|flag| flag.contains('-') && !["api-key"].contains(flag));
+    let contract = servetune::engine::DEFAULT.contract();
+    let routes = [
+        contract.health,
+        contract.version,
+        contract.metrics,
+        contract.tokenize,
+        contract.reset_cache,
+    ];
+    let phrases = servetune::engine::vllm::log::phrases()
+        .into_iter()
+        .filter(|it| it.len() > 15);
+    let words: Vec<String> = flags.chain(phrases).map(regex::escape).collect();
+    let pattern = format!(
+        r#"\b({})\b|"({})|VLLM_|vllm:\w"#,
+        words.join("|"),
+        routes.join("|")
+    );
+    let (spelling, mut found) = (regex::Regex::new(&pattern).unwrap(), Vec::new());
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    for (module, used) in imports() {
+        let name = module.join("/");
+        if name.is_empty()
+            || exempt
+                .iter()
+                .any(|it| name == *it || name.starts_with(&format!("{it}/")))
+        {
+            continue;
+        }
+        let file = std::fs::read_to_string(root.join(format!("{name}.rs")));
+        let source = file
+            .or_else(|_| std::fs::read_to_string(root.join(&name).join("mod.rs")))
+            .unwrap();
+        let spelled = literals(&source)
+            .into_iter()
+            .filter_map(|it| spelling.find(it));
+        found.extend(spelled.map(|it| format!("{name}: {}", it.as_str())));
+        let direct = used
+            .iter()
+            .filter(|it| it.join("/").starts_with("engine/vllm"));
+        found.extend(direct.map(|it| format!("{name}: {it:?}")));
+    }
+    assert!(found.is_empty(), "{found:#?}");
+}

@@ -27,7 +27,9 @@ fn a_poor_command_is_mended_step_by_step_on_several_slots() {
     let (run, _dir) = DEPLOYMENTS[6].draw(0).run(&[]);
     let best = confirmed(&run);
     assert!(best.gpus() == 1 && !best.is_eager() && best.number("max-num-seqs") > Some(32));
-    assert!(started(&run).all(|candidate| !candidate.is_lossy() && !candidate.speculates()));
+    assert!(
+        started(&run).all(|candidate| !candidate.is_lossy() && !candidate.features().speculates)
+    );
     assert!(run.starts() <= 10 && run.wall_s < 0.9 * server_s(&run));
 
     let summary = Report::of(&run);

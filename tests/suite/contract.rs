@@ -5,10 +5,13 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::{Value, json};
 use servetune::domain::ServerCounts;
-use servetune::vllm::names::{self, Takes};
-use servetune::vllm::{Gauges, command_line, log};
+use servetune::engine::vllm::names::{self};
+use servetune::engine::vllm::{command_line, log};
 
 use crate::support::{Scratch, paced, vllm};
+use servetune::engine::Engine;
+use servetune::engine::Takes;
+use servetune::engine::vllm::Vllm;
 
 /// The parser's actions, and its settings for each command.
 pub fn parse(scratch: &Scratch, commands: &[Vec<String>]) -> Value {
@@ -187,7 +190,7 @@ fn each_log_phrase_is_in_the_source() {
     missing
         .retain(|phrase| !OF_OTHERS.contains(phrase) && !source.contains(&phrase.to_lowercase()));
     missing.extend(
-        servetune::vllm::KV_CACHE_DTYPES
+        servetune::engine::vllm::KV_CACHE_DTYPES
             .split(' ')
             .filter(|dtype| !source.contains(&format!("{dtype}\","))),
     );
@@ -217,13 +220,13 @@ fn each_metric_and_default_is_as_believed() {
             })
             .unwrap()
     };
-    let before = Gauges::parse(&get("/metrics"));
+    let before = Vllm.read_gauges(&get("/metrics"));
     scratch
         .run(&format!(
             "bench --base-url {url} --num-prompts 8 --random-input-len 200 --random-output-len 8"
         ))
         .exits(0);
-    let (after, mut counts) = (Gauges::parse(&get("/metrics")), ServerCounts::default());
+    let (after, mut counts) = (Vllm.read_gauges(&get("/metrics")), ServerCounts::default());
     after.note_gains(&before, &mut counts);
     after.note_peaks(&mut counts);
     let counts = json!(counts);
@@ -238,8 +241,8 @@ fn each_metric_and_default_is_as_believed() {
         ["acceptance_length", "mean_power_w"]
     );
 
-    let config: Value = serde_json::from_str(&get(servetune::vllm::routes::SERVER_INFO)).unwrap();
-    let info = servetune::vllm::routes::read_server_info(&config);
+    let config: Value = serde_json::from_str(&get(Vllm.contract().info)).unwrap();
+    let info = Vllm.read_info(&config);
     assert_eq!(
         (info.max_seqs, info.max_tokens, info.unusual_graph),
         (Some(1024), Some(8192), None)
@@ -247,7 +250,7 @@ fn each_metric_and_default_is_as_believed() {
     let config = &config["vllm_config"];
     assert_eq!(
         config["compilation_config"]["max_cudagraph_capture_size"],
-        servetune::vllm::largest_graph(1024, 0, None)
+        servetune::domain::largest_graph(1024, 0, None)
     );
     assert_eq!(config["parallel_config"]["tensor_parallel_size"], 1);
     assert!(

@@ -102,7 +102,7 @@ fn another_budget_is_confirmed_in_half_the_time() {
 fn auto_goes_on_from_what_it_chose_before() {
     let drawn = crate::simulated::deployments::DEPLOYMENTS[0].draw(1);
     let ((old, dir), scratch) = (drawn.run(&[]), Scratch::new());
-    let earlier = servetune::run::simulated::Earlier::Extended(dir.path());
+    let earlier = &[(dir.path(), servetune::run::Relation::Evidence)];
     let run = servetune::run::simulated::simulate_run(
         drawn.sweep(&[]),
         &scratch.path("new"),
@@ -232,5 +232,5 @@ fn a_url_with_other_limits_is_another_server() {
     scratch
         .sweep(&format!("--extend old {by_url} --set slo.p90-e2el=300ms"))
         .exits(0)
-        .says("its max-num-seqs was 2 and is now 4");
+        .says("its cap on sequences was 2 and is now 4");
 }

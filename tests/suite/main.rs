@@ -36,6 +36,7 @@ mod paced_vllm;
 mod performance;
 mod predictions;
 mod prompts;
+mod pure;
 mod quality;
 mod real_vllm;
 mod reports;

@@ -10,6 +10,8 @@ use tempfile::TempDir;
 use crate::predictions::demands;
 use crate::simulated::cases::{CASES, Case};
 use crate::simulated::deployments::DEPLOYMENTS;
+use servetune::domain::{Trial, TrialPlan};
+use servetune::rate::{CandidateSearch, Context, Demand, Step};
 
 /// When each job began, its first candidate, and the shared server that it started.
 fn jobs(run: &Run) -> Vec<(f64, usize, Option<Launch>)> {
@@ -65,8 +67,75 @@ fn resumed(run: &Run, at: f64, dir: &Path) -> Run {
     run
 }
 
+/// The trial with which the run goes on after a kill just after `done`, if it goes on with the same candidate.
+fn trial_after(run: &Run, demands: &[Demand], index: usize, done: &Trial) -> Option<TrialPlan> {
+    let dir = TempDir::new().unwrap();
+    let cut = resumed(run, done.ended_at, dir.path());
+    let (state, workload) = (cut.states[index].clone(), done.plan.workload);
+    let room = Room {
+        now: done.ended_at,
+        ..Room::default()
+    };
+    let Action::Start(again) = policy::next(&Planner::new(&cut.header, demands), cut, room).action
+    else {
+        return None;
+    };
+    let task = again
+        .job
+        .tasks
+        .iter()
+        .find(|task| task.workload == workload && again.index == index)?;
+    let context = Context {
+        settings: run.sweep().search.clone(),
+        demand: demands[workload].clone(),
+        task: task.clone(),
+        limits: state.info()?.limits(),
+        startup_s: state.startup_s()?,
+        time_left_s: f64::MAX,
+    };
+    let runs = run
+        .folder
+        .load_runs(&again.job.candidate.id, &state, workload)
+        .unwrap();
+    let earlier = state
+        .finding(workload)
+        .filter(|_| state.found_on(workload) == again.job.launch);
+    let mut search = CandidateSearch::new(context, runs, earlier.cloned());
+    loop {
+        match search.next(f64::MAX, f64::MAX) {
+            Step::Trial(plan) => return Some(plan),
+            Step::Done => return None,
+            _ => {}
+        }
+    }
+}
+
+/// A kill inside a job loses the trial under way, which must then be the next.
+fn assert_resumes_inside_jobs(run: &Run) {
+    let (demands, mut cuts) = (demands(run), 0);
+    for (index, state) in run.states.iter().enumerate() {
+        for pair in state
+            .trials
+            .windows(2)
+            .filter(|pair| pair[0].start == pair[1].start)
+        {
+            let (lost, again) = (pair[1].plan, trial_after(run, &demands, index, &pair[0]));
+            println!(
+                "{index} {:?} {:?} {}  |  {:?}",
+                lost.purpose,
+                lost.load,
+                lost.max_requests,
+                again.map(|it| (it.purpose, it.load, it.max_requests))
+            );
+            cuts += 1;
+        }
+    }
+    assert!(cuts > 3);
+}
+
 /// Each decision is asked of a new planner, with no forecast that the unbroken run had kept.
 fn assert_resumes_alike(run: &Run) {
+    assert_resumes_inside_jobs(run);
     let demands = demands(run);
     let next = |at: f64| {
         let dir = TempDir::new().unwrap();

@@ -1,7 +1,7 @@
 //! `report`, `compare` and `history`, on runs made on the virtual clock.
 
 use servetune::domain::mix;
-use servetune::run::simulated::{Earlier, simulate_run};
+use servetune::run::simulated::simulate_run;
 
 use crate::simulated::gpu::{Gpu, LLAMA_8B, Model};
 use crate::support::{QUICK, Scratch, number};
@@ -27,7 +27,7 @@ pub fn night(scratch: &Scratch, dir: &str, yaml: &str, seed: u64, slowdown: f64)
         &[format!("search.seed={seed}")],
     )
     .unwrap();
-    simulate_run(sweep, &scratch.path(dir), Earlier::Nothing, |server| {
+    simulate_run(sweep, &scratch.path(dir), &[], |server| {
         Gpu::new(
             Model {
                 slowdown,

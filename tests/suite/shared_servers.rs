@@ -1,7 +1,7 @@
 //! Many candidates on one start: through the binary, and on the virtual clock.
 
 use nix::sys::signal::Signal;
-use servetune::domain::{Ending, Setback, Status};
+use servetune::domain::{Ending, SharingFailure, Status};
 use servetune::report::Report;
 
 use crate::simulated::cases::{CASES, Case, server_s, starts, winner};
@@ -268,10 +268,10 @@ fn a_launch_that_crowds_out_the_kv_cache_is_split() {
         ..CASES[6]
     };
     let (run, _dir) = cramped.run(0, &["search.strategy=guided"]);
-    let mut setbacks = run.states.iter().flat_map(|state| &state.setbacks);
+    let mut sharing_failures = run.states.iter().flat_map(|state| &state.sharing_failures);
     assert!(
-        setbacks
-            .any(|(launch, setback)| (launch.tokens, *setback) == (Some(8192), Setback::Oversized))
+        sharing_failures.any(|(launch, setback)| (launch.tokens, *setback)
+            == (Some(8192), SharingFailure::Oversized))
     );
     let best = &run.sweep().candidates[winner(&run).unwrap().0];
     assert_eq!(best.number("max-num-batched-tokens"), Some(512));

@@ -1,10 +1,11 @@
 //! Starts that fail or take long, and what is learnt from those that do not.
 
 use serde_json::json;
-use servetune::vllm::routes::read_server_info;
 
 use crate::support::stand_in::{Reply, StandIn};
 use crate::support::{BINARY, ONE, QUICK, SERVE, Scratch};
+use servetune::engine::Engine;
+use servetune::engine::vllm::Vllm;
 
 const WEIGHTS: &str = "echo 'INFO Starting to load model m...'; echo 'torch.OutOfMemoryError: CUDA out of memory.'; exit 1";
 
@@ -117,7 +118,7 @@ fn auto_memory_begins_at_the_default_of_the_release() {
         ))
         .exits(0)
         .says("--gpu-memory-utilization 1.0");
-    assert_eq!(servetune::vllm::memory_steps(Some("0.19.1"))[0], 0.98);
+    assert_eq!(Vllm.memory_steps(Some("0.19.1"))[0], 0.98);
 }
 
 #[test]
@@ -138,7 +139,8 @@ fn graph_sizes_are_the_servers_where_they_are_unusual() {
     let reported = |largest: u32| {
         let limits = json!({"max_num_seqs": 256, "max_num_batched_tokens": 2048});
         let config = json!({"scheduler_config": limits, "compilation_config": {"max_cudagraph_capture_size": largest}});
-        read_server_info(&json!({"vllm_config": config})).unusual_graph
+        Vllm.read_info(&json!({"vllm_config": config}))
+            .unusual_graph
     };
     let candidate = servetune::domain::Candidate {
         flags: serde_json::from_value(json!({"max-num-seqs": 256, "max-num-batched-tokens": 1024}))

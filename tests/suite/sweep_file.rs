@@ -246,19 +246,17 @@ fn auto_refuses_a_grid_and_any_spelling_of_speculation_is_known() {
 #[test]
 fn the_schema_takes_switches_for_sections_and_only_real_keys_with_underscores() {
     let schema = servetune::config::json_schema();
-    let top = &schema["properties"];
+    let sections = &schema["definitions"];
     for section in [
-        &top["slurm"],
-        &top["workload"]["properties"]["conversations"],
+        &schema["properties"]["slurm"],
+        &sections["Workload"]["properties"]["conversations"],
     ] {
         assert!(
-            section["type"]
-                .as_array()
-                .unwrap()
-                .contains(&"boolean".into())
+            section["anyOf"].to_string().contains("boolean"),
+            "{section}"
         );
     }
-    let patterns = top["search"]["patternProperties"].as_object().unwrap();
+    let patterns = sections["Search"]["patternProperties"].as_object().unwrap();
     let type_of = |key: &str| {
         let matches = |pattern: &&String| regex::Regex::new(pattern).unwrap().is_match(key);
         patterns

@@ -259,7 +259,7 @@ fn present(
 }
 
 fn save(arguments: &Arguments, result: &Value) -> anyhow::Result<()> {
-    let word = |key: &str| crate::vllm::flags::word(&result[key]);
+    let word = |key: &str| text::word(&result[key]);
     let (label, model) = (
         arguments
             .label

@@ -167,16 +167,8 @@ impl Arguments {
             .collect()
     }
 
-    /// With the dataset, if there is one. Its lengths have yet to be counted.
-    pub fn spec(&self) -> Result<(WorkloadSpec, Option<Dataset>)> {
-        let exactly = |tokens: u32| Length::Between(tokens, tokens);
-        let around = |added: u32, tokens: u32, ratio: f64| {
-            let tokens = f64::from(tokens);
-            Length::Between(
-                added + ((tokens * (1.0 - ratio)) as u32).max(1),
-                added + (tokens * (1.0 + ratio)).ceil() as u32,
-            )
-        };
+    /// All but the lengths.
+    fn common_spec(&self) -> Result<WorkloadSpec> {
         let (api, name) = (self.api(), self.dataset_name);
         let is_random = matches!(
             name,
@@ -233,6 +225,20 @@ impl Arguments {
             "--extra-body: bench sets `{}` itself; use the length flags",
             reserved.unwrap_or_default()
         );
+        Ok(common)
+    }
+
+    /// With the dataset, if there is one. Its lengths have yet to be counted.
+    pub fn spec(&self) -> Result<(WorkloadSpec, Option<Dataset>)> {
+        let exactly = |tokens: u32| Length::Between(tokens, tokens);
+        let around = |added: u32, tokens: u32, ratio: f64| {
+            let tokens = f64::from(tokens);
+            Length::Between(
+                added + ((tokens * (1.0 - ratio)) as u32).max(1),
+                added + (tokens * (1.0 + ratio)).ceil() as u32,
+            )
+        };
+        let (common, api) = (self.common_spec()?, self.api());
         let (input, output, prefix, prefix_groups) = match self.dataset_name {
             DatasetName::Random | DatasetName::RandomMm | DatasetName::RandomRerank => {
                 let input = around(

@@ -6,8 +6,9 @@ use super::check::{Check, Status, valid};
 use super::machine::free_bytes;
 use crate::config::{Sweep, Target, container};
 use crate::domain::{Candidate, text};
+use crate::engine::Knob;
+use crate::engine::Knob::{DownloadDir, MaxLen};
 use crate::server::{Download, model_files};
-use crate::vllm::flags;
 
 async fn check_model(
     sweep: &Sweep,
@@ -52,7 +53,7 @@ async fn check_model(
     if let Some((cache, weights)) = files.repository().zip(weights)
         && !candidates
             .iter()
-            .all(|candidate| candidate.has_dummy_weights())
+            .all(|candidate| candidate.features().has_dummy_weights)
     {
         let (left, free) = (
             weights.saturating_sub(Download::of(sweep, candidates[0]).bytes()),
@@ -68,7 +69,7 @@ async fn check_model(
             Check::new(
                 "download",
                 Status::Problem,
-                format!("{found}; free some, or set HF_HOME or download-dir"),
+                format!("{found}; free some, or set HF_HOME or {DownloadDir}"),
             )
         } else {
             Check::new("download", Status::Ok, found)
@@ -80,7 +81,7 @@ async fn check_model(
         // A model that can be sized has been, with the sweep.
         if let Some((weights, each)) = weights.zip(gpu_bytes)
             && counted.is_none()
-            && candidate.loads_weights_as_stored()
+            && candidate.features().loads_weights_as_stored
             && weights > each.saturating_mul(candidate.gpus().into())
         {
             problems.insert(format!(
@@ -89,12 +90,12 @@ async fn check_model(
                 text::bytes(each)
             ));
         }
-        if let Some((asked, allowed)) = candidate.number(flags::MAX_LEN).zip(config.longest_context)
+        if let Some((asked, allowed)) = candidate.number(Knob::MaxLen).zip(config.longest_context)
             && asked > allowed.into()
-            && !candidate.may_stretch_context()
+            && !candidate.features().may_stretch_context
         {
             problems.insert(format!(
-                "max-model-len {asked} is more than the model's {allowed}; lower it"
+                "{MaxLen} {asked} is more than the model's {allowed}; lower it"
             ));
         }
     }

@@ -10,7 +10,6 @@ use crate::domain::text;
 use crate::load::Connection;
 use crate::run::Cluster;
 use crate::server::{Control, check_flags, check_program, strange_flags, version};
-use crate::vllm::{KNOWN_MINOR, Version, late_refusal};
 use crate::workload::Api;
 
 async fn running_server(sweep: &Sweep, endpoint: &Endpoint) -> Result<String> {
@@ -70,8 +69,9 @@ pub async fn checks(sweep: &Sweep, deadline: Instant) -> Vec<Check> {
         check_flags(sweep, |_| true, deadline)
     );
     // Another release may have the value.
-    let is_other =
-        version.is_some() && Version::of(version.as_deref()).minor() != Some(KNOWN_MINOR);
+    let is_other = version
+        .as_ref()
+        .is_some_and(|it| !sweep.engine().is_checked(it));
     let status = if is_other {
         Status::Warning
     } else {
@@ -86,7 +86,9 @@ pub async fn checks(sweep: &Sweep, deadline: Instant) -> Vec<Check> {
         Status::Ok,
         format!("{program}; {release}"),
     )];
-    let late: IndexSet<String> = valid(sweep).filter_map(late_refusal).collect();
+    let late: IndexSet<String> = valid(sweep)
+        .filter_map(|it| it.engine().late_refusal(it))
+        .collect();
     checks.extend(
         late.iter()
             .map(|reason| Check::new("flags", status, reason)),

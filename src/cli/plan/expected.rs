@@ -3,11 +3,11 @@
 use serde_json::{Value, json};
 
 use crate::domain::{Candidate, text};
+use crate::engine::Knob;
 use crate::model::{GIB, Room};
 use crate::policy::auto::layouts;
 use crate::policy::auto::possible_moves;
 use crate::run::Prepared;
-use crate::vllm::flags;
 
 /// Every field is null for a candidate that cannot be sized.
 pub fn json(prepared: &Prepared, candidate: &Candidate) -> Value {
@@ -42,12 +42,12 @@ fn first(prepared: &Prepared) -> &Candidate {
 
 pub fn auto_json(prepared: &Prepared) -> Option<Value> {
     let auto = prepared.sweep.auto.as_ref()?;
-    let layout = |it: &Candidate| json!({"gpus": it.gpus(), "tensor_parallel_size": it.number(flags::TENSOR_PARALLEL).unwrap_or(1), "expected": json(prepared, it)});
+    let layout = |it: &Candidate| json!({"gpus": it.gpus(), "tensor_parallel_size": it.number(Knob::TensorParallel).unwrap_or(1), "expected": json(prepared, it)});
     let moves = possible_moves(auto, first(prepared)).into_iter();
     Some(json!({
         "max_starts": auto.max_starts,
         "layouts": layouts(auto, first(prepared)).iter().map(layout).collect::<Vec<_>>(),
-        "moves": moves.map(|(flag, when)| json!({"flag": flag, "when": when})).collect::<Vec<_>>(),
+        "moves": moves.map(|(flag, when)| json!({"flag": flag.key(), "when": when})).collect::<Vec<_>>(),
     }))
 }
 

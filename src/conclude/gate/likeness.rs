@@ -5,7 +5,6 @@ use indexmap::{IndexMap, IndexSet};
 use crate::conclude::row::Row;
 use crate::conclude::summary::Summary;
 use crate::domain::text;
-use crate::vllm::flags;
 
 /// What is known of a set-up, by name.
 pub type SetUp = IndexMap<String, String>;
@@ -24,7 +23,7 @@ pub fn settings(row: &Row) -> SetUp {
     let flags = candidate
         .flags
         .iter()
-        .map(|(name, value)| (format!("--{name}"), flags::word(value)));
+        .map(|(name, value)| (format!("--{name}"), text::word(value)));
     flags.chain(candidate.env.clone()).collect()
 }
 

@@ -2,12 +2,12 @@
 
 use super::cause::{Cause, NOTABLE};
 use crate::conclude::row::Row;
+use crate::domain::largest_graph;
 use crate::domain::{EngineLimits, Fit, Purpose, Traffic, Trial, text};
 use crate::estimate::Change;
 use crate::performance::{Observed, Pace, PrefixCache};
 use crate::stats::Z90;
 use crate::stats::sample::standard_error;
-use crate::vllm::largest_graph;
 
 /// The front end is known to this share of a first token's time, since only whole fits tell it from prefill.
 const FRONT_END_SHARE: f64 = 0.3;

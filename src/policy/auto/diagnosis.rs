@@ -2,14 +2,14 @@
 
 use super::surrogate::Surrogate;
 use super::symptoms::Symptoms;
+use crate::domain::largest_graph;
 use crate::domain::{Bottleneck, Metric, Purpose, Trial};
 use crate::stats::sample::quantile;
-use crate::vllm::{Version, largest_graph};
 
 impl Symptoms {
     pub fn of(surrogate: &Surrogate, index: usize) -> Symptoms {
         let (candidate, state) = (&surrogate.candidates[index], &surrogate.states[index]);
-        let (demand, workload) = (surrogate.demand, surrogate.workload);
+        let (demand, workload) = (surrogate.demand(), surrogate.workload);
         let (finding, info) = (state.finding(workload), state.info());
         let estimate = finding.and_then(|finding| finding.estimate.as_ref());
         let loaded = || {
@@ -41,7 +41,7 @@ impl Symptoms {
             },
             has_failed: state.failure.is_some(),
             can_grow: 2 * candidate.gpus() as usize <= surrogate.auto.gpus,
-            version: info.and_then(|info| Version::of(info.version.as_deref()).minor()),
+            version: info.and_then(|info| info.version.clone()),
             kv_usage: loaded()
                 .filter_map(|trial| trial.counts.peak_kv_usage)
                 .fold(0.0, f64::max),

@@ -9,19 +9,20 @@ use super::mutation::Mutator;
 use super::opportunity::{Opportunity, Proposal};
 use super::parallelism::Change;
 use super::parallelism::layout_changes;
-use super::surrogate::{Forecasts, Surrogate};
+use super::surrogate::Surrogate;
 use super::symptoms::Symptoms;
 use crate::conclude::ranking;
 use crate::domain::{
     Candidate, CandidateState, Cause, FaultKind, Metric, ServerInfo, Status, Variant,
 };
+use crate::engine::Knob;
 use crate::model::Device;
-use crate::rate::{Demand, TIE};
+use crate::predict::{Evidence, Predictor};
+use crate::rate::TIE;
 use crate::space::Auto;
 use crate::space::Quality;
 use crate::space::StatedLimits;
 use crate::space::stated_limits::cure;
-use crate::vllm::flags;
 
 /// What the coordinator can offer.
 #[derive(Clone)]
@@ -37,8 +38,7 @@ pub struct Scope {
 #[derive(Clone)]
 pub struct Explorer {
     auto: Arc<Auto>,
-    demands: Arc<[Demand]>,
-    forecasts: Arc<Forecasts>,
+    predictor: Arc<Predictor>,
 }
 
 /// The leader, or while there is none, the latest candidate that was too slow or too large.
@@ -73,7 +73,7 @@ fn is_spoken_for(
                 .changes_from(&surrogate.candidates[before])
                 .len()
                 == 1;
-            let is_same_size = flag != flags::TENSOR_PARALLEL
+            let is_same_size = flag != Knob::TensorParallel.key()
                 || surrogate.candidates[after].answers() == child.answers();
             scope.under_way.contains(&after)
                 || (is_alone && is_same_size && surrogate.states[after].has_failed())
@@ -82,11 +82,10 @@ fn is_spoken_for(
 }
 
 impl Explorer {
-    pub fn new(auto: &Auto, demands: &[Demand]) -> Explorer {
+    pub fn new(auto: &Auto, predictor: Arc<Predictor>) -> Explorer {
         Explorer {
             auto: Arc::new(auto.clone()),
-            demands: demands.into(),
-            forecasts: Arc::default(),
+            predictor,
         }
     }
 
@@ -95,17 +94,15 @@ impl Explorer {
         candidates: &'a [Candidate],
         states: &'a [CandidateState],
     ) -> impl Iterator<Item = Surrogate<'a>> + Clone {
-        self.demands
-            .iter()
-            .enumerate()
-            .map(move |(workload, demand)| Surrogate {
-                auto: &self.auto,
+        (0..self.predictor.demands.len()).map(move |workload| Surrogate {
+            auto: &self.auto,
+            evidence: Evidence {
+                predictor: &self.predictor,
                 candidates,
                 states,
-                demand,
                 workload,
-                forecasts: &self.forecasts,
-            })
+            },
+        })
     }
 
     /// vLLM's own limits are those that it told for the first candidate that left them to it.
@@ -124,15 +121,14 @@ impl Explorer {
             .iter()
             .zip(states)
             .find_map(|(candidate, state)| Some((candidate, &state.ready.first()?.0)));
-        let told = |flag: &str, limit: fn(&ServerInfo) -> Option<u32>| {
-            let (candidate, info) = first.filter(|(candidate, _)| {
-                !candidate.flags.contains_key(flag) && candidate.chunks_prefill()
-            })?;
+        let told = |flag: Knob, limit: fn(&ServerInfo) -> Option<u32>| {
+            let (candidate, info) = first
+                .filter(|(candidate, _)| !candidate.has(flag) && candidate.chunks_prefill())?;
             Some(u64::from(limit(info)?) / candidate.ranks())
         };
         let defaults = Variant {
-            seqs: told(flags::MAX_SEQS, |info| info.max_seqs).or(Some(usual.0)),
-            tokens: told(flags::MAX_TOKENS, |info| info.max_tokens).or(Some(usual.1)),
+            seqs: told(Knob::MaxSeqs, |info| info.max_seqs).or(Some(usual.0)),
+            tokens: told(Knob::MaxTokens, |info| info.max_tokens).or(Some(usual.1)),
             long_prefill: None,
         };
         Mutator {
@@ -146,21 +142,6 @@ impl Explorer {
     /// Whether the run began with this candidate.
     pub fn is_first(&self, index: usize) -> bool {
         index < self.auto.first
-    }
-
-    /// For the replica.
-    pub fn predict(
-        &self,
-        candidates: &[Candidate],
-        states: &[CandidateState],
-        index: usize,
-        workload: usize,
-    ) -> Option<f64> {
-        let per_gpu = self
-            .surrogate(candidates, states)
-            .nth(workload)?
-            .predict(&candidates[index])?;
-        Some(per_gpu * f64::from(candidates[index].gpus()))
     }
 
     /// Those of `open` that may lead, the likeliest first.
@@ -211,6 +192,7 @@ impl Explorer {
         let (from, mutator) = (&candidates[index], self.mutator(candidates, states));
         let mut seen = Symptoms::of(&surrogate, index);
         seen.limits_itl = self
+            .predictor
             .demands
             .iter()
             .any(|demand| demand.slo.bounds(Metric::Itl));
@@ -232,7 +214,7 @@ impl Explorer {
             let is_possible = plain.invalid.is_none()
                 && !is_rejected
                 && !is_spoken_for(&surrogate, scope, &plain, from);
-            (is_possible && !plain.changes_from(from).is_empty())
+            (is_possible && !plain.is_same(from))
                 .then(|| Opportunity::of(&line_search, plain, from))?
         };
         if let Some((flag, value)) = states[index]
@@ -244,8 +226,8 @@ impl Explorer {
             let why = format!("vLLM refused the {flag} of {}", from.id);
             return Vec::from_iter(open((vec![(flag, value.into())], why)));
         }
-        let known =
-            open_moves(auto, from).filter(|it| seen.version.is_none_or(|minor| minor >= it.since));
+        let known = open_moves(auto, from)
+            .filter(|it| from.engine().supports(it.flag, seen.version.as_deref()));
         let single = known.flat_map(|it| {
             let values = (it.values)(auto, from).into_iter();
             values.filter_map(|changes| {
@@ -262,7 +244,7 @@ impl Explorer {
         if seen.hopeless.is_none() && !is_running {
             // The baseline does not know vLLM's limits, so a copy that does stands in for it.
             let mut same = mutator.child(from, &[], "");
-            if same.changes_from(from).is_empty() {
+            if same.is_same(from) {
                 same.id.clone_from(&from.id);
             }
             opportunities.extend(Opportunity::of(&line_search, same, from));
@@ -333,15 +315,15 @@ impl Explorer {
             let leader = &candidates[*ranking(candidates, states, surrogate.workload).first()?];
             let mut least = (1.0 - TIE / 2.0) * surrogate.predict(leader)?;
             // A low cap shrinks the CUDA graphs, so larger graphs can go only once the cap has.
-            let changed = flags::LIMITS
+            let changed = Knob::LIMITS
                 .into_iter()
                 .chain(
                     MOVES
                         .iter()
                         .map(|it| it.flag)
-                        .filter(|flag| !flags::LIMITS.contains(flag)),
+                        .filter(|flag| !Knob::LIMITS.contains(flag)),
                 )
-                .filter(|flag| leader.swept.contains_key(*flag));
+                .filter(|flag| leader.swept.contains_key(flag.key()));
             let (mut undone, mut simpler) = (Vec::new(), None);
             for flag in changed {
                 undone.push((flag, mutator.baseline.setting(flag)));
@@ -351,7 +333,7 @@ impl Explorer {
                     .filter(|_| without.invalid.is_none());
                 // The performance model overrates a low cap, and one that only ties is bad advice, so it has to prove itself.
                 let is_unproven = without.variant().seqs > leader.variant().seqs
-                    && flag == flags::MAX_SEQS
+                    && flag == Knob::MaxSeqs
                     && !surrogate.has_tried_limits_of(&without);
                 if let Some(rate) = predicted.filter(|rate| is_unproven || *rate >= least) {
                     if is_unproven {

@@ -3,7 +3,7 @@
 use super::moves::lossy_sets;
 use super::mutation::Mutator;
 use super::parallelism::{doubt, layout_changes, with};
-use crate::domain::{Candidate, Departure, Variant};
+use crate::domain::{BaselineDiff, Candidate, Variant};
 use crate::space::Auto;
 
 /// `candidate` on each layout that the GPUs allow, whether it fits or not.
@@ -28,7 +28,7 @@ pub fn first_candidates(auto: &Auto, mut baseline: Candidate) -> Vec<Candidate> 
             .min_by_key(|candidate| doubt(auto, candidate))
             .unwrap_or(baseline);
     }
-    baseline.departure = Departure::default();
+    baseline.diff = BaselineDiff::default();
     if doubt(auto, &baseline) < 2 && baseline.invalid.is_none() {
         return vec![baseline];
     }

@@ -4,8 +4,8 @@ use super::mutation::Mutator;
 use super::surrogate::Surrogate;
 use super::symptoms::Symptoms;
 use crate::domain::Candidate;
+use crate::engine::Knob;
 use crate::rate::TIE;
-use crate::vllm::flags;
 
 /// Under a tight E2EL budget a cap of a few protects requests from each other's prefills, within a narrow range.
 const CAPS: [u64; 15] = [2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512, 1024, 2048];
@@ -119,22 +119,22 @@ pub struct LineSearch<'a> {
 }
 
 impl LineSearch<'_> {
-    fn variant(&self, from: &Candidate, flag: &'static str, value: u64) -> Option<Candidate> {
+    fn variant(&self, from: &Candidate, flag: Knob, value: u64) -> Option<Candidate> {
         let (seen, own) = (self.seen, from.variant());
         let mut changes = vec![(flag, value.into())];
         let why = match flag {
-            flags::MAX_SEQS if Some(value) > own.seqs => {
+            Knob::MaxSeqs if Some(value) > own.seqs => {
                 format!("requests queue at the cap of {}", own.seqs?)
             }
-            flags::MAX_SEQS => seen.full_kv().unwrap_or_else(|| seen.slow_steps()),
-            flags::MAX_TOKENS if Some(value) > own.tokens => format!(
+            Knob::MaxSeqs => seen.full_kv().unwrap_or_else(|| seen.slow_steps()),
+            Knob::MaxTokens if Some(value) > own.tokens => format!(
                 "prompts queue for a budget of {} tokens a step",
                 own.tokens?
             ),
-            flags::MAX_TOKENS => {
+            Knob::MaxTokens => {
                 changes.extend(
-                    (from.number(flags::MAX_SEQS) > Some(value))
-                        .then(|| (flags::MAX_SEQS, value.into())),
+                    (from.number(Knob::MaxSeqs) > Some(value))
+                        .then(|| (Knob::MaxSeqs, value.into())),
                 );
                 format!(
                     "{}, and decoding waits for steps of up to {} tokens",
@@ -163,7 +163,7 @@ impl LineSearch<'_> {
     fn climb(
         &self,
         from: &GridPoint,
-        flag: &'static str,
+        flag: Knob,
         values: impl Iterator<Item = u64>,
         is_patient: bool,
     ) -> Vec<GridPoint> {
@@ -189,7 +189,7 @@ impl LineSearch<'_> {
     fn uncapped(&self, from: &GridPoint, higher: &[GridPoint]) -> Option<GridPoint> {
         let budget = from.candidate.variant().tokens;
         let cap = self.mutator.defaults.seqs.min(budget)?;
-        let candidate = self.variant(&from.candidate, flags::MAX_SEQS, cap)?;
+        let candidate = self.variant(&from.candidate, Knob::MaxSeqs, cap)?;
         let rate = higher
             .iter()
             .map(|grid_point| grid_point.rate)
@@ -202,15 +202,15 @@ impl LineSearch<'_> {
     fn with_best_cap(&self, from: GridPoint, cap: u64) -> (GridPoint, Vec<Candidate>) {
         let higher = || CAPS.into_iter().filter(|other| *other > cap);
         let binds = self
-            .climb(&from, flags::MAX_SEQS, higher().take(1), false)
+            .climb(&from, Knob::MaxSeqs, higher().take(1), false)
             .iter()
             .any(|grid_point| grid_point.rate > WORTHWHILE * from.rate);
-        let mut grid_points = self.climb(&from, flags::MAX_SEQS, higher().filter(|_| binds), true);
+        let mut grid_points = self.climb(&from, Knob::MaxSeqs, higher().filter(|_| binds), true);
         if let Some(uncapped) = self.uncapped(&from, &grid_points) {
             let own = uncapped.candidate.variant().seqs;
             let between = higher().filter(|other| Some(*other) < own);
             let between =
-                between.filter_map(|other| self.variant(&from.candidate, flags::MAX_SEQS, other));
+                between.filter_map(|other| self.variant(&from.candidate, Knob::MaxSeqs, other));
             return (uncapped, between.collect());
         }
         // A cap that is never reached changes nothing but the memory for sampling.
@@ -221,7 +221,7 @@ impl LineSearch<'_> {
             .rev()
             .filter(|other| *other < cap)
             .filter(is_near);
-        grid_points.extend(self.climb(&from, flags::MAX_SEQS, lower, true));
+        grid_points.extend(self.climb(&from, Knob::MaxSeqs, lower, true));
         let best = grid_points
             .iter()
             .map(|grid_point| grid_point.rate)
@@ -265,10 +265,10 @@ impl LineSearch<'_> {
             .into_iter()
             .rev()
             .filter(|other| *other < budget.min(4 * self.seen.prefill_step()));
-        let mut grid_points = self.climb(from, flags::MAX_TOKENS, higher, false);
+        let mut grid_points = self.climb(from, Knob::MaxTokens, higher, false);
         // Under an ITL budget, smaller steps are more steps that miss it, until suddenly none does. So all are tried.
         grid_points.extend(lower.filter_map(|tokens| {
-            self.grid_point(self.variant(&from.candidate, flags::MAX_TOKENS, tokens)?)
+            self.grid_point(self.variant(&from.candidate, Knob::MaxTokens, tokens)?)
         }));
         grid_points
     }
@@ -299,13 +299,13 @@ impl LineSearch<'_> {
             && long > budget as f64 / 2.0
         {
             grid_points.extend(
-                self.variant(&from.candidate, flags::LONG_PREFILL, budget / 2)
+                self.variant(&from.candidate, Knob::LongPrefill, budget / 2)
                     .and_then(|it| self.grid_point(it)),
             );
         }
         let others = BUDGETS.into_iter().filter(|other| *other != budget);
         let others =
-            others.filter_map(|other| self.variant(&from.candidate, flags::MAX_TOKENS, other));
+            others.filter_map(|other| self.variant(&from.candidate, Knob::MaxTokens, other));
         let (probes, spares): (Vec<Candidate>, Vec<Candidate>) = others
             .filter(|other| {
                 grid_points

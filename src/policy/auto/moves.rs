@@ -1,13 +1,13 @@
 //! The changes that need a start, as data. The batching limits are in `line search`.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::parallelism::Change;
 use super::parallelism::layout_changes;
 use super::symptoms::Symptoms;
 use crate::domain::{Candidate, text};
+use crate::engine::Knob;
 use crate::space::{Allowance, Auto};
-use crate::vllm::flags;
 
 /// Assumed: one API server's core is more than half busy with this many tokens, or requests, a second.
 const BUSY_FRONT_END: (f64, f64) = (7000.0, 150.0);
@@ -17,17 +17,11 @@ const MOST_SPECULATING: f64 = 128.0;
 const LARGE_GRAPH: u64 = 2048;
 
 pub struct Move {
-    pub flag: &'static str,
-    /// For a candidate's name.
-    pub label: &'static str,
+    pub flag: Knob,
     /// For `plan`.
     pub when: &'static str,
-    /// The first minor version of vLLM that has it.
-    pub since: u32,
     /// Present if it changes the model's answers.
     pub needs: Option<Allowance>,
-    /// Whether the performance model and the roofline can tell what it gives. If not, only measuring it can.
-    pub is_modelled: bool,
     /// Until it has been measured, it may give this factor more than is predicted. Chosen: the roofline's likely error in
     /// speed if it is modelled, and else a modest one of the published gains.
     pub optimism: f64,
@@ -37,14 +31,14 @@ pub struct Move {
     pub evidence: fn(&Symptoms, from: &Candidate, to: &[Change]) -> Option<String>,
 }
 
-fn set_if(possible: bool, flag: &'static str, value: impl Into<Value>) -> Vec<Vec<Change>> {
+fn set_if(possible: bool, flag: Knob, value: impl Into<Value>) -> Vec<Vec<Change>> {
     possible
         .then(|| vec![(flag, value.into())])
         .into_iter()
         .collect()
 }
 
-fn drop_if(candidate: &Candidate, flag: &'static str, value: bool) -> Vec<Vec<Change>> {
+fn drop_if(candidate: &Candidate, flag: Knob, value: bool) -> Vec<Vec<Change>> {
     set_if(candidate.switch(flag) == Some(value), flag, Value::Null)
 }
 
@@ -53,7 +47,7 @@ fn once_started(seen: &Symptoms, why: &str) -> Option<String> {
 }
 
 fn busy_front_end(seen: &Symptoms, from: &Candidate) -> Option<String> {
-    let servers = from.number(flags::API_SERVERS).unwrap_or(from.ranks()) as f64;
+    let servers = from.number(Knob::ApiServers).unwrap_or(from.ranks()) as f64;
     let (rate, tokens) = (
         seen.rate / servers,
         seen.rate * seen.output_tokens / servers,
@@ -81,29 +75,25 @@ fn layout_evidence(seen: &Symptoms, from: &Candidate, to: &[Change]) -> Option<S
 }
 
 fn speculation(auto: &Auto, from: &Candidate) -> Vec<Vec<Change>> {
-    let config = match &auto.model {
-        Some(model) if model.draft_layers > 0.0 => {
-            json!({"method": "mtp", "num_speculative_tokens": 1})
-        }
-        _ => json!({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 4}),
-    };
+    let has_draft_layers = auto
+        .model
+        .as_ref()
+        .is_some_and(|model| model.draft_layers > 0.0);
+    let config = from.engine().speculation(has_draft_layers);
     // Drafts are accepted at a true rate only by real weights, for real text.
-    let is_telling = auto.has_text && !from.has_dummy_weights();
+    let is_telling = auto.has_text && !from.features().has_dummy_weights;
 
     set_if(
-        is_telling && auto.gpus > 0 && !from.speculates() && from.layout().pipeline == 1.0,
-        flags::SPECULATION,
+        is_telling && auto.gpus > 0 && !from.features().speculates && from.layout().pipeline == 1.0,
+        Knob::Speculation,
         config,
     )
 }
 
 const LOSSLESS: Move = Move {
-    flag: "",
-    label: "",
+    flag: Knob::MaxSeqs,
     when: "",
-    since: 0,
     needs: None,
-    is_modelled: false,
     optimism: 1.0,
     values: |_, _| Vec::new(),
     evidence: |_, _, _| None,
@@ -111,10 +101,8 @@ const LOSSLESS: Move = Move {
 
 pub const MOVES: [Move; 14] = [
     Move {
-        flag: flags::TENSOR_PARALLEL,
-        label: "tp",
+        flag: Knob::TensorParallel,
         when: "up if the KV cache is full or steps are too slow, down if the GPUs mostly communicate",
-        is_modelled: true,
         optimism: 1.1,
         values: |auto, from| {
             Some(layout_changes(auto, from))
@@ -125,22 +113,20 @@ pub const MOVES: [Move; 14] = [
         ..LOSSLESS
     },
     Move {
-        flag: "enforce-eager",
-        label: "compiled",
+        flag: Knob::Eager,
         when: "removed, so that the model is compiled and runs in CUDA graphs",
         optimism: 1.3,
-        values: |_, from| drop_if(from, "enforce-eager", true),
+        values: |_, from| drop_if(from, Knob::Eager, true),
         evidence: |seen, _, _| once_started(seen, "every kernel is launched on its own"),
         ..LOSSLESS
     },
     Move {
-        flag: flags::PREFIX_CACHING,
-        label: "prefix-cache",
+        flag: Knob::PrefixCaching,
         when: "switched back on, since prompts share prefixes",
         optimism: 1.3,
         values: |auto, from| {
             if auto.has_prefixes {
-                drop_if(from, flags::PREFIX_CACHING, false)
+                drop_if(from, Knob::PrefixCaching, false)
             } else {
                 Vec::new()
             }
@@ -154,61 +140,55 @@ pub const MOVES: [Move; 14] = [
         ..LOSSLESS
     },
     Move {
-        flag: "enable-chunked-prefill",
-        label: "chunked",
+        flag: Knob::ChunkedPrefill,
         when: "switched back on",
         optimism: 1.1,
-        values: |_, from| drop_if(from, "enable-chunked-prefill", false),
+        values: |_, from| drop_if(from, Knob::ChunkedPrefill, false),
         evidence: |seen, _, _| once_started(seen, "each prompt is prefilled in one step"),
         ..LOSSLESS
     },
     Move {
-        flag: "async-scheduling",
-        label: "async",
+        flag: Knob::AsyncScheduling,
         when: "switched back on",
         optimism: 1.1,
-        values: |_, from| drop_if(from, "async-scheduling", false),
+        values: |_, from| drop_if(from, Knob::AsyncScheduling, false),
         evidence: |seen, _, _| once_started(seen, "the GPU waits while each step is planned"),
         ..LOSSLESS
     },
     Move {
-        flag: flags::MEMORY,
-        label: "memory",
+        flag: Knob::Memory,
         when: "if the KV cache is full, and vLLM does not take all of the memory",
-        is_modelled: true,
         optimism: 1.02,
         values: |auto, from| {
             set_if(
                 auto.gpus > 0
-                    && from.fixed_kv_bytes().is_none()
+                    && from.number(Knob::KvBytes).is_none()
                     && !from.finds_memory()
-                    && from.setting(flags::MEMORY).as_f64() < Some(0.95),
-                flags::MEMORY,
+                    && from.setting(Knob::Memory).as_f64() < Some(0.95),
+                Knob::Memory,
                 0.95,
             )
         },
         evidence: |seen, from, _| {
-            let takes_all = !from.flags.contains_key(flags::MEMORY)
-                && seen.version.is_none_or(|minor| minor >= 35);
+            let takes_all = !from.has(Knob::Memory)
+                && from.engine().memory_steps(seen.version.as_deref())[0] == 1.0;
             seen.full_kv().filter(|_| !takes_all)
         },
         ..LOSSLESS
     },
     Move {
-        flag: flags::MAX_TOKENS,
-        label: "tokens",
+        flag: Knob::MaxTokens,
         when: "raised if even a lone prompt takes too many steps",
-        is_modelled: true,
         values: |_, from| {
             set_if(
-                from.number(flags::MAX_TOKENS)
+                from.number(Knob::MaxTokens)
                     .is_some_and(|tokens| tokens < 8192),
-                flags::MAX_TOKENS,
+                Knob::MaxTokens,
                 8192,
             )
         },
         evidence: |seen, from, _| {
-            let is_chunked = from.number(flags::MAX_TOKENS) < Some(seen.prompt_tokens.1 as u64);
+            let is_chunked = from.number(Knob::MaxTokens) < Some(seen.prompt_tokens.1 as u64);
             seen.hopeless
                 .clone()
                 .filter(|_| is_chunked && !seen.has_failed)
@@ -216,20 +196,13 @@ pub const MOVES: [Move; 14] = [
         ..LOSSLESS
     },
     Move {
-        flag: flags::LARGEST_GRAPH,
-        label: "graphs",
+        flag: Knob::LargestGraph,
         when: "if steps are larger than the CUDA graphs",
-        since: 12,
         optimism: 1.06,
         values: |_, from| {
-            let sizes_graphs = |flag: &String| {
-                flag == "cudagraph-capture-sizes"
-                    || flag.starts_with("compilation-config")
-                        && format!("{flag}{}", from.flags[flag]).contains("capture_size")
-            };
             set_if(
-                !from.flags.keys().any(sizes_graphs),
-                flags::LARGEST_GRAPH,
+                !from.features().fixes_graph_sizes,
+                Knob::LargestGraph,
                 LARGE_GRAPH,
             )
         },
@@ -241,10 +214,8 @@ pub const MOVES: [Move; 14] = [
         ..LOSSLESS
     },
     Move {
-        flag: flags::SPECULATION,
-        label: "speculate",
+        flag: Knob::Speculation,
         when: "if few requests run at once",
-        since: 12,
         optimism: 1.25,
         values: speculation,
         evidence: |seen, _, _| {
@@ -255,16 +226,15 @@ pub const MOVES: [Move; 14] = [
         ..LOSSLESS
     },
     Move {
-        flag: flags::EXPERT_PARALLEL,
-        label: "expert-parallel",
+        flag: Knob::ExpertParallel,
         when: "if the experts are split over several GPUs",
         optimism: 1.08,
         values: |auto, from| {
             set_if(
                 auto.model.as_ref().is_some_and(|model| model.has_experts())
                     && auto.gpus > 1
-                    && !from.flags.contains_key(flags::EXPERT_PARALLEL),
-                flags::EXPERT_PARALLEL,
+                    && !from.has(Knob::ExpertParallel),
+                Knob::ExpertParallel,
                 true,
             )
         },
@@ -275,15 +245,13 @@ pub const MOVES: [Move; 14] = [
         ..LOSSLESS
     },
     Move {
-        flag: flags::API_SERVERS,
-        label: "api",
+        flag: Knob::ApiServers,
         when: "if the API server's core may be the limit",
-        since: 10,
         optimism: 1.2,
         values: |_, from| {
             set_if(
-                from.number(flags::API_SERVERS).unwrap_or(from.ranks()) < 4,
-                flags::API_SERVERS,
+                from.number(Knob::ApiServers).unwrap_or(from.ranks()) < 4,
+                Knob::ApiServers,
                 4,
             )
         },
@@ -291,46 +259,38 @@ pub const MOVES: [Move; 14] = [
         ..LOSSLESS
     },
     Move {
-        flag: flags::STREAM_INTERVAL,
-        label: "stream",
+        flag: Knob::StreamInterval,
         when: "if that is still so, unless the budget limits ITL",
-        since: 12,
         optimism: 1.08,
-        values: |_, from| set_if(!from.groups_tokens(), flags::STREAM_INTERVAL, 4),
+        values: |_, from| set_if(!from.groups_tokens(), Knob::StreamInterval, 4),
         evidence: |seen, from, _| {
-            busy_front_end(seen, from)
-                .filter(|_| !seen.limits_itl && from.flags.contains_key(flags::API_SERVERS))
+            busy_front_end(seen, from).filter(|_| !seen.limits_itl && from.has(Knob::ApiServers))
         },
         ..LOSSLESS
     },
     Move {
-        flag: flags::QUANTIZATION,
-        label: "weights",
+        flag: Knob::Quantization,
         when: "if reading or multiplying the weights is the limit; it changes answers",
         needs: Some(Allowance::WeightsFp8),
-        is_modelled: true,
         optimism: 1.05,
         values: |auto, from| {
             set_if(
                 auto.model
                     .as_ref()
                     .is_none_or(|model| !model.is_quantized())
-                    && !from.flags.contains_key(flags::QUANTIZATION),
-                flags::QUANTIZATION,
+                    && !from.has(Knob::Quantization),
+                Knob::Quantization,
                 "fp8",
             )
         },
         evidence: |seen, _, _| Some(seen.full_kv().unwrap_or_else(|| seen.slow_steps())),
-        ..LOSSLESS
     },
     Move {
-        flag: flags::KV_DTYPE,
-        label: "kv",
+        flag: Knob::KvType,
         when: "if the KV cache is full, or reading it is the limit; it changes answers",
         needs: Some(Allowance::KvFp8),
-        is_modelled: true,
         optimism: 1.03,
-        values: |_, from| set_if(from.has_plain_kv(), flags::KV_DTYPE, "fp8"),
+        values: |_, from| set_if(from.has_plain_kv(), Knob::KvType, "fp8"),
         evidence: |seen, _, _| {
             seen.hopeless.clone().or(seen.full_kv()).or_else(|| {
                 Some(format!(
@@ -339,7 +299,6 @@ pub const MOVES: [Move; 14] = [
                 ))
             })
         },
-        ..LOSSLESS
     },
 ];
 
@@ -366,22 +325,22 @@ pub(super) fn lossy_sets(auto: &Auto, from: &Candidate) -> Vec<Vec<Change>> {
 }
 
 /// The flags that may change after `first`, each with when it would.
-pub fn possible_moves(auto: &Auto, first: &Candidate) -> Vec<(&'static str, &'static str)> {
+pub fn possible_moves(auto: &Auto, first: &Candidate) -> Vec<(Knob, &'static str)> {
     let limits = [
         (
-            flags::MAX_TOKENS,
+            Knob::MaxTokens,
             "if requests queue behind long prefills, or the limit on ITL is reached first",
         ),
         (
-            flags::MAX_SEQS,
+            Knob::MaxSeqs,
             "up if requests queue at the cap, down if the KV cache is full or prefills hold up decoding",
         ),
         (
-            flags::LONG_PREFILL,
+            Knob::LongPrefill,
             "if a few long prompts hold up the first tokens of the rest",
         ),
     ];
-    let others = open_moves(auto, first).filter(|it| !flags::LIMITS.contains(&it.flag));
+    let others = open_moves(auto, first).filter(|it| !Knob::LIMITS.contains(&it.flag));
     let limits = limits.into_iter().filter(|(flag, _)| !auto.fixes(flag));
     limits.chain(others.map(|it| (it.flag, it.when))).collect()
 }

@@ -4,33 +4,33 @@ use serde_json::Value;
 
 use super::moves::MOVES;
 use super::parallelism::Change;
+use crate::domain::text;
 use crate::domain::{Candidate, Origin, Variant};
+use crate::engine::Knob;
 use crate::model::Room;
 use crate::space::Auto;
 use crate::space::StatedLimits;
-use crate::vllm::{flags, refusal};
 
 /// A readable name that follows from the changes alone, so that a later run gives the same one.
 fn name(candidate: &Candidate, auto: &Auto) -> String {
-    let limits = [
-        (flags::MAX_SEQS, "seqs"),
-        (flags::MAX_TOKENS, "tokens"),
-        (flags::LONG_PREFILL, "chunk"),
-        (flags::PIPELINE_PARALLEL, "pp"),
-    ];
-    let labels = MOVES
+    let moved = MOVES
         .iter()
-        .map(|it| (it.flag, it.label))
-        .filter(|(flag, _)| !flags::LIMITS.contains(flag))
-        .chain(limits);
-    let part = |(flag, label): (&str, &str)| {
+        .map(|it| it.flag)
+        .filter(|flag| !Knob::LIMITS.contains(flag));
+    let labels = moved.chain(Knob::LIMITS).chain([Knob::PipelineParallel]);
+    let part = |flag: Knob| {
+        let label = flag.label();
         Some(
-            match candidate.swept.get(flag).filter(|_| !auto.fixes(flag))? {
-                Value::Null if flags::PARALLELISM.contains(&flag) => format!("{label}-1"),
+            match candidate
+                .swept
+                .get(flag.key())
+                .filter(|_| !auto.fixes(flag))?
+            {
+                Value::Null if Knob::PARALLELISM.contains(&flag) => format!("{label}-1"),
                 Value::Null | Value::Bool(_) => label.to_owned(),
                 value => format!(
                     "{label}-{}",
-                    flags::word(value.get("method").unwrap_or(value))
+                    text::word(value.get("method").unwrap_or(value))
                 ),
             },
         )
@@ -48,14 +48,13 @@ pub fn inherit(auto: &Auto, baseline: &Candidate, winner: &Candidate) -> Option<
     let allowed = MOVES
         .iter()
         .filter(|it| it.needs.is_none_or(|needed| auto.allow.contains(&needed)));
-    let known: Vec<&'static str> = allowed
+    let known: Vec<Knob> = allowed
         .map(|it| it.flag)
-        .chain(flags::LIMITS)
-        .chain([flags::PIPELINE_PARALLEL])
+        .chain(Knob::LIMITS)
+        .chain([Knob::PipelineParallel])
         .collect();
-    let change = |(name, value): (&String, &Value)| {
-        Some((*known.iter().find(|flag| *flag == name)?, value.clone()))
-    };
+    let change =
+        |(name, value): (&String, &Value)| Some((Knob::among(known.clone(), name)?, value.clone()));
     let changes: Option<Vec<Change>> = winner
         .swept
         .iter()
@@ -85,14 +84,13 @@ pub struct Mutator<'a> {
 
 impl Mutator<'_> {
     /// A value that vLLM would take anyway is written as the baseline has it, so that it is no change.
-    fn plainly(&self, flag: &str, value: &Value) -> Value {
+    fn plainly(&self, flag: Knob, value: &Value) -> Value {
         let usual = match flag {
-            flags::MAX_SEQS => self.defaults.seqs,
-            flags::MAX_TOKENS => self.defaults.tokens,
-            _ => flags::PARALLELISM.contains(&flag).then_some(1),
+            Knob::MaxSeqs => self.defaults.seqs,
+            Knob::MaxTokens => self.defaults.tokens,
+            _ => Knob::PARALLELISM.contains(&flag).then_some(1),
         };
-        let is_unsaid =
-            !self.baseline.flags.contains_key(flag) && usual.is_some() && value.as_u64() == usual;
+        let is_unsaid = !self.baseline.has(flag) && usual.is_some() && value.as_u64() == usual;
         if is_unsaid {
             Value::Null
         } else {
@@ -111,17 +109,15 @@ impl Mutator<'_> {
             origin: Some(origin),
             ..parent.clone()
         };
-        child.flags.extend(
-            changes
-                .iter()
-                .map(|(flag, value)| ((*flag).to_owned(), self.plainly(flag, value))),
-        );
-        child.flags.retain(|_, value| !value.is_null());
+        for (flag, value) in changes {
+            child.set(flag, self.plainly(*flag, value));
+        }
         child.flags.extend(self.auto.fixed.clone());
         child.swept = child.changes_from(self.baseline);
-        child.departure = child.departure_from(self.baseline);
+        child.diff = child.diff_from(self.baseline);
         child.id = name(&child, self.auto);
-        child.invalid = refusal(&child)
+        child.invalid = child
+            .refusal()
             .or(self.stated.refusal(&child).map(|fault| fault.message))
             .or(match self.auto.memory(&child).map(|memory| memory.room) {
                 Some(Room::Lacking(reason)) => Some(reason),

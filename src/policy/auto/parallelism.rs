@@ -1,9 +1,9 @@
 //! The changes of tensor and pipeline size that fit the GPUs.
 
 use crate::domain::Candidate;
+use crate::engine::Knob;
 use crate::model::Room;
 use crate::space::Auto;
-use crate::vllm::flags;
 use serde_json::Value;
 
 /// How surely a candidate starts: 0 is by our figures, or for want of any, and 2 is never.
@@ -18,12 +18,8 @@ pub fn doubt(auto: &Auto, candidate: &Candidate) -> u8 {
 
 pub fn with(candidate: &Candidate, changes: &[Change]) -> Candidate {
     let mut changed = candidate.clone();
-    for (flag, value) in changes {
-        if value == 1 {
-            changed.flags.shift_remove(*flag);
-        } else {
-            changed.flags.insert((*flag).to_owned(), value.clone());
-        }
+    for (knob, value) in changes {
+        changed.set(knob, Some(value.clone()).filter(|size| size != 1));
     }
     changed
 }
@@ -32,17 +28,17 @@ pub fn with(candidate: &Candidate, changes: &[Change]) -> Candidate {
 /// where no tensor-parallel size will do.
 pub(super) fn layout_changes(auto: &Auto, candidate: &Candidate) -> Vec<Vec<Change>> {
     let most = auto.gpus as u64 / candidate.ranks();
-    if most == 0 || auto.fixes(flags::TENSOR_PARALLEL) {
+    if most == 0 || auto.fixes(Knob::TensorParallel) {
         return Vec::new();
     }
     let stages = auto
         .fixed
-        .get(flags::PIPELINE_PARALLEL)
+        .get(Knob::PipelineParallel.key())
         .and_then(|stages| stages.as_u64());
     let layout = |tensor: u64, pipeline: u64| {
         vec![
-            (flags::TENSOR_PARALLEL, tensor.into()),
-            (flags::PIPELINE_PARALLEL, pipeline.into()),
+            (Knob::TensorParallel, tensor.into()),
+            (Knob::PipelineParallel, pipeline.into()),
         ]
     };
     let sizes = (0..=most.ilog2()).map(|power| 1 << power);
@@ -77,4 +73,4 @@ pub(super) fn layout_changes(auto: &Auto, candidate: &Candidate) -> Vec<Vec<Chan
 }
 
 /// A flag and its new value. Null removes it.
-pub type Change = (&'static str, Value);
+pub type Change = (Knob, Value);

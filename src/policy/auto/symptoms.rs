@@ -12,8 +12,7 @@ pub struct Symptoms {
     pub has_failed: bool,
     /// Whether there are GPUs for a larger layout.
     pub can_grow: bool,
-    /// vLLM's minor version, where it is known.
-    pub version: Option<u32>,
+    pub version: Option<String>,
     pub kv_usage: f64,
     pub preemptions: f64,
     pub is_kv_bound: bool,

@@ -1,6 +1,5 @@
 //! `deploy/`: the winner for Kubernetes and for Compose, and a rule that scales it.
 
-use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -15,9 +14,10 @@ use crate::conclude::Row;
 use crate::config::references::Part;
 use crate::config::{Sweep, Target, container_image, yaml_text};
 use crate::domain::{ServerInfo, text};
+use crate::engine::Image;
+use crate::engine::Knob;
+use crate::engine::Role;
 use crate::report::subject::Report;
-use crate::vllm::image::{Image, LOAD_GAUGES, PORT, is_official};
-use crate::vllm::{flags, routes};
 
 /// The names' ending makes every value in them JSON, which YAML reads unchanged.
 const TEMPLATES: [(&str, &str); 3] = [
@@ -77,11 +77,13 @@ fn image(sweep: &Sweep, info: &ServerInfo) -> Image {
         Target::Command { words, .. } => container_image(words),
         _ => None,
     };
-    let released = Image::of(info.version.as_deref(), info.device.as_deref());
+    let released = sweep
+        .engine()
+        .image(info.version.as_deref(), info.device.as_deref());
     match measured.or(sweep
         .baseline_image
         .as_deref()
-        .filter(|image| !is_official(image)))
+        .filter(|image| !sweep.engine().is_official(image)))
     {
         Some(name) => Image {
             name: name.to_owned(),
@@ -115,15 +117,10 @@ fn replicas(report: &Report) -> (u64, &'static str) {
 
 /// A container listens on every address of its own, so today's address decides where its port is published.
 fn access(sweep: &Sweep) -> Value {
-    let given = |flag: &str| sweep.access.flags.get(flag).map(flags::word);
-    let host = given("host").and_then(|host| {
-        host.parse::<IpAddr>()
-            .ok()
-            .or((host == "localhost").then_some(Ipv4Addr::LOCALHOST.into()))
-    });
-    let files = flags::TLS_FILES
-        .iter()
-        .filter_map(|flag| Some((flag, given(flag)?)));
+    let flags = sweep.access.flags.iter();
+    let files = flags
+        .filter(|(flag, _)| sweep.engine().role(flag) == Role::TlsFile)
+        .map(|(flag, path)| (flag, text::word(path)));
     // Compose would look for a relative path in deploy/.
     let files = files.map(|(flag, path)| {
         (
@@ -135,12 +132,11 @@ fn access(sweep: &Sweep) -> Value {
             },
         )
     });
-    json!({
-        "is_local": given("uds").is_some() || host.is_some_and(|host| host.is_loopback()),
-        "has_tls": given("ssl-certfile").is_some(),
-        "checks_clients": given("ssl-cert-reqs").is_some_and(|wanted| wanted == "2"),
-        "tls_files": files.map(|(flag, path)| json!({"key": flag, "path": tls_path(flag), "source": path})).collect::<Vec<_>>(),
-    })
+    let mut access = json!(sweep.engine().exposure(&sweep.access.flags));
+    access["tls_files"] = files
+        .map(|(flag, path)| json!({"key": flag, "path": tls_path(flag), "source": path}))
+        .collect();
+    access
 }
 
 fn tls_path(flag: &str) -> String {
@@ -154,10 +150,10 @@ fn context(report: &Report, row: &Row) -> Value {
         deployed_flags(row),
     );
     let mut tls = sweep.access.flags.clone();
-    tls.retain(|flag, _| !flags::ADDRESS.contains(&flag.as_str()));
+    tls.retain(|flag, _| sweep.engine().role(flag) != Role::Address);
     for (flag, value) in tls
         .iter_mut()
-        .filter(|(flag, _)| flags::TLS_FILES.contains(&flag.as_str()))
+        .filter(|(flag, _)| sweep.engine().role(flag) == Role::TlsFile)
     {
         *value = tls_path(flag).into();
     }
@@ -174,11 +170,11 @@ fn context(report: &Report, row: &Row) -> Value {
         .fold(0.0, f64::max);
     let probes = ((START_ALLOWANCE.0 * start_s + START_ALLOWANCE.1) / PROBE_PERIOD_S).ceil();
     let served = flags
-        .get(flags::SERVED_NAME)
+        .get(Knob::ServedName.key())
         .map_or(model.clone(), |names| {
-            flags::word(names.get(0).unwrap_or(names))
+            text::word(names.get(0).unwrap_or(names))
         });
-    let gauges = LOAD_GAUGES.map(|gauge| {
+    let gauges = sweep.engine().contract().load_gauges.map(|gauge| {
         format!(
             "sum(avg_over_time({gauge}{{model_name={}}}[1m]))",
             Value::from(served.as_str())
@@ -200,8 +196,8 @@ fn context(report: &Report, row: &Row) -> Value {
         "compose": compose,
         "secrets": secrets,
         "needs_hub_token": !secrets.iter().any(|name| *name == "HF_TOKEN") && !Path::new(model).is_absolute(),
-        "port": PORT,
-        "health": routes::HEALTH,
+        "port": sweep.engine().contract().port,
+        "health": sweep.engine().contract().health,
         "start": text::duration(start_s),
         "start_s": start_s.ceil() as u64,
         "probe_period_s": PROBE_PERIOD_S as u64,

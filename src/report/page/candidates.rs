@@ -8,7 +8,7 @@ use crate::domain::{Purpose, Slo, Trial, text};
 use crate::report::cells::swept_cells;
 use crate::report::prose::{figure, interval, rank};
 use crate::store::Run;
-use crate::vllm::{flags, log};
+use crate::store::read_log;
 
 /// Enough to show how a server ended, and little enough for 200 of them.
 const LOG_LINES: usize = 8;
@@ -77,7 +77,7 @@ pub fn columns(slo: &Slo) -> Vec<(String, String)> {
 }
 
 fn log_end(run: &Run, row: &Row) -> String {
-    let log = log::read_from(
+    let log = read_log(
         &run.folder
             .candidate_dir(&row.candidate.id)
             .join("server.log"),
@@ -98,12 +98,12 @@ fn log_end(run: &Run, row: &Row) -> String {
 pub fn table_row(run: &Run, ranking: &Ranking, row: &Row, keys: &[&str]) -> Value {
     let number = |value: Option<f64>| json!({"text": figure(value), "order": value});
     let swept = swept_cells(keys, row.candidate).into_values();
-    let swept = swept.map(|value| json!({"text": if value.is_null() { String::new() } else { flags::word(&value) }, "order": value.as_f64()}));
+    let swept = swept.map(|value| json!({"text": if value.is_null() { String::new() } else { text::word(&value) }, "order": value.as_f64()}));
     let settings = row
         .candidate
         .swept
         .iter()
-        .map(|(key, value)| format!("{key}: {}", flags::word(value)));
+        .map(|(key, value)| format!("{key}: {}", text::word(value)));
     let fault = row.state.failure.as_ref().or(row.state.faults.last());
     json!({
         "rank": {"text": rank(row), "order": row.rank},

@@ -143,6 +143,31 @@ impl<S: Server> Worker<'_, S> {
         Ok(self.record(Event::Profiled { saved: true })?)
     }
 
+    /// From where the journal leaves off.
+    fn begin_search(
+        &self,
+        task: &Task,
+        info: &ServerInfo,
+        startup_s: f64,
+    ) -> anyhow::Result<CandidateSearch> {
+        let (workspace, state, workload) = (self.workspace, &self.journal.state, task.workload);
+        let context = Context {
+            settings: workspace.sweep.search.clone(),
+            demand: workspace.demands[workload].clone(),
+            task: task.clone(),
+            limits: info.limits(),
+            startup_s,
+            time_left_s: f64::MAX,
+        };
+        let runs = workspace
+            .folder
+            .load_runs(&self.job.candidate.id, state, workload)?;
+        let earlier = state
+            .finding(workload)
+            .filter(|_| state.found_on(workload) == self.job.launch);
+        Ok(CandidateSearch::new(context, runs, earlier.cloned()))
+    }
+
     async fn search(
         &mut self,
         task: &Task,
@@ -159,28 +184,7 @@ impl<S: Server> Worker<'_, S> {
         {
             return Ok(None);
         }
-        let (settings, demand) = (
-            workspace.sweep.search.clone(),
-            workspace.demands[workload].clone(),
-        );
-        let context = Context {
-            settings,
-            demand,
-            task: task.clone(),
-            limits: info.limits(),
-            startup_s,
-            time_left_s: f64::MAX,
-        };
-        let runs = workspace
-            .folder
-            .load_runs(&job.candidate.id, &self.journal.state, workload)?;
-        let earlier = match self.journal.state.finding(workload) {
-            Some(finding) if self.journal.state.found_on(workload) == job.launch => {
-                Some(finding.clone())
-            }
-            _ => None,
-        };
-        let mut search = CandidateSearch::new(context, runs, earlier);
+        let mut search = self.begin_search(task, info, startup_s)?;
         if let Some(plan) = search.stress_plan()
             && job.candidate.finds_memory()
         {

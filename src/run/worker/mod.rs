@@ -8,7 +8,6 @@ use anyhow::Result;
 use super::workspace::{Update, Workspace};
 use crate::domain::{Entry, Event, Fault, FaultKind, Job, Server, ServerInfo, Sharing, mask, text};
 use crate::store::CandidateJournal;
-use crate::vllm::memory_steps;
 
 const MOST_PORT_CLASHES: usize = 3;
 
@@ -113,7 +112,10 @@ impl<S: Server> Worker<'_, S> {
     }
 
     fn memory_steps(&self) -> &'static [f64] {
-        memory_steps(self.job.version.as_deref())
+        self.job
+            .candidate
+            .engine()
+            .memory_steps(self.job.version.as_deref())
     }
 
     fn memory_utilization(&self) -> Option<f64> {

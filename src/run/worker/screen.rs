@@ -4,7 +4,8 @@ use anyhow::Result;
 
 use super::{Halt, Worker};
 use crate::domain::{
-    Cause, Entry, Event, Fault, FaultKind, Launch, Server, ServerInfo, Setback, Sharing, Task,
+    Cause, Entry, Event, Fault, FaultKind, Launch, Server, ServerInfo, Sharing, SharingFailure,
+    Task,
 };
 use crate::policy::{Planner, Timetable, next_variant};
 use crate::run::Update;
@@ -105,37 +106,41 @@ impl<S: Server> Worker<'_, S> {
             self.job.candidate.id
         )));
         self.record(Event::Withdrawn {
-            setback: Setback::Oversized,
+            setback: SharingFailure::Oversized,
             fault: None,
         })
     }
 
     /// `None` if the candidate's dedicated server would meet this fault too, or another try of the launch may not.
-    pub(super) fn setback(&self, fault: &Fault, lower_memory: Option<f64>) -> Option<Setback> {
+    pub(super) fn setback(
+        &self,
+        fault: &Fault,
+        lower_memory: Option<f64>,
+    ) -> Option<SharingFailure> {
         self.job.launch?;
         match (fault.kind, &fault.cause) {
-            (_, Cause::Plugin) => Some(Setback::Unsupported),
+            (_, Cause::Plugin) => Some(SharingFailure::Unsupported),
             (FaultKind::Changed | FaultKind::PortTaken, _) => None,
             (FaultKind::OutOfMemory, _) if lower_memory >= Some(LEAST_SHARED_MEMORY) => None,
             (
                 FaultKind::OutOfMemory | FaultKind::Refused,
                 Cause::Unknown | Cause::NotReady | Cause::MostSequences(_),
-            ) => Some(Setback::Oversized),
-            (_, Cause::Unknown) => Some(Setback::Broken),
+            ) => Some(SharingFailure::Oversized),
+            (_, Cause::Unknown) => Some(SharingFailure::Broken),
             _ => None,
         }
     }
 
-    pub(super) fn leave_launch(&mut self, setback: Setback, fault: &Fault) -> Result<()> {
+    pub(super) fn leave_launch(&mut self, setback: SharingFailure, fault: &Fault) -> Result<()> {
         match setback {
-            Setback::Oversized => self.workspace.tell(Update::Note(&format!(
+            SharingFailure::Oversized => self.workspace.tell(Update::Note(&format!(
                 "{}: the shared server is too large, so it is split: {fault}",
                 self.lead
             ))),
-            Setback::Broken => self.warn(format!(
+            SharingFailure::Broken => self.warn(format!(
                 "a shared server broke down, so its candidates get their own: {fault}"
             ))?,
-            Setback::Unsupported => {
+            SharingFailure::Unsupported => {
                 self.warn(format!(
                     "servers cannot be shared, so each candidate gets its own: {fault}"
                 ))?;

@@ -3,12 +3,13 @@
 use super::{LiveServer, set_up};
 use crate::config::Endpoint;
 use crate::domain::{Candidate, Cause, Fault, FaultKind, ServerInfo, text};
+use crate::engine::Knob;
 use crate::load::Connection;
 use crate::server::command::{self, Placement};
 use crate::server::control::{Control, Listed};
 use crate::server::download::Download;
 use crate::server::{gpus, inputs, ports};
-use crate::vllm::{flags, log, routes, variables};
+use crate::store::read_log;
 
 impl LiveServer {
     /// Returns the port, and the name that only this server has.
@@ -54,7 +55,7 @@ impl LiveServer {
         let sweep = &self.site.sweep;
         let endpoint = Endpoint {
             url: self.url.clone(),
-            api_key_env: Some(variables::API_KEY.to_owned()),
+            api_key_env: Some(sweep.engine().contract().key_variable.to_owned()),
             ..Endpoint::default()
         };
         let control = Connection::new(&endpoint, &sweep.secrets)
@@ -76,7 +77,11 @@ impl LiveServer {
         };
         self.download_s = download.lasted_s();
         let models = models.map_err(|(what, kind)| {
-            let fault = log::explain(&log::read_from(&self.log, self.log_start), &what, kind);
+            let fault =
+                self.site
+                    .sweep
+                    .engine()
+                    .explain(&read_log(&self.log, self.log_start), &what, kind);
             if process.never_ran {
                 fault.because(Cause::Program)
             } else if kind == FaultKind::Refused && fault.message == what {
@@ -96,7 +101,7 @@ impl LiveServer {
         match (named, ours, others) {
             (Some(model), 0, 0..=1) | (Some(model), 1.., 0) => Ok((control, model.clone())),
             (Some(model), 0, _)
-                if candidate.ranks() > 1 || candidate.number(flags::API_SERVERS) > Some(1) =>
+                if candidate.ranks() > 1 || candidate.number(Knob::ApiServers) > Some(1) =>
             {
                 Ok((control, model.clone()))
             }
@@ -117,7 +122,7 @@ impl LiveServer {
         context: Option<u32>,
     ) -> Result<ServerInfo, Fault> {
         let (said, config) = control.info().await;
-        if let Some((flag, asked, reported)) = routes::ignored_flag(&config, candidate)
+        if let Some((flag, asked, reported)) = control.engine.ignored_knob(&config, candidate)
             && self.process.is_some()
         {
             return Err(set_up(format!(
@@ -125,13 +130,17 @@ impl LiveServer {
                  make server.command pass on its arguments, as \"$@\" does"
             )));
         }
-        let logged = log::kv_tokens(&log::read_from(&self.log, self.log_start));
+        let logged = self
+            .site
+            .sweep
+            .engine()
+            .kv_tokens(&read_log(&self.log, self.log_start));
         let ranks = candidate.ranks();
-        let flagged = |flag| u32::try_from(candidate.number(flag)?.checked_mul(ranks)?).ok();
+        let flagged = |knob| candidate.over_ranks(candidate.number(knob));
         let first_gpu = self.lease.gpus.first();
         Ok(ServerInfo {
-            max_seqs: said.max_seqs.or(flagged(flags::MAX_SEQS)),
-            max_tokens: said.max_tokens.or(flagged(flags::MAX_TOKENS)),
+            max_seqs: said.max_seqs.or(flagged(Knob::MaxSeqs)),
+            max_tokens: said.max_tokens.or(flagged(Knob::MaxTokens)),
             max_model_len: context,
             kv_tokens: logged
                 .map(|tokens| tokens.saturating_mul(ranks))

@@ -1,7 +1,6 @@
 //! The `Server` that users get: a process that we start, or a URL that someone else serves.
 
 mod launch;
-mod plugin;
 mod quality;
 
 use std::collections::HashMap;
@@ -21,11 +20,11 @@ use crate::domain::{
     Candidate, Cause, Fault, FaultKind, GpuUse, Measurement, Purpose, Server, ServerInfo, Stop,
     TrialPlan, Variant, Watch,
 };
+use crate::engine::Knob;
+use crate::engine::Plugin;
 use crate::load::{Connection, count_warnings};
-use crate::vllm::log;
-use crate::vllm::plugin::is_blamed;
+use crate::store::read_log;
 use crate::workload::{Bodies, Workload};
-use plugin::Plugin;
 
 /// What all the servers of one run share.
 pub struct Site {
@@ -45,7 +44,7 @@ pub struct LiveServer {
     log_start: u64,
     download_s: f64,
     process: Option<Process>,
-    plugin: Option<Plugin>,
+    plugin: Option<Box<dyn Plugin>>,
     /// Of the process: its address, and the first of its names.
     url: String,
     served_name: String,
@@ -116,8 +115,8 @@ impl LiveServer {
         }
         let ending = tokio::time::timeout(Duration::from_secs(2), process.ended()).await;
         let how = ending.map_or("its engine died".to_owned(), |ending| ending.description);
-        let mut fault = log::explain(
-            &log::read_from(&self.log, self.log_start),
+        let mut fault = self.site.sweep.engine().explain(
+            &read_log(&self.log, self.log_start),
             &format!("the server crashed ({how})"),
             FaultKind::Crash,
         );
@@ -187,11 +186,20 @@ impl Server for LiveServer {
     }
 
     async fn start_shared(&mut self, launch: &Candidate) -> Result<ServerInfo, Fault> {
-        let (plugin, loading) =
-            Plugin::install(&self.log.with_extension("plugin"), launch).map_err(unwritable)?;
+        let (plugin, loading) = launch
+            .engine()
+            .install_plugin(&self.log.with_extension("plugin"), launch)
+            .map_err(unwritable)?;
         self.plugin = Some(plugin);
         match self.start(&loading).await {
-            Err(fault) if is_blamed(&fault.message) => Err(fault.because(Cause::Plugin)),
+            Err(fault)
+                if self
+                    .plugin
+                    .as_ref()
+                    .is_some_and(|it| it.is_blamed(&fault.message)) =>
+            {
+                Err(fault.because(Cause::Plugin))
+            }
             outcome => outcome,
         }
     }
@@ -208,14 +216,16 @@ impl Server for LiveServer {
             .as_ref()
             .ok_or_else(not_started)?
             .check_answers();
-        answered.map_err(|reason| match log::stated_limit(&reason) {
-            Some(limit) => Fault::new(
-                FaultKind::Refused,
-                format!("{reason}; raise max-num-batched-tokens"),
-            )
-            .because(limit),
-            None => set_up(reason).because(Cause::Plugin),
-        })
+        answered.map_err(
+            |reason| match self.site.sweep.engine().stated_limit(&reason) {
+                Some(limit) => Fault::new(
+                    FaultKind::Refused,
+                    format!("{reason}; raise {}", Knob::MaxTokens),
+                )
+                .because(limit),
+                None => set_up(reason).because(Cause::Plugin),
+            },
+        )
     }
 
     async fn probe(&mut self, index: usize) -> Result<(), Fault> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::LiveServer;
 use crate::domain::text;
 use crate::server::command;
-use crate::vllm::log;
+use crate::store::read_log;
 
 /// Sends its standard output to the file named by `$0`, so that a warning at its exit is not taken for its last line.
 const SPLIT_OUTPUT: [&str; 3] = ["/bin/sh", "-c", r#"exec "$@" >"$0""#];
@@ -49,11 +49,10 @@ impl LiveServer {
             )
         })?;
         if !ending.succeeded {
-            let complaint =
-                last_line(log::read_from(&log, log_start)).map(|line| format!(": {line}"));
+            let complaint = last_line(read_log(&log, log_start)).map(|line| format!(": {line}"));
             return Err(ending.description + &complaint.unwrap_or_default());
         }
-        let line = last_line(log::read_from(output.path(), 0)).ok_or("it printed nothing")?;
+        let line = last_line(read_log(output.path(), 0)).ok_or("it printed nothing")?;
         let score = line.parse::<f64>().ok().filter(|score| score.is_finite());
         score.ok_or_else(|| format!("its last line of output is `{line}`, and should be a number"))
     }

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::fields::Fields;
 use super::row::{Messages, Row, Text, Written};
 use crate::domain::digest;
+use crate::domain::text;
 
 pub struct Chat {
     /// In OpenAI's form.
@@ -36,9 +37,7 @@ fn words(message: &Value) -> String {
     let calls = functions
         .flat_map(|function| [&function["name"], &function["arguments"]])
         .filter(|part| !part.is_null());
-    let parts = [content(message)]
-        .into_iter()
-        .chain(calls.map(crate::vllm::flags::word));
+    let parts = [content(message)].into_iter().chain(calls.map(text::word));
     parts
         .filter(|part| !part.is_empty())
         .collect::<Vec<_>>()

@@ -6,6 +6,7 @@ use super::Row;
 use super::rows::Dataset;
 use super::sample::SESSION_PART;
 use crate::domain::{mix, text, uniform};
+use crate::engine::Knob::MaxLen;
 use crate::workload::WorkloadSpec;
 
 /// The tag before a reused text, and what a chat template adds at most for the request and for each message.
@@ -85,7 +86,7 @@ impl Dataset {
         self.leave_out_misfits(spec, context);
         ensure!(
             !self.rows.is_empty(),
-            "no row of the dataset fits the context of {} tokens; raise max-model-len",
+            "no row of the dataset fits the context of {} tokens; raise {MaxLen}",
             context.unwrap_or(0)
         );
         self.part_unrelated_turns();

@@ -13,8 +13,8 @@ use super::rows::Dataset;
 use super::sample::{Sample, Unit};
 use super::times::Times;
 use super::traces;
+use crate::domain::text::word;
 use crate::domain::{digest, text};
-use crate::vllm::flags::word;
 use crate::workload::{Arrivals, Columns, WorkloadSpec};
 
 /// Shared prefixes of token ids are followed in vLLM's usual blocks.
@@ -420,6 +420,18 @@ impl<'a> Reader<'a> {
             self.in_ms = !fields.has("chatid");
         }
 
+        self.count_tokens(&mut last, fields, count_in(input)? + beside, output)?;
+        rows.push(last);
+        Ok(Some(rows))
+    }
+
+    fn count_tokens(
+        &self,
+        last: &mut Row,
+        fields: &Fields,
+        input: u32,
+        output: Option<&Value>,
+    ) -> Result<()> {
         // A request's cap is only a bound on its answer, so it counts where nothing else gives the length.
         let (stated, cap) = (
             count_in(output)?,
@@ -428,7 +440,7 @@ impl<'a> Reader<'a> {
                 .or(fields.get("maxcompletiontokens")),
         );
         (last.input, last.output) = (
-            (count_in(input)? + beside).max(last.input),
+            input.max(last.input),
             if output.is_some_and(|count| !count.is_null()) {
                 stated
             } else if last.output > 0 {
@@ -445,8 +457,7 @@ impl<'a> Reader<'a> {
         if let Some(text) = last.text.as_mut().filter(|_| stated > 0) {
             text.reply = None;
         }
-        rows.push(last);
-        Ok(Some(rows))
+        Ok(())
     }
 }
 

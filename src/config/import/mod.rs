@@ -1,0 +1,10 @@
+//! Readers of other tools' files. They know those tools' own spellings, vLLM's among them.
+
+pub mod auto_tune;
+mod convert;
+mod footprint;
+mod scrapes;
+mod shell_variables;
+pub(super) mod today;
+
+pub use convert::import;

@@ -1,0 +1,116 @@
+//! A candidate's knobs, and what follows from them on any engine.
+
+use super::vllm::Vllm;
+use super::{Engine, Features, Knob, Role};
+use crate::domain::{Candidate, largest_graph};
+
+/// The engine of a sweep that names none.
+pub const DEFAULT: &dyn Engine = &Vllm;
+
+impl Candidate {
+    pub fn engine(&self) -> &'static dyn Engine {
+        DEFAULT
+    }
+
+    pub fn features(&self) -> Features<'_> {
+        self.engine().features(self)
+    }
+
+    pub fn gpus(&self) -> u32 {
+        let sizes = Knob::PARALLELISM
+            .iter()
+            .filter_map(|knob| self.number(knob));
+        sizes
+            .fold(1u64, u64::saturating_mul)
+            .clamp(1, u32::MAX.into()) as u32
+    }
+
+    /// Schedulers that each have the batching limits to themselves.
+    pub fn ranks(&self) -> u64 {
+        self.number(Knob::DataParallel).unwrap_or(1)
+    }
+
+    /// A limit of one rank as that of all of them together.
+    pub fn over_ranks(&self, limit: Option<u64>) -> Option<u32> {
+        u32::try_from(limit?.checked_mul(self.ranks())?).ok()
+    }
+
+    pub fn chunks_prefill(&self) -> bool {
+        self.switch(Knob::ChunkedPrefill) != Some(false)
+    }
+
+    pub fn caches_prefixes(&self) -> bool {
+        self.switch(Knob::PrefixCaching) != Some(false)
+    }
+
+    pub fn is_eager(&self) -> bool {
+        self.switch(Knob::Eager) == Some(true)
+    }
+
+    /// Whether a chunk of the stream holds several steps' tokens.
+    pub fn groups_tokens(&self) -> bool {
+        self.number(Knob::StreamInterval) > Some(1)
+    }
+
+    pub fn drafts(&self) -> Option<u32> {
+        self.engine().drafts(self)
+    }
+
+    /// Whether the memory utilisation is to be found by trying.
+    pub fn finds_memory(&self) -> bool {
+        self.setting(Knob::Memory) == "auto"
+    }
+
+    /// This candidate with `auto` replaced by a value.
+    pub fn with_memory(&self, utilization: Option<f64>) -> Candidate {
+        let mut resolved = self.clone();
+        if let Some(utilization) = utilization {
+            resolved.set(Knob::Memory, utilization);
+        }
+        resolved
+    }
+
+    /// Whether `max-num-batched-tokens` is so small that prefills run in CUDA graphs too. `reported` is by a server like it.
+    pub fn is_all_graphed(&self, reported: Option<u32>) -> bool {
+        let limits = self.number(Knob::MaxSeqs).zip(self.number(Knob::MaxTokens));
+        let largest = |seqs| largest_graph(seqs, self.drafts().unwrap_or(0), reported);
+        !self.is_eager() && limits.is_some_and(|(seqs, tokens)| tokens <= largest(seqs))
+    }
+
+    /// Whether an image or a sound has as many tokens for the one as for the other.
+    pub fn takes_same_media(&self, other: &Candidate) -> bool {
+        let mut changed = self.changes_from(other).into_keys();
+        changed.all(|key| self.engine().role(&key) != Role::Media)
+    }
+
+    /// Its context length, if that can be known before it starts. `model_context` is what the model's config allows.
+    pub fn context(&self, model_context: Option<u32>) -> Option<u32> {
+        let given = self
+            .number(Knob::MaxLen)
+            .map(|length| length.min(u32::MAX.into()) as u32);
+        given.or_else(|| model_context.filter(|_| !self.features().overrides_config))
+    }
+
+    /// Why the engine would refuse to start with these flags.
+    pub fn refusal(&self) -> Option<String> {
+        self.engine().refusal(self)
+    }
+
+    /// The same, for what depends on the model: its attention heads, and the context that it gets.
+    pub fn refusal_for_model(&self, heads: Option<u64>, context: Option<u32>) -> Option<String> {
+        if let Some((parts, heads)) = self.number(Knob::TensorParallel).zip(heads)
+            && heads % parts != 0
+        {
+            return Some(format!(
+                "the model's {heads} attention heads cannot be divided by tensor-parallel-size {parts}"
+            ));
+        }
+        let (tokens, context) = (self.number(Knob::MaxTokens)?, context?);
+        (!self.chunks_prefill() && tokens < u64::from(context)).then(|| {
+            format!(
+                "without chunked prefill, max-num-batched-tokens {tokens} must be at least \
+                 the context of {context}"
+            )
+        })
+    }
+}

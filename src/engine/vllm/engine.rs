@@ -1,0 +1,242 @@
+//! vLLM as an `Engine`.
+
+use std::io;
+use std::net::IpAddr;
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use super::version::{KNOWN_MINOR, Version};
+use super::{command_line, features, image, log, metrics, names, plugin, refusals, server_info};
+use crate::domain::{Candidate, Cause, Fault, FaultKind, Flags, ServerInfo, text};
+use crate::engine::{
+    Contract, Engine, Exposure, Features, Gauges, Group, Image, Knob, ParserAnswer, Plugin, Role,
+    Takes,
+};
+
+const CONTRACT: Contract = Contract {
+    release: "vLLM 0.35",
+    program: ["vllm", "serve"],
+    help: "vllm serve --help=all",
+    port: 8000,
+    switch_prefixes: &[
+        "enable-", "disable-", "enforce-", "trust-", "skip-", "async-", "use-", "no-",
+    ],
+    health: "/health",
+    version: "/version",
+    info: "/server_info?config_format=json",
+    metrics: "/metrics",
+    tokenize: "/tokenize",
+    reset_cache: "/reset_prefix_cache",
+    profile: ["/stop_profile", "/start_profile"],
+    load_gauges: ["vllm:num_requests_running", "vllm:num_requests_waiting"],
+    kv_gauge: "vllm:kv_cache_usage_perc",
+    measuring_variables: &[("VLLM_SERVER_DEV_MODE", "1"), ("PYTHONUNBUFFERED", "1")],
+    // It seeds a racy scan for internal ports.
+    unset_variable: "VLLM_PORT",
+    key_variable: "VLLM_API_KEY",
+    cpu_cache_variable: "VLLM_CPU_KVCACHE_SPACE",
+    plugin_variable: plugin::IMPORT_PATH,
+};
+
+pub struct Vllm;
+
+impl Engine for Vllm {
+    fn contract(&self) -> &'static Contract {
+        &CONTRACT
+    }
+
+    fn resolve(&self, typed: &str) -> (String, bool) {
+        names::resolve(typed)
+    }
+
+    fn takes(&self, flag: &str) -> Option<Takes> {
+        names::takes(flag)
+    }
+
+    fn is_known(&self, flag: &str) -> bool {
+        names::is_known(flag)
+    }
+
+    fn nearest(&self, flag: &str) -> Option<&'static str> {
+        names::nearest(flag)
+    }
+
+    fn role(&self, flag: &str) -> Role {
+        let is_about_media = |word| ["mm", "model", "media", "hf", "revision"].contains(&word);
+        match flag {
+            "host" | "port" | "uds" => Role::Address,
+            "ssl-keyfile" | "ssl-certfile" | "ssl-ca-certs" => Role::TlsFile,
+            "ssl-cert-reqs" | "ssl-ciphers" | "enable-ssl-refresh" => Role::TlsSetting,
+            "middleware" | "allowed-origins" | "allowed-methods" | "allowed-headers" => {
+                Role::Protective
+            }
+            "allow-credentials" | "allowed-media-domains" => Role::Protective,
+            "disable-fastapi-docs" | "root-path" => Role::Protective,
+            "api-key" => Role::Secret(CONTRACT.key_variable),
+            "hf-token" => Role::Secret("HF_TOKEN"),
+            _ if flag.split(['-', '.']).any(is_about_media) => Role::Media,
+            _ => Role::Other,
+        }
+    }
+
+    fn program_length(&self, words: &[String]) -> Option<usize> {
+        command_line::program_length(words)
+    }
+
+    fn split(&self, words: &[String]) -> (Vec<String>, Vec<Group>) {
+        command_line::split(words)
+    }
+
+    fn words(&self, flags: &Flags) -> Vec<String> {
+        command_line::words(flags)
+    }
+
+    fn config_file(
+        &self,
+        model: &str,
+        flags: &Flags,
+        fill: &dyn Fn(&str) -> String,
+    ) -> anyhow::Result<String> {
+        command_line::config_file(model, flags, fill)
+    }
+
+    fn features<'a>(&self, candidate: &'a Candidate) -> Features<'a> {
+        features::of(candidate)
+    }
+
+    fn drafts(&self, candidate: &Candidate) -> Option<u32> {
+        let whole = || candidate.setting(Knob::Speculation)["num_speculative_tokens"].as_u64();
+        let field = candidate.number("speculative-config.num_speculative_tokens");
+        let count = field.or(candidate.number("spec-tokens")).or_else(whole)?;
+        count.try_into().ok()
+    }
+
+    fn speculation(&self, has_draft_layers: bool) -> Value {
+        match has_draft_layers {
+            true => json!({"method": "mtp", "num_speculative_tokens": 1}),
+            false => {
+                json!({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 4})
+            }
+        }
+    }
+
+    fn exposure(&self, flags: &Flags) -> Exposure {
+        let given = |flag: &str| flags.get(flag).map(text::word);
+        let is_loopback = |host: String| {
+            host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+        };
+        Exposure {
+            is_local: given("uds").is_some() || given("host").is_some_and(is_loopback),
+            has_tls: given("ssl-certfile").is_some(),
+            checks_clients: given("ssl-cert-reqs").is_some_and(|wanted| wanted == "2"),
+        }
+    }
+
+    fn refusal(&self, candidate: &Candidate) -> Option<String> {
+        refusals::refusal(candidate)
+    }
+
+    fn late_refusal(&self, candidate: &Candidate) -> Option<String> {
+        refusals::late_refusal(candidate)
+    }
+
+    fn supports(&self, knob: Knob, version: Option<&str>) -> bool {
+        let first_minor = match knob {
+            Knob::ApiServers => 10,
+            Knob::LargestGraph | Knob::Speculation | Knob::StreamInterval => 12,
+            Knob::QueueLimit => 35,
+            _ => 0,
+        };
+        !Version::of(version).is_before(first_minor)
+    }
+
+    fn is_checked(&self, version: &str) -> bool {
+        Version::of(Some(version)).minor() == Some(KNOWN_MINOR)
+    }
+
+    fn default_limits(&self, gpu: &str, memory_gib: f64) -> (u64, u64) {
+        let is_slow = ["A100", "GB10"]
+            .iter()
+            .any(|name| gpu.to_uppercase().contains(name));
+        match memory_gib {
+            160.0.. => (1024, 16_384),
+            70.0.. if !is_slow => (1024, 8192),
+            _ => (256, 2048),
+        }
+    }
+
+    /// From 0.35 the default is all of the memory, which an earlier release refuses before it loads anything.
+    fn memory_steps(&self, version: Option<&str>) -> &'static [f64] {
+        const STEPS: [f64; 12] = [
+            1.0, 0.98, 0.97, 0.96, 0.95, 0.94, 0.93, 0.92, 0.91, 0.90, 0.85, 0.80,
+        ];
+        &STEPS[usize::from(Version::of(version).is_before(35))..]
+    }
+
+    /// Release 0.13 replaced the variable by a flag.
+    fn enable_profiler(&self, candidate: &mut Candidate, version: Option<&str>, dir: String) {
+        if Version::of(version).is_before(13) {
+            candidate.set("env.VLLM_TORCH_PROFILER_DIR", dir);
+        } else {
+            let config = json!({"profiler": "torch", "torch_profiler_dir": dir});
+            candidate.set("profiler-config", config);
+        }
+    }
+
+    fn install_plugin(
+        &self,
+        dir: &Path,
+        launch: &Candidate,
+    ) -> io::Result<(Box<dyn Plugin>, Candidate)> {
+        plugin::install(dir, launch)
+    }
+
+    fn read_info(&self, reply: &Value) -> ServerInfo {
+        server_info::read(reply)
+    }
+
+    fn ignored_knob(&self, reply: &Value, candidate: &Candidate) -> Option<(Knob, u64, u64)> {
+        server_info::ignored_knob(reply, candidate)
+    }
+
+    fn read_gauges(&self, page: &str) -> Gauges {
+        metrics::read(page)
+    }
+
+    fn explain(&self, log: &str, what: &str, otherwise: FaultKind) -> Fault {
+        log::explain(log, what, otherwise)
+    }
+
+    fn stated_limit(&self, line: &str) -> Option<Cause> {
+        log::stated_limit(line)
+    }
+
+    fn parser_answer(&self, log: &str) -> Option<ParserAnswer> {
+        log::parser_answer(log)
+    }
+
+    fn kv_tokens(&self, log: &str) -> Option<u64> {
+        log::kv_tokens(log)
+    }
+
+    fn image(&self, version: Option<&str>, device: Option<&str>) -> Image {
+        image::of(version, device)
+    }
+
+    fn is_official(&self, image: &str) -> bool {
+        image
+            .trim_start_matches("docker.io/")
+            .starts_with("vllm/vllm-openai")
+    }
+
+    fn deployable(&self, candidate: &Candidate) -> Flags {
+        let mut flags = candidate.flags.clone();
+        flags.retain(|name, value| match crate::engine::head(name) {
+            "load-format" => value != "dummy",
+            "profiler-config" | "disable-log-stats" => false,
+            _ => true,
+        });
+        flags
+    }
+}

@@ -1,0 +1,173 @@
+//! The performance model of the most similar measured candidate is scaled by the roofline, and only the ratio of two
+//! forecasts is used, which cancels much of the error of both.
+
+use serde_json::Value;
+
+use super::capacity::capacity;
+use super::predictor::Predictor;
+use super::transfer::{speed, transferred};
+use crate::domain::{Candidate, CandidateState, Fit, ancestors, digest, largest_graph};
+use crate::engine::Knob;
+use crate::model::Speed;
+use crate::performance::{Precision, slowed};
+use crate::rate::Demand;
+
+/// Neither the performance model nor the roofline can tell what these give, so a value counts for what it gave when it was measured.
+pub const UNMODELLED: [Knob; 10] = [
+    Knob::Eager,
+    Knob::PrefixCaching,
+    Knob::ChunkedPrefill,
+    Knob::AsyncScheduling,
+    Knob::LargestGraph,
+    Knob::Speculation,
+    Knob::ExpertParallel,
+    Knob::ApiServers,
+    Knob::StreamInterval,
+    Knob::LongPrefill,
+];
+
+/// All that is known under one workload.
+#[derive(Clone, Copy)]
+pub struct Evidence<'a> {
+    pub predictor: &'a Predictor,
+    pub candidates: &'a [Candidate],
+    pub states: &'a [CandidateState],
+    pub workload: usize,
+}
+
+/// Larger graphs do nothing for a budget that the usual ones cover.
+pub fn in_effect(candidate: &Candidate, flag: Knob) -> Value {
+    let own = candidate.variant();
+    let usual = own.seqs.map(|seqs| largest_graph(seqs, 0, None));
+    if flag == Knob::LargestGraph && own.tokens.is_some() && own.tokens <= usual {
+        Value::Null
+    } else {
+        candidate.setting(flag)
+    }
+}
+
+impl<'a> Evidence<'a> {
+    pub fn demand(&self) -> &'a Demand {
+        &self.predictor.demands[self.workload]
+    }
+
+    /// Per GPU. One that misses the budget at any rate has 0.
+    pub fn measured(&self, index: usize) -> Option<f64> {
+        let estimate = &self.states[index].finding(self.workload)?.estimate;
+        Some(estimate.as_ref().map_or(0.0, |it| it.rate) / f64::from(self.candidates[index].gpus()))
+    }
+
+    pub fn all_measured(&self) -> impl Iterator<Item = usize> {
+        (0..self.states.len()).filter(|index| self.measured(*index).is_some())
+    }
+
+    /// The candidates that gave a flag this value, each with the one before it.
+    pub fn steps_to(
+        &self,
+        flag: &'a str,
+        value: &'a Value,
+    ) -> impl Iterator<Item = (usize, usize)> + 'a {
+        let (candidates, states) = (self.candidates, self.states);
+        candidates
+            .iter()
+            .enumerate()
+            .filter_map(move |(index, candidate)| {
+                let parent =
+                    ancestors(candidates, index).find(|parent| states[*parent].entries > 0)?;
+                (candidate.setting(flag) == *value && candidates[parent].setting(flag) != *value)
+                    .then_some((parent, index))
+            })
+    }
+
+    /// The factor that this value gave when it was first measured.
+    fn observed_gain(&self, flag: &str, value: &Value) -> Option<f64> {
+        let gains = self.steps_to(flag, value).filter_map(|(parent, child)| {
+            Some(self.measured(child)? / self.measured(parent).filter(|rate| *rate > 0.0)?)
+        });
+        gains.into_iter().next()
+    }
+
+    /// The measured candidate that says most about `target`, with its fit and its rate.
+    fn source(&self, target: &Candidate) -> Option<(usize, &'a Fit, f64)> {
+        let sizes = self.predictor.sizes.as_ref();
+        let (states, own, its) = (self.states, target.variant(), speed(sizes, target));
+        let apart = |a: Option<u64>, b: u32| {
+            a.map_or(0.0, |a| {
+                (a as f64 * target.ranks() as f64 / f64::from(b)).ln().abs()
+            })
+        };
+        let best = (0..states.len())
+            .filter_map(|index| self.measured(index))
+            .fold(0.0, f64::max);
+        let sources = states.iter().enumerate().filter_map(|(index, state)| {
+            let finding = state
+                .finding(self.workload)
+                .filter(|_| state.failure.is_none())?;
+            let (fit, estimate) = (finding.fit.as_ref()?, finding.estimate.as_ref()?);
+            let changes = target.changes_from(&self.candidates[index]);
+            let others = changes
+                .keys()
+                .filter(|flag| !Knob::is_batch_limit(flag))
+                .count();
+            // The roofline errs by a share of what it changes. Half the GPUs with half the bits change next to nothing.
+            let theirs = speed(sizes, &self.candidates[index]);
+            let stretch = |part: fn(&Speed) -> f64| (part(&its) / part(&theirs)).ln().abs();
+            let scaling = stretch(|it| it.step_s + it.experts_s) + stretch(|it| it.per_token_s);
+            let limits = 0.3 * apart(own.tokens, fit.limits.max_tokens)
+                + 0.1 * apart(own.seqs, fit.limits.max_seqs);
+            // A fit to one overloaded trial is a poorer guide than a contender's, and so is one that saw only light load.
+            let lightness = (best * f64::from(target.gpus()) / estimate.rate)
+                .ln()
+                .max(0.0);
+            let distance =
+                others as f64 + 3.0 * scaling + limits + 5.0 * estimate.own_error + 2.0 * lightness;
+            Some((distance, (index, fit, estimate.rate)))
+        });
+        sources
+            .min_by(|a, b| a.0.total_cmp(&b.0))
+            .map(|(_, source)| source)
+    }
+
+    /// Per GPU. Absent until some candidate has a rate and a performance model.
+    pub fn predict(&self, target: &Candidate) -> Option<f64> {
+        self.predict_faster(target, 1.0)
+    }
+
+    /// The same, if its steps are this many times as fast as the roofline says.
+    pub fn predict_faster(&self, target: &Candidate, factor: f64) -> Option<f64> {
+        let (index, fit, measured) = self.source(target)?;
+        let source = &self.candidates[index];
+        let forecast = |candidate: &Candidate, factor: f64| {
+            let (limits, cost) = transferred(self.predictor.sizes.as_ref(), fit, source, candidate);
+            let given = digest(format!("{limits:?} {cost:?} {factor}").as_bytes());
+            self.predictor.remembered(
+                ([self.workload, index, self.states[index].entries], given),
+                || {
+                    let mut fit = Fit {
+                        limits,
+                        cost,
+                        ..fit.clone()
+                    };
+                    fit.cost = slowed(&fit, -factor.ln()).cost;
+                    capacity(self.demand(), &fit, Precision::Rough, measured)
+                },
+            )
+        };
+        let (there, here) = (forecast(source, 1.0), forecast(target, factor));
+        let gain = |knob: Knob| {
+            let [to, from] = [target, source].map(|candidate| in_effect(candidate, knob));
+            let gave = |value| {
+                self.observed_gain(knob.key(), value)
+                    .unwrap_or(1.0)
+                    .max(0.01)
+            };
+            if to == from {
+                1.0
+            } else {
+                gave(&to) / gave(&from)
+            }
+        };
+        let gains: f64 = UNMODELLED.into_iter().map(gain).product();
+        (there > 0.0).then(|| gains * measured * here / there / f64::from(target.gpus()))
+    }
+}
