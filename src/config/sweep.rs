@@ -96,10 +96,6 @@ pub struct Capacity {
     pub spare_replicas: u32,
 }
 
-impl Capacity {
-    pub const SIGNS: [(&str, &str); 3] = [("USD", "$"), ("EUR", "€"), ("GBP", "£")];
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Slurm {
     pub sbatch_args: Vec<String>,

@@ -22,6 +22,8 @@ const UNITS: [(&str, f64); 7] = [
     ("days", 86_400.0),
 ];
 
+pub const CURRENCY_SIGNS: [(&str, &str); 3] = [("USD", "$"), ("EUR", "€"), ("GBP", "£")];
+
 pub fn number(text: &str) -> Option<f64> {
     text.trim()
         .parse()

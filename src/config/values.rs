@@ -11,7 +11,6 @@ use serde_json::Value;
 
 use super::node::{Kind, Node};
 use super::read_lengths::{LONGEST, length};
-use super::sweep::Capacity;
 use super::{read_requests, units};
 use crate::space::Allowance;
 use crate::workload::Length;
@@ -195,7 +194,7 @@ fn price(node: &Node) -> Result<(f64, Option<String>)> {
         |text| {
             let amount = text.trim_matches(|c: char| !c.is_ascii_digit() && !".-".contains(c));
             let name = text.replacen(amount, "", 1).trim().to_uppercase();
-            let code = Capacity::SIGNS
+            let code = units::CURRENCY_SIGNS
                 .iter()
                 .find(|(_, sign)| *sign == name)
                 .map_or(&*name, |(code, _)| code);

@@ -4,6 +4,7 @@ pub mod auto;
 mod closing;
 mod decision;
 mod failures;
+mod guided;
 mod jobs;
 mod next;
 mod planner;

@@ -2,7 +2,7 @@
 
 use super::facts::Fact;
 use crate::conclude::{Operation, Sizing};
-use crate::config::Capacity;
+use crate::config::units;
 use crate::domain::text::{count, figure};
 use crate::engine::DEFAULT;
 use crate::engine::Knob;
@@ -16,7 +16,7 @@ impl Sizing {
         } else {
             figure(amount)
         };
-        match Capacity::SIGNS
+        match units::CURRENCY_SIGNS
             .iter()
             .find(|(code, _)| *code == self.currency)
         {

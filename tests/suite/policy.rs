@@ -10,6 +10,7 @@ use tempfile::TempDir;
 use crate::predictions::demands;
 use crate::simulated::cases::{CASES, Case};
 use crate::simulated::deployments::DEPLOYMENTS;
+use servetune::domain::Purpose;
 use servetune::domain::{Trial, TrialPlan};
 use servetune::rate::{CandidateSearch, Context, Demand, Step};
 
@@ -120,13 +121,16 @@ fn assert_resumes_inside_jobs(run: &Run) {
             .filter(|pair| pair[0].start == pair[1].start)
         {
             let (lost, again) = (pair[1].plan, trial_after(run, &demands, index, &pair[0]));
-            println!(
-                "{index} {:?} {:?} {}  |  {:?}",
-                lost.purpose,
-                lost.load,
-                lost.max_requests,
-                again.map(|it| (it.purpose, it.load, it.max_requests))
-            );
+            let again = again.expect("the same candidate goes on");
+            assert_eq!((again.purpose, again.seed), (lost.purpose, lost.seed));
+            // A finalist's own fit replaces that of its shared server as the prior, which moves a confirmation a little.
+            let allowed = if lost.purpose == Purpose::Confirm {
+                0.02
+            } else {
+                0.0
+            };
+            let ratio = again.load.rate().unwrap() / lost.load.rate().unwrap();
+            assert!((ratio - 1.0).abs() <= allowed, "{again:?} for {lost:?}");
             cuts += 1;
         }
     }
@@ -166,7 +170,7 @@ fn assert_resumes_alike(run: &Run) {
 }
 
 #[test]
-fn a_listed_sweep_resumed_between_any_two_jobs_decides_as_the_unbroken_one() {
+fn a_listed_sweep_resumed_after_any_trial_or_job_decides_as_the_unbroken_one() {
     let case = Case {
         seqs: "32, 256",
         tokens: "512, 2048",
@@ -181,7 +185,7 @@ fn a_listed_sweep_resumed_between_any_two_jobs_decides_as_the_unbroken_one() {
 }
 
 #[test]
-fn auto_resumed_between_any_two_jobs_decides_as_the_unbroken_one() {
+fn auto_resumed_after_any_trial_or_job_decides_as_the_unbroken_one() {
     for (deployment, seed) in [(0, 0), (1, 1)] {
         let (run, _dir) = DEPLOYMENTS[deployment]
             .draw(seed)

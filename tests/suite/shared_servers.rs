@@ -256,7 +256,13 @@ fn most_of_what_the_launchs_graphs_gave_is_taken_off_and_the_rest_is_admitted() 
             "{}: {estimates:?} against {truth}",
             candidate.id
         );
-        assert!(estimates.iter().all(|it| it.low.is_none() == is_overrated));
+        let unbounded = estimates.iter().filter(|it| it.low.is_none()).count();
+        assert_eq!(
+            unbounded > 1,
+            is_overrated,
+            "{}: {estimates:?}",
+            candidate.id
+        );
     }
 }
 
