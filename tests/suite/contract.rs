@@ -1,4 +1,4 @@
-//! What `src/vllm` believes, against the official wheel.
+//! What `src/engine/vllm` believes, against the official wheel.
 
 use rand::seq::{IndexedRandom, SliceRandom};
 use rand::{RngExt, SeedableRng};
