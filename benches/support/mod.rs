@@ -3,6 +3,7 @@
 
 pub mod cases;
 pub mod deployments;
+pub mod fleet;
 pub mod gpu;
 pub mod machine;
 pub mod steps;

@@ -150,6 +150,12 @@ impl Starter {
             .map(|count| format!("baseline-replicas: {count}\n"));
         remarks
             .chain([flags])
+            .chain(today.file.iter().map(|file| {
+                format!(
+                    "baseline-file: {} # deploy/baseline.patch is written for it\n",
+                    yaml::text(file)
+                )
+            }))
             .chain(image)
             .chain(replicas)
             .collect()

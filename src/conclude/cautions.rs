@@ -93,6 +93,13 @@ fn about_ranking(ranking: &Ranking) -> Vec<String> {
         return Vec::new();
     };
     let mut warnings = Vec::new();
+    let sweep = winner.run.sweep();
+    if winner.recommended.is_some() && sweep.fleet(ranking.index, None) != ranking.workload.fleet {
+        warnings.push(match ranking.sizing() {
+Some(_) => "the replicas were measured in another fleet than the one that is sized, so the count is a prediction; a new run with this target and routing measures it",
+None => "the replicas were measured in another fleet than the one asked for, and no model of the server could be fitted; run again with this target and routing",
+}.to_owned());
+    }
     let differs = |key: &&str| {
         let own = winner.candidate.swept_value(key);
         !own.is_null()

@@ -2,12 +2,14 @@
 
 mod cautions;
 mod changes;
+mod finalists;
 pub mod gate;
 mod near_miss;
 mod operation;
 mod rank;
 mod ranking;
 mod rejudged;
+mod requirement;
 mod row;
 mod sizing;
 mod summary;
@@ -15,13 +17,12 @@ pub mod trend;
 mod what_if;
 
 pub use changes::Step;
-pub use operation::Operation;
-pub use rank::{
-    best_for_all, best_lossless, ranking, share_to_lead, tie_rule, tied, unproven_leaders,
-    wrongly_pruned,
-};
+pub use finalists::{best_for_all, best_lossless, unproven_leaders};
+pub use operation::{LEAST_DRAIN_S, Operation};
+pub use rank::{ranking, share_to_lead, tie_rule, tied, wrongly_pruned};
 pub use ranking::Ranking;
 pub use rejudged::Rejudged;
+pub use requirement::{Requirement, standings};
 pub use row::Row;
 pub use sizing::Sizing;
 pub use summary::Summary;

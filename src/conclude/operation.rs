@@ -12,12 +12,20 @@ const SCALING_TOLERANCE: f64 = 1.1;
 /// Chosen: with the KV cache this full, the next crowd has requests preempted.
 const KV_ALERT: f64 = 0.9;
 
+/// Chosen: the longest request takes up to this many times the confirmation's p99.
+const DRAIN_FACTOR: f64 = 3.0;
+pub const LEAST_DRAIN_S: f64 = 30.0;
+
 /// For one replica.
 #[derive(Serialize)]
 pub struct Operation {
     /// Requests running or waiting, on average, at the recommended rate.
     pub mean_requests: f64,
     pub scaling_target: f64,
+    /// The fewest replicas that the rule leaves.
+    pub least_replicas: u32,
+    /// The time for which a server that is told to stop lets its requests go on.
+    pub drain_s: u64,
     pub waiting_alert: Option<f64>,
     /// From 0 to 1.
     pub kv_usage_alert: Option<f64>,
@@ -32,7 +40,8 @@ fn mean_requests(row: &Row, trial: &Trial) -> Option<f64> {
         .filter(|seconds| *seconds > 0.0)
         .map(|seconds| seconds / trial.completed as f64);
     Some(
-        row.recommended?.min(trial.judgement.arrival_rate)
+        row.replica_share()
+            * row.recommended?.min(trial.judgement.arrival_rate)
             * in_engine_s.unwrap_or(trial.judgement.mean_e2el_s),
     )
 }
@@ -56,7 +65,8 @@ impl Operation {
         // Gauges are read once a second and miss the crowds between, which six deviations of a Poisson count cover.
         let crowd = peak(|trial| Some(trial.counts.peak_running? + trial.counts.peak_waiting?))
             .unwrap_or(0.0);
-        let crowd = (2.0 * crowd).max(most + 6.0 * most.sqrt() + 4.0);
+        let each = summary.overall()?.0.replica_share();
+        let crowd = (2.0 * each * crowd).max(most + 6.0 * most.sqrt() + 4.0);
         let winner = summary.overall()?.0;
         let version = winner.state.info()?.version.as_deref();
         let can_shed = version.is_some()
@@ -64,10 +74,22 @@ impl Operation {
                 .candidate
                 .engine()
                 .supports(Knob::QueueLimit, version);
+        let capacity = summary.run.sweep().capacity.clone().unwrap_or_default();
+        // No autoscaler can answer a burst, so room for it has to be there already.
+        let burst = summary
+            .fleet()
+            .filter(|it| it.burst_decides)
+            .and_then(|it| it.burst);
+        let room = (1.0 + capacity.headroom) * burst.map_or(1.0, |it| it.over_sustained);
+        let longest_s =
+            peak(|trial| trial.metrics.get("p99_e2el_ms").copied()).unwrap_or(0.0) / 1e3;
         Some(Operation {
+            least_replicas: 1 + capacity.spare_replicas,
+            drain_s: (DRAIN_FACTOR * longest_s).max(LEAST_DRAIN_S).ceil() as u64,
             mean_requests: text::significant(least, 3),
-            scaling_target: text::significant(least / SCALING_TOLERANCE, 3),
-            waiting_alert: peak(|trial| trial.counts.peak_waiting).map(|waiting| waiting.max(1.0)),
+            scaling_target: text::significant(least / SCALING_TOLERANCE / room, 3),
+            waiting_alert: peak(|trial| trial.counts.peak_waiting)
+                .map(|waiting| (each * waiting).ceil().max(1.0)),
             kv_usage_alert: peak(|trial| trial.counts.peak_kv_usage)
                 .filter(|usage| *usage > 0.0)
                 .map(|usage| text::significant(usage.max(KV_ALERT), 2)),

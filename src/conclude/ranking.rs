@@ -1,5 +1,7 @@
 //! One workload's rows in order, and how its winner compares.
 
+use std::cell::OnceCell;
+
 use super::changes::{Step, steps};
 use super::near_miss::NearMiss;
 use super::row::Row;
@@ -8,9 +10,9 @@ use crate::config::NamedWorkload;
 use crate::domain::Status;
 use crate::estimate::Change;
 
-use super::rank::best_lossless;
-use super::rank::ranking;
+use super::finalists::best_lossless;
 use super::rank::tied;
+use super::requirement::{Requirement, standings};
 use crate::space::neighbours::edges;
 use crate::store::Run;
 
@@ -20,7 +22,8 @@ pub struct Ranking<'a> {
     pub rows: Vec<Row<'a>>,
     pub gain: Option<Change>,
     pub steps: Vec<Step>,
-    pub sizing: Option<Sizing>,
+    /// It may need forecasts, which most readers of a run have no use for.
+    sizing: OnceCell<Option<Sizing>>,
     /// Values worth adding to the sweep.
     pub advice: Vec<String>,
     pub near_miss: Option<NearMiss>,
@@ -28,10 +31,7 @@ pub struct Ranking<'a> {
 
 impl<'a> Ranking<'a> {
     pub fn new(run: &'a Run, index: usize) -> Ranking<'a> {
-        let (sweep, order) = (
-            run.sweep(),
-            ranking(&run.sweep().candidates, &run.states, index),
-        );
+        let (sweep, order) = (run.sweep(), standings(run, index));
         let mut rows: Vec<Row> = (0..run.states.len())
             .map(|candidate| Row::new(run, candidate, index))
             .collect();
@@ -102,14 +102,41 @@ impl<'a> Ranking<'a> {
             steps: order
                 .first()
                 .map_or(Vec::new(), |winner| steps(run, *winner, index)),
-            sizing: None,
+            sizing: OnceCell::new(),
             advice,
         };
         ranking.gain = ranking.gain_over_baseline();
-        ranking.sizing = ranking
-            .winner()
-            .and_then(|winner| Sizing::of(winner, ranking.baseline(), sweep.capacity.as_ref()));
+        ranking.count_fleet_gpus(run);
         ranking
+    }
+
+    fn count_fleet_gpus(&mut self, run: &Run) {
+        let needed = Requirement::of(run.sweep(), &run.states, self.index);
+        let gain = needed.and_then(|_| self.winner()?.gain_in(run.sweep().fleet(self.index, None)));
+        let Some((needed, gain)) = needed.zip(gain) else {
+            return;
+        };
+        for row in &mut self.rows {
+            let replicas = needed
+                .safe_rate(row.state)
+                .map(|rate| needed.replicas(gain * rate * row.replica_share()));
+            row.fleet_gpus =
+                replicas.map(|count| (count * row.gpus() * row.replica_share()).round() as u64);
+        }
+        let fewest = self
+            .rows
+            .iter()
+            .filter_map(|row| Some((row.fleet_gpus?, &row.candidate.id)))
+            .min();
+        if let Some((gpus, id)) = fewest.filter(|(gpus, _)| Some(*gpus) < self.rows[0].fleet_gpus) {
+            self.advice.push(format!("{id} may need only {gpus} GPUs, but is not confirmed; `run --extend` with this target confirms it"));
+        }
+    }
+
+    pub fn sizing(&self) -> Option<&Sizing> {
+        self.sizing
+            .get_or_init(|| Sizing::of(self.winner()?, self.baseline()))
+            .as_ref()
     }
 
     pub fn winner(&self) -> Option<&Row<'a>> {
@@ -143,7 +170,7 @@ impl<'a> Ranking<'a> {
     /// The best that cannot change the answers, where the winner can.
     pub fn best_lossless(&self) -> Option<&Row<'a>> {
         let run = self.winner()?.run;
-        let index = best_lossless(&run.sweep().candidates, &run.states, self.index)?;
+        let index = best_lossless(run, self.index)?;
         self.rows.iter().find(|row| row.index == index)
     }
 }

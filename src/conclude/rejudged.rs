@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::rank::ranking;
+use super::requirement::standings;
 use crate::domain::{Basis, CandidateState, Entry, Estimate, Event, Purpose, Task, TrialPlan};
 use crate::rate::{CandidateSearch, Context, Demand, Settings, reconsider};
 use crate::share::without_graph_gain;
@@ -133,8 +133,7 @@ impl Rejudged {
                 confirmed.map(|rate| Event::Confirmed {
                     workload,
                     rate,
-                    had_won: ranking(&run.sweep().candidates, &run.states, workload).first()
-                        == Some(&index),
+                    had_won: standings(run, workload).first() == Some(&index),
                 }),
             ];
             workloads.push(Conclusion {

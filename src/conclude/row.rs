@@ -1,11 +1,13 @@
 //! Where one candidate stands under one workload.
 
 use crate::config::Target;
+use crate::domain::Fleet;
 use crate::domain::{
     Basis, Candidate, CandidateState, Estimate, Launch, Limit, Purpose, Sharing, Status, Trial,
     Verdict,
 };
 use crate::engine::Knob::Memory;
+use crate::predict::gain_in_fleet;
 use crate::share::same_server;
 use crate::store::{Folder, Run};
 
@@ -28,7 +30,9 @@ pub struct Row<'a> {
     pub gain_over_baseline: Option<f64>,
     /// Whether it may change answers, and `quality.command` has yet to compare them with the baseline's.
     pub awaits_score: bool,
-    /// Absent for a server by URL, if neither it nor the sweep says.
+    /// Those of its whole fleet at the target rate.
+    pub fleet_gpus: Option<u64>,
+    /// Of all that was measured together. Absent for a server by URL, if neither it nor the sweep says.
     pub known_gpus: Option<u32>,
     /// The name of the folder of the run that measured it.
     pub measured_in: Option<String>,
@@ -149,10 +153,12 @@ impl<'a> Row<'a> {
             found_on,
             gain_over_baseline: None,
             awaits_score,
+            fleet_gpus: None,
             known_gpus: match &run.sweep().target {
                 Target::Url(endpoint) => endpoint
                     .gpus_per_replica
-                    .or(state.info().and_then(|info| info.replica_gpus)),
+                    .or(state.info().and_then(|info| info.replica_gpus))
+                    .map(|gpus| gpus.saturating_mul(run.sweep().replicas() as u32)),
                 _ => Some(candidate.gpus()),
             },
             measured_in: (state.starts > 0).then(|| {
@@ -205,7 +211,30 @@ impl<'a> Row<'a> {
     }
 
     pub fn gpus(&self) -> f64 {
-        self.known_gpus.unwrap_or(1).into()
+        self.known_gpus
+            .map_or(self.run.sweep().replicas() as f64, f64::from)
+    }
+
+    /// The share of its rate and of its GPUs that one replica has.
+    pub fn replica_share(&self) -> f64 {
+        1.0 / self.run.sweep().replicas() as f64
+    }
+
+    /// Its rate in another fleet than it was measured in, over the measured one, by its performance model.
+    pub fn gain_in(&self, fleet: Option<Fleet>) -> Option<f64> {
+        let named = &self.run.sweep().workloads[self.workload];
+        if fleet == named.fleet {
+            return Some(1.0);
+        }
+        let (fit, demand) = (
+            self.state.finding(self.workload)?.fit.as_ref()?,
+            self.run.demand(self.workload).ok()?,
+        );
+        let at = (
+            self.rate()?,
+            self.trial.map_or(0.0, |trial| trial.judgement.mean_e2el_s),
+        );
+        gain_in_fleet(&demand, fit, (fleet, named.logged.has_prefixes), at)
     }
 
     pub fn rate_per_gpu(&self) -> Option<f64> {

@@ -2,7 +2,7 @@
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::rank::best_for_all;
+use super::finalists::best_for_all;
 use super::ranking::Ranking;
 use super::row::Row;
 use super::sizing::Sizing;
@@ -23,11 +23,7 @@ impl<'a> Summary<'a> {
         let mut summary = Summary {
             run,
             rankings,
-            best_for_all: best_for_all(
-                &run.sweep().candidates,
-                &run.states,
-                run.sweep().workloads.len(),
-            ),
+            best_for_all: best_for_all(run),
         };
         // The shared setting is confirmed for every workload, also where another one leads.
         let shared = summary.overall().map(|(row, _)| row.candidate.id.clone());
@@ -64,11 +60,13 @@ impl<'a> Summary<'a> {
 
     /// Of the overall winner: enough for any one of the workloads.
     pub fn fleet(&self) -> Option<Sizing> {
-        let capacity = self.run.sweep().capacity.as_ref();
         let sized = self
             .deployed()
             .into_iter()
-            .map(|(_, row)| Sizing::of(row, None, capacity));
+            .map(|(ranking, row)| match row.rank {
+                Some(1) if self.rankings.len() == 1 => ranking.sizing().cloned(),
+                _ => Sizing::of(row, None),
+            });
         sized
             .collect::<Option<Vec<_>>>()?
             .into_iter()

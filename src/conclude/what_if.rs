@@ -37,7 +37,7 @@ pub fn what_if(run: &Run, budgets: Vec<Slo>, out: Folder) -> Result<Run> {
     for (index, slo) in budgets.into_iter().enumerate() {
         demands.push(Demand {
             slo,
-            traffic: run.traffic(index)?.into(),
+            ..run.demand(index)?
         });
     }
     let (derived, mut journal) = Run::create(out.clone(), header, run.created_at)?;

@@ -74,6 +74,18 @@ fn traffic_traits(workload: &NamedWorkload) -> Traits {
         ),
         ("arrivals", spec.arrivals.to_string()),
         (
+            "the fleet",
+            workload
+                .fleet
+                .map_or("one replica alone".to_owned(), |fleet| {
+                    format!(
+                        "{} req/s under {} routing",
+                        text::figure(fleet.rate),
+                        fleet.routing.name()
+                    )
+                }),
+        ),
+        (
             "ignore-eos and extra-body",
             format!("{} and {body}", spec.ignore_eos),
         ),
@@ -113,6 +125,15 @@ pub fn adopt_prompts(old: &Sweep, new: &mut Sweep) {
                 "made-up prompts are `{}`, as in the earlier run; to measure with text, begin with a run that builds on none",
                 form.name()
             ));
+        }
+    }
+}
+
+/// Has `new` measure a replica in the fleet in which `old` did, so that their rates compare. Sizing allows for that.
+pub fn adopt_fleets(old: &Sweep, new: &mut Sweep) {
+    for (index, was) in old.workloads.iter().enumerate() {
+        if let Some(now) = counterpart(old, new, index) {
+            new.workloads[now].fleet = was.fleet;
         }
     }
 }

@@ -5,6 +5,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::values::*;
+use crate::domain::Routing;
 use crate::rate::Strategy;
 use crate::workload::{Api, Columns, Prompts};
 
@@ -31,6 +32,8 @@ pub struct File {
     pub baseline_image: Option<String>,
     /// The replicas that run today. Without capacity.target-rate, the deploy files carry as much as they do.
     pub baseline_replicas: Option<Count<1, 100_000>>,
+    /// The file that holds today's server, for which deploy/baseline.patch is written.
+    pub baseline_file: Option<String>,
     /// The traffic.
     pub workload: Option<At<Workload>>,
     /// Several workloads by name, which share each server start.
@@ -76,6 +79,8 @@ pub struct Server {
     pub simulate: Option<Text>,
     /// A running server, in place of a command.
     pub url: Option<Text>,
+    /// With url: the replicas behind that router, which are reset and read one by one.
+    pub backends: Option<Words>,
     /// The variable that holds the API key.
     pub api_key_env: Option<Text>,
     /// Sent with every request. Values may hold ${VARIABLE}.
@@ -228,7 +233,9 @@ pub struct Search {
 pub struct Capacity {
     /// The traffic to carry, in requests a second.
     pub target_rate: Option<Positive>,
-    /// Spare capacity on top of it. Default: 0%.
+    /// random, as behind a Kubernetes Service, or sticky, as behind a cache-aware router. Default: random.
+    pub routing: Option<Routing>,
+    /// Spare capacity on top of the target. Default: 0%.
     pub headroom: Option<Headroom>,
     /// In US dollars, or with another currency, as in 2.50 EUR.
     pub gpu_hour_cost: Option<Price>,

@@ -1,6 +1,7 @@
 //! The sweep file and other tools' inputs, turned into a validated `Sweep`.
 
 mod candidates;
+mod capacity;
 mod cautions;
 pub mod comparable;
 pub mod container;
@@ -42,4 +43,6 @@ pub use read_capacity::resize;
 pub use read_slo::override_slo;
 pub use read_sweep::{load, parse};
 pub use schema::json_schema;
-pub use sweep::{Access, Capacity, DERIVED, Endpoint, NamedWorkload, Slurm, Sweep, Target};
+pub use sweep::{Access, DERIVED, Endpoint, NamedWorkload, Slurm, Sweep, Target};
+
+pub use capacity::{Capacity, Logged};

@@ -3,9 +3,10 @@
 use anyhow::{Result, bail, ensure};
 use serde_json::json;
 
+use super::capacity::Capacity;
 use super::file::{self, File};
-use super::node::{Node, canonical_key};
-use super::sweep::{Capacity, Sweep, Target};
+use super::node::{Node, canonical_key, locate};
+use super::sweep::{Sweep, Target};
 use super::values::At;
 
 pub fn capacity(given: &file::Capacity) -> Capacity {
@@ -16,6 +17,7 @@ pub fn capacity(given: &file::Capacity) -> Capacity {
         gpu_hour_cost,
         currency: currency.flatten(),
         peak_factor: given.peak_factor.as_deref().copied(),
+        routing: given.routing.unwrap_or_default(),
         spare_replicas: given.spare_replicas.map_or(0, |it| it.0),
     }
 }
@@ -29,17 +31,22 @@ pub fn resize(sweep: &mut Sweep, assignments: &[String]) -> Result<()> {
         "gpu-hour-cost": old.gpu_hour_cost,
         "peak-factor": old.peak_factor,
         "spare-replicas": old.spare_replicas,
+        "routing": old.routing,
     }});
     let mut root = Node::parse(&stored.to_string(), "the run's sweep")?;
     for assignment in assignments {
         let key = canonical_key(assignment.split('=').next().unwrap_or_default());
         ensure!(
-            key.split('.').next() == Some("capacity") || key == "server.gpus-per-replica",
-            "report --set takes only capacity.KEY and server.gpus-per-replica, and not {key}. For another budget use --slo, and for anything else `run --extend`"
+            key.split('.').next() == Some("capacity")
+                || ["server.gpus-per-replica", "baseline-file"].contains(&key.as_str()),
+            "report --set takes only capacity.KEY, server.gpus-per-replica and baseline-file, and not {key}. For another budget use --slo, and for anything else `run --extend`"
         );
         root.set(assignment, &|_, _| Ok(()))?;
     }
     let file = At::<File>::read(root)?;
+    if let Some(path) = &file.baseline_file {
+        sweep.baseline_file = Some(locate(path, &sweep.dir));
+    }
     if !assignments.is_empty() {
         sweep.capacity = file.capacity.as_ref().map(capacity).map(|new| Capacity {
             currency: new.currency.or(old.currency),

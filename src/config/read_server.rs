@@ -83,6 +83,7 @@ pub fn target(server: &At<Server>, dir: &Path, secrets: &mut Secrets) -> Result<
         ));
     }
     let of_a_url = [
+        "backends",
         "headers",
         "ca-cert",
         "reset-cache",
@@ -113,8 +114,7 @@ pub fn target(server: &At<Server>, dir: &Path, secrets: &mut Secrets) -> Result<
     Ok((Target::Command { words, stop_words }, flags))
 }
 
-fn endpoint(server: &Server, url: &Node, dir: &Path, secrets: &mut Secrets) -> Result<Endpoint> {
-    let typed = url.text()?;
+fn address(url: &Node, typed: String) -> Result<String> {
     let full = if typed.contains("://") {
         typed
     } else {
@@ -130,6 +130,28 @@ fn endpoint(server: &Server, url: &Node, dir: &Path, secrets: &mut Secrets) -> R
              use `api-key-env` or `headers`",
         ));
     }
+    Ok(full)
+}
+
+fn backends(node: &Node) -> Result<Vec<String>> {
+    const MOST: usize = 256;
+    let words = node.words()?;
+    let typed = words
+        .iter()
+        .flat_map(|word| word.split(','))
+        .filter(|word| !word.is_empty());
+    let all = typed.map(|word| address(node, word.trim_end_matches('/').to_owned()));
+    let all: Vec<String> = all.collect::<Result<_>>()?;
+    if !(1..=MOST).contains(&all.len()) {
+        return Err(node.error(format!("expected the URLs of 1 to {MOST} replicas")));
+    }
+    match (1..all.len()).find(|place| all[..*place].contains(&all[*place])) {
+        Some(place) => Err(node.error(format!("{} is listed twice", all[place]))),
+        None => Ok(all),
+    }
+}
+
+fn endpoint(server: &Server, url: &Node, dir: &Path, secrets: &mut Secrets) -> Result<Endpoint> {
     let mut headers = IndexMap::new();
     for (name, node) in server
         .headers
@@ -171,7 +193,13 @@ fn endpoint(server: &Server, url: &Node, dir: &Path, secrets: &mut Secrets) -> R
     let api_key_env = api_key_env.transpose()?;
     api_key_env.iter().for_each(|name| secrets.need(name));
     Ok(Endpoint {
-        url: full,
+        url: address(url, url.text()?)?,
+        backends: server
+            .backends
+            .as_deref()
+            .map(backends)
+            .transpose()?
+            .unwrap_or_default(),
         api_key_env,
         headers,
         ca_cert: server.ca_cert.as_ref().map(|path| locate(path, dir)),

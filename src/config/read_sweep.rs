@@ -144,6 +144,7 @@ pub fn parse(
         access,
         baseline_image: file.baseline_image.clone(),
         baseline_replicas: file.baseline_replicas.map(|it| it.0),
+        baseline_file: file.baseline_file.as_ref().map(|path| locate(path, dir)),
         gpus: server.gpus.as_deref().cloned(),
         hardware: hardware
             .or(derives.then(|| Hardware::named("H100", 1)))
@@ -195,7 +196,7 @@ fn check_combinations(
     search: &At<Search>,
 ) -> Result<()> {
     if server.url.is_some() {
-        let mut keys = vec!["sweep", "baseline", "quality", "slurm"];
+        let mut keys = vec!["sweep", "baseline", "baseline-file", "quality", "slurm"];
         keys.extend(sweep.profile.then_some("profile"));
         file.node.refuse(
             &keys,

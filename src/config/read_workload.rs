@@ -66,6 +66,8 @@ fn workload(name: &str, given: &At<Workload>, shared: &Slo, dir: &Path) -> Resul
             context: None,
             fingerprint: None,
             has_own_text: false,
+            logged: Default::default(),
+            fleet: None,
         }),
     }
 }

@@ -5,9 +5,12 @@ use std::path::PathBuf;
 use indexmap::{IndexMap, IndexSet};
 use serde::{Deserialize, Serialize};
 
+use super::capacity::{Capacity, Logged};
 use super::hardware::Hardware;
 use super::inputs::Inputs;
 use super::secrets::Secrets;
+use crate::domain::Fleet;
+use crate::domain::Routing;
 use crate::domain::{Candidate, Flags, Slo};
 use crate::engine::DEFAULT;
 use crate::engine::Engine;
@@ -39,7 +42,9 @@ impl Target {
             (Target::Command { words, .. }, Target::Command { words: others, .. }) => {
                 words == others
             }
-            (Target::Url(endpoint), Target::Url(other)) => endpoint.url == other.url,
+            (Target::Url(endpoint), Target::Url(other)) => {
+                (&endpoint.url, &endpoint.backends) == (&other.url, &other.backends)
+            }
             _ => self == other,
         }
     }
@@ -64,6 +69,9 @@ pub struct Endpoint {
     pub ca_cert: Option<PathBuf>,
     pub reset_cache: bool,
     pub gpus_per_replica: Option<u32>,
+    /// The replicas behind it, if it is a router.
+    #[serde(default)]
+    pub backends: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -80,20 +88,10 @@ pub struct NamedWorkload {
     /// Whether no prompt is made up.
     #[serde(default)]
     pub has_own_text: bool,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Capacity {
-    pub target_rate: Option<f64>,
-    /// As a share: 0.2 is 20%.
-    pub headroom: f64,
-    pub gpu_hour_cost: Option<f64>,
-    /// As it stood beside the cost.
-    pub currency: Option<String>,
-    /// The peak rate over the target rate.
-    pub peak_factor: Option<f64>,
     #[serde(default)]
-    pub spare_replicas: u32,
+    pub logged: Logged,
+    /// Absent if a replica is measured with all of its traffic to itself.
+    pub fleet: Option<Fleet>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -119,6 +117,7 @@ pub struct Sweep {
     pub access: Access,
     pub baseline_image: Option<String>,
     pub baseline_replicas: Option<u32>,
+    pub baseline_file: Option<PathBuf>,
     pub gpus: Option<Vec<String>>,
     pub hardware: Option<Hardware>,
     /// Absent until a run begins, and where there is no GPU to size it for.
@@ -154,6 +153,25 @@ pub struct Sweep {
 impl Sweep {
     pub fn engine(&self) -> &'static dyn Engine {
         DEFAULT
+    }
+
+    /// The replicas that are measured together.
+    pub fn replicas(&self) -> usize {
+        match &self.target {
+            Target::Url(endpoint) => endpoint.backends.len().max(1),
+            _ => 1,
+        }
+    }
+
+    /// The fleet in which a replica would be measured for the target under this routing. A real router needs no stand-in.
+    pub fn fleet(&self, workload: usize, routing: Option<Routing>) -> Option<Fleet> {
+        let (capacity, named) = (self.capacity.as_ref()?, &self.workloads[workload]);
+        let fleet = capacity.fleet(
+            &named.spec,
+            &named.logged,
+            routing.unwrap_or(capacity.routing),
+        );
+        fleet.filter(|_| self.replicas() == 1)
     }
 
     pub fn is_simulated(&self) -> bool {

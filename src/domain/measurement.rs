@@ -21,6 +21,17 @@ pub struct ServerCounts {
     pub engine_s: Option<f64>,
     /// Summed over the candidate's GPUs.
     pub mean_power_w: Option<f64>,
+    /// Behind a router, in the order of `server.backends`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub replicas: Vec<ReplicaCounts>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ReplicaCounts {
+    pub requests: f64,
+    pub errors: f64,
+    pub cache_queries: f64,
+    pub cache_hits: f64,
 }
 
 /// A stretch in which requests were decoding and no token arrived.
@@ -109,6 +120,12 @@ impl Measurement {
         if let Some(totals) = self.classes.get_mut(usize::from(class)) {
             totals.gaps.add(gap_s, 1);
         }
+    }
+
+    /// The errors of a fleet's replicas that their router retried, so that no client saw them.
+    pub fn retried(&self) -> usize {
+        let errors: f64 = self.counts.replicas.iter().map(|it| it.errors).sum();
+        (errors as usize).saturating_sub(self.failed)
     }
 
     pub fn in_flight(&self) -> usize {

@@ -6,6 +6,7 @@ mod event;
 mod fault;
 mod finding;
 mod fit;
+mod fleet;
 mod histogram;
 mod job;
 mod launch;
@@ -33,7 +34,7 @@ pub use fit::{
 pub use histogram::Histogram;
 pub use job::{Gate, Goal, Hint, Job, JobKind, Loads, Scoring, Task};
 pub use launch::{Launch, Sharing, SharingFailure, Variant};
-pub use measurement::{ClassTotals, Measurement, ServerCounts, Silence};
+pub use measurement::{ClassTotals, Measurement, ReplicaCounts, ServerCounts, Silence};
 pub use record::{Outcome, Record};
 pub use seam::{Server, Watch};
 pub use server_info::GpuUse;
@@ -46,3 +47,5 @@ pub use trial::{
     FEWEST_TO_PASS, Flaw, Judgement, Load, Metrics, Purpose, RAMP_LATENCIES, Trial, TrialPlan,
     TrialRun, Verdict,
 };
+
+pub use fleet::{Burst, Fleet, FleetShare, Routing};

@@ -39,6 +39,23 @@ impl Traffic {
         self.shapes.iter().any(|shape| shape.conversation != 0)
     }
 
+    /// Quick forecasts use only the beginning, whose rate must not be off by chance. Conversations crowd each other for so
+    /// long that evening out their rate would take away the worst of it.
+    pub fn even_out(&mut self) {
+        const PART: usize = 4000;
+        if self.has_conversations() {
+            return;
+        }
+        let (mut raw_start, mut start) = (0.0, 0.0);
+        for times in self.unit_times.chunks_mut(PART) {
+            let (raw_end, span) = (times[times.len() - 1], times.len() as f64);
+            times.iter_mut().for_each(|time| {
+                *time = start + span * (*time - raw_start) / (raw_end - raw_start)
+            });
+            (raw_start, start) = (raw_end, start + span);
+        }
+    }
+
     /// Over all requests, whether or not a pause comes before them, with each cut to `longest_s`.
     pub fn mean_pause_s(&self, longest_s: f64) -> f64 {
         self.shapes

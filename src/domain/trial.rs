@@ -5,7 +5,7 @@ use std::fmt;
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Measurement, ServerCounts, text};
+use super::{FleetShare, Measurement, ServerCounts, text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -83,6 +83,9 @@ pub struct TrialPlan {
     /// Whether the run's time limit has made `max_s` shorter than the settings allow.
     #[serde(default)]
     pub hurried: bool,
+    /// Present if the server gets only its part of a fleet's traffic.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fleet: Option<FleetShare>,
 }
 
 /// The queue starts empty, and takes about this many mean latencies to fill.
@@ -114,6 +117,7 @@ impl TrialPlan {
             ramp_s: 0.0,
             usual_answer: 0.0,
             hurried: false,
+            fleet: None,
         }
     }
 }

@@ -15,6 +15,9 @@ pub enum Knob {
     Memory,
     KvBytes,
     KvType,
+    /// In GiB.
+    KvOffload,
+    ShutdownTimeout,
     TensorParallel,
     PipelineParallel,
     DataParallel,
@@ -66,6 +69,8 @@ impl Knob {
             Memory => "gpu-memory-utilization",
             KvBytes => "kv-cache-memory-bytes",
             KvType => "kv-cache-dtype",
+            KvOffload => "kv-offloading-size",
+            ShutdownTimeout => "shutdown-timeout",
             TensorParallel => "tensor-parallel-size",
             PipelineParallel => "pipeline-parallel-size",
             DataParallel => "data-parallel-size",

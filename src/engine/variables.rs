@@ -48,3 +48,10 @@ pub fn holds_plain_text(name: &str) -> bool {
         || PLACES.split(' ').any(|known| known == name)
         || (is_own(name) && TEXT_ENDINGS.split(' ').any(|end| name.ends_with(end)))
 }
+
+/// Whether it names files of the machine on which it was set, which another machine or a container lacks.
+pub fn names_a_place(name: &str, value: &str) -> bool {
+    let is_place = PLACES.split(' ').any(|known| known == name)
+        && !["HF_ENDPOINT", "TZ", "LANG", "LC_ALL"].contains(&name);
+    is_place || value.starts_with(['/', '~']) || value.starts_with("./")
+}

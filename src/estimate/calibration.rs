@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 
 use super::speed::{Sample, Speed, Standing, vote};
 use crate::domain::{
-    Background, EngineLimits, Fit, Limit, Metric, Purpose, Slo, Statistic, Traffic, Trial, TrialRun,
+    Background, EngineLimits, Fit, Limit, Metric, Purpose, Routing, Slo, Statistic, Traffic, Trial,
+    TrialRun,
 };
 use crate::performance::{
     self, Binding, Forecast, Observed, Precision, PrefixCache, Reading, Stretch, slowed,
@@ -74,9 +75,16 @@ impl<'a> Calibration<'a> {
         let mut runs: Vec<&TrialRun> = evidence.runs.to_vec();
         runs.sort_by(|a, b| a.trial.ended_at.total_cmp(&b.trial.ended_at));
         let cache = PrefixCache::primed(evidence.traffic, limits);
+        // Behind a sticky router, the prefixes that a replica meets depend on the trial's rate.
+        let mut fleets = runs.iter().filter_map(|run| run.trial.plan.fleet);
+        let is_sticky = fleets.any(|it| it.routing == Routing::Sticky);
         let observe = |run: &&TrialRun| {
+            let cache = match is_sticky {
+                true => PrefixCache::primed_for(&run.measurement.records, limits),
+                false => cache.clone(),
+            };
             let window = steady_window(&run.measurement, &run.trial.plan, evidence.slo);
-            Observed::new(run, window, cache.clone())
+            Observed::new(run, window, cache)
         };
         let all: Vec<Observed> = runs.iter().map(observe).collect();
         let failures = performance::fit_failures(&all.iter().collect::<Vec<_>>());

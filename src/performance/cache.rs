@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::domain::{EngineLimits, Shape, Traffic};
+use crate::domain::{EngineLimits, Record, Shape, Traffic};
 
 /// vLLM hands out the blocks that were freed longest ago, so a prefix lasts until a cache's worth of other tokens has
 /// been written since its last use. That hardly depends on the load.
@@ -18,21 +18,44 @@ pub struct PrefixCache {
     places: Vec<VecDeque<usize>>,
 }
 
+/// For each group, its longest prompt and prefix.
+fn primers(shapes: impl Iterator<Item = Shape>) -> Vec<Shape> {
+    let mut primers: Vec<Shape> = Vec::new();
+    for shape in shapes {
+        let group = shape.group as usize;
+        primers.resize(primers.len().max(group + 1), Shape::default());
+        let primer = &mut primers[group];
+        (primer.input, primer.shared) = (
+            primer.input.max(shape.input),
+            primer.shared.max(shape.shared),
+        );
+    }
+    primers
+}
+
 impl PrefixCache {
     /// As a trial finds it, with each of the traffic's groups primed in turn.
     pub fn primed(traffic: &Traffic, limits: EngineLimits) -> PrefixCache {
-        let mut primers: Vec<Shape> = Vec::new();
-        for shape in &traffic.shapes {
-            primers.resize(
-                primers.len().max(shape.group as usize + 1),
-                Shape::default(),
-            );
-            let primer = &mut primers[shape.group as usize];
-            (primer.input, primer.shared) = (
-                primer.input.max(shape.input),
-                primer.shared.max(shape.shared),
-            );
+        PrefixCache::with(primers(traffic.shapes.iter().copied()), limits)
+    }
+
+    /// The same for a trial that had other groups than the long run has. One that it did not ask for is like the one before.
+    pub fn primed_for(records: &[Record], limits: EngineLimits) -> PrefixCache {
+        let mut all = primers(records.iter().map(|record| Shape {
+            input: record.input_tokens,
+            shared: record.shared_tokens,
+            group: record.prefix_group,
+            ..Shape::default()
+        }));
+        for group in 1..all.len() {
+            if all[group].input == 0 {
+                all[group] = all[group - 1];
+            }
         }
+        PrefixCache::with(all, limits)
+    }
+
+    fn with(primers: Vec<Shape>, limits: EngineLimits) -> PrefixCache {
         let mut cache = PrefixCache {
             limits,
             written: VecDeque::new(),

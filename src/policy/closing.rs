@@ -70,7 +70,7 @@ impl Situation {
 
     fn pass_over_unproven(&mut self) {
         for workload in self.workloads() {
-            for index in unproven_leaders(self.candidates(), &self.run.states, workload) {
+            for index in unproven_leaders(&self.run, workload) {
                 let reason = "auto.max-starts left no start to confirm it".to_owned();
                 let status = Status::Unfinished;
                 self.append(index, Event::SetAside { status, reason });
@@ -121,8 +121,7 @@ impl Situation {
 
     /// The best candidate for all workloads together, where there are several.
     fn shared_setting(&self) -> Option<usize> {
-        let workloads = Some(self.workloads().len()).filter(|count| *count > 1)?;
-        best_for_all(self.candidates(), &self.run.states, workloads).map(|(index, _)| index)
+        (self.workloads().len() > 1).then(|| Some(best_for_all(&self.run)?.0))?
     }
 
     fn unconfirmed_workloads(&self, index: usize) -> Vec<usize> {
@@ -149,7 +148,7 @@ impl Situation {
 
     /// Whoever may not change the model's answers deploys this one, so it is confirmed too. That gets one start.
     fn lossless(&self) -> Option<Assignment> {
-        let index = best_lossless(self.candidates(), &self.run.states, 0)?;
+        let index = best_lossless(&self.run, 0)?;
         if self.run.states[index].confirmed(0).is_some()
             || !self.has_time_to_start(index)
             || self

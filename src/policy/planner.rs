@@ -5,7 +5,9 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::auto::{Explorer, Proposal, Scope};
+use crate::conclude::Requirement;
 use crate::conclude::{ranking, share_to_lead};
+use crate::config::Sweep;
 use crate::domain::{Candidate, CandidateState, Finding, Goal, Hint, Task};
 use crate::engine::Knob;
 use crate::predict::{Evidence, Predictor};
@@ -20,6 +22,7 @@ use crate::store::Header;
 pub struct Planner {
     pub(super) candidates: Arc<[Candidate]>,
     predictor: Arc<Predictor>,
+    sweep: Arc<Sweep>,
     strategy: Strategy,
     hints: Arc<[Hint]>,
     /// Whether a server is up that can measure the next candidate without a start.
@@ -30,7 +33,7 @@ pub struct Planner {
 
 impl Planner {
     pub fn new(header: &Header, demands: &[Demand]) -> Planner {
-        let sweep = &header.sweep;
+        let sweep = Arc::new(header.sweep.clone());
         let of_auto = || sweep.auto.as_ref()?.sizes(&sweep.model);
         let predictor = Arc::new(Predictor::new(
             demands,
@@ -44,8 +47,9 @@ impl Planner {
             explorer: sweep
                 .auto
                 .as_ref()
-                .map(|auto| Explorer::new(auto, predictor.clone())),
+                .map(|auto| Explorer::new(auto, sweep.clone(), predictor.clone())),
             predictor,
+            sweep,
         }
     }
 
@@ -334,6 +338,13 @@ impl Planner {
             background: background(&self.candidates, states, index, workload),
             gate: self.hint(index, workload).and_then(|hint| hint.gate),
         };
-        finalist_task(&self.candidates, states, index, task, share_needed)
+        let mut task = finalist_task(&self.candidates, states, index, task, share_needed);
+        // A lower rate per GPU wins too, if it needs fewer GPUs for the target.
+        let needed = Requirement::of(&self.sweep, states, workload);
+        let enough = needed.and_then(|it| it.rate_to_lead(candidate, &self.candidates, states));
+        task.rate_to_beat = task
+            .rate_to_beat
+            .map(|rate| rate.min(enough.unwrap_or(rate)));
+        task
     }
 }

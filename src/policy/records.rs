@@ -1,7 +1,7 @@
 //! What follows from the journals without another trial.
 
 use super::situation::Situation;
-use crate::conclude::ranking;
+use crate::conclude::standings;
 use crate::config::Target;
 use crate::domain::{CandidateState, Event, ServerInfo, Status};
 use crate::estimate::Change;
@@ -203,7 +203,7 @@ impl Situation {
         let states = &self.run.states;
         let is_checked = |state: &CandidateState| !state.before_recheck.is_empty();
         let displaced = |workload: usize| {
-            let order = ranking(self.candidates(), states, workload);
+            let order = standings(&self.run, workload);
             let is_old = |index: &usize| {
                 states[*index].carried_from.is_some() && states[*index].found_on(workload).is_none()
             };

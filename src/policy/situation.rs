@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::decision::{Action, Decision, Room};
 use super::planner::Planner;
 use super::time_left::has_unfinished_search;
-use crate::conclude::ranking;
+use crate::conclude::standings;
 use crate::config::Sweep;
 use crate::domain::{Candidate, Entry, Event, JobKind};
 use crate::store::{Run, RunEvent};
@@ -93,7 +93,7 @@ impl Situation {
     }
 
     pub fn leader(&self, workload: usize) -> Option<usize> {
-        let order = ranking(self.candidates(), &self.run.states, workload);
+        let order = standings(&self.run, workload);
         order.first().copied()
     }
 

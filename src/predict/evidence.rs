@@ -149,7 +149,7 @@ impl<'a> Evidence<'a> {
                         ..fit.clone()
                     };
                     fit.cost = slowed(&fit, -factor.ln()).cost;
-                    capacity(self.demand(), &fit, Precision::Rough, measured)
+                    capacity(self.demand(), &fit, Precision::Rough, (measured, 0.0))
                 },
             )
         };

@@ -5,6 +5,6 @@ mod evidence;
 mod predictor;
 mod transfer;
 
-pub use capacity::gain;
+pub use capacity::{gain, gain_in_fleet};
 pub use evidence::{Evidence, UNMODELLED, in_effect};
 pub use predictor::Predictor;

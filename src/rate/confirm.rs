@@ -89,6 +89,7 @@ fn requests(context: &Context, rate: f64, trials: &[&Trial]) -> usize {
 
 pub fn plan(context: &Context, estimate: &Estimate, runs: &[&TrialRun]) -> TrialPlan {
     let trials: Vec<&Trial> = runs.iter().map(|run| &run.trial).collect();
+    let context = &context.with(context.demand.at(low(estimate), latency_s(&trials)));
     let requests = requests(context, estimate.rate, &trials);
     let load = estimate.users.map_or_else(
         || Load::Rate(rate(context, estimate, runs, requests)),

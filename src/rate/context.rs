@@ -5,10 +5,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::domain::{
-    EngineLimits, Finding, Load, Loads, Purpose, RAMP_LATENCIES, Slo, Status, Task, Traffic, Trial,
-    TrialPlan, TrialRun, mix,
+    EngineLimits, Finding, Fleet, Load, Loads, Purpose, RAMP_LATENCIES, Slo, Status, Task, Traffic,
+    Trial, TrialPlan, TrialRun, mix,
 };
 use crate::estimate::{Calibration, Evidence};
+use crate::performance::LONG_PAUSE_S;
 use schemars::JsonSchema;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -45,7 +46,58 @@ impl Default for Settings {
 #[derive(Clone, Debug)]
 pub struct Demand {
     pub slo: Slo,
+    /// As the whole fleet has it, or as one replica does after `at`.
     pub traffic: Arc<Traffic>,
+    pub fleet: Option<Fleet>,
+}
+
+impl Demand {
+    /// As a replica has it that carries `rate`, and takes `latency_s` for a request.
+    pub fn at(&self, rate: f64, latency_s: f64) -> Demand {
+        let own = self
+            .fleet
+            .and_then(|fleet| fleet.traffic_at(&self.traffic, rate, latency_s));
+        Demand {
+            traffic: own.map_or(self.traffic.clone(), Arc::new),
+            ..self.clone()
+        }
+    }
+
+    /// A replica's rate decides its share of a fleet's traffic, and that share its rate. `work` is given the demand at
+    /// the `first` rate, and then at the one that `rate_of` finds in its answer, until the two agree.
+    pub fn settled<T>(
+        &self,
+        (first, latency_s): (f64, f64),
+        work: impl Fn(Demand) -> T,
+        rate_of: impl Fn(&T) -> Option<f64>,
+    ) -> T {
+        const MOST_ROUNDS: usize = 6;
+        let share = |rate: f64| {
+            self.fleet
+                .and_then(|fleet| fleet.share_at(rate))
+                .map_or(1.0, |it| it.share)
+        };
+        let (mut rate, mut answer) = (first, work(self.at(first, latency_s)));
+        // The latest rates that were too low and too high, each with the logarithm of the factor by which it missed.
+        let mut sides: [Option<(f64, f64)>; 2] = [None; 2];
+        for _ in 1..MOST_ROUNDS {
+            let is_apart = |found: &f64| (share(*found) / share(rate)).ln().abs() > 0.05;
+            let Some(found) = rate_of(&answer).filter(is_apart) else {
+                break;
+            };
+            let alone = self.fleet.map_or(rate, |fleet| rate.min(fleet.rate));
+            sides[usize::from(found < alone)] = Some((alone, (found / alone).ln()));
+            // Behind a sticky router a higher rate brings more prefixes and fewer hits, so the answers would swing.
+            rate = match sides {
+                [Some((low, under)), Some((high, over))] => {
+                    low * (high / low).powf(under / (under - over))
+                }
+                _ => found,
+            };
+            answer = work(self.at(rate, latency_s));
+        }
+        answer
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -68,6 +120,30 @@ pub const TIE: f64 = 0.03;
 impl Context {
     pub(super) fn slo(&self) -> &Slo {
         &self.demand.slo
+    }
+
+    pub(super) fn with(&self, demand: Demand) -> Context {
+        Context {
+            demand,
+            ..self.clone()
+        }
+    }
+
+    /// Does `work` on the traffic that a replica has at the rate which it finds, beginning at that of the latest trial.
+    pub(super) fn in_fleet<T>(
+        &self,
+        runs: &[&TrialRun],
+        work: impl Fn(&Context) -> T,
+        rate_of: impl Fn(&T) -> Option<f64>,
+    ) -> T {
+        let trials: Vec<&Trial> = runs.iter().map(|run| &run.trial).collect();
+        let latest = trials.iter().rev().find_map(|trial| trial.plan.load.rate());
+        let first = latest.or(self.task.start_rate).unwrap_or(f64::MAX);
+        self.demand.settled(
+            (first, latency_s(&trials)),
+            |demand| work(&self.with(demand)),
+            rate_of,
+        )
     }
 
     /// Absent until a request has been answered.
@@ -103,7 +179,14 @@ impl Context {
         } else {
             1.0
         };
+        let turn_s = || latency_s(trials) + self.demand.traffic.mean_pause_s(LONG_PAUSE_S);
+        let rate = || {
+            load.rate()
+                .unwrap_or_else(|| f64::from(load.in_flight().unwrap_or(1)) / turn_s())
+        };
+        let fleet = self.demand.fleet.filter(|_| purpose != Purpose::Alone);
         TrialPlan {
+            fleet: fleet.and_then(|fleet| fleet.share_at(rate())),
             workload: self.task.workload,
             purpose,
             load,

@@ -20,9 +20,25 @@ const FUTILE: f64 = 0.9;
 /// The factors by which a similar candidate's performance model, and a short forecast, may be off. Set on development seeds.
 const EXPECTED: (f64, f64) = (1.25, 1.08);
 
+fn rate_of(finding: &Finding) -> Option<f64> {
+    finding.estimate.as_ref().map(|estimate| estimate.rate)
+}
+
 pub fn step(context: &Context, runs: &[&TrialRun]) -> Step {
+    let found = |step: &Step| match step {
+        Step::Found(finding) => rate_of(finding),
+        _ => None,
+    };
+    context.in_fleet(runs, |context| step_on_traffic(context, runs), found)
+}
+
+pub fn conclude(context: &Context, runs: &[&TrialRun]) -> Finding {
+    context.in_fleet(runs, |context| conclude_on_traffic(context, runs), rate_of)
+}
+
+fn step_on_traffic(context: &Context, runs: &[&TrialRun]) -> Step {
     let Some(mut search) = Search::new(context, runs, Precision::Coarse) else {
-        return Step::Found(conclude(context, runs));
+        return Step::Found(conclude_on_traffic(context, runs));
     };
     // A long forecast is only worth its computing for a contender's last word.
     if search.next().is_none() && !context.loses(EXPECTED.1 * search.capacity.high) {
@@ -43,7 +59,7 @@ pub fn step(context: &Context, runs: &[&TrialRun]) -> Step {
 }
 
 /// The best that can be said from the trials as they are.
-pub fn conclude(context: &Context, runs: &[&TrialRun]) -> Finding {
+fn conclude_on_traffic(context: &Context, runs: &[&TrialRun]) -> Finding {
     Search::new(context, runs, Precision::Fine).map_or_else(too_short, |search| search.finding())
 }
 

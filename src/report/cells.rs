@@ -156,6 +156,7 @@ impl Row<'_> {
             ("quality", self.state.scored.flatten().into()),
             ("mean_conversations", number(self.conversations())),
             ("measured_in", self.measured_in.as_deref().into()),
+            ("fleet_gpus", self.fleet_gpus.into()),
         ];
         let metrics = metric_names
             .iter()

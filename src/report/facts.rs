@@ -92,8 +92,9 @@ impl Ranking<'_> {
         lead.unwrap_or_default()
             + &match winner.recommended {
                 Some(rate) => format!(
-                    "Recommended: {} req/s per replica{}, with {id}",
+                    "Recommended: {} req/s {}{}, with {id}",
                     text::figure(rate),
+                    self.unit(winner),
                     users.unwrap_or_default()
                 ),
                 None => format!("Best, but not confirmed by a long trial: {id}"),
@@ -126,7 +127,7 @@ impl Ranking<'_> {
                 .chain(self.about_load(winner))
                 .chain(self.tie_fact()),
         );
-        facts.extend(self.sizing.iter().flat_map(Sizing::facts));
+        facts.extend(self.sizing().into_iter().flat_map(Sizing::facts));
         facts.extend(self.advice.iter().map(|advice| ("Next", advice.clone())));
         facts
     }
@@ -201,7 +202,7 @@ impl Ranking<'_> {
 
     /// What limits the winner, and what its traffic was like.
     pub fn about_load(&self, winner: &Row) -> Vec<Fact> {
-        let mut facts = Vec::new();
+        let mut facts = self.about_fleet(winner);
         let spells = winner
             .estimate
             .as_ref()
@@ -293,6 +294,9 @@ impl Ranking<'_> {
     fn rule_against(&self, row: &Row) -> Option<&'static str> {
         let winner = self.winner()?;
         (row.rank > Some(1) && row.rate_per_gpu() > winner.rate_per_gpu()).then(|| {
+            if row.fleet_gpus > winner.fleet_gpus {
+                return "it needs fewer GPUs for the target rate";
+            }
             tie_rule(
                 (winner.candidate, winner.state),
                 (row.candidate, row.state),
@@ -308,6 +312,12 @@ impl Ranking<'_> {
             .filter(|rank| *rank > 1)
             .and_then(|_| Some(1.0 - row.rate_per_gpu()? / self.winner()?.rate_per_gpu()?));
         let standing = behind.map(|behind| match row.tied {
+            _ if let Some((own, least)) = row.fleet_gpus.zip(self.rows[0].fleet_gpus)
+                && own > least
+                && behind < TIE =>
+            {
+                format!("it needs {own} GPUs for the target rate, and the winner {least}")
+            }
             _ if let Some(rule) = self.rule_against(row) => {
                 format!("tied with the winner, which comes first because {rule}")
             }
@@ -368,14 +378,16 @@ impl Ranking<'_> {
                 "The best set-up on {gpus} has not passed a long trial {budget}, so do not size a fleet on it yet."
             );
         };
-        let fleet = self
-            .sizing
-            .as_ref()
-            .and_then(|sizing| sizing.decision(&budget));
+        let fleet = self.sizing().and_then(|sizing| sizing.decision(&budget));
+        let what = if winner.replica_share() < 1.0 {
+            "This fleet"
+        } else {
+            "One replica"
+        };
         let has_fleet = fleet.is_some();
         let opening = fleet.unwrap_or_else(|| {
             format!(
-                "One replica on {gpus} carries {} requests a second {budget}.",
+                "{what} on {gpus} carries {} requests a second {budget}.",
                 text::figure(rate)
             )
         });
@@ -385,6 +397,10 @@ impl Ranking<'_> {
             }
             (Some(baseline), _) if baseline.rank == Some(1) => {
                 "That is today's set-up, and nothing that was tried is clearly better.".to_owned()
+            }
+            (_, Some(gain)) if gain.share <= 0.0 => {
+                "Each GPU carries no more than in today's set-up, but fewer are left idle."
+                    .to_owned()
             }
             (_, Some(gain)) => format!(
                 "Each GPU carries {:.0}% more than in today's set-up.",

@@ -3,7 +3,8 @@
 use super::facts::Fact;
 use crate::conclude::{Operation, Sizing};
 use crate::config::units;
-use crate::domain::text::{count, figure};
+use crate::domain::Routing;
+use crate::domain::text::{count, duration, figure, significant};
 use crate::engine::DEFAULT;
 use crate::engine::Knob;
 
@@ -27,9 +28,14 @@ impl Sizing {
 
     fn fleet(&self) -> Option<String> {
         Some(format!(
-            "{} on {}",
+            "{} on {}{}",
             count(self.replicas? as usize, "replica"),
-            count(self.gpus? as usize, "GPU")
+            count(self.gpus? as usize, "GPU"),
+            if self.routing == Routing::Sticky {
+                " behind a cache-aware router"
+            } else {
+                ""
+            }
         ))
     }
 
@@ -38,12 +44,43 @@ impl Sizing {
             .then(|| format!(", peaks of {} times that", figure(self.peak_factor)));
         let spare = (self.spare_replicas > 0)
             .then(|| format!(", {}", count(self.spare_replicas as usize, "spare replica")));
-        let more: String = peak.into_iter().chain(spare).collect();
+        let burst = self.burst_decides.then(|| ", the log's bursts".to_owned());
+        let more: String = burst.or(peak).into_iter().chain(spare).collect();
         let joint = if more.is_empty() { "with" } else { "and" };
         Some(format!(
             "{} req/s{more} {joint} {}% headroom",
             figure(self.target_rate?),
             figure(100.0 * self.headroom)
+        ))
+    }
+
+    /// What a cache-aware router would save, if anything.
+    fn if_sticky(&self) -> Option<String> {
+        let fewer = self
+            .replicas_if_sticky
+            .filter(|sticky| Some(*sticky) < self.replicas)?;
+        Some(format!(
+            "{}, or {fewer} behind a cache-aware router",
+            count(self.replicas? as usize, "replica")
+        ))
+    }
+
+    fn about_burst(&self) -> Option<String> {
+        let (burst, start_s) = (self.burst?, self.start_s?);
+        let outcome = if self.burst_decides {
+            format!(
+                "so the fleet is sized for {} req/s",
+                figure(self.peak_rate?)
+            )
+        } else {
+            "and peak-factor or the replayed arrivals cover it already".to_owned()
+        };
+        Some(format!(
+            "the log's busiest {}, {} after its first request, had {} times its sustained rate. A new replica needs about {}, {outcome}",
+            duration(burst.length_s),
+            duration(burst.at_s),
+            figure(significant(burst.over_sustained, 2)),
+            duration(start_s)
         ))
     }
 
@@ -83,11 +120,13 @@ impl Sizing {
             .today()
             .map(|today| format!(" Today's set-up would need {today}."));
         Some(format!(
-            "To carry {} {budget}, run {}{}{}.{}",
+            "To carry {} {budget}, run {}{}{}.{}{}",
             self.load()?,
             self.fleet()?,
             cost.unwrap_or_default(),
             self.assumption(),
+            self.if_sticky()
+                .map_or(String::new(), |both| format!(" That is {both}.")),
             today.unwrap_or_default()
         ))
     }
@@ -119,6 +158,15 @@ impl Sizing {
                 }),
             ),
             (
+                "Routing",
+                self.if_sticky().map(|both| {
+                    format!(
+                        "{both}. The second is predicted; `capacity.routing: sticky` measures it"
+                    )
+                }),
+            ),
+            ("Burst", self.about_burst()),
+            (
                 "Cost",
                 costs
                     .reduce(|a, b| format!("{a}, {b}"))
@@ -141,7 +189,7 @@ impl Sizing {
 impl Operation {
     pub fn facts(&self) -> Vec<Fact> {
         let facts = [
-            ("Scale at", Some(format!("{} requests running or waiting for each replica. It had {} at the recommended rate, and Kubernetes tolerates 10% more than its target", self.scaling_target, self.mean_requests))),
+            ("Scale at", Some(format!("{} requests running or waiting for each replica. It had {} at the recommended rate. The target is lower by the headroom, by any burst, and by the 10% that Kubernetes tolerates", self.scaling_target, self.mean_requests))),
             ("Queue alert", self.waiting_alert.map(|level| format!("{} above {level} for five minutes; the confirmation never had more", DEFAULT.contract().load_gauges[1]))),
             ("KV alert", self.kv_usage_alert.map(|level| format!("{} above {level} for five minutes; the confirmation never had more", DEFAULT.contract().kv_gauge))),
             ("Shed load", self.max_num_queued_reqs.map(|most| format!("add --{} {most} to turn requests away under overload; that flag was not measured", Knob::QueueLimit))),

@@ -22,9 +22,10 @@ impl Report<'_> {
                 "gain_over_baseline": ranking.gain,
                 "changes": ranking.steps,
                 "best_lossless": ranking.best_lossless().map(|row| &row.candidate.id),
-                                "best_lossless_rate": ranking.best_lossless().and_then(|row| row.state.confirmed(ranking.index)),
+                "best_lossless_rate": ranking.best_lossless().and_then(|row| row.state.confirmed(ranking.index)),
                 "best_lossless_command": ranking.lossless_command(),
-                "sizing": ranking.sizing,
+                "sizing": ranking.sizing(),
+                "backends": ranking.winner().map(super::replicas::json),
                 "advice": ranking.advice,
                 "closest": ranking.near_miss,
             })

@@ -17,6 +17,7 @@ mod json;
 mod page;
 mod prometheus;
 mod prose;
+mod replicas;
 mod status;
 mod subject;
 mod sweep_plot;

@@ -50,7 +50,7 @@ const BY_WORKLOAD: [(&str, &str, Pick); 8] = [
     (
         "replicas_needed",
         "Replicas for the target rate.",
-        |ranking| Some(ranking.sizing.as_ref()?.replicas? as f64),
+        |ranking| Some(ranking.sizing()?.replicas? as f64),
     ),
     (
         "has_winner",

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::conclude::ranking;
+use crate::conclude::standings;
 use crate::domain::{CandidateState, Ending, text};
 use crate::policy::time_left::{expected_candidates, is_done, seconds_left};
 use crate::rate::Strategy;
@@ -79,7 +79,7 @@ impl Standing {
             doing: doing(run, state),
             seconds: (now - state.held_since).max(0.0).round(),
         });
-        let best = ranking(candidates, states, 0).first().and_then(|leader| {
+        let best = standings(run, 0).first().and_then(|leader| {
             Some(Best {
                 candidate: candidates[*leader].id.clone(),
                 max_rate: states[*leader].ranked(0)?.rate,

@@ -37,7 +37,7 @@ impl Prepared {
         auto.has_prefixes = workloads().any(|workload| {
             workload.spec.has_dataset()
                 || workload.has_conversations()
-                || !workload.primers(None).is_empty()
+                || !workload.primers(None, None).is_empty()
         });
         auto.model = self
             .configs

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::config::{DERIVED, NamedWorkload, Sweep, Target, check_against_models};
+use crate::config::{DERIVED, Logged, NamedWorkload, Sweep, Target, check_against_models};
 use crate::domain::{Candidate, mix};
-use crate::load::{Connection, hub_client};
+use crate::load::hub_client;
 use crate::model::{Device, ModelConfig};
 use crate::server::{Control, ModelTokenizer, ModelTokenizers, inputs, model_files};
 use crate::sim::Profile;
@@ -71,6 +71,13 @@ pub async fn prepare(mut sweep: Sweep, online: bool) -> Result<Prepared> {
             build(&sweep, &sweep.workloads[index], &model_tokenizers, online).await?;
         sweep.workloads[index].fingerprint = fingerprint(&workload);
         sweep.workloads[index].has_own_text = workload.has_text();
+        let logs = || workload.classes().iter().filter_map(Workload::dataset);
+        sweep.workloads[index].logged = Logged {
+            has_conversations: logs().any(Dataset::has_conversations),
+            has_prefixes: logs().any(|log| log.rows.iter().any(|row| !row.blocks.is_empty())),
+            bursts: workload.bursts(),
+        };
+        sweep.workloads[index].fleet = sweep.fleet(index, None);
 
         sweep.warnings.extend(warnings);
         workloads.push(Some(workload));
@@ -126,7 +133,7 @@ fn connect(sweep: &Sweep, online: bool) -> Result<Option<Control>> {
     let Target::Url(endpoint) = &sweep.target else {
         return Ok(None);
     };
-    let control = Control::new(Connection::new(endpoint, &sweep.secrets)?)?;
+    let control = Control::of(endpoint, &sweep.secrets)?;
     Ok(online.then_some(control))
 }
 

@@ -60,17 +60,17 @@ pub fn simulate_run<H: Hardware>(
             path: dir.to_owned(),
             durable: false,
         };
+        let mut header = Header::new(prepared.sweep, String::new());
+        for earlier in earlier {
+            earlier.hand_on(&mut header, None)?;
+        }
         let workspace = Workspace::new(
-            prepared.sweep.clone(),
+            header.sweep.clone(),
             &workloads,
             folder.clone(),
             Stop::default(),
             Box::new(|_| ()),
         );
-        let mut header = Header::new(prepared.sweep, String::new());
-        for earlier in earlier {
-            earlier.hand_on(&mut header, None)?;
-        }
         let began = workspace.clock.now();
         let (mut run, mut journal) = Run::create(folder, header, began)?;
         let executor = Local {

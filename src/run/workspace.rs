@@ -48,6 +48,7 @@ impl Workspace {
             .map(|(named, workload)| Demand {
                 slo: named.slo.clone(),
                 traffic: Arc::new(workload.long_run()),
+                fleet: named.fleet,
             });
         Workspace {
             demands: demands.collect(),

@@ -6,12 +6,15 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use reqwest::{Client, Method};
 use serde_json::{Value, json};
 
+use crate::config::Endpoint;
+use crate::config::secrets::Secrets;
 use crate::domain::{Cause, Fault, FaultKind, ServerInfo, text};
 use crate::engine::DEFAULT;
 use crate::engine::Engine;
 use crate::engine::Gauges;
 use crate::load::{Connection, describe};
 use crate::workload::Api;
+use futures_util::future::join_all;
 
 const MODELS: &str = "/v1/models";
 const QUICK: Duration = Duration::from_secs(10);
@@ -22,6 +25,8 @@ pub struct Control {
     pub connection: Connection,
     pub client: Client,
     pub engine: &'static dyn Engine,
+    /// The replicas behind a router, which answers for only one of them.
+    backends: Vec<Control>,
 }
 
 pub struct Reply {
@@ -66,8 +71,51 @@ impl Control {
         Ok(Control {
             client: connection.client()?,
             engine: DEFAULT,
+            backends: Vec::new(),
             connection,
         })
+    }
+
+    /// Its backends are reached with the same key, headers and certificates.
+    pub fn of(endpoint: &Endpoint, secrets: &Secrets) -> anyhow::Result<Control> {
+        let at = |url: &String| {
+            Control::new(Connection::new(
+                &Endpoint {
+                    url: url.clone(),
+                    ..endpoint.clone()
+                },
+                secrets,
+            )?)
+        };
+        Ok(Control {
+            backends: endpoint.backends.iter().map(at).collect::<Result<_, _>>()?,
+            ..at(&endpoint.url)?
+        })
+    }
+
+    /// Those behind it, or else itself.
+    pub fn replicas(&self) -> &[Control] {
+        match &self.backends[..] {
+            [] => std::slice::from_ref(self),
+            backends => backends,
+        }
+    }
+
+    /// Waits for each backend, which has to tell its metrics.
+    pub async fn check_backends(&self, patience_s: f64) -> Result<(), Fault> {
+        for backend in &self.backends {
+            backend.wait_for_models(patience_s).await?;
+            if backend
+                .own_gauges()
+                .await
+                .and_then(|it| it.busy())
+                .is_none()
+            {
+                let url = backend.connection.url(self.engine.contract().metrics);
+                return Err(self.refusal(format!("{url} gives no metrics of vLLM; list each replica's own address in server.backends")));
+            }
+        }
+        Ok(())
     }
 
     pub async fn call(
@@ -237,6 +285,14 @@ impl Control {
     }
 
     pub async fn gauges(&self) -> Option<Gauges> {
+        if self.backends.is_empty() {
+            return self.own_gauges().await;
+        }
+        let each = join_all(self.backends.iter().map(Control::own_gauges)).await;
+        Some(Gauges::of_fleet(each.into_iter().collect::<Option<_>>()?))
+    }
+
+    async fn own_gauges(&self) -> Option<Gauges> {
         Some(
             self.engine
                 .read_gauges(&self.get(self.engine.contract().metrics).await?.text()),
@@ -253,18 +309,22 @@ impl Control {
             )
     }
 
-    /// With the server's whole configuration, if it tells that.
+    /// With the server's whole configuration, if it tells that. A fleet's limits are those of all replicas together.
     pub async fn info(&self) -> (ServerInfo, Value) {
         /// vLLM lists every installed package for this route, which is slow on a shared file system.
         const PATIENCE: Duration = Duration::from_secs(120);
+        let (first, count) = (&self.replicas()[0], self.replicas().len() as u32);
         // It may answer nothing else meanwhile.
         let (version, gauges) =
-            tokio::join!(self.get(self.engine.contract().version), self.gauges());
-        let config = self
+            tokio::join!(first.get(self.engine.contract().version), self.gauges());
+        let config = first
             .call(Method::GET, self.engine.contract().info, None, PATIENCE)
             .await;
         let config = config.map(|reply| reply.json()).unwrap_or_default();
+        let each = self.engine.read_info(&config);
         let info = ServerInfo {
+            max_seqs: each.max_seqs.map(|seqs| seqs.saturating_mul(count)),
+            max_tokens: each.max_tokens.map(|tokens| tokens.saturating_mul(count)),
             version: version.and_then(|reply| {
                 reply.json()["version"]
                     .as_str()
@@ -272,14 +332,14 @@ impl Control {
             }),
             kv_tokens: gauges.as_ref().and_then(|gauges| gauges.kv_tokens),
             block_size: gauges.and_then(|gauges| gauges.block_size),
-            ..self.engine.read_info(&config)
+            ..each
         };
         (info, config)
     }
 
     async fn tokenized(&self, model: &str, text: &str) -> Option<Value> {
         let body = json!({"model": model, "prompt": text, "add_special_tokens": false});
-        let reply = self.call(
+        let reply = self.replicas()[0].call(
             Method::POST,
             self.engine.contract().tokenize,
             Some(body),

@@ -13,6 +13,7 @@ use crate::domain::{Fault, FaultKind, Load, Measurement, ServerCounts, TrialPlan
 use crate::load::Failure;
 use crate::load::{self, Breakdown, LoadRun, Pace};
 use crate::workload::{Bodies, Caller, Keys, Workload};
+use futures_util::future::try_join_all;
 
 /// Each reading of `/metrics` costs vLLM's API server a few milliseconds.
 const SAMPLE_EVERY: Duration = Duration::from_secs(1);
@@ -92,20 +93,27 @@ impl Session {
         caller: &Caller,
     ) -> Result<Option<u32>, Unanswered> {
         let keys = self.fresh_keys(1);
-        self.send(bodies, caller, keys, &Cell::new(Instant::now()))
-            .await
+        self.send(
+            &self.control,
+            bodies,
+            caller,
+            keys,
+            &Cell::new(Instant::now()),
+        )
+        .await
     }
 
     /// `last_token` is shared by requests that wait for each other.
     async fn send(
         &self,
+        to: &Control,
         bodies: &Bodies,
         caller: &Caller,
         keys: Keys,
         last_token: &Cell<Instant>,
     ) -> Result<Option<u32>, Unanswered> {
         let (url, body) = (
-            self.control.connection.generation_url(bodies.api),
+            to.connection.generation_url(bodies.api),
             bodies.body(caller, keys),
         );
         let stalled = async {
@@ -124,7 +132,7 @@ impl Session {
             }
         };
         tokio::select! {
-            outcome = load::send_once(&self.control.client, (&url, bodies.api), body, on_token) => outcome.map_err(Unanswered::Failed),
+            outcome = load::send_once(&to.client, (&url, bodies.api), body, on_token) => outcome.map_err(Unanswered::Failed),
             () = stalled => Err(if endless.get() { Unanswered::Endless } else { Unanswered::Stalled }),
         }
     }
@@ -187,9 +195,22 @@ impl Session {
 
     /// The server's word on the reset, if it gives one, or the status with which it refused.
     async fn call_reset(&self) -> Result<Result<Option<bool>, u16>, Fault> {
+        let each = try_join_all(
+            self.control
+                .replicas()
+                .iter()
+                .map(|replica| self.reset_one(replica)),
+        )
+        .await?;
+        Ok(each
+            .into_iter()
+            .find(|answer| *answer != Ok(Some(true)))
+            .unwrap_or(Ok(Some(true))))
+    }
+
+    async fn reset_one(&self, replica: &Control) -> Result<Result<Option<bool>, u16>, Fault> {
         for attempt in 1..=4 {
-            match self
-                .control
+            match replica
                 .call(
                     Method::POST,
                     self.control.engine.contract().reset_cache,
@@ -238,7 +259,13 @@ impl Session {
                 return Ok(false);
             }
             let _ = self
-                .send(bodies, &canary, keys, &Cell::new(Instant::now()))
+                .send(
+                    &self.control.replicas()[0],
+                    bodies,
+                    &canary,
+                    keys,
+                    &Cell::new(Instant::now()),
+                )
                 .await;
             let _ = self.call_reset().await?;
             hits.push(
@@ -264,9 +291,25 @@ impl Session {
             self.fresh_keys(schedule.spent_numbers),
             Cell::new(Instant::now()),
         );
-        let mut answers = stream::iter(&schedule.primers)
-            .map(|primer| {
+        // In a fleet that has run for a while, a prefix has been to every replica that gets requests for it.
+        let replicas = self
+            .control
+            .replicas()
+            .iter()
+            .filter(|_| self.control.replicas().len() > 1);
+        let prefixes = schedule
+            .primers
+            .iter()
+            .filter(|it| it.drawn().shape.conversation == 0);
+        let direct = prefixes.flat_map(|primer| replicas.clone().map(move |to| (to, primer)));
+        let routed = schedule
+            .primers
+            .iter()
+            .map(|primer| (&self.control, primer));
+        let mut answers = stream::iter(direct.chain(routed))
+            .map(|(to, primer)| {
                 self.send(
+                    to,
                     &bodies[usize::from(primer.drawn().shape.class)],
                     primer,
                     keys,
@@ -340,10 +383,27 @@ impl Session {
             Some(Breakdown::Client(message)) => return Err(own_fault(message)),
             None => {}
         }
-        if let Some((after, before)) = self.control.gauges().await.zip(before) {
-            after.note_gains(&before, &mut counts);
+        match self.control.gauges().await.zip(before) {
+            Some((after, before)) => after.note_gains(&before, &mut counts),
+            // A router goes on without a replica, and the rate would be that of fewer.
+            None => self.control.check_backends(0.0).await?,
         }
         measurement.counts = counts;
+        if measurement.retried() > 0 {
+            let all = self
+                .control
+                .replicas()
+                .iter()
+                .zip(&measurement.counts.replicas);
+            let erring: Vec<String> = all
+                .filter(|(_, own)| own.errors > 0.0)
+                .map(|(it, _)| it.connection.url(""))
+                .collect();
+            self.warn(format!(
+                "the router hid errors of {} by retrying them; they count against error-rate",
+                erring.join(" and ")
+            ));
+        }
         Ok(measurement)
     }
 }

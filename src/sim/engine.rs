@@ -1,5 +1,6 @@
 //! The scheduler in real time, on a thread of its own.
 
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -22,11 +23,15 @@ pub struct State {
     pub dead: bool,
     pub frozen: bool,
     received: u64,
+    /// Answered with an error.
+    pub refused: u64,
     pub lengths: Lengths,
 }
 
 pub struct Engine {
     pub options: Options,
+    /// Requests to generate, whether or not they reach the scheduler.
+    pub offered: AtomicU32,
     state: Mutex<State>,
     work: Condvar,
 }
@@ -38,10 +43,12 @@ impl Engine {
             dead: false,
             frozen: false,
             received: 0,
+            refused: 0,
             lengths: Lengths::default(),
         };
         let engine = Arc::new(Engine {
             options,
+            offered: AtomicU32::new(0),
             state: Mutex::new(state),
             work: Condvar::new(),
         });

@@ -47,6 +47,10 @@ pub fn page(engine: &Engine) -> String {
         ("num_requests_waiting", scheduler.waiting() as f64),
         ("kv_cache_usage_perc", scheduler.kv_usage()),
         ("num_preemptions_total", counters.preemptions as f64),
+        (
+            "request_success_total",
+            state.lengths.outputs.values().sum::<u64>() as f64,
+        ),
         ("prompt_tokens_total", counters.prompt_tokens as f64),
         ("generation_tokens_total", counters.generated_tokens as f64),
         ("prefix_cache_queries_total", cached(counters.cache_queries)),
@@ -62,6 +66,10 @@ pub fn page(engine: &Engine) -> String {
     let labels = format!("engine=\"0\",model_name={name}");
     let lines = values.map(|(metric, value)| format!("vllm:{metric}{{{labels}}} {value:?}\n"));
     lines.concat()
+        + &format!(
+            "http_requests_total{{handler=\"/v1/completions\",method=\"POST\",status=\"5xx\"}} {}.0\n",
+            state.refused
+        )
         + &histogram(
             "request_prompt_tokens",
             &labels,

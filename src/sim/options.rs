@@ -21,7 +21,7 @@ use crate::workload::model_files::ModelFiles;
 
 /// vLLM's flags that the simulator does not model are accepted too, and have no effect.
 const OWN_FLAGS: &str = "sim-profile sim-speed sim-start-time sim-version sim-crash-after sim-hang-after \
-     sim-oom-above sim-fault-once sim-plugin sim-gpu sim-gpu-bytes sim-gpu-rates";
+     sim-refuse-every sim-oom-above sim-fault-once sim-plugin sim-gpu sim-gpu-bytes sim-gpu-rates";
 
 pub const HELP: &str = "\
 Besides vLLM's flags it takes:
@@ -30,6 +30,7 @@ Besides vLLM's flags it takes:
   --sim-start-time S      seconds until it listens
   --sim-version TEXT      what /version answers
   --sim-crash-after N     the engine dies at request N
+  --sim-refuse-every N    answer every Nth request with HTTP 503
   --sim-hang-after N      the engine freezes at request N
   --sim-fault-once FILE   crash or hang only if FILE is missing, and create it
   --sim-oom-above SHARE   run out of memory under load above this utilisation
@@ -68,9 +69,11 @@ pub struct Options {
     /// Whether it says that it compiles the model.
     pub compiles: bool,
     pub start_s: f64,
+    pub shutdown_s: u64,
     /// Faults to simulate, by the number of requests received.
     pub crash_after: Option<u64>,
     pub hang_after: Option<u64>,
+    pub refuse_every: Option<u32>,
     pub oom_under_load: bool,
     /// With a path, the crash or hang happens only if that file is missing, and creates it.
     pub fault_once: Option<PathBuf>,
@@ -298,7 +301,9 @@ impl Options {
                 .keys()
                 .any(|name| name.starts_with("compilation-config")),
             start_s: given.share("sim-start-time")?.unwrap_or(0.0),
+            shutdown_s: given.value("shutdown-timeout")?.unwrap_or(0),
             crash_after: given.value("sim-crash-after")?,
+            refuse_every: given.size("sim-refuse-every")?,
             hang_after: given.value("sim-hang-after")?,
             oom_under_load: given
                 .share("sim-oom-above")?

@@ -1,6 +1,7 @@
 //! `sim serve`: start-up, and vLLM's control routes.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use axum::body::Bytes;
@@ -52,9 +53,10 @@ pub async fn serve(words: &[String]) -> i32 {
     if let Ok(address) = listener.local_addr() {
         eprintln!("INFO Starting vLLM server on http://{address}");
     }
+    let engine = Engine::start(options);
     let server = axum::serve(
         listener.tap_io(|stream| drop(stream.set_nodelay(true))),
-        router(Engine::start(options)),
+        router(Arc::clone(&engine)),
     );
     let (Ok(mut terminate), Ok(mut interrupt)) = (
         signal(SignalKind::terminate()),
@@ -64,8 +66,27 @@ pub async fn serve(words: &[String]) -> i32 {
     };
     tokio::select! {
         _ = server.into_future() => 1,
-        _ = terminate.recv() => 0,
-        _ = interrupt.recv() => 0,
+        () = async {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+            drain(&engine).await;
+        } => 0,
+    }
+}
+
+/// As vLLM does, it lets open requests go on for `shutdown-timeout`.
+async fn drain(engine: &Engine) {
+    let (began, patience) = (
+        tokio::time::Instant::now(),
+        Duration::from_secs(engine.options.shutdown_s),
+    );
+    let mut was_busy = true;
+    // One more round after the last token lets that reach its client.
+    while was_busy && began.elapsed() < patience {
+        was_busy = !engine.state().scheduler.is_idle();
+        tokio::time::sleep(Duration::from_millis(100)).await;
     }
 }
 
@@ -155,7 +176,23 @@ async fn authorize(State(engine): Shared, request: Request, next: Next) -> Respo
         || !request.uri().path().starts_with("/v1")
         || keys.iter().any(|key| Some(key.as_str()) == offered)
     {
-        return next.run(request).await;
+        let generates = [Api::Completions, Api::Chat]
+            .iter()
+            .any(|api| api.route() == request.uri().path());
+        let offered = engine
+            .offered
+            .fetch_add(generates.into(), Ordering::Relaxed)
+            + 1;
+        let response = match engine.options.refuse_every {
+            Some(every) if generates && offered.is_multiple_of(every) => {
+                StatusCode::SERVICE_UNAVAILABLE.into_response()
+            }
+            _ => next.run(request).await,
+        };
+        if generates && !response.status().is_success() {
+            engine.state().refused += 1;
+        }
+        return response;
     }
     (
         StatusCode::UNAUTHORIZED,

@@ -123,6 +123,12 @@ fn note(judgement: &Judgement, measurement: &Measurement, client_limited: bool) 
             )
         }),
         (measurement.estimated > 0).then(|| "token counts are estimates".to_owned()),
+        (measurement.retried() > 0).then(|| {
+            format!(
+                "the router retried {} of its replicas",
+                crate::domain::text::count(measurement.retried(), "error")
+            )
+        }),
         measurement.first_error.clone(),
     ];
     let notes: Vec<String> = notes.into_iter().flatten().collect();

@@ -99,7 +99,8 @@ pub fn judge(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> Judgemen
     });
 
     let finished = (measurement.completed + measurement.failed) as f64;
-    judgement.erring = measurement.failed as f64 > slo.error_rate * finished;
+    judgement.erring =
+        (measurement.failed + measurement.retried()) as f64 > slo.error_rate * finished;
     if judgement.erring {
         judgement.binding = Some("error-rate".to_owned());
     }

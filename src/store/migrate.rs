@@ -113,6 +113,13 @@ fn each<'a>(value: &'a mut Value, pointer: &str) -> impl Iterator<Item = &'a mut
 
 /// Up to version 3, made-up prompts were token ids.
 fn upgrade_traffic(holder: &mut Value) {
+    // Nor does an older run say what its dataset had, so it may have had conversations.
+    let has_log = holder["fingerprint"].is_string();
+    fill(
+        holder,
+        "logged",
+        json!({"has_conversations": has_log, "has_prefixes": false, "bursts": []}),
+    );
     if let Some(spec) = holder.get_mut("spec") {
         fill(spec, "prompts", json!(crate::workload::Prompts::TokenIds));
         each(spec, "/mix").for_each(upgrade_traffic);

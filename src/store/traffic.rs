@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Run, write_atomically};
 use crate::domain::{Shape, Traffic};
+use crate::rate::Demand;
 use crate::workload::Workload;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -56,6 +57,16 @@ impl Run {
                 })
             })?;
             Ok(table.flush()?)
+        })
+    }
+
+    /// The workload as it was measured.
+    pub fn demand(&self, workload: usize) -> Result<Demand> {
+        let named = &self.sweep().workloads[workload];
+        Ok(Demand {
+            slo: named.slo.clone(),
+            traffic: self.traffic(workload)?.into(),
+            fleet: named.fleet,
         })
     }
 

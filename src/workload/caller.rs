@@ -16,6 +16,10 @@ pub struct Drawn {
     /// Unless 0, keys all that it shares with no other caller, so that none of that is in the cache yet.
     pub salt: u64,
     pub adapter: usize,
+    /// Whether another replica of a fleet gets it, so that it only adds to the history.
+    pub is_elsewhere: bool,
+    /// The part of its pause that went on such turns.
+    pub elsewhere_s: f32,
 }
 
 impl Drawn {
@@ -35,7 +39,7 @@ pub struct Caller {
     pub unit_time: f64,
     /// In a closed loop, what is left of the pause that it is in when the trial begins.
     pub delay_s: f64,
-    /// At least one.
+    /// At least one, and the last reaches the server.
     pub turns: Vec<Drawn>,
     /// The one to send next.
     pub turn: usize,
@@ -47,6 +51,7 @@ impl Caller {
     pub fn new(turns: Vec<Drawn>) -> Caller {
         Caller {
             unit_time: turns[0].unit_time,
+            turn: turns.iter().take_while(|drawn| drawn.is_elsewhere).count(),
             turns,
             ..Caller::default()
         }
@@ -60,11 +65,15 @@ impl Caller {
         self.turn + 1 < self.turns.len()
     }
 
-    /// Moves on to the next turn, and returns the pause before it.
+    /// Moves on to the next turn that reaches the server, and returns the pause before it.
     pub fn hear(&mut self, answer: Option<String>) -> Option<f64> {
         self.has_next_turn().then(|| {
             self.answers.push(answer.map(String::into_boxed_str));
             self.turn += 1;
+            while self.drawn().is_elsewhere {
+                self.answers.push(None);
+                self.turn += 1;
+            }
             self.drawn().shape.pause_s.into()
         })
     }

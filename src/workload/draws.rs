@@ -14,26 +14,39 @@ use super::dataset::{Dataset, Row};
 use super::fitted::Workload;
 use super::length::{Length, pick};
 use super::spec::Arrivals;
-use crate::domain::{Traffic, mix};
+use crate::domain::{FleetShare, Traffic, mix};
 
 /// Requests that stand for the long run.
 const LONG_RUN: usize = 100_000;
 
 impl Workload {
-    /// Each caller's turns. With `pinned` = n, the first gaps are scaled so that the nth request's caller comes at n.
+    /// The turns of each caller that reaches the server. With `pinned` = n, the first gaps are scaled so that the nth
+    /// request's caller comes at n. `fleet` comes with the time that another replica takes to answer.
     pub fn draws(
         &self,
         seed: u64,
         pinned: usize,
+        fleet: Option<(FleetShare, f64)>,
     ) -> impl Iterator<Item = Vec<Drawn>> + Send + use<> {
-        let raw = Draws::new(self, seed, false).flatten().take(pinned);
-        let raw_span = raw.last().map_or(0.0, |drawn| drawn.unit_time);
+        let callers = |follow_sharing| {
+            let workload = self.clone();
+            Draws::new(self, seed, follow_sharing)
+                .zip(0..)
+                .filter_map(move |(turns, number)| match fleet {
+                    Some((own, latency_s)) => {
+                        workload.routed(turns, own, mix(seed, number), latency_s)
+                    }
+                    None => Some(turns),
+                })
+        };
+        let raw = callers(false).flatten().filter(|drawn| !drawn.is_elsewhere);
+        let raw_span = raw.take(pinned).last().map_or(0.0, |drawn| drawn.unit_time);
         let scale = if raw_span > 0.0 {
             pinned as f64 / raw_span
         } else {
             1.0
         };
-        Draws::new(self, seed, true).map(move |mut turns| {
+        callers(true).map(move |mut turns| {
             for Drawn {
                 unit_time: time, ..
             } in &mut turns
@@ -42,6 +55,33 @@ impl Workload {
             }
             turns
         })
+    }
+
+    /// A caller's turns up to the last that reaches the server, if any does.
+    fn routed(
+        &self,
+        mut turns: Vec<Drawn>,
+        own: FleetShare,
+        caller: u64,
+        latency_s: f64,
+    ) -> Option<Vec<Drawn>> {
+        let visits: Vec<_> = own
+            .visits(caller, turns.iter().map(|drawn| drawn.shape), latency_s)
+            .collect();
+        turns.truncate(visits.last()?.0 + 1);
+        for drawn in &mut turns {
+            drawn.is_elsewhere = true;
+        }
+        for (turn, shape) in visits {
+            let drawn = &mut turns[turn];
+            drawn.elsewhere_s = (shape.pause_s - drawn.shape.pause_s).max(0.0);
+            (drawn.shape, drawn.is_elsewhere) = (shape, false);
+        }
+        for drawn in &mut turns {
+            drawn.unit_time *= own.share;
+            drawn.shape.group = self.class_of(drawn).group_in(own, drawn.shape.group);
+        }
+        Some(turns)
     }
 
     /// A request for trying a server.
@@ -55,23 +95,14 @@ impl Workload {
     /// The same for every seed, so that forecasts can be compared from night to night.
     pub fn long_run(&self) -> Traffic {
         let (shapes, unit_times) = self
-            .draws(0x7717, LONG_RUN)
+            .draws(0x7717, LONG_RUN, None)
             .flatten()
             .take(LONG_RUN)
             .map(|drawn| (drawn.shape, drawn.unit_time))
             .unzip();
         let mut traffic = Traffic { shapes, unit_times };
-        // Conversations crowd each other for so long that evening out their rate would take away the worst of it.
-        if self.spec.arrivals != Arrivals::Trace && !self.has_conversations() {
-            // Quick forecasts use only the beginning, whose rate must not be off by chance.
-            let (mut raw_start, mut start) = (0.0, 0.0);
-            for times in traffic.unit_times.chunks_mut(LONG_RUN / 25) {
-                let (raw_end, span) = (times[times.len() - 1], times.len() as f64);
-                times.iter_mut().for_each(|time| {
-                    *time = start + span * (*time - raw_start) / (raw_end - raw_start)
-                });
-                (raw_start, start) = (raw_end, start + span);
-            }
+        if self.spec.arrivals != Arrivals::Trace {
+            traffic.even_out();
         }
         traffic
     }

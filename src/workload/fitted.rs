@@ -8,7 +8,7 @@ use super::budget::TokenBudget;
 use super::caller::Drawn;
 use super::dataset::Dataset;
 use super::spec::{Api, Arrivals, Prompts, WorkloadSpec};
-use crate::domain::Shape;
+use crate::domain::{FleetShare, Shape};
 use crate::engine::Knob::MaxLen;
 
 #[derive(Clone, Debug)]
@@ -199,6 +199,15 @@ impl Workload {
         self.spec.prefix_groups * self.spec.adapters.len().max(1) as u32
     }
 
+    /// The group that stands for this one on a replica that meets only some.
+    pub(super) fn group_in(&self, own: FleetShare, group: u32) -> u32 {
+        self.place.first_group + (group - self.place.first_group) % own.groups(self.groups())
+    }
+
+    pub(super) fn class_of(&self, drawn: &Drawn) -> &Workload {
+        &self.classes()[usize::from(drawn.shape.class)]
+    }
+
     /// A request that opens a call. `input` is that of one document.
     pub fn request(&self, (input, output): (u32, u32), group: u32, adapter: usize) -> Drawn {
         let prefix = self.spec.prefix.of(input);
@@ -261,11 +270,11 @@ impl Workload {
 
     /// One request for each group, which puts its prefix in the cache. Groups that a cache of `kv_tokens` would lose
     /// again before the trial are left out.
-    pub fn primers(&self, kv_tokens: Option<u64>) -> Vec<Drawn> {
+    pub fn primers(&self, kv_tokens: Option<u64>, fleet: Option<FleetShare>) -> Vec<Drawn> {
         if let Source::Mix(classes) = &self.source {
             return classes
                 .iter()
-                .flat_map(|class| class.primers(kv_tokens))
+                .flat_map(|class| class.primers(kv_tokens, fleet))
                 .collect();
         }
         let (longest, each) = (self.longest().0, self.spec.prefix_groups);
@@ -273,7 +282,7 @@ impl Workload {
         let groups = if self.spec.prefix.of(longest).max(cached) == 0 {
             0
         } else {
-            self.groups()
+            fleet.map_or(self.groups(), |own| own.groups(self.groups()))
         };
         let kept = kv_tokens.map_or(groups, |tokens| {
             (tokens / u64::from(longest.max(1))).min(groups.into()) as u32

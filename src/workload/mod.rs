@@ -2,6 +2,7 @@
 
 mod bodies;
 mod budget;
+mod bursts;
 mod caller;
 pub mod dataset;
 mod draws;
@@ -24,3 +25,5 @@ pub use spec::{
     Api, Arrivals, ClassSpec, Columns, Conversations, Images, Prefix, Prompts, WorkloadSpec,
 };
 pub use vocabulary::Vocabulary;
+
+pub use bursts::horizon_s;

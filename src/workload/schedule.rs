@@ -2,7 +2,7 @@
 
 use super::caller::{Caller, Drawn};
 use super::fitted::Workload;
-use crate::domain::{Load, Purpose, Traffic, TrialPlan, mix};
+use crate::domain::{FleetShare, Load, Purpose, Traffic, TrialPlan, mix};
 use crate::performance::{LONG_PAUSE_S, Resumed, retention_s, under_way};
 
 /// The fewest and the most requests from which the conversations under way are drawn.
@@ -28,7 +28,7 @@ impl Workload {
                 Load::Users(_) => true,
                 Load::Saturate(_) => false,
             };
-        let prefixes = self.primers(kv_tokens).into_iter().zip(0..);
+        let prefixes = self.primers(kv_tokens, plan.fleet).into_iter().zip(0..);
         let mut primers: Vec<Caller> = prefixes
             .map(|(drawn, number)| numbered(Caller::new(vec![drawn]), number))
             .collect();
@@ -38,7 +38,9 @@ impl Workload {
             (under_way, kept_s) = self.ongoing(plan, kv_tokens);
             for ((caller, is_cached), number) in under_way.into_iter().zip(primers.len() as u64..) {
                 let mut caller = numbered(caller, number);
-                let previous = caller.turns[caller.turn - 1].shape;
+                let earlier = &caller.turns[..caller.turn];
+                let last_visit = earlier.iter().rposition(|it| !it.is_elsewhere).unwrap_or(0);
+                let previous = earlier[last_visit].shape;
                 // The answer before it is made up, so the cache holds no more than the prompt that it answered.
                 let shape = &mut caller.turns[caller.turn].shape;
                 shape.history = if is_cached {
@@ -48,8 +50,8 @@ impl Workload {
                 };
                 if is_cached {
                     let mut primer = caller.clone();
-                    primer.turn -= 1;
-                    primer.turns.truncate(caller.turn);
+                    primer.turn = last_visit;
+                    primer.turns.truncate(last_visit + 1);
                     primer.turns[primer.turn].shape.output =
                         self.class_of(caller.drawn()).short_output(1);
                     primers.push(primer);
@@ -81,10 +83,6 @@ impl Workload {
         }
     }
 
-    fn class_of(&self, drawn: &Drawn) -> &Workload {
-        &self.classes()[usize::from(drawn.shape.class)]
-    }
-
     /// A warm-up's answers are kept short: it is the prompts and the batch sizes that warm a server.
     fn new_callers(
         &self,
@@ -111,7 +109,7 @@ impl Workload {
             .send_exactly
             .unwrap_or(plan.min_requests.saturating_add(ramp));
         let draws = self
-            .draws(plan.seed, pinned)
+            .draws(plan.seed, pinned, in_fleet(plan))
             .take(plan.send_exactly.unwrap_or(usize::MAX));
         draws.map(move |mut turns| {
             for Drawn { shape, .. } in &mut turns {
@@ -135,20 +133,31 @@ impl Workload {
             .max_requests
             .min(offered)
             .clamp(PAST_REQUESTS.0, PAST_REQUESTS.1);
-        let draws = self.draws(mix(plan.seed, 0), count).flatten();
-        let mut past: Vec<Drawn> = draws.take(count).collect();
+        let (mut past, mut visits) = (Vec::new(), Vec::new());
+        for drawn in self
+            .draws(mix(plan.seed, 0), count, in_fleet(plan))
+            .flatten()
+        {
+            visits.extend((!drawn.is_elsewhere).then_some(past.len()));
+            past.push(drawn);
+            if visits.len() == count {
+                break;
+            }
+        }
         let traffic_of = |past: &[Drawn]| {
-            let (shapes, unit_times) = past
+            let (shapes, unit_times) = visits
                 .iter()
-                .map(|drawn| (drawn.shape, drawn.unit_time))
+                .map(|index| (past[*index].shape, past[*index].unit_time))
                 .unzip();
             Traffic { shapes, unit_times }
         };
         let (traffic, users) = (traffic_of(&past), plan.load.in_flight());
-        let rate = plan.load.rate().unwrap_or(
-            f64::from(users.unwrap_or(1))
-                / (plan.latency_s() + traffic.mean_pause_s(LONG_PAUSE_S)).max(1e-3),
-        );
+        let waits = visits.iter().map(|index| waited_s(&past[*index]));
+        let turn_s = plan.latency_s() + waits.sum::<f64>() / count as f64;
+        let rate = plan
+            .load
+            .rate()
+            .unwrap_or(f64::from(users.unwrap_or(1)) / turn_s.max(1e-3));
         let kept_s = users.map(|_| retention_s(&traffic, rate, plan.latency_s(), kv_tokens));
         kept_s.inspect(|kept_s| shorten_pauses(&mut past, *kept_s, 0));
         let resumed = under_way(&traffic_of(&past), rate, plan.latency_s(), kv_tokens);
@@ -157,14 +166,10 @@ impl Workload {
             .take_while(|resumed| resumed.due_s <= plan.max_s)
             .take(users.map_or(usize::MAX, |users| users as usize));
         let caller = |(resumed, place): (Resumed, u64)| {
-            let is_own = |drawn: &&Drawn| drawn.shape.follows(&past[resumed.index].shape);
-            let first = resumed.index
-                - past[..resumed.index]
-                    .iter()
-                    .rev()
-                    .take_while(is_own)
-                    .count();
-            let end = resumed.index + past[resumed.index..].iter().take_while(is_own).count();
+            let index = visits[resumed.index];
+            let is_own = |drawn: &&Drawn| drawn.shape.follows(&past[index].shape);
+            let first = index - past[..index].iter().rev().take_while(is_own).count();
+            let end = index + past[index..].iter().take_while(is_own).count();
             // Words of its own, because a short dataset has each conversation under way many times.
             let turns = past[first..end].iter().map(|drawn| Drawn {
                 pass: 0,
@@ -172,7 +177,7 @@ impl Workload {
                 ..*drawn
             });
             let mut caller = Caller::new(turns.collect());
-            caller.turn = resumed.index - first;
+            caller.turn = index - first;
             (caller.unit_time, caller.delay_s) = if users.is_some() {
                 (0.0, resumed.due_s)
             } else {
@@ -185,15 +190,23 @@ impl Workload {
     }
 }
 
+fn in_fleet(plan: &TrialPlan) -> Option<(FleetShare, f64)> {
+    plan.fleet.map(|own| (own, plan.latency_s()))
+}
+
+/// In a closed loop, a user who is with another replica gives way to another user at once.
+fn waited_s(drawn: &Drawn) -> f64 {
+    f64::from(drawn.shape.pause_s - drawn.elsewhere_s).clamp(0.0, LONG_PAUSE_S)
+}
+
 /// A long pause is not waited out. If the cache would have lost the history by its end, other words take its place.
 fn shorten_pauses(turns: &mut [Drawn], kept_s: f64, caller: u64) {
     for turn in 1..turns.len() {
         let (previous, own) = (turns[turn - 1], &mut turns[turn]);
         if own.shape.follows(&previous.shape) {
-            let pause_s = f64::from(own.shape.pause_s);
-            own.shape.pause_s = pause_s.min(LONG_PAUSE_S) as f32;
-            own.salt = previous.salt;
-            if pause_s > kept_s.max(LONG_PAUSE_S) {
+            let (pause_s, waited_s) = (f64::from(own.shape.pause_s), waited_s(own));
+            (own.shape.pause_s, own.salt) = (waited_s as f32, previous.salt);
+            if pause_s > kept_s.max(waited_s) && !own.is_elsewhere {
                 (own.salt, own.shape.history) = (mix(caller, turn as u64), 0);
             }
         }

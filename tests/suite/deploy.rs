@@ -151,7 +151,7 @@ fn real_tools_accept_it_and_vllm_reads_the_winner_from_it() {
         .as_object()
         .unwrap()
         .iter()
-        .filter(|(name, _)| *name != "config")
+        .filter(|(name, _)| !["config", "shutdown_timeout"].contains(&name.as_str()))
     {
         assert_eq!(
             [&settings[1][name], &settings[2][name]],
@@ -256,7 +256,9 @@ fn a_fleet_scaled_by_the_rule_meets_the_budget() {
 fn a_variable_of_the_shell_stays_a_reference() {
     let scratch = Scratch::with(QUICK).set("SCRATCH", "/made-up");
     scratch
-        .sweep(&format!("{ONE} --set 'server.env.HF_HOME=${{SCRATCH}}/hf'"))
+        .sweep(&format!(
+            "{ONE} --set 'server.env.VLLM_LOGGING_PREFIX=${{SCRATCH}}/hf'"
+        ))
         .exits(0);
     let manifest = scratch.read("out/deploy/kubernetes.yaml");
     assert!(
@@ -268,4 +270,93 @@ fn a_variable_of_the_shell_stays_a_reference() {
             .read("out/deploy/compose.yaml")
             .contains(r#""${SCRATCH:?}/hf""#)
     );
+}
+
+#[test]
+fn the_manifests_survive_production() {
+    let scratch = Scratch::with(QUICK);
+    let capacity = "--set 'capacity={target-rate: 100, headroom: 25%, spare-replicas: 2}'";
+    let server =
+        "--set server.env.HF_HOME=/home/someone/hf --set server.args.kv-offloading-size=40";
+    scratch
+        .sweep(&format!("{ONE} {capacity} {server}"))
+        .exits(0);
+    let [deployment, rule, monitor, compose] = ["kubernetes", "autoscaler", "monitor", "compose"]
+        .map(|name| documents(&scratch, &format!("out/deploy/{name}.yaml")).remove(0));
+    let pod = &deployment["spec"]["template"];
+    let (container, number) = (&pod["spec"]["containers"][0], |it: &Value| {
+        it.as_str().unwrap().parse::<f64>().unwrap()
+    });
+
+    let words = container["args"].as_array().unwrap();
+    let drain_s = number(
+        &words[1 + words
+            .iter()
+            .position(|it| it == "--shutdown-timeout")
+            .unwrap()],
+    );
+    let sleep_s = number(&container["lifecycle"]["preStop"]["exec"]["command"][1]);
+    assert!(pod["spec"]["terminationGracePeriodSeconds"].as_f64() > Some(sleep_s + drain_s));
+    assert!(compose["services"]["vllm-m"]["stop_grace_period"].is_string());
+    assert_eq!(
+        deployment["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"],
+        1
+    );
+    assert_eq!(pod["spec"]["volumes"][0]["emptyDir"]["sizeLimit"], "42Gi");
+    assert_eq!(container["resources"]["requests"]["memory"], "52Gi");
+    assert_eq!(container["volumeMounts"][1]["mountPath"], "/root/.cache");
+    assert_eq!(scratch.files_holding("out/deploy", "/home/someone"), "");
+    assert!(
+        scratch
+            .read("out/deploy/kubernetes.yaml")
+            .contains("are left out: HF_HOME.")
+    );
+    assert_eq!(
+        monitor["spec"]["selector"]["matchLabels"],
+        pod["metadata"]["labels"]
+    );
+
+    let (rule, operation) = (&rule["spec"], &scratch.json("out/result.json")["operation"]);
+    assert_eq!(
+        [&rule["minReplicaCount"], &rule["fallback"]["replicas"]],
+        [3, 5]
+    );
+    assert_eq!(rule["triggers"][0]["metadata"]["ignoreNullValues"], "false");
+    let room = operation["mean_requests"].as_f64().unwrap()
+        / number(&rule["triggers"][0]["metadata"]["threshold"]);
+    assert!((room / (1.1 * 1.25) - 1.0).abs() < 0.02, "{room}");
+}
+
+#[test]
+#[ignore = "needs the models of KEDA's and the Prometheus Operator's schemas beside vllm-router"]
+fn the_custom_resources_follow_their_published_schemas() {
+    let scratch = Scratch::with(QUICK);
+    scratch.sweep(ONE).exits(0);
+    let router = std::path::PathBuf::from(std::env::var("SERVETUNE_TEST_ROUTER").unwrap());
+    let python = router.with_file_name("python").display().to_string();
+    let resources = [
+        (
+            "autoscaler",
+            "keda.v1alpha1",
+            "ScaledObject",
+            "failureThreshold",
+        ),
+        (
+            "monitor",
+            "prometheus_operator.v1",
+            "PodMonitor",
+            "interval",
+        ),
+    ];
+    for (file, module, kind, key) in resources {
+        let script = format!(
+            "import sys; from cloudcoil.models.{module} import {kind}; {kind}.model_validate_json(sys.argv[1], extra='forbid')"
+        );
+        let check = |object: String| scratch.launch(&python, &["-c", &script, &object]).wait();
+        let object = documents(&scratch, &format!("out/deploy/{file}.yaml"))[0].to_string();
+        check(object.replace(key, "misspelt"))
+            .exits(1)
+            .says("misspelt");
+        check(object).exits(0);
+    }
 }

@@ -9,10 +9,7 @@ use servetune::policy::Planner;
 const GUIDED: &str = "search.strategy=guided";
 
 pub fn demands(run: &Run) -> [Demand; 1] {
-    [Demand {
-        slo: run.sweep().workloads[0].slo.clone(),
-        traffic: run.traffic(0).unwrap().into(),
-    }]
+    [run.demand(0).unwrap()]
 }
 
 #[test]

@@ -49,13 +49,12 @@ fn a_cap_that_never_binds_does_not_win_on_noise() {
         assert!(run.states[index].confirmed(0).is_some());
 
         // As the baseline the other would lead, but with no start left to confirm it, it is passed over.
-        let (mut candidates, other) = (run.sweep().candidates.clone(), 1 - index);
-        assert!(unproven_leaders(&candidates, &run.states, 0).is_empty());
-        candidates[other].baseline = true;
-        let mut states = run.states.clone();
-        let tie = states[other].workloads.get_mut(&0).unwrap();
+        let (mut changed, other) = (run.clone(), 1 - index);
+        assert!(unproven_leaders(&run, 0).is_empty());
+        changed.header.sweep.candidates[other].baseline = true;
+        let tie = changed.states[other].workloads.get_mut(&0).unwrap();
         (tie.finding, tie.confirmed) = (run.states[index].finding(0).cloned(), None);
-        assert_eq!(unproven_leaders(&candidates, &states, 0), [other]);
+        assert_eq!(unproven_leaders(&changed, 0), [other]);
     }
 }
 

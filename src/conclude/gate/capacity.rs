@@ -8,7 +8,7 @@ use crate::conclude::row::Row;
 use crate::domain::{Basis, Estimate, Loads};
 use crate::estimate::Change;
 use crate::performance::{Forecast, Precision, slowed};
-use crate::rate::{Demand, calibrated};
+use crate::rate::calibrated;
 
 /// The deviation of a server's speed from one night to the next, which no night can see in itself. Assumed: that of a
 /// quiet GPU, with a margin.
@@ -75,10 +75,7 @@ pub fn needs_models(rows: [&Row; 2]) -> bool {
 
 fn by_model(row: &Row) -> Option<Estimate> {
     let (sweep, workload) = (row.run.sweep(), row.workload);
-    let demand = Demand {
-        slo: sweep.workloads[workload].slo.clone(),
-        traffic: row.run.traffic(workload).ok()?.into(),
-    };
+    let demand = row.run.demand(workload).ok()?;
     let context = context_of(
         row.run,
         (row.index, workload),

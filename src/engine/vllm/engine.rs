@@ -145,6 +145,7 @@ impl Engine for Vllm {
         let first_minor = match knob {
             Knob::ApiServers => 10,
             Knob::LargestGraph | Knob::Speculation | Knob::StreamInterval => 12,
+            Knob::ShutdownTimeout => 19,
             Knob::QueueLimit => 35,
             _ => 0,
         };

@@ -5,6 +5,20 @@ use std::collections::{HashMap, HashSet};
 use super::samples::Sample;
 use crate::engine::Gauges;
 
+/// From a line of the HTTP server's own count, which has statuses by their first digit.
+fn errors(line: &str) -> Option<f64> {
+    let (labels, count) = line.strip_prefix("http_requests_total{")?.split_once('}')?;
+    let is_error = labels.contains("status=\"5") || labels.contains("status=\"4");
+    let is_generation = labels.contains("method=\"POST\"")
+        && labels.contains("handler=\"/v1/")
+        && !labels.contains("/render");
+    count
+        .trim()
+        .parse()
+        .ok()
+        .filter(|_| is_error && is_generation)
+}
+
 pub fn read(page: &str) -> Gauges {
     let (mut gauges, mut seen) = (Gauges::default(), HashSet::new());
     let mut values = HashMap::<&str, Vec<f64>>::new();
@@ -31,6 +45,8 @@ pub fn read(page: &str) -> Gauges {
         running: sum("num_requests_running"),
         waiting: sum("num_requests_waiting"),
         kv_usage: largest("kv_cache_usage_perc").or(largest("cache_usage_perc")),
+        requests: sum("request_success_total"),
+        errors: Some(page.lines().filter_map(errors).sum()),
         prompt_tokens: sum("prompt_tokens_total"),
         cache_queries: sum("prefix_cache_queries_total"),
         cache_hits: sum("prefix_cache_hits_total"),

@@ -11,7 +11,9 @@ use super::parallelism::Change;
 use super::parallelism::layout_changes;
 use super::surrogate::Surrogate;
 use super::symptoms::Symptoms;
+use crate::conclude::Requirement;
 use crate::conclude::ranking;
+use crate::config::Sweep;
 use crate::domain::{
     Candidate, CandidateState, Cause, FaultKind, Metric, ServerInfo, Status, Variant,
 };
@@ -38,6 +40,7 @@ pub struct Scope {
 #[derive(Clone)]
 pub struct Explorer {
     auto: Arc<Auto>,
+    sweep: Arc<Sweep>,
     predictor: Arc<Predictor>,
 }
 
@@ -82,9 +85,10 @@ fn is_spoken_for(
 }
 
 impl Explorer {
-    pub fn new(auto: &Auto, predictor: Arc<Predictor>) -> Explorer {
+    pub fn new(auto: &Auto, sweep: Arc<Sweep>, predictor: Arc<Predictor>) -> Explorer {
         Explorer {
             auto: Arc::new(auto.clone()),
+            sweep,
             predictor,
         }
     }
@@ -96,6 +100,7 @@ impl Explorer {
     ) -> impl Iterator<Item = Surrogate<'a>> + Clone {
         (0..self.predictor.demands.len()).map(move |workload| Surrogate {
             auto: &self.auto,
+            requirement: Requirement::of(&self.sweep, states, workload),
             evidence: Evidence {
                 predictor: &self.predictor,
                 candidates,

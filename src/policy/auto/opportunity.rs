@@ -65,6 +65,7 @@ impl Opportunity {
             surrogate
                 .rate_to_lead(&grid_point.candidate)
                 .max(surrogate.rate_to_lead(base) / (1.0 - TIE))
+                .min(surrogate.rate_for_fewer_gpus(&grid_point.candidate))
         };
         let promise = |grid_point: &GridPoint| grid_point.rate / needed(grid_point);
         let optimistic = |grid_point: &GridPoint| {

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use super::moves::{MOVES, Move};
-use crate::conclude::share_to_lead;
+use crate::conclude::{Requirement, share_to_lead};
 use crate::domain::{Candidate, CandidateState};
 use crate::engine::Knob;
 use crate::predict::{Evidence, UNMODELLED, in_effect};
@@ -13,6 +13,7 @@ use crate::space::Auto;
 pub struct Surrogate<'a> {
     pub auto: &'a Auto,
     pub evidence: Evidence<'a>,
+    pub requirement: Option<Requirement>,
 }
 
 impl<'a> Deref for Surrogate<'a> {
@@ -58,11 +59,21 @@ impl Surrogate<'_> {
                     / f64::from(other.gpus()),
             )
         };
-        self.candidates
+        let usual = self
+            .candidates
             .iter()
             .zip(self.states)
             .filter_map(needed)
-            .fold(0.0, f64::max)
+            .fold(0.0, f64::max);
+        self.rate_for_fewer_gpus(candidate).min(usual)
+    }
+
+    /// The rate per GPU with which it would need fewer GPUs for the target than any other. Infinite if there is none.
+    pub fn rate_for_fewer_gpus(&self, candidate: &Candidate) -> f64 {
+        let enough = self
+            .requirement
+            .and_then(|it| it.rate_to_lead(candidate, self.candidates, self.states));
+        enough.map_or(f64::INFINITY, |rate| rate / f64::from(candidate.gpus()))
     }
 
     /// What the moves in it that no measured candidate has may give beyond the prediction: the modelled ones in speed,

@@ -1,6 +1,6 @@
 # For KEDA: {{ heading | safe }}.
 # At the recommended rate one replica had {{ operation.mean_requests }} requests running or waiting. Kubernetes tolerates 10% more
-# than the threshold before it adds one, so the threshold is that much lower.
+# than the threshold before it adds one, so the threshold is that much lower, and lower again by the headroom and by any burst.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
@@ -8,8 +8,11 @@ metadata:
 spec:
   scaleTargetRef:
     name: {{ name }}
-  minReplicaCount: 1 # a start took {{ start | safe }}, so keep enough for the load that can come in that time
+  minReplicaCount: {{ operation.least_replicas }} # a start took {{ start | safe }}, so keep enough for the load that can come in that time
   maxReplicaCount: {{ most_replicas }} # set this to what your GPUs allow
+  fallback: # while Prometheus gives no answer
+    failureThreshold: 3
+    replicas: {{ replicas }}
   advanced:
     horizontalPodAutoscalerConfig:
       behavior:
@@ -27,4 +30,5 @@ spec:
         serverAddress: http://prometheus.monitoring.svc:9090 # set this to your Prometheus
         # If another deployment serves the same name, add a label that tells them apart.
         query: {{ query }}
+        ignoreNullValues: "false" # missing metrics are not an idle fleet
         threshold: "{{ operation.scaling_target }}"

@@ -2,9 +2,15 @@
 {%- if not is_exact_image %}
 # The measured vLLM is no numbered release: set the image to your own build of it.
 {%- endif %}
+{%- if left_out %}
+# These variables of the measured server name its machine's files, and are left out: {{ left_out | join(", ") | safe }}.
+{%- endif %}
 {%- if replicas > 1 %}
 # The fleet needs {{ replicas }} replicas. Compose would give them all the same GPUs, so this is one:
 # run it on each machine, or copy the service with other device_ids and ports.
+{%- if router %}
+# They are sized for a cache-aware router in front of them, such as the one in kubernetes.yaml.
+{%- endif %}
 {%- endif %}
 services:
   {{ name }}:
@@ -28,7 +34,7 @@ services:
 {%- endfor %}
     ports:
       - "127.0.0.1:{{ port }}:{{ port }}" # drop the address to serve other machines
-    shm_size: {{ shared_memory_gib }}gb
+    shm_size: {{ resources.shared_memory_gib }}gb
     volumes:
       - cache:/root/.cache
 {%- if folder %}
@@ -45,6 +51,7 @@ services:
       {%- endif %}
       interval: {{ probe_period_s }}s
       start_period: {{ allowance_s }}s
+    stop_grace_period: {{ grace_s }}s
     restart: unless-stopped
 {%- if gpu_resource == "nvidia.com/gpu" %}
     deploy:

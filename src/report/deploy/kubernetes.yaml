@@ -5,6 +5,9 @@
 {%- if folder %}
 # The model is a local folder: mount it at the same path, as any other file that a flag names.
 {%- endif %}
+{%- if left_out %}
+# These variables of the measured server name its machine's files, and are left out: {{ left_out | join(", ") | safe }}.
+{%- endif %}
 {%- if secrets %}
 # First create the Secret {{ name | safe }}, with these keys: {{ secrets | join(", ") | safe }}.
 {%- endif %}
@@ -23,6 +26,14 @@ metadata:
 spec:
   replicas: {{ replicas }} # {{ replicas_reason | safe }}
   progressDeadlineSeconds: {{ allowance_s + 600 }}
+  strategy:
+    rollingUpdate:
+      maxSurge: 1
+{%- if replicas > 1 %}
+      maxUnavailable: 1 # so that an update also goes on where no GPU is free
+{%- else %}
+      maxUnavailable: 0 # the only replica stays up, so an update needs a free GPU; 1 trades that for a pause
+{%- endif %}
   selector:
     matchLabels:
       app: {{ name }}
@@ -35,7 +46,13 @@ spec:
         prometheus.io/port: "{{ port }}"
     spec:
       enableServiceLinks: false # a Service named vllm would set VLLM_PORT
-      terminationGracePeriodSeconds: 120
+      terminationGracePeriodSeconds: {{ grace_s }} # above the preStop sleep and the time for open requests together
+{%- if gpu_label %}
+      nodeSelector: # the measured GPU, by the label of NVIDIA's GPU operator; a cloud may have its own
+        nvidia.com/gpu.product: {{ gpu_label }}
+{%- elif gpu_resource %}
+      # The GPU's model was not measured. Add a nodeSelector for the one that this is sized for.
+{%- endif %}
       containers:
         - name: vllm
           image: {{ image }}
@@ -63,17 +80,22 @@ spec:
 {%- endfor %}
           ports:
             - {name: http, containerPort: {{ port }}}
-{%- if gpu_resource %}
           resources:
+            requests: {cpu: {{ resources.cores }}, memory: {{ resources.memory_gib }}Gi}
+{%- if gpu_resource %}
             limits:
               {{ gpu_resource | safe }}: {{ gpus }}
 {%- endif %}
+          lifecycle:
+            preStop: # requests still come until every node knows that the pod is leaving
+              exec: {command: [sleep, "{{ pre_stop_s }}"]}
           volumeMounts:
             - {name: shm, mountPath: /dev/shm}
+            - {name: cache, mountPath: /root/.cache}
             {%- if access.tls_files %}
             - {name: tls, mountPath: /etc/vllm-tls, readOnly: true}
             {%- endif %}
-          startupProbe: # the measured start took {{ start | safe }}; raise this for a slow download
+          startupProbe: # the measured start took {{ start | safe }}, and this also allows for a slow download
             {{ probe | safe }}
             periodSeconds: {{ probe_period_s }}
             failureThreshold: {{ probes }}
@@ -88,7 +110,9 @@ spec:
             failureThreshold: 6
       volumes:
         - name: shm
-          emptyDir: {medium: Memory, sizeLimit: {{ shared_memory_gib }}Gi}
+          emptyDir: {medium: Memory, sizeLimit: {{ resources.shared_memory_gib }}Gi}
+        - name: cache # a download outlives a restart; a PersistentVolumeClaim would also outlive the pod
+          emptyDir: {}
         {%- if access.tls_files %}
         - name: tls
           secret: {secretName: {{ name ~ "-tls" }}}
@@ -102,8 +126,16 @@ metadata:
   name: {{ name }}
 spec:
   podSelector:
+{%- if router %}
+    matchExpressions:
+      - {key: app, operator: In, values: [{{ name }}, {{ name ~ "-router" }}]}
+  ingress:
+    - from:
+        - podSelector: {matchLabels: {app: {{ name ~ "-router" }}}}
+{%- else %}
     matchLabels:
       app: {{ name }}
+{%- endif %}
   policyTypes: [Ingress]
 {%- endif %}
 ---
@@ -115,6 +147,72 @@ metadata:
     app: {{ name }}
 spec:
   selector:
-    app: {{ name }}
+    app: {{ (name ~ "-router") if router else name }}
   ports:
     - {name: http, port: {{ port }}, targetPort: http}
+{%- if router %}
+{%- set own = name ~ "-router" %}
+---
+# The fleet is sized for this router, which keeps a conversation or a prefix on one replica. A second one would not know its choices.
+{%- if access.has_tls %}
+# It speaks plain HTTP to the replicas: move their TLS in front of it.
+{%- endif %}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ own }}
+spec:
+  replicas: 1
+  selector:
+    matchLabels:
+      app: {{ own }}
+  template:
+    metadata:
+      labels:
+        app: {{ own }}
+    spec:
+      serviceAccountName: {{ own }}
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: {{ grace_s }}
+      containers:
+        - name: router
+          image: vllm/vllm-router:v0.1.17
+          command: [vllm-router]
+          args: [--host, 0.0.0.0, --port, "{{ port }}",
+            --policy, cache_aware, --cache-threshold, {{ router.cache_threshold }}, --balance-abs-threshold, {{ router.spread }}, --balance-rel-threshold, "1.1",
+            --service-discovery, --selector, {{ "app=" ~ name }}, --service-discovery-port, "{{ port }}", --service-discovery-namespace, $(NAMESPACE)]
+          env:
+            - name: NAMESPACE
+              valueFrom:
+                fieldRef: {fieldPath: metadata.namespace}
+          ports:
+            - {name: http, containerPort: {{ port }}}
+          resources:
+            requests: {cpu: 2, memory: 2Gi}
+          lifecycle:
+            preStop: # open requests end during this
+              exec: {command: [sleep, "{{ grace_s - 15 }}"]}
+          readinessProbe:
+            httpGet: {path: /readiness, port: http}
+            periodSeconds: 5
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ own }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ own }}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ own }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ own }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ own }}}
+{%- endif %}

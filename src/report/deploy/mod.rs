@@ -1,32 +1,43 @@
 //! `deploy/`: the winner for Kubernetes and for Compose, and a rule that scales it.
 
+mod baseline;
+
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use minijinja::Environment;
 use serde_json::{Value, json};
 
-use crate::conclude::Operation;
+use crate::conclude::{LEAST_DRAIN_S, Operation};
 
 use super::best::{Handover, deployed_flags, is_deployable};
 use crate::conclude::Ranking;
 use crate::conclude::Row;
 use crate::config::references::Part;
 use crate::config::{Sweep, Target, container_image, yaml_text};
+use crate::domain::{Candidate, Routing};
 use crate::domain::{ServerInfo, text};
 use crate::engine::Image;
 use crate::engine::Knob;
 use crate::engine::Role;
+use crate::engine::variables;
 use crate::report::subject::Report;
 
 /// The names' ending makes every value in them JSON, which YAML reads unchanged.
-const TEMPLATES: [(&str, &str); 3] = [
+const TEMPLATES: [(&str, &str); 4] = [
+    ("monitor.yaml", include_str!("monitor.yaml")),
     ("kubernetes.yaml", include_str!("kubernetes.yaml")),
     ("compose.yaml", include_str!("compose.yaml")),
     ("autoscaler.yaml", include_str!("autoscaler.yaml")),
 ];
-/// Chosen: a new node has no compile cache and cold disks, so it may take this many measured starts, and a download.
+/// Chosen: a new node has no compile cache and cold disks, so it may take this many measured starts, and this long for its image.
 const START_ALLOWANCE: (f64, f64) = (3.0, 300.0);
+/// Chosen: a download that is slower than this is broken. A model of unknown size is taken to fill half of its GPUs.
+const DOWNLOAD_BYTES_PER_S: f64 = 50e6;
+const USUAL_BYTES_PER_GPU: f64 = 40e9;
+/// A pod is taken out of its Service within this time.
+const PRE_STOP_S: u64 = 10;
+const UNSIZED: &str = "give capacity.target-rate to have this sized";
 const PROBE_PERIOD_S: f64 = 10.0;
 
 /// A name that Kubernetes and Compose both allow.
@@ -111,7 +122,7 @@ fn replicas(report: &Report) -> (u64, &'static str) {
     ) {
         (Some(sized), _) => (sized, "for capacity.target-rate"),
         (_, Some(count)) => (count, "as much capacity as baseline-replicas"),
-        _ => (1, "give capacity.target-rate to have this sized"),
+        _ => (1, UNSIZED),
     }
 }
 
@@ -143,6 +154,57 @@ fn tls_path(flag: &str) -> String {
     format!("/etc/vllm-tls/{flag}")
 }
 
+fn download_s(sweep: &Sweep, row: &Row) -> f64 {
+    let sized = sweep
+        .sizes
+        .as_ref()
+        .and_then(|sizes| sizes.models.get(&row.candidate.model));
+    let bytes = sized.map_or(USUAL_BYTES_PER_GPU * row.gpus(), |model| {
+        model.stored_bytes()
+    });
+    if Path::new(&row.candidate.model).is_absolute() {
+        0.0
+    } else {
+        bytes / DOWNLOAD_BYTES_PER_S
+    }
+}
+
+/// vLLM needs a core for each GPU's worker, each rank's scheduler and each API server. Shared memory counts as memory.
+fn resources(candidate: &Candidate) -> Value {
+    let gpus = u64::from(candidate.gpus());
+    let offloaded_gib = candidate
+        .setting(Knob::KvOffload)
+        .as_f64()
+        .unwrap_or(0.0)
+        .ceil() as u64;
+    let (shared_gib, servers) = (2 * gpus + offloaded_gib, candidate.number(Knob::ApiServers));
+    json!({
+        "cores": gpus + candidate.ranks() + servers.unwrap_or(candidate.ranks()),
+        "memory_gib": 4 + 6 * gpus + shared_gib,
+        "shared_memory_gib": shared_gib,
+    })
+}
+
+/// The settings of vllm-router's cache-aware policy, under sticky routing.
+fn router(report: &Report, operation: Option<&Operation>, replicas: u64) -> Option<Value> {
+    let sweep = report.run.sweep();
+    sweep
+        .capacity
+        .as_ref()
+        .filter(|it| it.routing == Routing::Sticky)?;
+    // A prefix that too many requests share must not draw them all to one replica.
+    let classes = sweep.workloads.iter().flat_map(|it| it.spec.classes());
+    let common = classes
+        .filter(|it| u64::from(it.prefix_groups) < 2 * replicas)
+        .map(|it| it.asked_hit_pct());
+    let threshold = (common.fold(0.0, f64::max) / 100.0 + 0.05).clamp(0.3, 1.0);
+    // Random arrivals alone put the busiest replica about this far above the idlest.
+    let spread = 4.0 * operation.map_or(16.0, |it| it.mean_requests).sqrt();
+    Some(
+        json!({"cache_threshold": format!("{threshold:.2}"), "spread": (spread.ceil() as u64).max(4).to_string()}),
+    )
+}
+
 fn context(report: &Report, row: &Row) -> Value {
     let (sweep, model, flags) = (
         report.run.sweep(),
@@ -157,18 +219,49 @@ fn context(report: &Report, row: &Row) -> Value {
     {
         *value = tls_path(flag).into();
     }
-    let handover = Handover::of(sweep, row, &tls);
+    let (operation, info) = (
+        Operation::of(report),
+        row.state.info().cloned().unwrap_or_default(),
+    );
+    let own_drain_s = row
+        .candidate
+        .number(Knob::ShutdownTimeout)
+        .filter(|seconds| *seconds > 0);
+    let drain_s = own_drain_s
+        .or(operation.as_ref().map(|it| it.drain_s))
+        .unwrap_or(LEAST_DRAIN_S as u64);
+    if own_drain_s.is_none()
+        && sweep
+            .engine()
+            .supports(Knob::ShutdownTimeout, info.version.as_deref())
+    {
+        tls.insert(Knob::ShutdownTimeout.to_string(), drain_s.into());
+    }
+    let mut handover = Handover::of(sweep, row, &tls);
+    let measured = row.resolved().env;
+    let is_local = |name: &String| {
+        measured
+            .get(name)
+            .is_some_and(|value| variables::names_a_place(name, value))
+    };
+    let left_out: Vec<String> = handover
+        .env
+        .extract_if(.., |name, _| is_local(name))
+        .map(|(name, _)| name)
+        .collect();
     let secrets = handover.variables();
     let kubernetes = spelled(&handover, |name| format!("$({name})"));
     let compose = spelled(&handover, |name| format!("${{{name}:?}}"));
-    let image = image(sweep, &row.state.info().cloned().unwrap_or_default());
+    let image = image(sweep, &info);
     let start_s = row
         .state
         .ready
         .iter()
-        .map(|(_, seconds)| *seconds)
+        .map(|(info, seconds)| seconds - info.download_s)
         .fold(0.0, f64::max);
-    let probes = ((START_ALLOWANCE.0 * start_s + START_ALLOWANCE.1) / PROBE_PERIOD_S).ceil();
+    let probes = ((START_ALLOWANCE.0 * start_s + START_ALLOWANCE.1 + download_s(sweep, row))
+        / PROBE_PERIOD_S)
+        .ceil();
     let served = flags
         .get(Knob::ServedName.key())
         .map_or(model.clone(), |names| {
@@ -189,7 +282,13 @@ fn context(report: &Report, row: &Row) -> Value {
         "is_exact_image": image.is_exact,
         "gpu_resource": image.resource,
         "gpus": row.candidate.gpus(),
-        "shared_memory_gib": 2 * row.candidate.gpus(),
+        "resources": resources(row.candidate),
+        "gpu_label": info.gpu_model.as_ref().filter(|_| info.driver.is_some()).map(|model| model.replace(' ', "-")),
+        "left_out": left_out,
+        "pre_stop_s": PRE_STOP_S,
+        "grace_s": PRE_STOP_S + drain_s + 15,
+        "router": router(report, operation.as_ref(), replicas),
+        "metrics": sweep.engine().contract().metrics,
         "folder": Path::new(model).is_absolute().then_some(model),
         "compose_folder": model.replace('$', "$$"),
         "kubernetes": kubernetes,
@@ -207,7 +306,7 @@ fn context(report: &Report, row: &Row) -> Value {
         "replicas_reason": replicas_reason,
         "most_replicas": (2 * replicas).max(16),
         "query": gauges.join(" + "),
-        "operation": Operation::of(report),
+        "operation": operation,
     })
 }
 
@@ -233,5 +332,17 @@ pub fn files(report: &Report) -> Result<Vec<(String, Option<String>)>> {
                 .map(|text| yaml_text::printable(&text) + "\n"),
         ))
     };
-    TEMPLATES.into_iter().map(file).collect()
+    let sized = Some(replicas(report))
+        .filter(|(_, reason)| *reason != UNSIZED)
+        .map(|(count, _)| count);
+    let (patch, note) = winner.and_then(|row| baseline::files(row, sized)).unzip();
+    let own = [
+        ("deploy/baseline.patch", patch.flatten()),
+        ("deploy/baseline.txt", note),
+    ];
+    TEMPLATES
+        .into_iter()
+        .map(file)
+        .chain(own.map(|(name, text)| Ok((name.to_owned(), text))))
+        .collect()
 }

@@ -63,7 +63,7 @@ fn section(report: &Report, ranking: &Ranking, charts: Value, keys: &[&str]) -> 
         "steps": ranking.steps.iter().map(step).collect::<Vec<_>>(),
         "confirmations": winner.into_iter().chain(shared).filter_map(|row| confirmation(ranking, row)).collect::<Vec<_>>(),
         "proof": ranking.capacity_fact().into_iter().chain(winner.into_iter().flat_map(|row| ranking.about_load(row))).chain(winner.and(ranking.tie_fact())).collect::<Vec<_>>(),
-        "cost": ranking.sizing.iter().flat_map(Sizing::facts).collect::<Vec<_>>(),
+        "cost": ranking.sizing().into_iter().flat_map(Sizing::facts).collect::<Vec<_>>(),
         "latencies": candidates::columns(&ranking.workload.slo).into_iter().map(|(heading, _)| heading).collect::<Vec<_>>(),
         "rows": ranking.rows.iter().map(|row| candidates::table_row(run, ranking, row, keys)).collect::<Vec<_>>(),
         "charts": charts,

@@ -1,15 +1,13 @@
 //! The candidates that a sweep takes on from an earlier run.
 
-use crate::conclude::ranking;
+use crate::conclude::standings;
 use crate::config::{Sweep, Target};
 use crate::domain::Candidate;
 use crate::policy::auto::inherit;
 use crate::store::Run;
 
 pub fn winner(old: &Run, workload: usize) -> Option<usize> {
-    ranking(&old.sweep().candidates, &old.states, workload)
-        .first()
-        .copied()
+    standings(old, workload).first().copied()
 }
 
 fn winners(old: &Run) -> impl Iterator<Item = &Candidate> {

@@ -10,7 +10,7 @@ use super::hints::hints;
 use super::likeness::differences;
 use crate::conclude::Summary;
 use crate::config::Sweep;
-use crate::config::comparable::{adopt_prompts, check_comparable};
+use crate::config::comparable::{adopt_fleets, adopt_prompts, check_comparable};
 use crate::store::{Folder, Header, Run};
 
 #[derive(Clone, Copy)]
@@ -72,6 +72,9 @@ impl Earlier {
     /// Once the sweep has been fitted to the GPUs. `gpu_model` is this machine's, where servers run on it.
     pub fn hand_on(&self, header: &mut Header, gpu_model: Option<&str>) -> Result<()> {
         let (old, sweep, option) = (&self.run, &mut header.sweep, self.relation.option());
+        if let Relation::Reference(_) = self.relation {
+            adopt_fleets(old.sweep(), sweep);
+        }
         let (mut obstacles, dir) = (
             differences(old, sweep, gpu_model),
             old.folder.path.display(),

@@ -22,7 +22,7 @@ use crate::domain::{
 };
 use crate::engine::Knob;
 use crate::engine::Plugin;
-use crate::load::{Connection, count_warnings};
+use crate::load::count_warnings;
 use crate::store::read_log;
 use crate::workload::{Bodies, Workload};
 
@@ -150,9 +150,8 @@ impl Server for LiveServer {
             let Target::Url(endpoint) = &sweep.target else {
                 return self.start_process(candidate).await;
             };
-            let control = Connection::new(endpoint, &sweep.secrets)
-                .and_then(Control::new)
-                .map_err(set_up)?;
+            let control = Control::of(endpoint, &sweep.secrets).map_err(set_up)?;
+            control.check_backends(sweep.startup_timeout_s).await?;
             let model = control.choose_model(
                 &candidate.model,
                 &control.wait_for_models(sweep.startup_timeout_s).await?,
@@ -241,7 +240,10 @@ impl Server for LiveServer {
         {
             return Err(set_up(misfit));
         }
-        let prefix = workload.primers(None).first().map(|primer| primer.prefix);
+        let prefix = workload
+            .primers(None, None)
+            .first()
+            .map(|primer| primer.prefix);
         if let Some((prefix, block)) = prefix
             .zip(self.info.block_size)
             .filter(|(prefix, block)| prefix < block)

@@ -3,6 +3,7 @@
 
 pub mod chromium;
 pub mod paced;
+pub mod router;
 pub mod stand_in;
 pub mod vllm;
 

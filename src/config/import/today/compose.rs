@@ -9,7 +9,8 @@ use super::container::{Container, published_address};
 use super::dockerfile;
 use super::files::{Files, Source, env_file};
 use super::search::Search;
-use crate::config::node::{Kind, Node, read_text};
+use super::texts::read_text;
+use crate::config::node::{Kind, Node};
 use crate::config::read_flags::item_words;
 use crate::shell::{self, Shell, Surroundings};
 

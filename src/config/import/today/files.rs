@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use indexmap::IndexMap;
 
-use crate::config::node::read_text;
+use super::texts::read_text;
 use crate::config::secret_signs::is_secret;
 use crate::shell::{self, Shell, Surroundings};
 

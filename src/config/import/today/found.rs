@@ -15,6 +15,10 @@ pub struct Today {
     /// The GPU's name as a scheduler knows it, and how many a replica has.
     pub gpu: Option<String>,
     pub gpus: Option<u32>,
+    /// As it was typed, if it is one that could be patched.
+    pub file: Option<String>,
+    /// The arguments of the servers of other models in the same files.
+    pub others: Vec<Vec<String>>,
     /// What was assumed or left out.
     pub remarks: Vec<String>,
 }

@@ -12,6 +12,7 @@ mod kubernetes;
 mod search;
 mod server;
 mod systemd;
+mod texts;
 
 use std::path::Path;
 use std::rc::Rc;
@@ -23,7 +24,7 @@ use regex::Regex;
 
 pub use docker_run::container_image;
 
-use crate::config::node::{Node, read_text};
+use crate::config::node::Node;
 use crate::domain::{Candidate, text};
 use crate::engine::Engine;
 use crate::engine::Role;
@@ -34,6 +35,8 @@ use files::Files;
 pub use found::Today;
 use search::Search;
 use server::Server;
+use texts::read_text;
+pub use texts::{Texts, with_texts};
 
 const LAST_RESORT: &str = "Or give the running server's own command line: --baseline /proc/PID/cmdline, or a copy of it such \
     as `kubectl exec POD -- cat /proc/1/cmdline` prints";
@@ -220,6 +223,11 @@ impl Search {
         let replicas =
             (addresses.len() > 1).then(|| addresses.values().map(|count| count.unwrap_or(1)).sum());
         let mut today = all.swap_remove(0);
+        let others = self
+            .servers
+            .iter()
+            .filter(|it| it.model() != chosen[0].model());
+        today.others = others.map(|it| it.words.clone()).collect();
         today.replicas = replicas.or(today.replicas);
         Ok(today)
     }
@@ -235,6 +243,15 @@ impl Today {
 
     /// `given` is a file's path, or else the command itself. `model` chooses among several servers.
     pub fn read(given: &str, model: Option<&str>) -> Result<Today> {
+        Today::read_in(
+            given,
+            model,
+            &std::env::current_dir().context("the present folder")?,
+        )
+    }
+
+    /// The same, as if it were run in `dir`.
+    pub fn read_in(given: &str, model: Option<&str>, dir: &Path) -> Result<Today> {
         let path = Path::new(given);
         let is_file = path.exists() && !path.is_dir();
         let place = Place {
@@ -242,11 +259,7 @@ impl Today {
             line: 0,
         };
         let mut search = Search {
-            shell: Shell::new(
-                Rc::new(Files::Host),
-                place,
-                &std::env::current_dir().context("the present folder")?,
-            ),
+            shell: Shell::new(Rc::new(Files::Host), place, dir),
             servers: Vec::new(),
             obstacles: Vec::new(),
         };
@@ -262,6 +275,9 @@ impl Today {
             search.choose(model)
         };
         let mut today = read().map_err(|error| anyhow!("{error:#}. {LAST_RESORT}"))?;
+        today.file = is_file
+            .then(|| given.to_owned())
+            .filter(|_| !path.starts_with("/proc"));
         let defaulted = &search.shell.defaulted;
         today.remarks.extend((!defaulted.is_empty()).then(|| {
             format!(

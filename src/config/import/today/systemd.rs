@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::files::env_file;
 use super::search::Search;
-use crate::config::node::read_text;
+use super::texts::read_text;
 use crate::shell::{self, Place};
 
 fn settings(text: &str, origin: &str) -> Vec<(Place, String)> {
