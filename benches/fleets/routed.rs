@@ -28,7 +28,7 @@ pub fn router() {
         let seed = setting("FIRST_SEED", 0);
         let scratch = Scratch::with(&format!(
             "model: m\nserver: {{simulate: h100-8b, args: {FLAGS} --max-model-len 8192}}\nworkload: {{{workload}}}\nslo: {{p95-ttft: 600ms}}\n\
-             search: {{seed: {seed}}}\ncapacity: {{target-rate: {target}, routing: {routing}}}\n"
+             search: {{seed: {seed}, max-trial-time: 45s}}\ncapacity: {{target-rate: {target}, routing: {routing}}}\n"
         )).set("VLLM_SERVER_DEV_MODE", 1);
         scratch.sweep("").exits(0);
         let (alone, manifest) = (

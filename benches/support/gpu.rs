@@ -4,8 +4,8 @@
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
+use servetune::domain::Batch;
 use servetune::domain::{Candidate, EngineLimits, Fault, uniform};
-use servetune::performance::scheduler::Batch;
 use servetune::sim::Hardware;
 
 use super::steps::StepTable;

@@ -4,9 +4,9 @@
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
+use servetune::domain::Batch;
 use servetune::domain::{Candidate, Cause, EngineLimits, Fault, FaultKind};
 use servetune::engine::Knob;
-use servetune::performance::scheduler::Batch;
 use servetune::sim::Hardware;
 
 #[derive(Clone, Copy, Debug)]

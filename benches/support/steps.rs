@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::Deserialize;
-use servetune::performance::scheduler::Batch;
+use servetune::domain::Batch;
 
 use super::median;
 

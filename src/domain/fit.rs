@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::roofline::Roofline;
+
 /// The largest CUDA graph that vLLM captures unasked, before Blackwell and on it.
 pub const GRAPH_BOUNDS: [u32; 2] = [512, 1024];
 
@@ -15,6 +17,11 @@ pub fn largest_graph(max_seqs: u64, drafts: u32, reported: Option<u32>) -> u64 {
 }
 
 impl EngineLimits {
+    /// The tokens in which a prefix or a history can be found again.
+    pub fn cached_tokens(&self) -> Option<u64> {
+        Some(self.kv_tokens?.max(self.offloaded_tokens))
+    }
+
     pub fn largest_graph(&self) -> u64 {
         largest_graph(self.max_seqs.into(), self.drafts, self.unusual_graph)
     }
@@ -25,6 +32,12 @@ pub struct EngineLimits {
     pub max_seqs: u32,
     pub max_tokens: u32,
     pub kv_tokens: Option<u64>,
+    /// What the host's memory keeps of the contexts that were computed, whether or not the GPU still has them.
+    #[serde(default)]
+    pub offloaded_tokens: u64,
+    /// Data-parallel ranks, each with an equal part of the limits above. 0 is 1.
+    #[serde(default)]
+    pub ranks: u32,
     pub block_size: u32,
     /// Under speculation, what a decoding sequence takes from the token budget beyond its own token.
     #[serde(default)]
@@ -39,7 +52,7 @@ pub struct EngineLimits {
 }
 
 /// The time of one engine step, in seconds.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct StepCost {
     /// The fixed part of a step that only decodes.
     pub decode_step: f64,
@@ -65,6 +78,18 @@ pub struct StepCost {
     /// For the logarithm of the sequences in a step that only decodes: in a mixture of experts the first cost most.
     #[serde(default)]
     pub per_decode_log: f64,
+}
+
+/// Where the time of a step comes from.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Timed {
+    /// From the `StepCost`.
+    #[default]
+    ByTrials,
+    /// From that, times the second roofline over the first, which is that of the candidate that was measured.
+    ByAnother(Box<[Roofline; 2]>),
+    /// From this alone, times a factor.
+    ByRoofline(Box<Roofline>, f64),
 }
 
 /// Pauses in which the engine did nothing, and how long it was watched for them.
@@ -145,6 +170,8 @@ pub struct Fit {
     /// The standard deviation of the logarithm of its speed, over minutes.
     #[serde(default)]
     pub wander: f64,
+    #[serde(skip)]
+    pub timed: Timed,
 }
 
 impl Fit {
@@ -158,6 +185,7 @@ impl Fit {
             class_prompts: Vec::new(),
             failures: None,
             wander: 0.0,
+            timed: Timed::ByTrials,
         }
     }
 }

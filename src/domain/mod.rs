@@ -13,6 +13,7 @@ mod launch;
 pub mod mask;
 mod measurement;
 mod record;
+mod roofline;
 mod seam;
 mod server_info;
 mod slo;
@@ -48,4 +49,6 @@ pub use trial::{
     TrialRun, Verdict,
 };
 
+pub use fit::Timed;
 pub use fleet::{Burst, Fleet, FleetShare, Routing};
+pub use roofline::{Attention, Batch, Product, Roofline};

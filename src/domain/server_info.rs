@@ -11,6 +11,11 @@ pub struct ServerInfo {
     pub max_tokens: Option<u32>,
     pub max_model_len: Option<u32>,
     pub kv_tokens: Option<u64>,
+    /// See `EngineLimits`. These two follow from its flags.
+    #[serde(default)]
+    pub offloaded_tokens: u64,
+    #[serde(default)]
+    pub ranks: u32,
     pub block_size: Option<u32>,
     pub host: Option<String>,
     /// vLLM's own word for its hardware, such as `cuda`, `cpu` or `tpu`.
@@ -51,6 +56,8 @@ impl ServerInfo {
             max_seqs,
             max_tokens: self.max_tokens?.max(max_seqs),
             kv_tokens: self.kv_tokens,
+            offloaded_tokens: self.offloaded_tokens,
+            ranks: self.ranks,
             block_size,
             drafts: self.drafts,
             unusual_graph: self.unusual_graph,

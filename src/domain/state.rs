@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::{
-    Entry, Estimate, Event, Fault, FaultKind, Finding, GpuUse, Launch, ServerInfo, SharingFailure,
-    Status, Trial,
+    Entry, Estimate, Event, Fault, FaultKind, Finding, Fit, GpuUse, Launch, ServerInfo,
+    SharingFailure, Status, Trial,
 };
 
 /// What was found on a launch. It is kept when the candidate gets its dedicated server, to compare the two.
@@ -12,6 +12,7 @@ use super::{
 pub struct Screening {
     pub launch: Launch,
     pub estimate: Estimate,
+    pub fit: Option<Fit>,
     pub correction: f64,
 }
 
@@ -118,6 +119,7 @@ impl CandidateState {
                 let state = self.workloads.entry(workload).or_default();
                 if let Some(launch) = self.trials_launch {
                     state.screening = finding.estimate.clone().map(|estimate| Screening {
+                        fit: finding.fit.clone(),
                         launch,
                         estimate,
                         correction: 1.0,

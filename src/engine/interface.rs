@@ -174,6 +174,8 @@ pub enum Pooling {
 /// What a candidate's flags make the engine do, where no one knob says it.
 pub struct Features<'a> {
     pub speculates: bool,
+    /// Whether drafts are looked up in the text so far, and not made by a model.
+    pub drafts_from_prompt: bool,
     pub pooling: Option<Pooling>,
     pub has_dummy_weights: bool,
     pub is_text_only: bool,

@@ -105,6 +105,8 @@ impl Knob {
             KvType => "kv",
             TensorParallel => "tp",
             PipelineParallel => "pp",
+            DataParallel => "dp",
+            DecodeContextParallel => "dcp",
             ExpertParallel => "expert-parallel",
             Eager => "compiled",
             LargestGraph => "graphs",

@@ -33,6 +33,8 @@ const UNLIMITED: EngineLimits = EngineLimits {
     max_seqs: 1 << 14,
     max_tokens: 1 << 14,
     kv_tokens: None,
+    offloaded_tokens: 0,
+    ranks: 1,
     block_size: 16,
     drafts: 0,
     unusual_graph: None,

@@ -2,9 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::device::GIB;
 use super::part::Part;
 use super::quantization::Quantization;
-use crate::engine::Layout;
+use crate::domain::Candidate;
+use crate::engine::{Knob, Layout};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Matrices {
@@ -19,6 +21,14 @@ pub(super) struct Experts {
     pub count: f64,
     pub active: f64,
     pub width: f64,
+}
+
+/// Under sparse attention, small keys in 8 bits choose the tokens that are attended to.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Index {
+    pub heads: f64,
+    pub width: f64,
+    pub selected: f64,
 }
 
 /// What the layers remember of a request.
@@ -38,6 +48,7 @@ pub(super) struct Cache {
     pub full_heads: Option<(f64, f64)>,
     #[serde(default)]
     pub is_latent: bool,
+    pub index: Option<Index>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -71,6 +82,14 @@ const CREDIBLE_INDEX: f64 = 1.25;
 impl Architecture {
     pub fn has_experts(&self) -> bool {
         self.experts.is_some()
+    }
+
+    pub(super) fn expert_layers(&self) -> f64 {
+        let weights = self.matrices.iter().find(|it| it.part == Part::Experts);
+        let layers = |(all, experts): (&Matrices, Experts)| {
+            all.parameters / (3.0 * self.hidden * experts.count * experts.width)
+        };
+        weights.zip(self.experts).map_or(0.0, layers)
     }
 
     pub fn is_quantized(&self) -> bool {
@@ -174,8 +193,25 @@ impl Architecture {
             .or(self.quantization.kv_bits)
             .unwrap_or(layout.value_bits);
         [self.cache.full_heads.unwrap_or(usual), usual].map(|(heads, values)| {
-            (heads / layout.tensor).max(1.0) * values * bits / 8.0 / layout.context_shards
+            ((heads / layout.tensor).max(1.0) * values * bits / 8.0
+                + self.cache.index.map_or(0.0, |it| it.width))
+                / layout.context_shards
         })
+    }
+
+    /// What the host's memory holds for all of a candidate's ranks. Each rank has the size to itself, for all of its GPUs' copies.
+    pub fn offloaded_tokens(&self, candidate: &Candidate) -> u64 {
+        let (layout, gib) = (
+            candidate.layout(),
+            candidate.setting(Knob::KvOffload).as_f64().unwrap_or(0.0),
+        );
+        (layout.data * gib * GIB / (layout.tensor * self.offloaded_bytes(&layout))) as u64
+    }
+
+    /// Of one token on one GPU. All layers are kept, also those with a window.
+    pub(super) fn offloaded_bytes(&self, layout: &Layout) -> f64 {
+        let [in_full, in_window] = self.token_bytes(layout);
+        (self.cache.full_layers * in_full + self.cache.window_layers * in_window).max(1.0)
     }
 
     /// The cache that vLLM sets aside on one rank for a request of `context` tokens, in all pipeline stages together.

@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 /// Values of `model_type` whose every large matrix and cache `read` accounts for.
 const FAMILIAR: &str = "llama llama4 mistral ministral mixtral qwen2 qwen2_moe qwen2_vl qwen2_5_vl qwen3 qwen3_moe \
     qwen3_vl qwen3_vl_moe qwen3_next qwen3_5 qwen3_5_moe gemma gemma2 gemma3 gemma4 phi phi3 granite granitemoe \
-    granitemoehybrid deepseek_v2 deepseek_v3 kimi_k2 glm4 glm4_moe gpt_oss nemotron nemotron_h olmo2 olmoe cohere \
-    cohere2 starcoder2 gpt_neox smollm3 minimax_m2";
+    granitemoehybrid deepseek_v2 deepseek_v3 deepseek_v32 kimi_k2 glm4 glm4_moe glm4_moe_lite glm_moe_dsa gpt_oss \
+    nemotron nemotron_h olmo2 olmoe cohere cohere2 starcoder2 gpt_neox smollm3 minimax_m2";
 
 /// Those whose MLP has two matrices, and no gate.
 const UNGATED: &str = "phi starcoder2 gpt_neox gpt2 gptj gpt_bigcode opt falcon bloom nemotron nemotron_h apertus arcee";

@@ -36,6 +36,8 @@ pub struct Memory {
     /// The longest context that one request could have, up to the one asked for.
     pub longest_context: u64,
     pub room: Room,
+    /// That stage's share of the layers.
+    stage_share: f64,
 }
 
 /// The peak of vLLM's profiling run: a full step through an MLP, or the sampling of a full batch.
@@ -189,6 +191,14 @@ impl Memory {
             kv_tokens,
             longest_context,
             room,
+            stage_share: layers / model.layers,
         }
+    }
+
+    /// The tokens that the replica holds of decoding requests of this length. A window or a state makes that depend on it.
+    pub fn tokens_of(&self, model: &Architecture, candidate: &Candidate, context: f64) -> u64 {
+        let layout = candidate.layout();
+        let each = self.stage_share * model.request_bytes(context, 0.0, &layout);
+        (layout.data * self.kv_bytes / each * context) as u64
     }
 }

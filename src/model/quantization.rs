@@ -42,6 +42,13 @@ pub(super) struct Quantization {
     /// The columns that share a scale, where vLLM needs each GPU to have whole groups.
     pub group: Option<f64>,
     pub is_tiled: bool,
+    /// Absent where only the weights are narrow.
+    pub activation_bits: Option<f64>,
+    #[serde(default)]
+    pub is_integer: bool,
+    /// Whether a square of weights shares a scale, which needs kernels of its own.
+    #[serde(default)]
+    pub is_blockwise: bool,
     /// Whether we do not know the method, so that only the checkpoint's index can tell its size.
     pub is_guess: bool,
 }
@@ -152,7 +159,24 @@ impl Quantization {
                 &it["block_structure"][1],
             ]
         });
+        let groups = || {
+            config["config_groups"]
+                .as_object()
+                .into_iter()
+                .flatten()
+                .map(|(_, group)| group)
+        };
+        let stated = groups().filter_map(|group| group["input_activations"]["num_bits"].as_f64());
+        let implied = match (method.as_str(), algorithm.as_str()) {
+            ("fp8" | "fbgemm_fp8" | "mxfp4", _) | (_, "fp8") => Some(8.0),
+            (_, "nvfp4") => Some(4.0),
+            _ => None,
+        };
         Quantization {
+            activation_bits: stated.reduce(f64::min).or(implied),
+            is_integer: groups().any(|group| group["input_activations"]["type"] == "int"),
+            is_blockwise: config["weight_block_size"].is_array()
+                || groups().any(|group| group["weights"]["block_structure"].is_array()),
             group: sizes.filter_map(Value::as_f64).find(|size| *size > 1.0),
             parts,
             kv_bits: has_fp8_cache.then_some(8.0),

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::architecture::{Architecture, Cache, Experts, Matrices};
+use super::architecture::{Architecture, Cache, Experts, Index, Matrices};
 use super::config::{Config, language_model};
 use super::families::{is_neutral, is_understood};
 use super::part::Part;
@@ -188,9 +188,18 @@ impl Config<'_> {
                 kv_heads,
                 head_values,
                 is_latent: self.size(&["kv_lora_rank"]).is_some(),
+                index: self.index(),
                 ..Cache::default()
             },
         ))
+    }
+
+    fn index(&self) -> Option<Index> {
+        Some(Index {
+            heads: self.size(&["index_n_heads"])?,
+            width: self.size(&["index_head_dim"])?,
+            selected: self.size(&["index_topk"])?,
+        })
     }
 
     fn experts(&self) -> Option<Experts> {

@@ -1,108 +1,287 @@
-//! A roofline for one engine step. It runs the simulator, and tells `auto` roughly what a change will do.
+//! A candidate's roofline, from the model's dimensions and the GPU's data sheet.
 
 use super::architecture::Architecture;
+use super::constants::{Constants, ERRORS};
 use super::device::Device;
 use super::part::Part;
-use crate::domain::Candidate;
-use crate::performance::scheduler::Batch;
+use super::sheets::Generation;
+use crate::domain::{Attention, Candidate, Product, Roofline, largest_graph};
+use crate::engine::{Knob, Layout};
 
-// Assumed, for each layer: what its kernels cost whatever their size, the gaps between them outside a CUDA graph, and
-// the time that the host needs to launch them one by one.
-const LAYER_S: f64 = 45e-6;
-const LAYER_GAPS_S: f64 = 20e-6;
-const LAYER_LAUNCH_S: f64 = 300e-6;
-/// Assumed: the latency of one all-reduce, over NVLink and over PCIe.
-const REDUCE_S: (f64, f64) = (8e-6, 30e-6);
+// No public run has any of these, so they are assumed.
+/// The latency of an all-reduce over PCIe, over that over NVLink.
+const PCIE_LATENCY: f64 = 5.0;
+/// The shares that ROCm's kernels reach, over those of CUDA's.
+const INSTINCT_SHARE: f64 = 0.7;
+/// The part of a streamed token's cost that a chunk of several pays only once.
+const CHUNK_SHARE: f64 = 0.8;
+/// What the error may grow by for each thing that the fit never saw, and for kernels that are not CUDA's.
+const UNSEEN_ERRORS: (f64, f64) = (0.2, 0.45);
 
-/// Seconds, for one data-parallel rank.
-#[derive(Clone, Copy, Debug)]
-pub struct Speed {
-    /// Of every step, without the experts.
-    pub step_s: f64,
-    /// Reading all experts. A step reads those that its tokens are routed to.
-    pub experts_s: f64,
-    pub per_token_s: f64,
-    /// On top of that, for a token that is sampled.
-    pub per_sample_s: f64,
-    pub per_context_token_s: f64,
-    pub per_attention_pair_s: f64,
-    /// The chance that a token passes over a given expert.
-    unrouted: f64,
-    layers: f64,
+#[derive(Clone, Copy)]
+pub struct Speed<'a> {
+    pub model: &'a Architecture,
+    pub device: &'a Device,
+    pub candidate: &'a Candidate,
+    pub constants: &'a Constants,
 }
 
-impl Speed {
-    pub fn of(model: &Architecture, device: &Device, candidate: &Candidate) -> Speed {
-        let layout = candidate.layout();
-        let routed = model
-            .experts
-            .map_or(0.0, |experts| (experts.active / experts.count).min(1.0));
-        let attending = model.cache.full_layers + 0.25 * model.cache.window_layers;
-        let [in_full, in_window] = model.token_bytes(&layout);
-        let context_bytes =
-            model.cache.full_layers * in_full + 0.25 * model.cache.window_layers * in_window;
-        let mut speed = Speed {
-            step_s: model.layers * LAYER_S,
-            experts_s: 0.0,
-            per_token_s: 0.0,
-            per_sample_s: 0.0,
-            per_context_token_s: context_bytes / device.bytes_per_s(),
-            per_attention_pair_s: 4.0 * attending * model.heads * model.head_width
-                / layout.tensor
-                / device.flops(false),
-            unrouted: 1.0 - routed,
-            layers: model.layers,
+/// A GPU's bytes and operations in a second, before the share that a kernel reaches.
+struct Peak {
+    bytes: f64,
+    flops: f64,
+}
+
+impl Speed<'_> {
+    fn peak(&self) -> Peak {
+        let (it, rates) = (self.constants, self.device.rates());
+        let (bandwidth, flops) = match self.device.generation() {
+            Generation::Blackwell => (it.blackwell_bandwidth, it.blackwell_flops),
+            Generation::Graphics => (it.graphics_bandwidth, it.graphics_flops),
+            Generation::Instinct => (INSTINCT_SHARE, INSTINCT_SHARE),
+            Generation::Hopper | Generation::Ampere | Generation::Unknown => (1.0, 1.0),
         };
-        for matrices in &model.matrices {
-            let read_s = model.bytes(matrices, &layout) / device.bytes_per_s();
-            let flops = device.flops(model.bits(matrices.part, &layout) == 8.0);
-            let compute_s = 2.0 * model.parameters(matrices, &layout) / flops;
-            match matrices.part {
-                Part::Embedding | Part::Vision => {}
-                Part::Head => {
-                    (speed.step_s, speed.per_sample_s) = (speed.step_s + read_s, compute_s)
-                }
-                Part::Experts => {
-                    speed.experts_s = read_s;
-                    speed.per_token_s += routed * layout.data * compute_s;
-                }
-                _ => {
-                    speed.step_s += read_s;
-                    speed.per_token_s += compute_s;
-                }
-            }
+        Peak {
+            bytes: 1e9 * bandwidth * rates.memory_gb_s,
+            flops: 1e12 * flops * rates.tflops,
         }
-        if layout.tensor > 1.0 {
-            let reduces = 2.0 * model.layers;
-            let bytes = model.hidden * layout.value_bits / 8.0 * 2.0 * (layout.tensor - 1.0)
-                / layout.tensor;
-            speed.step_s += reduces
-                * if device.has_fast_link() {
-                    REDUCE_S.0
-                } else {
-                    REDUCE_S.1
-                };
-            speed.per_token_s += reduces * bytes / device.link_bytes_per_s();
-        }
-        // Assumed: the stages of a pipeline overlap by half.
-        speed.per_token_s /= layout.pipeline.sqrt();
-        speed
     }
 
-    /// `drafts` are verified for each decoding sequence, and a step of more than `largest_graph` tokens runs eagerly.
-    pub fn batch_s(&self, batch: &Batch, drafts: u32, largest_graph: u32) -> f64 {
-        let sampled = f64::from(batch.decodes) * f64::from(1 + drafts);
-        let tokens = f64::from(batch.prefill_tokens) + sampled;
-        let on_gpu = self.step_s
-            + self.experts_s * (1.0 - self.unrouted.powf(tokens))
-            + self.per_token_s * tokens
-            + self.per_sample_s * sampled
-            + self.per_context_token_s * batch.context_tokens as f64
-            + self.per_attention_pair_s * batch.attention_pairs as f64;
-        if tokens <= largest_graph.into() {
-            on_gpu
+    /// The bits in which a part is multiplied, if the GPU can do that in fewer than 16.
+    fn narrow_bits(&self, part: Part, layout: &Layout) -> Option<f64> {
+        let stored = &self.model.quantization;
+        let activations = if self.model.is_quantized() {
+            stored.activation_bits
         } else {
-            (on_gpu + self.layers * LAYER_GAPS_S).max(self.layers * LAYER_LAUNCH_S)
+            layout.weight_bits
+        };
+        let bits = activations?.max(4.0 * (self.model.bits(part, layout) / 4.0).floor());
+        let is_native = match self.model.bits(part, layout) {
+            16.0.. => false,
+            8.0.. => self.device.rates().has_fp8 || stored.is_integer,
+            _ => self.device.has_fp4(),
+        };
+        is_native.then_some(bits)
+    }
+
+    fn add_matrices(&self, roofline: &mut Roofline, layout: &Layout) {
+        let (it, model, peak) = (self.constants, self.model, self.peak());
+        let routed = model
+            .experts
+            .map_or(0.0, |experts| (experts.active / experts.count).min(0.999));
+        let is_uneven = layout.expert_parallel && layout.tensor * layout.data > 1.0;
+        let imbalance = if is_uneven { it.expert_imbalance } else { 1.0 };
+        (roofline.routing, roofline.spread) = (-(1.0 - routed).ln(), it.routing_spread);
+        for matrices in &model.matrices {
+            let gain = match (
+                self.narrow_bits(matrices.part, layout),
+                model.bits(matrices.part, layout),
+            ) {
+                (Some(..8.0), _) => it.gain_4_bits,
+                (Some(_), _) => it.gain_8_bits,
+                (None, ..16.0) => it.gain_widened,
+                (None, bits) => 16.0 / bits,
+            };
+            let (product, bandwidth, flops) = match matrices.part {
+                Part::Embedding | Part::Vision => continue,
+                Part::Experts => (
+                    &mut roofline.experts,
+                    it.experts_bandwidth / imbalance,
+                    it.experts_flops / imbalance / routed.max(1e-9),
+                ),
+                Part::Head => (&mut roofline.head, it.weights_bandwidth, it.matrix_flops),
+                _ => (&mut roofline.dense, it.weights_bandwidth, it.matrix_flops),
+            };
+            product.read_s += model.bytes(matrices, layout) / (bandwidth * peak.bytes);
+            product.per_token_s +=
+                2.0 * model.parameters(matrices, layout) / (gain * flops * peak.flops);
         }
+    }
+
+    fn add_attention(&self, roofline: &mut Roofline, layout: &Layout) {
+        let (it, model, cache, peak) = (self.constants, self.model, &self.model.cache, self.peak());
+        let (bytes_per_s, flops) = (
+            it.cache_bandwidth * peak.bytes,
+            it.attention_flops * peak.flops,
+        );
+        let heads = model.heads / layout.tensor;
+        // Under latent attention each head multiplies all of the latent, once as its key and once as its value.
+        let decoding_s =
+            heads * cache.head_values * if cache.is_latent { 4.0 } else { 2.0 } / flops;
+        let attention = |layers: f64, bytes: f64| Attention {
+            per_context_token_s: layers * (bytes / bytes_per_s).hypot(decoding_s),
+            per_pair_s: layers * 4.0 * heads * model.head_width / flops,
+        };
+        let [in_full, in_window] = model.token_bytes(layout);
+        (roofline.full, roofline.windowed, roofline.window) = (
+            attention(cache.full_layers, in_full),
+            attention(cache.window_layers, in_window),
+            cache.window,
+        );
+        if let Some(index) = cache.index {
+            (roofline.windowed, roofline.window) = (roofline.full, index.selected);
+            roofline.full = Attention {
+                per_context_token_s: cache.full_layers * index.width / bytes_per_s,
+                per_pair_s: cache.full_layers * index.heads * index.width / flops,
+            };
+        }
+        // A state is read and written back.
+        roofline.per_sample_s +=
+            2.0 * cache.recurrent_layers * cache.state_bytes / layout.tensor / bytes_per_s;
+    }
+
+    fn add_links(&self, roofline: &mut Roofline, layout: &Layout) {
+        let (it, model) = (self.constants, self.model);
+        let latency = if self.device.has_fast_link() {
+            1.0
+        } else {
+            PCIE_LATENCY
+        };
+        let bytes_per_s = 1e9 * it.link_bandwidth * self.device.rates().link_gb_s;
+        let reduce = |gpus: f64| {
+            let bytes = model.hidden * layout.value_bits / 8.0 * 2.0 * (gpus - 1.0) / gpus;
+            (
+                latency * it.reduce_s * gpus.log2().sqrt(),
+                bytes / bytes_per_s,
+            )
+        };
+        let exchanging = if layout.data > 1.0 {
+            model.expert_layers()
+        } else {
+            0.0
+        };
+        let (within, across) = (reduce(layout.tensor), reduce(layout.tensor * layout.data));
+        let reduces = 2.0 * model.layers - exchanging;
+        roofline.fixed_s += reduces * within.0
+            + exchanging * (across.0 + latency * it.exchange_s)
+            + 2.0 * model.cache.full_layers * reduce(layout.context_shards).0;
+        roofline.per_token_s += reduces * within.1;
+        roofline.per_exchanged_token_s += exchanging * across.1;
+    }
+
+    /// What does not depend on the size of a matrix.
+    fn add_overheads(&self, roofline: &mut Roofline, layout: &Layout) {
+        let (it, model, candidate) = (self.constants, self.model, self.candidate);
+        let (sparse, recurrent) = (model.expert_layers(), model.cache.recurrent_layers);
+        let main = if model.has_experts() {
+            Part::Experts
+        } else {
+            Part::Mlp
+        };
+        let is_narrow = self.narrow_bits(main, layout).is_some() && !model.quantization.is_tiled;
+        let quantizing_s = it.quantized_layer_s
+            + f64::from(model.quantization.is_blockwise) * it.blockwise_layer_s;
+        roofline.fixed_s += it.step_s
+            + model.layers * (it.layer_s + f64::from(is_narrow) * quantizing_s)
+            + sparse * it.expert_layer_s;
+        let pass_s = model.hidden * layout.value_bits / 8.0 / self.peak().bytes;
+        roofline.per_token_s += pass_s
+            * (model.layers * it.layer_passes + recurrent * it.recurrent_passes / layout.tensor);
+        let holders = if layout.expert_parallel {
+            layout.tensor * layout.data
+        } else {
+            1.0
+        };
+        let active = model.experts.map_or(0.0, |experts| experts.active);
+        roofline.per_exchanged_token_s += pass_s * sparse * active * it.expert_passes / holders;
+        roofline.per_sample_s += it.sample_s;
+        let recurrent_s = recurrent * it.recurrent_launch_s;
+        roofline.piecewise_s =
+            (model.layers * it.piecewise_layer_s + recurrent_s) / layout.pipeline;
+        roofline.eager_s =
+            (model.layers * it.eager_layer_s + sparse * it.eager_experts_s + recurrent_s)
+                / layout.pipeline;
+        let count = |knob, otherwise| candidate.number(knob).unwrap_or(otherwise).max(1) as f64;
+        roofline.streaming_s = it.streaming_s
+            * (1.0 - CHUNK_SHARE + CHUNK_SHARE / count(Knob::StreamInterval, 1))
+            / count(Knob::ApiServers, candidate.ranks());
+    }
+
+    pub fn roofline(&self) -> Roofline {
+        let (candidate, layout) = (self.candidate, self.candidate.layout());
+        let (seqs, tokens) = candidate.limits_or(self.device.default_limits());
+        let drafts = candidate.drafts().unwrap_or(0).min(1 << 10);
+        let asked = candidate
+            .number(Knob::LargestGraph)
+            .map(|size| size.min(u32::MAX.into()) as u32);
+        let graph = largest_graph(seqs, drafts, asked).min(tokens);
+        let mut it = Roofline {
+            largest_graph: if candidate.is_eager() {
+                0.0
+            } else {
+                graph as f64
+            },
+            drafts: drafts.into(),
+            ranks: layout.data,
+            ..Roofline::default()
+        };
+        self.add_matrices(&mut it, &layout);
+        self.add_attention(&mut it, &layout);
+        self.add_links(&mut it, &layout);
+        self.add_overheads(&mut it, &layout);
+        if !candidate.features().drafts_from_prompt {
+            // Each draft goes through one layer and the head.
+            it.drafting = Product {
+                read_s: it.drafts
+                    * (it.head.read_s + (it.dense.read_s + it.fixed_s) / self.model.layers),
+                per_token_s: it.drafts * it.head.per_token_s,
+            };
+        }
+        // Assumed: the stages of a pipeline overlap by half.
+        for time in [
+            &mut it.per_token_s,
+            &mut it.dense.per_token_s,
+            &mut it.experts.per_token_s,
+        ] {
+            *time /= layout.pipeline.sqrt();
+        }
+        it
+    }
+
+    /// A request's time outside the engine.
+    pub fn front_end_s(&self, prompt_tokens: f64) -> f64 {
+        self.constants.request_s + self.constants.tokenizing_s * prompt_tokens
+    }
+
+    /// What it has that none of the fit's whole servers had.
+    pub fn unseen(&self) -> Vec<&'static str> {
+        let (candidate, device, layout) = (self.candidate, self.device, self.candidate.layout());
+        let all = [
+            (
+                !matches!(
+                    device.generation(),
+                    Generation::Hopper | Generation::Blackwell
+                ),
+                "this family of GPUs",
+            ),
+            (
+                candidate.gpus() > 1 && !device.has_fast_link(),
+                "PCIe between GPUs",
+            ),
+            (
+                layout.tensor * layout.data > device.per_machine() as f64,
+                "more GPUs than one machine usually links",
+            ),
+            (layout.pipeline > 1.0, "a pipeline"),
+            (layout.context_shards > 1.0, "context parallelism"),
+            (candidate.features().speculates, "speculation"),
+            (candidate.is_eager(), "eager mode"),
+            (self.model.cache.index.is_some(), "sparse attention"),
+            (!self.model.is_familiar, "this family of models"),
+        ];
+        all.into_iter()
+            .filter_map(|(has, what)| has.then_some(what))
+            .collect()
+    }
+
+    /// The half-width of a step time's 90% interval, as a logarithm.
+    pub fn error(&self) -> f64 {
+        let is_foreign = matches!(
+            self.device.generation(),
+            Generation::Instinct | Generation::Unknown
+        );
+        ERRORS[usize::from(self.model.has_experts())]
+            .hypot(UNSEEN_ERRORS.0 * (self.unseen().len() as f64).sqrt())
+            .hypot(UNSEEN_ERRORS.1 * f64::from(is_foreign))
     }
 }

@@ -41,13 +41,17 @@ impl Architecture {
         }
     }
 
-    fn context_refusal(&self, tensor: f64, shards: f64) -> Option<String> {
-        let kv_heads = self.cache.kv_heads;
-        let most = if self.cache.is_latent {
+    /// The GPUs that would each hold a copy of the same KV head, and can share it out.
+    pub fn most_context_shards(&self, tensor: f64) -> f64 {
+        if self.cache.is_latent {
             tensor
         } else {
-            (tensor / kv_heads).floor().max(1.0)
-        };
+            (tensor / self.cache.kv_heads).floor().max(1.0)
+        }
+    }
+
+    fn context_refusal(&self, tensor: f64, shards: f64) -> Option<String> {
+        let (kv_heads, most) = (self.cache.kv_heads, self.most_context_shards(tensor));
         let divides = tensor % shards == 0.0
             && (self.cache.is_latent || (self.heads / kv_heads).floor() % shards == 0.0);
         (shards > most || !divides).then(|| {

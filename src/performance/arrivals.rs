@@ -12,6 +12,8 @@ pub struct Arrivals<'a> {
     pub times_s: Vec<f64>,
     /// Those whose times were known beforehand, the latest first.
     listed: Vec<u32>,
+    /// In a closed loop, those that wait for a free user, the latest first.
+    unsent: Vec<u32>,
     /// The bits of floats that are not negative are in the order of their values.
     follow_ups: BinaryHeap<Reverse<(u64, u32)>>,
     /// One for each priority that the server heeds.
@@ -30,6 +32,7 @@ impl<'a> Arrivals<'a> {
                 .map(|request| request.at * time_scale)
                 .collect(),
             listed: (0..requests.len() as u32).rev().collect(),
+            unsent: Vec::new(),
             follow_ups: BinaryHeap::new(),
             queues: vec![VecDeque::new(); usize::from(lowest) + 1],
         }
@@ -50,6 +53,16 @@ impl<'a> Arrivals<'a> {
         self
     }
 
+    /// Lets only so many requests or conversations be under way at once.
+    pub fn by_users(self, users: usize) -> Arrivals<'a> {
+        let mut own = self.in_turn(&[]);
+        own.unsent = own
+            .listed
+            .drain(..own.listed.len().saturating_sub(users))
+            .collect();
+        own
+    }
+
     fn expect(&mut self, id: usize, time_s: f64) {
         self.times_s[id] = time_s;
         self.follow_ups.push(Reverse((time_s.to_bits(), id as u32)));
@@ -58,11 +71,12 @@ impl<'a> Arrivals<'a> {
     /// Returns the turn that was waiting for this answer.
     pub fn answered(&mut self, id: usize, now_s: f64) -> Option<usize> {
         let next = id + 1;
-        let pause_s = self
-            .requests
-            .get(next)?
-            .pause_s
-            .filter(|_| self.times_s[next].is_infinite())?;
+        let pause_s = self.requests.get(next).and_then(|request| request.pause_s);
+        let Some(pause_s) = pause_s.filter(|_| self.times_s[next].is_infinite()) else {
+            let other = self.unsent.pop()?;
+            self.expect(other as usize, now_s);
+            return None;
+        };
         self.expect(next, now_s + f64::from(pause_s));
         Some(next)
     }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::domain::{EngineLimits, Record, Shape, Traffic};
+use crate::domain::{EngineLimits, Record, Shape, Traffic, uniform};
 
 /// vLLM hands out the blocks that were freed longest ago, so a prefix lasts until a cache's worth of other tokens has
 /// been written since its last use. That hardly depends on the load.
@@ -112,5 +112,38 @@ impl PrefixCache {
             }
         }
         found as u32
+    }
+}
+
+/// The share of its cache hits that traffic keeps when each request goes to any of `limits.ranks`, each with its own cache.
+pub fn kept_over_ranks(traffic: &Traffic, limits: EngineLimits) -> f64 {
+    const SAMPLE: usize = 4000;
+    let hits = |ranks: usize| {
+        let own = EngineLimits {
+            kv_tokens: limits.cached_tokens().map(|all| all / ranks as u64),
+            offloaded_tokens: 0,
+            ..limits
+        };
+        let (mut caches, mut found) = (vec![PrefixCache::primed(traffic, own); ranks], 1.0);
+        // By rank, the conversation that it saw last, and its length then.
+        let mut seen = vec![(0, 0); ranks];
+        for (index, shape) in traffic.shapes.iter().take(SAMPLE).enumerate() {
+            let rank = (uniform(6, index) * ranks as f64) as usize;
+            let (conversation, length) = std::mem::replace(
+                &mut seen[rank],
+                (shape.conversation, shape.input + shape.output),
+            );
+            let history = if conversation == shape.conversation {
+                shape.history.min(length)
+            } else {
+                0
+            };
+            found += f64::from(caches[rank].serve(Shape { history, ..*shape }).max(history));
+        }
+        found
+    };
+    match limits.ranks {
+        0 | 1 => 1.0,
+        ranks => (hits(ranks.min(64) as usize) / hits(1)).min(1.0),
     }
 }

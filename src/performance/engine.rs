@@ -137,6 +137,14 @@ pub fn converse(
     replay(fit, requests, (arrivals, Some(histories)), stalls, keep)
 }
 
+/// So many users begin together, and each goes on with the next request as soon as it is free.
+pub fn closed_loop(fit: &Fit, requests: &[Request], users: usize, keep: Keep) -> Replay {
+    let arrivals = Arrivals::listed(requests, 0.0, fit.limits.by_priority).by_users(users);
+    let has_turns = requests.iter().any(|request| request.pause_s.is_some());
+    let histories = has_turns.then(|| Histories::new(requests.len()));
+    replay(fit, requests, (arrivals, histories), &[], keep)
+}
+
 fn replay<'a>(
     fit: &'a Fit,
     requests: &'a [Request],
@@ -236,8 +244,12 @@ impl Engine<'_> {
                 context_tokens: self.context,
                 largest_graph: graphed,
             };
+            let step_s = step.seconds_on(
+                self.fit,
+                prefilled.len() + usize::from(self.prefilling.is_some()),
+            );
             let (steps, elapsed) = if tokens > 0.0 {
-                (1, step.seconds(&cost))
+                (1, step_s)
             } else {
                 let arrival = self
                     .arrivals
@@ -247,7 +259,7 @@ impl Engine<'_> {
                     .into_iter()
                     .chain(stalls.first().map(|stall| stall.start_s))
                     .reduce(f64::min);
-                self.decode_run(step.seconds(&cost), until)
+                self.decode_run(step_s, until)
             };
             previous_step_s = elapsed / steps as f64;
             self.replay.longest_step_s = self.replay.longest_step_s.max(previous_step_s);
@@ -484,10 +496,10 @@ impl Engine<'_> {
         self.replay.timings[id].e2el = self.latency(id);
         self.leaving += 1;
         let room = self.free_tokens();
+        let next_turn = self
+            .arrivals
+            .answered(id, self.now + self.fit.cost.front_end);
         if let Some(histories) = &mut self.histories {
-            let next_turn = self
-                .arrivals
-                .answered(id, self.now + self.fit.cost.front_end);
             histories.leave(self.requests[id].own_tokens(), next_turn, room);
         }
     }

@@ -6,9 +6,10 @@ use statrs::distribution::{ContinuousCDF, Normal};
 
 use super::cache::PrefixCache;
 use super::conversations::LONG_PAUSE_S;
-use super::engine::{Keep, Replay, Timing, converse, simulate};
+use super::engine::{Keep, Replay, Timing, closed_loop, converse, simulate};
 use super::open_requests::OpenRequests;
 use super::request::Request;
+use super::served::Served;
 use crate::domain::{
     Answer, Bottleneck, EngineLimits, Failures, Fit, Histogram, Limit, Metric, Shape, Silence, Slo,
     Stalls, Statistic, Traffic, mix, uniform,
@@ -217,6 +218,45 @@ impl<'a> Forecast<'a> {
             ..self.requests[id]
         };
         (order.into_iter().map(arrived).collect(), replay)
+    }
+
+    pub fn at_rate(&self, fit: &Fit, rate: f64) -> Served {
+        let (requests, mut replay) = self.run(fit, rate);
+        replay.arrivals_s = requests.iter().map(|request| request.at / rate).collect();
+        Served::of(&requests, &replay, requests.len() / 10)
+    }
+
+    /// A closed loop of up to `count` requests. Users whose answers are equally long would stay in step for ever, as real
+    /// ones do not, so those lengths are moved by up to a tenth.
+    pub fn with_users(&self, fit: &Fit, users: usize, count: usize) -> Served {
+        let varied = |(index, request): (usize, &Request)| {
+            let moved = |length: u32| {
+                (f64::from(length) * (0.9 + 0.2 * uniform(4, index)) + uniform(5, index)).max(1.0)
+                    as u32
+            };
+            Request {
+                output: moved(request.output),
+                steps: moved(request.steps),
+                pause_s: request
+                    .pause_s
+                    .map(|pause_s| pause_s.min(LONG_PAUSE_S as f32)),
+                ..*request
+            }
+        };
+        let requests: Vec<Request> = self
+            .requests
+            .iter()
+            .take(count)
+            .enumerate()
+            .map(varied)
+            .collect();
+        let replay = closed_loop(
+            fit,
+            &requests,
+            users,
+            Keep::gaps_if(self.slo.bounds(Metric::Itl)),
+        );
+        Served::of(&requests, &replay, 2 * users)
     }
 
     /// The share of prompt tokens that the cache holds at `rate`.

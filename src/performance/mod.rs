@@ -15,14 +15,16 @@ mod open_requests;
 mod pace;
 mod request;
 pub mod scheduler;
+mod served;
 mod step;
 
 pub use background::{resampled, with_background};
-pub use cache::PrefixCache;
+pub use cache::{PrefixCache, kept_over_ranks};
 pub use conversations::{LONG_PAUSE_S, Resumed, retention_s, under_way};
 pub use failures::fit_failures;
 pub use fitting::{first_guess, fit, fit_limits};
 pub use forecast::{Binding, Forecast, Precision};
 pub use observed::{Observed, Reading, Stretch};
 pub use pace::Pace;
+pub use served::Served;
 pub use step::slowed;

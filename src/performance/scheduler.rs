@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::blocks::BlockPool;
-use crate::domain::EngineLimits;
+use crate::domain::{Batch, EngineLimits};
 
 pub struct Sequence<T> {
     /// The caller's own data.
@@ -29,17 +29,6 @@ impl<T> Sequence<T> {
     pub fn is_finished(&self) -> bool {
         self.emitted >= self.max_output
     }
-}
-
-/// The work of one step.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Batch {
-    pub prefill_tokens: u32,
-    pub decodes: u32,
-    /// Tokens of context that the decoding sequences read.
-    pub context_tokens: u64,
-    /// Pairs of a prefilled token and a token before it.
-    pub attention_pairs: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -291,6 +280,7 @@ impl<T> Scheduler<T> {
             batch.decodes += 1;
             batch.context_tokens += u64::from(reached);
         } else {
+            batch.prefills += 1;
             batch.prefill_tokens += tokens;
             batch.attention_pairs += u64::from(tokens) * u64::from(sequence.computed + tokens / 2);
         }

@@ -2,8 +2,7 @@
 
 use nalgebra::SVector;
 
-use crate::domain::Fit;
-use crate::domain::StepCost;
+use crate::domain::{Batch, Fit, StepCost, Timed};
 
 pub const COEFFICIENTS: usize = 12;
 /// The first coefficients are times, and the rest are shares.
@@ -86,6 +85,25 @@ impl Step {
     pub fn seconds(&self, cost: &StepCost) -> f64 {
         self.work(cost).iter().take(TIMES).sum()
     }
+
+    /// Also where the server has not been measured. The prefilled tokens belong to `prefills` prompts.
+    #[inline]
+    pub fn seconds_on(&self, fit: &Fit, prefills: usize) -> f64 {
+        let batch = || Batch {
+            prefill_tokens: self.prefill_tokens as u32,
+            prefills: prefills as u32,
+            decodes: self.decodes as u32,
+            context_tokens: self.context_tokens as u64,
+            attention_pairs: self.attention_pairs as u64,
+        };
+        match &fit.timed {
+            Timed::ByTrials => self.seconds(&fit.cost),
+            Timed::ByAnother(both) => {
+                self.seconds(&fit.cost) * both[1].step_s(&batch()) / both[0].step_s(&batch())
+            }
+            Timed::ByRoofline(roofline, factor) => factor * roofline.step_s(&batch()),
+        }
+    }
 }
 
 /// The same server with every time multiplied by e^`slowness`.
@@ -94,7 +112,12 @@ pub fn slowed(fit: &Fit, slowness: f64) -> Fit {
     for coefficient in coefficients(&mut cost).into_iter().take(TIMES) {
         *coefficient *= slowness.exp();
     }
+    let mut timed = fit.timed.clone();
+    if let Timed::ByRoofline(_, factor) = &mut timed {
+        *factor *= slowness.exp();
+    }
     Fit {
+        timed,
         pipelined: fit.pipelined,
         ..Fit::new(fit.limits, cost)
     }

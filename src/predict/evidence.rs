@@ -5,26 +5,11 @@ use serde_json::Value;
 
 use super::capacity::capacity;
 use super::predictor::Predictor;
-use super::transfer::{speed, transferred};
-use crate::domain::{Candidate, CandidateState, Fit, ancestors, digest, largest_graph};
+use super::transfer::{UNMODELLED, roofline, transferred};
+use crate::domain::{Batch, Candidate, CandidateState, Fit, ancestors, digest, largest_graph};
 use crate::engine::Knob;
-use crate::model::Speed;
 use crate::performance::{Precision, slowed};
 use crate::rate::Demand;
-
-/// Neither the performance model nor the roofline can tell what these give, so a value counts for what it gave when it was measured.
-pub const UNMODELLED: [Knob; 10] = [
-    Knob::Eager,
-    Knob::PrefixCaching,
-    Knob::ChunkedPrefill,
-    Knob::AsyncScheduling,
-    Knob::LargestGraph,
-    Knob::Speculation,
-    Knob::ExpertParallel,
-    Knob::ApiServers,
-    Knob::StreamInterval,
-    Knob::LongPrefill,
-];
 
 /// All that is known under one workload.
 #[derive(Clone, Copy)]
@@ -90,7 +75,7 @@ impl<'a> Evidence<'a> {
     /// The measured candidate that says most about `target`, with its fit and its rate.
     fn source(&self, target: &Candidate) -> Option<(usize, &'a Fit, f64)> {
         let sizes = self.predictor.sizes.as_ref();
-        let (states, own, its) = (self.states, target.variant(), speed(sizes, target));
+        let (states, own, its) = (self.states, target.variant(), roofline(sizes, target));
         let apart = |a: Option<u64>, b: u32| {
             a.map_or(0.0, |a| {
                 (a as f64 * target.ranks() as f64 / f64::from(b)).ln().abs()
@@ -110,9 +95,16 @@ impl<'a> Evidence<'a> {
                 .filter(|flag| !Knob::is_batch_limit(flag))
                 .count();
             // The roofline errs by a share of what it changes. Half the GPUs with half the bits change next to nothing.
-            let theirs = speed(sizes, &self.candidates[index]);
-            let stretch = |part: fn(&Speed) -> f64| (part(&its) / part(&theirs)).ln().abs();
-            let scaling = stretch(|it| it.step_s + it.experts_s) + stretch(|it| it.per_token_s);
+            let theirs = roofline(sizes, &self.candidates[index]);
+            let stretch = |(prefill_tokens, decodes)| {
+                let batch = Batch {
+                    prefill_tokens,
+                    decodes,
+                    ..Batch::default()
+                };
+                (its.step_s(&batch) / theirs.step_s(&batch)).ln().abs()
+            };
+            let scaling = stretch((0, 16)) + stretch((8192, 0));
             let limits = 0.3 * apart(own.tokens, fit.limits.max_tokens)
                 + 0.1 * apart(own.seqs, fit.limits.max_seqs);
             // A fit to one overloaded trial is a poorer guide than a contender's, and so is one that saw only light load.
@@ -138,14 +130,15 @@ impl<'a> Evidence<'a> {
         let (index, fit, measured) = self.source(target)?;
         let source = &self.candidates[index];
         let forecast = |candidate: &Candidate, factor: f64| {
-            let (limits, cost) = transferred(self.predictor.sizes.as_ref(), fit, source, candidate);
-            let given = digest(format!("{limits:?} {cost:?} {factor}").as_bytes());
+            let (limits, timed) =
+                transferred(self.predictor.sizes.as_ref(), fit, source, candidate);
+            let given = digest(format!("{limits:?} {timed:?} {factor}").as_bytes());
             self.predictor.remembered(
                 ([self.workload, index, self.states[index].entries], given),
                 || {
                     let mut fit = Fit {
                         limits,
-                        cost,
+                        timed,
                         ..fit.clone()
                     };
                     fit.cost = slowed(&fit, -factor.ln()).cost;

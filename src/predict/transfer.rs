@@ -1,8 +1,8 @@
 //! Carries a measured candidate's fit over to other flags, by the roofline and the arithmetic of memory.
 
-use crate::domain::{Candidate, EngineLimits, Fit, StepCost};
+use crate::domain::{Candidate, EngineLimits, Fit, Roofline, Timed};
 use crate::engine::Knob;
-use crate::model::{Architecture, Device, Memory, Sizes, Speed, TYPICAL};
+use crate::model::{Architecture, Device, FITTED, Memory, Sizes, Speed, TYPICAL};
 
 /// Where our figure for a cache is near zero, a ratio of two says little.
 const MOST_KV_RATIO: f64 = 16.0;
@@ -16,28 +16,40 @@ fn hardware<'a>(sizes: Option<&'a Sizes>, candidate: &Candidate) -> (&'a Archite
     )
 }
 
-pub fn speed(sizes: Option<&Sizes>, candidate: &Candidate) -> Speed {
+pub fn roofline(sizes: Option<&Sizes>, candidate: &Candidate) -> Roofline {
     let (model, device) = hardware(sizes, candidate);
-    Speed::of(model, device, candidate)
+    Speed {
+        model,
+        device,
+        candidate,
+        constants: &FITTED,
+    }
+    .roofline()
 }
 
-fn scaled(cost: &StepCost, from: &Speed, to: &Speed) -> StepCost {
-    let ratio = |part: fn(&Speed) -> f64| {
-        if part(from) > 0.0 {
-            part(to) / part(from)
-        } else {
-            1.0
-        }
-    };
-    StepCost {
-        decode_step: cost.decode_step * ratio(|speed| speed.step_s),
-        per_decode_log: cost.per_decode_log * ratio(|speed| speed.step_s + speed.experts_s),
-        prefill_step: cost.prefill_step * ratio(|speed| speed.step_s + speed.experts_s),
-        per_prefill_token: cost.per_prefill_token * ratio(|speed| speed.per_token_s),
-        per_decode: cost.per_decode * ratio(|speed| speed.per_token_s + speed.per_sample_s),
-        per_context_token: cost.per_context_token * ratio(|speed| speed.per_context_token_s),
-        per_attention_pair: cost.per_attention_pair * ratio(|speed| speed.per_attention_pair_s),
-        ..*cost
+/// Neither the performance model nor the roofline can tell what these give, so a value counts for what it gave when it was measured.
+pub const UNMODELLED: [Knob; 10] = [
+    Knob::Eager,
+    Knob::PrefixCaching,
+    Knob::ChunkedPrefill,
+    Knob::AsyncScheduling,
+    Knob::LargestGraph,
+    Knob::Speculation,
+    Knob::ExpertParallel,
+    Knob::ApiServers,
+    Knob::StreamInterval,
+    Knob::LongPrefill,
+];
+
+fn timed(sizes: Option<&Sizes>, source: &Candidate, target: &Candidate) -> Timed {
+    // The fit has its own term for what the limits do to the graphs.
+    let mut modelled = target.clone();
+    for knob in UNMODELLED.into_iter().chain(Knob::LIMITS) {
+        modelled.set(knob, source.setting(knob));
+    }
+    match [source, &modelled].map(|candidate| roofline(sizes, candidate)) {
+        [from, to] if from == to => Timed::ByTrials,
+        both => Timed::ByAnother(Box::new(both)),
     }
 }
 
@@ -47,7 +59,7 @@ pub fn transferred(
     fit: &Fit,
     source: &Candidate,
     target: &Candidate,
-) -> (EngineLimits, StepCost) {
+) -> (EngineLimits, Timed) {
     let kv_tokens = |candidate| {
         let (model, device) = hardware(sizes, candidate);
         Some(Memory::of(model, device, candidate).ok()?.kv_tokens as f64)
@@ -78,8 +90,5 @@ pub fn transferred(
         },
         ..fit.limits
     };
-    (
-        limits,
-        scaled(&fit.cost, &speed(sizes, source), &speed(sizes, target)),
-    )
+    (limits, timed(sizes, source, target))
 }

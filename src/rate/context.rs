@@ -63,6 +63,19 @@ impl Demand {
         }
     }
 
+    /// With only its first requests.
+    pub fn beginning(&self, count: usize) -> Demand {
+        let count = count.min(self.traffic.shapes.len());
+        let traffic = Traffic {
+            shapes: self.traffic.shapes[..count].into(),
+            unit_times: self.traffic.unit_times[..count].into(),
+        };
+        Demand {
+            traffic: traffic.into(),
+            ..self.clone()
+        }
+    }
+
     /// A replica's rate decides its share of a fleet's traffic, and that share its rate. `work` is given the demand at
     /// the `first` rate, and then at the one that `rate_of` finds in its answer, until the two agree.
     pub fn settled<T>(

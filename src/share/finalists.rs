@@ -101,6 +101,11 @@ pub fn finalist_task(
     share_needed: impl Fn(usize) -> f64,
 ) -> Task {
     let (workload, state) = (task.workload, &states[index]);
+    // Also once it has a finding of its own, so that a resumed job fits its trials as the first did.
+    if let Some(fit) = state.screening(workload).and_then(|it| it.fit.as_ref()) {
+        task.background.merge(&fit.background);
+        task.prior = Some(fit.clone());
+    }
     let (Some(finding), Some(_)) = (state.finding(workload), state.found_on(workload)) else {
         return task;
     };
@@ -137,9 +142,5 @@ pub fn finalist_task(
         .as_ref()
         .map(|estimate| estimate.rate)
         .or(task.start_rate);
-    if let Some(fit) = &finding.fit {
-        task.background.merge(&fit.background);
-        task.prior = Some(fit.clone());
-    }
     task
 }

@@ -226,17 +226,13 @@ impl Options {
             given.size(Knob::MaxLen.key())?
         }
         .unwrap_or(base.context);
+        let longest = base.context;
         let (profile, limits) = match derived_limits {
             Some(limits) => (base, limits),
             None => machine(&given, base, context)?,
         };
         let chunked_prefill = given.switch("enable-chunked-prefill", true);
-        let context = check(
-            &limits,
-            (context, auto_context),
-            base.context,
-            chunked_prefill,
-        )?;
+        let context = check(&limits, (context, auto_context), longest, chunked_prefill)?;
 
         let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
         let profiler = given

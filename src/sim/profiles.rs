@@ -4,9 +4,9 @@ use anyhow::{Result, anyhow};
 
 use super::derived::Derived;
 use crate::config::DERIVED;
-use crate::performance::scheduler::Batch;
+use crate::domain::Batch;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Profile {
     pub name: &'static str,
     /// Milliseconds: for each step, prefilled token, decoding sequence and token of context read.
@@ -62,23 +62,19 @@ impl Profile {
             name: DERIVED,
             context,
             derived: Some(derived),
-            ..PROFILES[0]
+            ..PROFILES[0].clone()
         }
     }
 
     /// The threshold that it heeds. The fixed profiles have none.
     pub(super) fn long_prefill(&self, asked: Option<u64>) -> Option<u32> {
-        self.derived.and(asked?.try_into().ok())
+        self.derived.as_ref().and(asked?.try_into().ok())
     }
 
     /// The tokens that a decoding sequence gains in a step. `draw` gives numbers from 0 to 1.
     pub(super) fn accepted_tokens(&self, mut draw: impl FnMut() -> f64) -> u32 {
-        let accepted = |derived: Derived| {
-            (0..derived.drafts)
-                .take_while(|_| draw() < derived.acceptance)
-                .count()
-        };
-        1 + self.derived.map_or(0, accepted) as u32
+        let chances = self.derived.iter().flat_map(|derived| &derived.acceptance);
+        1 + chances.take_while(|chance| draw() < **chance).count() as u32
     }
 
     pub fn step_s(&self, batch: &Batch) -> f64 {

@@ -246,7 +246,8 @@ async fn server_info(State(engine): Shared) -> Json<Value> {
     let graph = options
         .profile
         .derived
-        .map_or(0, |derived| derived.largest_graph);
+        .as_ref()
+        .map_or(0, |derived| derived.roofline.largest_graph as u32);
     let compilation =
         json!({"mode": u8::from(options.compiles), "max_cudagraph_capture_size": graph});
     Json(

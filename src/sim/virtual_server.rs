@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use crate::domain::Batch;
 use crate::domain::{
     Candidate, EngineLimits, Fault, GpuUse, Measurement, Outcome, Record, Server, ServerCounts,
     ServerInfo, Silence, TrialPlan, Variant, Watch, mix,
 };
-use crate::performance::scheduler::{Batch, Scheduler};
+use crate::performance::scheduler::Scheduler;
 use crate::workload::{Caller, Schedule, Workload};
 
 /// What a test or benchmark believes about a machine.

@@ -5,8 +5,9 @@ use serde_json::{Value, json};
 use crate::support::{ONE, Scratch};
 
 /// A line that the patch may touch has one of these.
-const ABOUT: [&str; 10] = [
+const ABOUT: [&str; 11] = [
     "seqs",
+    "value: \"0\"",
     "- \"1\"",
     "enforce-eager",
     "deep_gemm",

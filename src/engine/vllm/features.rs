@@ -57,6 +57,12 @@ pub fn of(candidate: &Candidate) -> Features<'_> {
     ];
     Features {
         speculates: any(&|flag| head(flag) == Knob::Speculation.key() || flag.starts_with("spec-")),
+        drafts_from_prompt: candidate.flags.iter().any(|(flag, value)| {
+            flag.starts_with("spec")
+                && ["ngram", "suffix"]
+                    .iter()
+                    .any(|method| value.to_string().contains(method))
+        }),
         pooling: ["task", "convert", "runner"].into_iter().find_map(pooling),
         has_dummy_weights: candidate.setting("load-format") == "dummy",
         is_text_only: candidate.switch("language-model-only") == Some(true),
