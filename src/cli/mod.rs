@@ -8,6 +8,7 @@ mod doctor;
 mod exit;
 mod invocation;
 mod plan;
+mod predict;
 mod progress;
 mod report;
 mod resume;
@@ -29,6 +30,7 @@ const EXAMPLES: &str = "\
 Examples:
   servetune init meta-llama/Llama-3.1-8B-Instruct > sweep.yaml
   servetune plan sweep.yaml
+  servetune predict sweep.yaml --gpu H100 --gpu L40S
   servetune doctor sweep.yaml
   servetune run sweep.yaml --set slo.p95-ttft=300ms
   servetune report results/sweep/latest --slo p95-ttft=200ms --out results/what-if
@@ -55,6 +57,8 @@ enum Command {
     Run(run::Arguments),
     /// Check a sweep file and show what it would do; starts nothing and uses no network
     Plan(run::SweepFile),
+    /// Say which GPUs a sweep needs, how many and at what cost, without any GPU
+    Predict(predict::Arguments),
     /// Check this machine, and a sweep file on it, for whatever would end a run early; loads no model
     Doctor(doctor::Arguments),
     /// Continue a run that stopped
@@ -135,6 +139,7 @@ async fn dispatch(command: Command, json: bool) -> Outcome {
     match command {
         Command::Run(arguments) => run::run(arguments, json).await,
         Command::Plan(file) => plan::plan(file, json).await,
+        Command::Predict(arguments) => predict::predict(arguments, json).await,
         Command::Doctor(arguments) => doctor::doctor(arguments, json).await,
         Command::Resume(arguments) => resume::resume(arguments, json).await,
         Command::Status(arguments) => status::status(arguments, json),

@@ -3,9 +3,11 @@
 mod cautions;
 mod changes;
 mod finalists;
+pub mod frontier;
 pub mod gate;
 mod near_miss;
 mod operation;
+pub mod predicted;
 mod rank;
 mod ranking;
 mod rejudged;

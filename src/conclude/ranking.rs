@@ -13,6 +13,7 @@ use crate::estimate::Change;
 use super::finalists::best_lossless;
 use super::rank::tied;
 use super::requirement::{Requirement, standings};
+use crate::predict::Interval;
 use crate::space::neighbours::edges;
 use crate::store::Run;
 
@@ -24,6 +25,7 @@ pub struct Ranking<'a> {
     pub steps: Vec<Step>,
     /// It may need forecasts, which most readers of a run have no use for.
     sizing: OnceCell<Option<Sizing>>,
+    predicted: OnceCell<Option<Interval>>,
     /// Values worth adding to the sweep.
     pub advice: Vec<String>,
     pub near_miss: Option<NearMiss>,
@@ -103,6 +105,7 @@ impl<'a> Ranking<'a> {
                 .first()
                 .map_or(Vec::new(), |winner| steps(run, *winner, index)),
             sizing: OnceCell::new(),
+            predicted: OnceCell::new(),
             advice,
         };
         ranking.gain = ranking.gain_over_baseline();
@@ -137,6 +140,11 @@ impl<'a> Ranking<'a> {
         self.sizing
             .get_or_init(|| Sizing::of(self.winner()?, self.baseline()))
             .as_ref()
+    }
+
+    /// The winner's capacity as it could be told without a GPU.
+    pub fn predicted(&self) -> Option<Interval> {
+        *self.predicted.get_or_init(|| self.winner()?.predicted())
     }
 
     pub fn winner(&self) -> Option<&Row<'a>> {

@@ -39,7 +39,7 @@ impl Requirement {
         let start_s = REACTION_S
             + match sweep.target {
                 Target::Url(_) => USUAL_START_S,
-                _ => starts.fold(0.0, f64::max),
+                _ => starts.reduce(f64::max).unwrap_or(USUAL_START_S),
             };
         let bursts = named
             .logged

@@ -1,13 +1,14 @@
 //! Where one candidate stands under one workload.
 
 use crate::config::Target;
-use crate::domain::Fleet;
 use crate::domain::{
     Basis, Candidate, CandidateState, Estimate, Launch, Limit, Purpose, Sharing, Status, Trial,
     Verdict,
 };
+use crate::domain::{Fleet, Loads};
 use crate::engine::Knob::Memory;
-use crate::predict::gain_in_fleet;
+use crate::model::{FITTED, Speed};
+use crate::predict::{Interval, Prediction, gain_in_fleet};
 use crate::share::same_server;
 use crate::store::{Folder, Run};
 
@@ -235,6 +236,40 @@ impl<'a> Row<'a> {
             self.trial.map_or(0.0, |trial| trial.judgement.mean_e2el_s),
         );
         gain_in_fleet(&demand, fit, (fleet, named.logged.has_prefixes), at)
+    }
+
+    /// For an hour of one of its GPUs.
+    pub fn price(&self) -> Option<f64> {
+        let sweep = self.run.sweep();
+        let prices = &sweep.capacity.as_ref()?.prices;
+        let measured = self.state.info().and_then(|info| info.gpu_model.as_ref());
+        let declared = sweep.hardware.as_ref().map(|it| &it.gpu);
+        let profile = match &sweep.target {
+            Target::Simulate(profile) => Some(profile),
+            _ => None,
+        };
+        let mut names = [measured, declared, profile].into_iter().flatten();
+        names
+            .find_map(|gpu| prices.of_own(gpu))
+            .or(prices.gpu_hour_cost)
+    }
+
+    /// The capacity that `predict` states for it, where a run has found one to set beside that.
+    pub fn predicted(&self) -> Option<Interval> {
+        let sweep = self.run.sweep();
+        let sizes = sweep
+            .sizes
+            .as_ref()
+            .filter(|it| it.device.has_known_speed() && sweep.search.loads == Loads::AnyRate)?;
+        let speed = Speed {
+            model: sizes.models.get(&self.candidate.model)?,
+            device: &sizes.device,
+            candidate: &self.resolved(),
+            constants: &FITTED,
+        };
+        let demand = self.run.demand(self.workload).ok()?;
+        let prediction = Prediction::of(speed, &demand.traffic).ok()?;
+        Some(prediction.interval(&demand, prediction.rate(&demand)))
     }
 
     pub fn rate_per_gpu(&self) -> Option<f64> {

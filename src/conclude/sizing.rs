@@ -87,8 +87,8 @@ impl Sizing {
             )
         });
         let without_burst = capacity.peak_rate(&sweep.workloads[workload].spec, None);
-        let cost_per_hour = capacity
-            .gpu_hour_cost
+        let cost_per_hour = winner
+            .price()
             .map(|cost| cost * replica_gpus * own.unwrap_or(1.0));
         let per_request =
             cost_per_hour.map(|cost| cost / 3600.0 / capacity.target_rate.unwrap_or(rate));
@@ -117,10 +117,8 @@ impl Sizing {
             ),
             joules_per_output_token,
             baseline_gpus: today.map(|gpus| gpus as u64),
-            baseline_cost_per_hour: today
-                .zip(capacity.gpu_hour_cost)
-                .map(|(gpus, cost)| gpus * cost),
-            currency: capacity.currency.unwrap_or("USD".to_owned()),
+            baseline_cost_per_hour: today.zip(winner.price()).map(|(gpus, cost)| gpus * cost),
+            currency: capacity.prices.currency().to_owned(),
         })
     }
 }

@@ -1,8 +1,10 @@
 //! What a fleet has to carry, and the fleet in which a replica is measured for that.
 
+use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
 use crate::domain::{Burst, Fleet, Routing};
+use crate::model::{is_same_model, listed_name};
 use crate::workload::{Arrivals, WorkloadSpec};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -10,15 +12,52 @@ pub struct Capacity {
     pub target_rate: Option<f64>,
     /// As a share: 0.2 is 20%.
     pub headroom: f64,
-    pub gpu_hour_cost: Option<f64>,
-    /// As it stood beside the cost.
-    pub currency: Option<String>,
+    #[serde(flatten)]
+    pub prices: Prices,
     /// The peak rate over the target rate.
     pub peak_factor: Option<f64>,
     #[serde(default)]
     pub spare_replicas: u32,
     #[serde(default)]
     pub routing: Routing,
+}
+
+/// For an hour of one GPU.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Prices {
+    /// Of any GPU.
+    pub gpu_hour_cost: Option<f64>,
+    #[serde(
+        default,
+        rename = "gpu_hour_costs",
+        skip_serializing_if = "IndexMap::is_empty"
+    )]
+    pub by_gpu: IndexMap<String, f64>,
+    /// As it stood beside the cost.
+    pub currency: Option<String>,
+}
+
+impl Prices {
+    /// Of this very version of a GPU.
+    pub fn of(&self, gpu: &str) -> Option<f64> {
+        let is_named =
+            |name: &str| listed_name(name) == listed_name(gpu) && is_same_model(name, gpu);
+        let named = self.by_gpu.iter().find(|(name, _)| is_named(name));
+        named.map(|(_, price)| *price).or(self.gpu_hour_cost)
+    }
+
+    /// Of the GPU at hand, whose owner may have named only its model.
+    pub fn of_own(&self, gpu: &str) -> Option<f64> {
+        let similar = self
+            .by_gpu
+            .iter()
+            .find(|(name, _)| is_same_model(name, gpu));
+        self.of(gpu).or(similar.map(|(_, price)| *price))
+    }
+
+    pub fn currency(&self) -> &str {
+        self.currency.as_deref().unwrap_or("USD")
+    }
 }
 
 /// What sizing needs to know of a workload's datasets. It is filled in before the run.

@@ -237,7 +237,7 @@ pub struct Capacity {
     pub routing: Option<Routing>,
     /// Spare capacity on top of the target. Default: 0%.
     pub headroom: Option<Headroom>,
-    /// In US dollars, or with another currency, as in 2.50 EUR.
+    /// In US dollars, or with another currency, as in 2.50 EUR. Or one for each GPU, as in {H100: 2.50, L40S: 0.90}.
     pub gpu_hour_cost: Option<Price>,
     /// The peak rate over target-rate. Default: 1.
     pub peak_factor: Option<Factor>,

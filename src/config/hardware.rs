@@ -21,6 +21,7 @@ pub struct Hardware {
 
 /// What a GPU's name says of its memory, or else the data sheet.
 fn memory_of(gpu: &str) -> Option<f64> {
+    let gpu = &gpu.replace("0 GB", "0GB").replace("4 GB", "4GB");
     // A part of a GPU comes last: `MIG-3g.40gb`, or the virtual GPU `A10-12Q`.
     let size = |word: &str| match word.strip_suffix(['Q', 'C']) {
         Some(gib) => bytes(&format!("{gib}GiB")),

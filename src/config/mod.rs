@@ -12,6 +12,7 @@ mod folded;
 mod hardware;
 pub mod import;
 mod inputs;
+mod narrowed;
 mod node;
 mod read_auto;
 mod read_capacity;
@@ -46,3 +47,4 @@ pub use schema::json_schema;
 pub use sweep::{Access, DERIVED, Endpoint, NamedWorkload, Slurm, Sweep, Target};
 
 pub use capacity::{Capacity, Logged};
+pub use narrowed::narrowed;

@@ -10,12 +10,10 @@ use super::sweep::{Sweep, Target};
 use super::values::At;
 
 pub fn capacity(given: &file::Capacity) -> Capacity {
-    let (gpu_hour_cost, currency) = given.gpu_hour_cost.as_deref().cloned().unzip();
     Capacity {
         target_rate: given.target_rate.as_deref().copied(),
         headroom: *given.headroom.as_deref().unwrap_or(&0.0),
-        gpu_hour_cost,
-        currency: currency.flatten(),
+        prices: given.gpu_hour_cost.as_deref().cloned().unwrap_or_default(),
         peak_factor: given.peak_factor.as_deref().copied(),
         routing: given.routing.unwrap_or_default(),
         spare_replicas: given.spare_replicas.map_or(0, |it| it.0),
@@ -28,7 +26,7 @@ pub fn resize(sweep: &mut Sweep, assignments: &[String]) -> Result<()> {
     let stored = json!({"capacity": {
         "target-rate": old.target_rate,
         "headroom": format!("{}%", 100.0 * old.headroom),
-        "gpu-hour-cost": old.gpu_hour_cost,
+        "gpu-hour-cost": old.prices.gpu_hour_cost.map_or(json!(old.prices.by_gpu), |price| json!(price)),
         "peak-factor": old.peak_factor,
         "spare-replicas": old.spare_replicas,
         "routing": old.routing,
@@ -48,9 +46,9 @@ pub fn resize(sweep: &mut Sweep, assignments: &[String]) -> Result<()> {
         sweep.baseline_file = Some(locate(path, &sweep.dir));
     }
     if !assignments.is_empty() {
-        sweep.capacity = file.capacity.as_ref().map(capacity).map(|new| Capacity {
-            currency: new.currency.or(old.currency),
-            ..new
+        sweep.capacity = file.capacity.as_ref().map(capacity).map(|mut new| {
+            new.prices.currency = new.prices.currency.or(old.prices.currency);
+            new
         });
     }
     match (

@@ -67,7 +67,7 @@ fn first_candidates(
     Ok(candidates)
 }
 
-fn with_assignments(mut root: Node, assignments: &[String]) -> Result<Node> {
+pub(super) fn with_assignments(mut root: Node, assignments: &[String]) -> Result<Node> {
     root.entries()?;
     if let Kind::Map(entries) = &mut root.kind {
         // A bare `slurm:` asks for Slurm with its defaults.

@@ -30,7 +30,11 @@ pub fn mask_inherited() {
     }
 }
 
-fn for_each_text(key: &str, value: &mut Value, visit: &mut dyn FnMut(&str, &mut String)) {
+pub(super) fn for_each_text(
+    key: &str,
+    value: &mut Value,
+    visit: &mut dyn FnMut(&str, &mut String),
+) {
     match value {
         Value::Object(fields) => fields
             .iter_mut()

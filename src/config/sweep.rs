@@ -14,10 +14,10 @@ use crate::domain::Routing;
 use crate::domain::{Candidate, Flags, Slo};
 use crate::engine::DEFAULT;
 use crate::engine::Engine;
-use crate::rate::Settings;
+use crate::rate::{Demand, Settings};
 use crate::space::Auto;
 use crate::space::Quality;
-use crate::workload::WorkloadSpec;
+use crate::workload::{Workload, WorkloadSpec};
 
 /// The simulator's profile that follows from the model's config and the GPU.
 pub const DERIVED: &str = "auto";
@@ -92,6 +92,16 @@ pub struct NamedWorkload {
     pub logged: Logged,
     /// Absent if a replica is measured with all of its traffic to itself.
     pub fleet: Option<Fleet>,
+}
+
+impl NamedWorkload {
+    pub fn demand(&self, workload: &Workload) -> Demand {
+        Demand {
+            slo: self.slo.clone(),
+            traffic: workload.long_run().into(),
+            fleet: self.fleet,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -9,6 +9,7 @@ use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
+use super::capacity::Prices;
 use super::node::{Kind, Node};
 use super::read_lengths::{LONGEST, length};
 use super::{read_requests, units};
@@ -135,7 +136,7 @@ values! {
     Headroom(f64): "string number" = |node| node.share(0.02..=2.0);
     QualityDrop(f64): "string number" = |node| node.share(0.001..=0.2);
     Tolerance(f64): "string number" = tolerance;
-    Price((f64, Option<String>)): "string number" = price;
+    Price(Prices): "string number object" = prices;
     Bytes(f64): "string" = |node| node.read("a size such as 96GiB", units::bytes);
     Bandwidth(f64): "string number" = units::gb_per_s;
     Devices(Vec<String>): "array string integer" = devices;
@@ -188,6 +189,27 @@ fn prompt_length(node: &Node) -> Result<Length> {
 }
 
 /// With the currency that stands before or after it.
+fn prices(node: &Node) -> Result<Prices> {
+    let Kind::Map(entries) = &node.kind else {
+        let (amount, currency) = price(node)?;
+        return Ok(Prices {
+            gpu_hour_cost: Some(amount),
+            currency,
+            ..Prices::default()
+        });
+    };
+    let mut all = Prices::default();
+    for (gpu, node) in entries {
+        let (amount, currency) = price(node)?;
+        if currency.is_some() && all.currency.is_some() && currency != all.currency {
+            return Err(node.error("give all prices in one currency"));
+        }
+        all.currency = all.currency.or(currency);
+        all.by_gpu.insert(gpu.clone(), amount);
+    }
+    Ok(all)
+}
+
 fn price(node: &Node) -> Result<(f64, Option<String>)> {
     node.read(
         "a price above zero, such as 2.5, $2.50 or 2.50 EUR",

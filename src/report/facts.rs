@@ -178,6 +178,22 @@ impl Ranking<'_> {
         ))
     }
 
+    fn prediction_fact(&self) -> Option<Fact> {
+        let (predicted, measured) = (self.predicted()?, self.winner()?.rate()?);
+        let [value, low, high] = [predicted.value, predicted.low, predicted.high].map(text::figure);
+        let place = if (predicted.low..=predicted.high).contains(&measured) {
+            "within"
+        } else {
+            "outside"
+        };
+        Some((
+            "Predicted",
+            format!(
+                "{value} req/s, 90% interval {low} to {high}, from the data sheet alone; the capacity is {place} that"
+            ),
+        ))
+    }
+
     pub fn gain_fact(&self) -> Option<Fact> {
         let (winner, baseline) = (self.winner()?, self.baseline()?);
         let gain = match (self.gain, baseline.rate()) {
@@ -203,6 +219,7 @@ impl Ranking<'_> {
     /// What limits the winner, and what its traffic was like.
     pub fn about_load(&self, winner: &Row) -> Vec<Fact> {
         let mut facts = self.about_fleet(winner);
+        facts.extend(self.prediction_fact());
         let spells = winner
             .estimate
             .as_ref()

@@ -10,20 +10,24 @@ use crate::engine::Knob;
 
 const HOURS_IN_A_MONTH: f64 = 730.0;
 
+pub fn money(amount: f64, currency: &str) -> String {
+    let digits = if (1.0..1000.0).contains(&amount) {
+        format!("{amount:.2}")
+    } else {
+        figure(amount)
+    };
+    match units::CURRENCY_SIGNS
+        .iter()
+        .find(|(code, _)| *code == currency)
+    {
+        Some((_, sign)) => format!("{sign}{digits}"),
+        None => format!("{digits} {}", currency),
+    }
+}
+
 impl Sizing {
     fn money(&self, amount: f64) -> String {
-        let digits = if (1.0..1000.0).contains(&amount) {
-            format!("{amount:.2}")
-        } else {
-            figure(amount)
-        };
-        match units::CURRENCY_SIGNS
-            .iter()
-            .find(|(code, _)| *code == self.currency)
-        {
-            Some((_, sign)) => format!("{sign}{digits}"),
-            None => format!("{digits} {}", self.currency),
-        }
+        money(amount, &self.currency)
     }
 
     fn fleet(&self) -> Option<String> {

@@ -19,6 +19,7 @@ impl Report<'_> {
                 "winner": ranking.winner().map(|row| &row.candidate.id),
                 "recommended_rate": ranking.winner().and_then(|row| row.recommended),
                 "max_rate": ranking.winner().and_then(Row::rate),
+                "predicted_rate": ranking.predicted(),
                 "gain_over_baseline": ranking.gain,
                 "changes": ranking.steps,
                 "best_lossless": ranking.best_lossless().map(|row| &row.candidate.id),

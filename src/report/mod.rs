@@ -15,6 +15,7 @@ mod heat;
 mod history;
 mod json;
 mod page;
+pub mod predicted;
 mod prometheus;
 mod prose;
 mod replicas;
@@ -30,6 +31,7 @@ pub use prose::terminal;
 pub use status::Standing;
 pub use subject::Report;
 
+use crate::conclude::frontier::Frontier;
 use crate::store::write_atomically;
 
 /// Writes every output, each in one step.
@@ -61,11 +63,13 @@ pub fn write_outputs(report: &Report) -> Result<()> {
             Some(auto_tune::result_text(report)),
         )
     }));
-    let charts: Vec<_> = report
-        .rankings
-        .iter()
-        .map(|ranking| charts::Charts::of(report.run, ranking))
-        .collect();
+    let (mut charts, mut points) = (Vec::new(), Vec::new());
+    for ranking in &report.rankings {
+        let frontier = Frontier::measured(ranking);
+        points.extend(tables::frontier(&frontier, &ranking.workload.name));
+        charts.push(charts::Charts::of(report.run, ranking, &frontier));
+    }
+    files.push(("frontier.csv".to_owned(), tables::if_any(&points)?));
     let written = files
         .iter()
         .filter(|(_, text)| text.is_some())

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use serde_json::Value;
 
-use crate::conclude::Ranking;
+use crate::conclude::frontier::{Frontier, Point};
+use crate::conclude::{Ranking, Row};
 use crate::config::Sweep;
 use crate::domain::text;
 use crate::domain::{Load, Metric, Trial};
@@ -88,6 +89,26 @@ pub fn changes(report: &Report) -> Result<Option<String>> {
     if_any(&rows)
 }
 
+pub fn frontier(frontier: &Frontier, workload: &str) -> Vec<Cells> {
+    let mut rows = Vec::new();
+    for line in &frontier.lines {
+        rows.extend(line.points.iter().map(|point| {
+            let cells = [
+                ("gpu", line.gpu.clone().into()),
+                ("candidate", line.candidate.as_str().into()),
+                ("workload", workload.into()),
+                ("concurrency", point.users.into()),
+                ("output_tokens_per_s_per_user", number(Some(point.per_user))),
+                ("output_tokens_per_s_per_gpu", number(Some(point.per_gpu))),
+                ("cost_per_million_tokens", number(point.cost)),
+                ("is_best", point.is_best.into()),
+            ];
+            cells.map(|(name, value)| (name.to_owned(), value)).into()
+        }));
+    }
+    rows
+}
+
 pub fn if_any(rows: &[Cells]) -> Result<Option<String>> {
     rows.first()
         .map(|first| csv(first.keys(), rows))
@@ -105,7 +126,7 @@ pub fn request_rate(trial: &Trial) -> Value {
 
 pub fn trials(run: &Run) -> Result<String> {
     const LEADING: [&str; 4] = ["request_rate", "verdict", "completed", "failed"];
-    const CLOSING: [&str; 9] = [
+    const CLOSING: [&str; 11] = [
         "trial",
         "purpose",
         "max_concurrency",
@@ -115,6 +136,8 @@ pub fn trials(run: &Run) -> Result<String> {
         "server_prompt_tokens",
         "note",
         "mean_conversations",
+        "output_tokens_per_s_per_user",
+        "cost_per_million_tokens",
     ];
     let sweep = run.sweep();
     let (keys, metrics) = (sweep.swept_keys(), metric_names(sweep));
@@ -134,8 +157,10 @@ pub fn trials(run: &Run) -> Result<String> {
     ]
     .concat();
     let mut rows = Vec::new();
-    for (candidate, state) in sweep.candidates.iter().zip(&run.states) {
+    for (index, (candidate, state)) in sweep.candidates.iter().zip(&run.states).enumerate() {
+        let row = Row::new(run, index, 0);
         for (place, trial) in state.trials.iter().enumerate() {
+            let point = Point::of_trial(trial, row.gpus(), row.price());
             let workload = sweep
                 .workloads
                 .get(trial.plan.workload)
@@ -165,6 +190,8 @@ pub fn trials(run: &Run) -> Result<String> {
                 number(trial.counts.prompt_tokens),
                 superseded.or(trial.note.clone()).into(),
                 number(trial.metrics.get("mean_conversations").copied()),
+                number(point.map(|it| it.per_user)),
+                number(point.and_then(|it| it.cost)),
             ]);
             rows.push(columns.iter().cloned().zip(values).collect());
         }

@@ -93,6 +93,15 @@ impl Prepared {
                 device.name
             ));
         }
+        if let Some((capacity, device)) = self.sweep.capacity.as_ref().zip(self.device.as_ref())
+            && !capacity.prices.by_gpu.is_empty()
+            && capacity.prices.of_own(&device.name).is_none()
+        {
+            doubts.insert(format!(
+                "capacity.gpu-hour-cost has no price for the {}, so no cost is given",
+                device.name
+            ));
+        }
         for index in 0..self.sweep.candidates.len() {
             let candidate = &self.sweep.candidates[index];
             let lack = match self.memory(candidate) {

@@ -1,7 +1,6 @@
 //! What the coordinator and the workers of one process share.
 
 use std::borrow::Cow;
-use std::sync::Arc;
 
 use anyhow::Result;
 
@@ -45,11 +44,7 @@ impl Workspace {
             .workloads
             .iter()
             .zip(workloads)
-            .map(|(named, workload)| Demand {
-                slo: named.slo.clone(),
-                traffic: Arc::new(workload.long_run()),
-                fleet: named.fleet,
-            });
+            .map(|(named, workload)| named.demand(workload));
         Workspace {
             demands: demands.collect(),
             sweep,

@@ -37,6 +37,7 @@ mod nights;
 mod paced_vllm;
 mod patches;
 mod performance;
+mod predict;
 mod predictions;
 mod prompts;
 mod pure;

@@ -1,10 +1,10 @@
 //! The performance model against vLLM's scheduler step by step, and against real GPUs.
 
+use servetune::domain::Batch;
 use servetune::domain::{
     Candidate, EngineLimits, Fault, Fit, Load, Measurement, Outcome, Purpose, Record, Slo,
     StepCost, Traffic, TrialPlan, TrialRun,
 };
-use servetune::performance::scheduler::Batch;
 use servetune::performance::{self, Observed, PrefixCache};
 use servetune::sim::{Hardware, VirtualEngine};
 use servetune::stats::sample::quantile;

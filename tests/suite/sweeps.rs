@@ -76,7 +76,7 @@ fn a_sweep_ranks_confirms_and_writes_every_output() {
     assert!(scratch.read(file("metrics.prom")).contains(&format!(
         "servetune_recommended_rate{{sweep=\"sweep\",workload=\"default\"}} {recommended}\n"
     )));
-    for chart in ["latency", "heatmap", "ranking", "throughput"] {
+    for chart in ["latency", "heatmap", "ranking", "throughput", "frontier"] {
         assert!(
             scratch
                 .read(file(&format!("charts/{chart}.svg")))

@@ -2,8 +2,9 @@
 
 use super::moves::lossy_sets;
 use super::mutation::Mutator;
-use super::parallelism::{doubt, layout_changes, with};
+use super::parallelism::{doubt, layout_changes, other_splits, with};
 use crate::domain::{BaselineDiff, Candidate, Variant};
+use crate::engine::Knob;
 use crate::space::Auto;
 
 /// `candidate` on each layout that the GPUs allow, whether it fits or not.
@@ -12,6 +13,39 @@ pub fn layouts(auto: &Auto, candidate: &Candidate) -> Vec<Candidate> {
         .iter()
         .map(|layout| with(candidate, layout))
         .collect()
+}
+
+/// The baseline on every layout, with every split of it, and with each allowed change of the answers.
+pub fn all_setups(auto: &Auto, baseline: &Candidate) -> Vec<Candidate> {
+    let mutator = Mutator {
+        auto,
+        baseline,
+        defaults: Variant::default(),
+        stated: Default::default(),
+    };
+    let mut all = vec![baseline.clone()];
+    if !auto.has_command {
+        all[0].id = format!(
+            "{}-{}",
+            Knob::TensorParallel.label(),
+            baseline.layout().tensor
+        );
+    }
+    for lossy in [Vec::new()].into_iter().chain(lossy_sets(auto, baseline)) {
+        let narrowed = with(baseline, &lossy);
+        for layout in layout_changes(auto, &narrowed) {
+            for split in [Vec::new()]
+                .into_iter()
+                .chain(other_splits(auto, &with(&narrowed, &layout)))
+            {
+                let child = mutator.child(baseline, &[&layout[..], &split, &lossy].concat(), "");
+                if !all.iter().any(|other| other.is_same(&child)) {
+                    all.push(child);
+                }
+            }
+        }
+    }
+    all
 }
 
 /// The baseline, on the smallest layout that fits unless it is the user's command. Where it cannot start, the nearest

@@ -12,7 +12,7 @@ mod surrogate;
 mod symptoms;
 
 pub use explorer::{Explorer, Scope};
-pub use layouts::{first_candidates, layouts};
+pub use layouts::{all_setups, first_candidates, layouts};
 pub use moves::possible_moves;
 pub use mutation::inherit;
 pub use opportunity::Proposal;

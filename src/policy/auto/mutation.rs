@@ -17,7 +17,11 @@ fn name(candidate: &Candidate, auto: &Auto) -> String {
         .iter()
         .map(|it| it.flag)
         .filter(|flag| !Knob::LIMITS.contains(flag));
-    let labels = moved.chain(Knob::LIMITS).chain([Knob::PipelineParallel]);
+    let labels = moved.chain(Knob::LIMITS).chain([
+        Knob::PipelineParallel,
+        Knob::DataParallel,
+        Knob::DecodeContextParallel,
+    ]);
     let part = |flag: Knob| {
         let label = flag.label();
         Some(

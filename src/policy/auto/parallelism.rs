@@ -72,5 +72,33 @@ pub(super) fn layout_changes(auto: &Auto, candidate: &Candidate) -> Vec<Vec<Chan
     layouts
 }
 
+/// Other ways to divide the model over the GPUs that `candidate` has.
+pub(super) fn other_splits(auto: &Auto, candidate: &Candidate) -> Vec<Vec<Change>> {
+    let (layout, gpus) = (candidate.layout(), u64::from(candidate.gpus()));
+    let Some(model) = auto
+        .model
+        .as_ref()
+        .filter(|_| gpus > 1 && layout.pipeline == 1.0)
+    else {
+        return Vec::new();
+    };
+    let (whole_experts, mut all) = ((Knob::ExpertParallel, true.into()), Vec::new());
+    if model.has_experts() {
+        all.push(vec![whole_experts.clone()]);
+        // Attention on two GPUs is for models whose other weights leave too little of one.
+        for tensor in [1, 2].into_iter().filter(|tensor| *tensor < gpus) {
+            all.push(vec![
+                (Knob::TensorParallel, tensor.into()),
+                (Knob::DataParallel, (gpus / tensor).into()),
+                whole_experts.clone(),
+            ]);
+        }
+    }
+    let shards = model.most_context_shards(layout.tensor) as u64;
+    all.extend((shards > 1).then(|| vec![(Knob::DecodeContextParallel, shards.into())]));
+    all.retain(|changes| changes.iter().all(|(knob, _)| !auto.fixes(knob)));
+    all
+}
+
 /// A flag and its new value. Null removes it.
 pub type Change = (Knob, Value);

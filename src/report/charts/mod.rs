@@ -3,6 +3,7 @@
 mod bars;
 mod draw;
 mod files;
+pub mod frontier;
 mod heat_map;
 mod interactive;
 mod latency;
@@ -19,6 +20,7 @@ use super::curves::Curves;
 use super::heat::HeatMap;
 use super::subject::Report;
 use crate::conclude::Ranking;
+use crate::conclude::frontier::Frontier;
 use crate::store::Run;
 use plot::Chart;
 
@@ -26,7 +28,7 @@ use plot::Chart;
 pub struct Charts(Vec<(&'static str, Chart)>);
 
 impl Charts {
-    pub fn of(run: &Run, ranking: &Ranking) -> Charts {
+    pub fn of(run: &Run, ranking: &Ranking, trade_off: &Frontier) -> Charts {
         let curves = Curves::of(run, ranking);
         let map = HeatMap::of(run.sweep(), ranking);
         let charts = [
@@ -34,6 +36,7 @@ impl Charts {
             ("ranking", Some(bars::chart(ranking))),
             ("heatmap", map.map(|map| heat_map::chart(&map))),
             ("throughput", latency::against_throughput(&curves)),
+            ("frontier", frontier::chart(trade_off, run.sweep())),
         ];
         Charts(
             charts
