@@ -28,14 +28,17 @@ struct Outcome {
     server_s: f64,
 }
 
-fn for_each_draw<T: Send>(
-    deployment: &Deployment,
-    work: impl Fn(&Drawn, u64) -> T + Sync,
-) -> Vec<T> {
-    in_parallel(setting("SEEDS", 10), |place| {
-        let seed = (setting("FIRST_SEED", 0) + place) as u64;
-        work(&deployment.draw(seed), seed)
+/// By deployment.
+fn for_each_draw<T: Send>(work: impl Fn(&Drawn, u64) -> T + Sync) -> Vec<Vec<T>> {
+    let (all, seeds): (Vec<&Deployment>, usize) = (chosen().collect(), setting("SEEDS", 10));
+    let mut done = in_parallel(all.len() * seeds, |place| {
+        let seed = (setting("FIRST_SEED", 0) + place % seeds) as u64;
+        work(&all[place / seeds].draw(seed).with_errors(), seed)
     })
+    .into_iter();
+    all.iter()
+        .map(|_| done.by_ref().take(seeds).collect())
+        .collect()
 }
 
 fn chosen() -> impl Iterator<Item = &'static Deployment> {
@@ -120,11 +123,8 @@ fn auto() {
         "|---".repeat(9)
     );
     let mut all = Vec::new();
-    for deployment in chosen() {
-        let (outcomes, count) = (
-            for_each_draw(deployment, outcome),
-            Truth::of(&deployment.draw(0)).count(),
-        );
+    for (deployment, outcomes) in chosen().zip(for_each_draw(outcome)) {
+        let count = Truth::of(&deployment.draw(0)).count();
         print_row(deployment.name, &count.to_string(), &outcomes);
         expect(
             count > 2000,
@@ -136,6 +136,14 @@ fn auto() {
     expect(
         percent(all.iter().map(|it| it.share >= GOAL)) >= 90.0,
         "95% of the best in 90% of runs",
+    );
+    expect(
+        all.iter().all(|it| it.share >= 0.85),
+        "85% of the best in all runs",
+    );
+    expect(
+        median(all.iter().map(|it| it.starts as f64)) <= 6.0,
+        "a median of 6 starts",
     );
     expect(
         all.iter().all(|it| it.starts <= MOST_STARTS),
@@ -166,9 +174,7 @@ fn rivals() {
             rivals::tpe(&truth, best, seed, &python),
         ]
     };
-    let all: Vec<[[f64; 2]; 2]> = chosen()
-        .flat_map(|deployment| for_each_draw(deployment, compete))
-        .collect();
+    let all = for_each_draw(compete).concat();
     println!(
         "| Search | Starts | Median | Worst | Runs at 95% |\n{}|",
         "|---".repeat(5)

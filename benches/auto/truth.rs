@@ -1,8 +1,10 @@
 //! A deployment's possible candidates, and what each really carries. It uses none of the product's statistics.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 use servetune::domain::{
-    Candidate, Flags, Limit, Load, Measurement, Metric, Purpose, Slo, Statistic, TrialPlan,
+    Candidate, Flags, Limit, Load, Measurement, Metric, Purpose, Slo, Statistic, TrialPlan, mix,
 };
 use servetune::run::prepare;
 use servetune::sim::{Hardware, VirtualEngine};
@@ -10,6 +12,7 @@ use servetune::workload::Workload;
 
 use super::support::cases::{growth_s, statistic};
 use super::support::deployments::Drawn;
+use super::support::machine::Build;
 use super::support::{kept, setting};
 use servetune::engine::Knob;
 
@@ -37,11 +40,27 @@ fn axes(drawn: &Drawn, base: &Candidate, slo: &Slo) -> Vec<(&'static str, Vec<Va
             .chain(possible.then_some(value))
             .collect()
     };
+    let (method, drafts): (&str, &[u32]) = match it.llm.build {
+        _ if !it.has_text => ("", &[]),
+        Build::Latent => ("mtp", &[1, 2, 3, 4]),
+        _ => ("ngram", &[2, 3, 5]),
+    };
+    let sizes = |most: u32| numbers(&[1, 2, 4, 8][..=most.max(1).ilog2() as usize]);
     vec![
+        // The ranks of a dense model are only replicas.
         (
-            Knob::TensorParallel.key(),
-            numbers(&[1, 2, 4, 8][..=it.gpus.ilog2() as usize]),
+            Knob::DataParallel.key(),
+            sizes(it.llm.experts.map_or(1, |_| it.gpus)),
         ),
+        (
+            Knob::DecodeContextParallel.key(),
+            sizes(it.gpus / it.llm.shape[4]),
+        ),
+        (
+            Knob::KvOffload.key(),
+            optional(it.cpu_cache_gib.is_some(), json!(it.cpu_cache_gib)),
+        ),
+        (Knob::TensorParallel.key(), sizes(it.gpus)),
         (
             Knob::Quantization.key(),
             optional(it.allow.contains("weights"), json!("fp8")),
@@ -52,10 +71,14 @@ fn axes(drawn: &Drawn, base: &Candidate, slo: &Slo) -> Vec<(&'static str, Vec<Va
         ),
         (
             Knob::Speculation.key(),
-            optional(
-                it.has_text,
-                json!({"method": "ngram", "num_speculative_tokens": 3}),
-            ),
+            [Value::Null]
+                .into_iter()
+                .chain(
+                    drafts
+                        .iter()
+                        .map(|count| json!({"method": method, "num_speculative_tokens": count})),
+                )
+                .collect(),
         ),
         (
             Knob::ExpertParallel.key(),
@@ -86,7 +109,7 @@ fn axes(drawn: &Drawn, base: &Candidate, slo: &Slo) -> Vec<(&'static str, Vec<Va
             ],
         ),
         // From here on the last value is never worse than another.
-        (Knob::ApiServers.key(), numbers(&[1, 2, 4])),
+        (Knob::ApiServers.key(), numbers(&[1, 2, 4, 8])),
         (
             Knob::StreamInterval.key(),
             optional(!slo.bounds(Metric::Itl), json!(4)),
@@ -103,13 +126,19 @@ fn axes(drawn: &Drawn, base: &Candidate, slo: &Slo) -> Vec<(&'static str, Vec<Va
             Knob::Memory.key(),
             base.flags
                 .get(Knob::Memory.key())
-                .map_or(vec![Value::Null], |given| vec![given.clone(), json!(0.95)]),
+                .map_or(vec![Value::Null], |given| {
+                    vec![given.clone(), json!(0.95), Value::Null]
+                }),
         ),
     ]
 }
 
-/// The axes whose best value is known beforehand.
-const MONOTONE: usize = 4;
+/// The axes are those of the set-up, then these of the limits, and then those whose best value is known beforehand.
+const LIMITS: std::ops::Range<usize> = 8..12;
+/// Set-ups are first compared on these places of the graphs, the cap and the tokens in a step.
+const COARSE: [&[usize]; 3] = [&[0, 1, 2], &[2, 5, 7, 10], &[2, 4, 6, 8, 11]];
+/// Those that come this near the best then get every limit.
+const CONTENDING: f64 = 0.93;
 
 impl<'a> Truth<'a> {
     pub fn of(drawn: &'a Drawn) -> Truth<'a> {
@@ -143,28 +172,43 @@ impl<'a> Truth<'a> {
         candidate
     }
 
-    fn nth(&self, mut place: usize) -> Candidate {
-        let choice = |(_, values): &(&str, Vec<Value>)| {
-            let choice = place % values.len();
-            place /= values.len();
-            choice
-        };
-        self.candidate(&self.axes.iter().map(choice).collect::<Vec<_>>())
+    /// Every combination of these places on the first axes, with the last value of each axis after them.
+    fn product(&self, places: &[Vec<usize>]) -> Vec<Vec<usize>> {
+        let mut all = vec![Vec::new()];
+        for (axis, (_, values)) in self.axes.iter().enumerate() {
+            let own = places.get(axis).cloned().unwrap_or(vec![values.len() - 1]);
+            all = all
+                .iter()
+                .flat_map(|before| own.iter().map(|place| [&before[..], &[*place]].concat()))
+                .collect();
+        }
+        all
     }
 
-    fn size(axes: &[(&str, Vec<Value>)]) -> usize {
-        axes.iter().map(|(_, values)| values.len()).product()
+    fn every(&self, axes: std::ops::Range<usize>) -> Vec<Vec<usize>> {
+        self.axes[axes]
+            .iter()
+            .map(|(_, values)| (0..values.len()).collect())
+            .collect()
     }
 
     pub fn starts(&self, candidate: &Candidate) -> bool {
-        self.drawn.machine(0).start(candidate).is_ok()
+        candidate.gpus() <= self.drawn.deployment.gpus
+            && self.drawn.machine(0).start(candidate).is_ok()
     }
 
     /// Those that can start.
     pub fn count(&self) -> usize {
-        (0..Truth::size(&self.axes))
-            .filter(|place| self.starts(&self.nth(*place)))
-            .count()
+        let all = self.product(&self.every(0..LIMITS.end));
+        let others: usize = self.axes[LIMITS.end..]
+            .iter()
+            .map(|(_, values)| values.len())
+            .product();
+        others
+            * all
+                .iter()
+                .filter(|it| self.starts(&self.candidate(it)))
+                .count()
     }
 
     /// Whether so many requests have broken a limit, or are waiting, that the rest cannot mend it.
@@ -199,10 +243,16 @@ impl<'a> Truth<'a> {
             rate_per_gpu * f64::from(candidate.gpus()),
         );
         machine.start_noise = 0.0;
-        let Ok((_, limits)) = machine.start(candidate) else {
+        let (Ok((_, limits)), true) = (machine.start(candidate), self.starts(candidate)) else {
             return false;
         };
-        let requests = requests(rate).max(fewest);
+        // Conversations take minutes to fill a cache.
+        let requests = requests(rate).max(fewest)
+            * if self.workload.has_conversations() {
+                2
+            } else {
+                1
+            };
         let plan = TrialPlan::counted(0, Purpose::Decide, Load::Rate(rate), 99, requests);
         let (mut looked_at, most_open) = (0, limits.max_seqs as usize + requests / 10);
         let mut give_up = |so_far: &Measurement| {
@@ -244,7 +294,19 @@ impl<'a> Truth<'a> {
         if low == least { 0.0 } else { low }
     }
 
-    /// The best rate per GPU of all. Every candidate is tried at 1% above the best so far, in a scattered order.
+    /// Whether it starts, and is not just another candidate under a second name.
+    fn is_worth_trying(&self, choices: &[usize]) -> bool {
+        let candidate = self.candidate(choices);
+        let own = candidate.variant();
+        let is_repeat = own.long_prefill >= own.tokens.min(Some(self.workload.longest().0.into()))
+            || candidate
+                .asked_graph()
+                .is_some_and(|graph| Some(graph / 2) >= own.tokens)
+            || (candidate.has(Knob::ExpertParallel) && candidate.gpus() == 1);
+        !is_repeat && self.starts(&candidate)
+    }
+
+    /// The best rate per GPU of all. A candidate is tried at 1% above the best so far, in a scattered order.
     pub fn best(&self) -> f64 {
         let sources = [
             include_str!("../support/machine.rs"),
@@ -252,25 +314,49 @@ impl<'a> Truth<'a> {
             &self.drawn.key(),
         ];
         kept(&sources, || {
-            let (all, open) = (
-                Truth::size(&self.axes),
-                Truth::size(&self.axes[..self.axes.len() - MONOTONE]),
+            let coarse = COARSE.map(<[usize]>::to_vec).into_iter().chain([vec![0]]);
+            let mut all = self.product(
+                &self
+                    .every(0..LIMITS.start)
+                    .into_iter()
+                    .chain(coarse)
+                    .collect::<Vec<_>>(),
             );
-            let mut best = 0.3 * self.rate(&self.nth(all - 1), (0.01, 2000.0), 0.1).max(0.1);
-            let mut holder = Flags::new();
-            for turn in 0..open {
-                let candidate = self.nth(all - open + turn * 7919 % open);
-                let own = candidate.variant();
-                let is_repeat = own.long_prefill
-                    >= own.tokens.min(Some(self.workload.longest().0.into()))
-                    || candidate
-                        .number(Knob::LargestGraph)
-                        .is_some_and(|graph| Some(graph / 2) >= own.tokens);
-                if !is_repeat && self.carries(&candidate, 1.01 * best) {
-                    best = self
-                        .rate(&candidate, (best, 4.0 * best), 0.005)
-                        .max(1.01 * best);
+            all.retain(|it| self.is_worth_trying(it));
+            all.sort_by_key(|it| it.iter().fold(0, |hash, place| mix(hash, *place as u64)));
+            let (mut best, mut holder) = (1e-3, Flags::new());
+            let mut challenge = |candidate: Candidate, best: &mut f64| {
+                if self.carries(&candidate, 1.01 * *best) {
+                    let most = if *best < 0.01 { 2000.0 } else { 4.0 * *best };
+                    *best = self
+                        .rate(&candidate, (*best, most), 0.005)
+                        .max(1.01 * *best);
                     holder = candidate.flags;
+                }
+            };
+            // By set-up, the best rate that it has come near.
+            let mut reached = BTreeMap::<&[usize], f64>::new();
+            for choices in &all {
+                let (setup, candidate) = (&choices[..LIMITS.start], self.candidate(choices));
+                if reached.get(setup) == Some(&best) || self.carries(&candidate, CONTENDING * best)
+                {
+                    challenge(candidate, &mut best);
+                    reached.insert(setup, best);
+                }
+            }
+            reached.retain(|_, near| *near > 0.97 * best);
+            for setup in reached.keys() {
+                let places: Vec<Vec<usize>> = setup
+                    .iter()
+                    .map(|place| vec![*place])
+                    .chain(self.every(LIMITS))
+                    .collect();
+                for choices in self
+                    .product(&places)
+                    .iter()
+                    .filter(|it| self.is_worth_trying(it))
+                {
+                    challenge(self.candidate(choices), &mut best);
                 }
             }
             if setting("VERBOSE", 0) > 0 {

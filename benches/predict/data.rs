@@ -208,6 +208,7 @@ fn steps(file: &str) -> Vec<Case> {
         let batch = Batch {
             prefill_tokens: prefilled as u32,
             prefills: prefills as u32,
+            loaded_tokens: 0,
             decodes: number(row, "decode_seqs") as u32,
             context_tokens: number(row, "context_tokens") as u64,
             attention_pairs: (prefilled * (earlier + prefilled / 2.0) / prefills) as u64,

@@ -6,18 +6,20 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use serde_json::json;
 use servetune::config::{self, Sweep};
-use servetune::domain::mix;
+use servetune::domain::{digest, mix};
 use servetune::run::simulated::simulate_run;
 use servetune::store::Run;
 use tempfile::TempDir;
 
-use super::machine::{Card, Llm, Machine, Traits};
+use super::machine::{Build, Card, Llm, Machine, Traits};
 
 const fn dense(shape: [u32; 6], size: f64) -> Llm {
     Llm {
         shape,
         experts: None,
         size: (size, 0.93 * size),
+        in_experts: 0.0,
+        build: Build::Plain,
     }
 }
 
@@ -30,6 +32,28 @@ const SPARSE: Llm = Llm {
     shape: [48, 2048, 768, 32, 4, 151_936],
     experts: Some((128, 8)),
     size: (30.5, 3.0),
+    in_experts: 0.93,
+    build: Build::Plain,
+};
+const WIDE: Llm = Llm {
+    shape: [94, 4096, 1536, 64, 4, 151_936],
+    size: (235.0, 21.5),
+    in_experts: 0.966,
+    ..SPARSE
+};
+const LATENT: Llm = Llm {
+    shape: [61, 7168, 2048, 128, 1, 129_280],
+    experts: Some((256, 8)),
+    size: (671.0, 36.5),
+    in_experts: 0.975,
+    build: Build::Latent,
+};
+const HYBRID: Llm = Llm {
+    shape: [48, 2048, 512, 16, 2, 151_936],
+    experts: Some((512, 10)),
+    size: (79.7, 3.5),
+    in_experts: 0.97,
+    build: Build::Hybrid,
 };
 
 const H100: Card = Card {
@@ -39,6 +63,12 @@ const H100: Card = Card {
     compute: 620.0,
     link: 280.0,
     default_limits: (1024, 8192),
+};
+const H200: Card = Card {
+    name: "H200",
+    memory_gb: 150.0,
+    bandwidth: 3900.0,
+    ..H100
 };
 const L40S: Card = Card {
     name: "L40S",
@@ -70,6 +100,8 @@ pub struct Deployment {
     slo: &'static str,
     baseline: &'static str,
     pub allow: &'static str,
+    conversations: &'static str,
+    pub cpu_cache_gib: Option<u32>,
 }
 
 const USUAL: Deployment = Deployment {
@@ -83,9 +115,11 @@ const USUAL: Deployment = Deployment {
     slo: "",
     baseline: "true",
     allow: "",
+    conversations: "false",
+    cpu_cache_gib: None,
 };
 
-pub const DEPLOYMENTS: [Deployment; 10] = [
+pub const DEPLOYMENTS: [Deployment; 14] = [
     Deployment {
         name: "Prefills queue: 8B",
         slo: "p99-e2el: 500ms",
@@ -169,6 +203,47 @@ pub const DEPLOYMENTS: [Deployment; 10] = [
         allow: "kv-fp8",
         ..USUAL
     },
+    Deployment {
+        name: "Latent attention: 671B on 8 H200",
+        llm: LATENT,
+        card: H200,
+        gpus: 8,
+        lengths: [500.0, 2500.0, 250.0],
+        has_text: true,
+        slo: "p95-ttft: 5s, p95-tpot: 150ms",
+        ..USUAL
+    },
+    Deployment {
+        name: "Experts: 235B on 8 H200",
+        llm: WIDE,
+        card: H200,
+        gpus: 8,
+        context: 16_384,
+        lengths: [2000.0, 6000.0, 200.0],
+        slo: "p95-ttft: 4s, p95-tpot: 120ms",
+        ..USUAL
+    },
+    Deployment {
+        name: "A hybrid: 80B on 4",
+        llm: HYBRID,
+        gpus: 4,
+        context: 16_384,
+        lengths: [1000.0, 5000.0, 100.0],
+        slo: "p95-ttft: 1s, p95-tpot: 40ms",
+        allow: "weights-fp8",
+        ..USUAL
+    },
+    Deployment {
+        name: "Agents: 32B on 4",
+        llm: THIRTY_TWO,
+        gpus: 4,
+        context: 32_768,
+        lengths: [4000.0, 10_000.0, 60.0],
+        slo: "p95-ttft: 3s, p95-tpot: 80ms",
+        conversations: "{turns: 6-14, turn-len: 100-500, think-time: 20s}",
+        cpu_cache_gib: Some(600),
+        ..USUAL
+    },
 ];
 
 /// One deployment as a seed has drawn it, with its files.
@@ -182,12 +257,28 @@ pub struct Drawn {
 
 fn write_config(llm: Llm, context: u64, dir: &Path) {
     let [layers, hidden, mlp, heads, kv_heads, vocabulary] = llm.shape;
-    let config = json!({
+    let mut config = json!({
         "model_type": if llm.experts.is_some() { "qwen3_moe" } else { "llama" },
         "num_hidden_layers": layers, "hidden_size": hidden, "intermediate_size": mlp, "num_attention_heads": heads,
         "num_key_value_heads": kv_heads, "head_dim": 128, "vocab_size": vocabulary, "max_position_embeddings": context,
         "num_experts": llm.experts.map(|(all, _)| all), "num_experts_per_tok": llm.experts.map(|(_, active)| active),
     });
+    let more = match llm.build {
+        Build::Plain => json!({}),
+        Build::Latent => json!({
+            "model_type": "deepseek_v3", "moe_intermediate_size": mlp, "intermediate_size": 18_432, "first_k_dense_replace": 3,
+            "n_shared_experts": 1, "kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64,
+            "v_head_dim": 128, "num_nextn_predict_layers": 1, "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        }),
+        Build::Hybrid => json!({
+            "model_type": "qwen3_next", "head_dim": 256, "shared_expert_intermediate_size": mlp, "linear_num_key_heads": 16,
+            "linear_num_value_heads": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+        }),
+    };
+    config
+        .as_object_mut()
+        .unwrap()
+        .extend(more.as_object().unwrap().clone());
     std::fs::create_dir(dir.join("model")).unwrap();
     std::fs::write(dir.join("model/config.json"), config.to_string()).unwrap();
 }
@@ -204,10 +295,10 @@ impl Deployment {
         let [shortest, longest, answer] = self.lengths.map(|length| (stretch * length) as usize);
         write_config(self.llm, self.context, dir.path());
         let workload = if self.has_text {
-            let row = |_| {
+            let row = |number: usize| {
                 format!(
                     "{}\n",
-                    json!({"prompt": "text".repeat(rng.random_range(shortest..=longest))})
+                    json!({"prompt": format!("{number:03} ") + &"text".repeat(rng.random_range(shortest..=longest))})
                 )
             };
             std::fs::write(
@@ -215,9 +306,12 @@ impl Deployment {
                 (0..300).map(row).collect::<String>(),
             )
             .unwrap();
-            "dataset: text.jsonl".to_owned()
+            "dataset: text.jsonl, ignore-eos: false".to_owned()
         } else {
-            format!("input-len: {shortest}-{longest}")
+            format!(
+                "input-len: {shortest}-{longest}, conversations: {}",
+                self.conversations
+            )
         };
         let Deployment {
             card,
@@ -227,9 +321,12 @@ impl Deployment {
             allow,
             ..
         } = self;
+        let cache = self
+            .cpu_cache_gib
+            .map_or(String::new(), |gib| format!(", cpu-cache: {gib}GiB"));
         let yaml = format!(
             "model: model\nserver: {{simulate: auto, hardware: {{gpu: {}, count: {gpus}}}}}\nsweep: auto\n\
-             baseline: {baseline}\nauto: {{allow: [{allow}]}}\nworkload: {{{workload}, output-len: {answer}}}\n\
+             baseline: {baseline}\nauto: {{allow: [{allow}]{cache}}}\nworkload: {{{workload}, output-len: {answer}}}\n\
              slo: {{{slo}}}\nsearch: {{seed: {seed}}}",
             card.name
         );
@@ -244,6 +341,12 @@ impl Deployment {
 }
 
 impl Drawn {
+    /// On a machine that is also as far from any formula as real ones are.
+    pub fn with_errors(mut self) -> Drawn {
+        self.traits.errors = Some(mix(self.seed, digest(self.deployment.name.as_bytes())));
+        self
+    }
+
     pub fn sweep(&self, sets: &[&str]) -> Sweep {
         let sets: Vec<String> = sets.iter().map(|set| (*set).to_owned()).collect();
         config::parse(

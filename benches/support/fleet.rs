@@ -97,7 +97,7 @@ impl Fleet {
                 is_warm = true;
                 replicas
                     .iter_mut()
-                    .for_each(|it| it.scheduler.counters = Default::default());
+                    .for_each(|it| it.scheduler.reset_counters());
             }
             let place = match event {
                 Event::Turn(..) if now > end_s => continue,
@@ -176,7 +176,7 @@ impl Fleet {
                 replica.is_stepping = true;
             }
         }
-        let counters = || replicas.iter().map(|it| it.scheduler.counters);
+        let counters = || replicas.iter().map(|it| it.scheduler.counters());
         let (hits, queries): (u64, u64) = (
             counters().map(|it| it.cache_hits).sum(),
             counters().map(|it| it.cache_queries).sum(),

@@ -64,9 +64,12 @@ pub fn is_chosen(index: usize) -> bool {
 
 /// Keeps a slow answer on disk, for as long as the scheduler and `sources` stay the same.
 pub fn kept(sources: &[&str], work: impl FnOnce() -> f64) -> f64 {
-    let texts = [include_str!("../../src/performance/scheduler.rs")]
-        .into_iter()
-        .chain(sources.iter().copied());
+    let texts = [
+        include_str!("../../src/performance/scheduler.rs"),
+        include_str!("../../src/performance/rank.rs"),
+    ]
+    .into_iter()
+    .chain(sources.iter().copied());
     let key = texts
         .flat_map(str::bytes)
         .filter(u8::is_ascii_alphanumeric)

@@ -230,6 +230,8 @@ slo: # all must hold; remove the section to maximise throughput
 sweep: auto # servetune chooses the layout and the flags
 auto:
   allow: [] # kv-fp8 and weights-fp8 often carry more, and may change the model's answers
+  # draft-model: org/eagle3-draft # to speculate with
+  # cpu-cache: 200GiB # the host's memory for conversations that outgrow the GPUs' cache
   max-starts: 10
 ",
             model = yaml::text(&self.model),

@@ -22,7 +22,7 @@ pub use changes::Step;
 pub use finalists::{best_for_all, best_lossless, unproven_leaders};
 pub use operation::{LEAST_DRAIN_S, Operation};
 pub use rank::{ranking, share_to_lead, tie_rule, tied, wrongly_pruned};
-pub use ranking::Ranking;
+pub use ranking::{Ranking, Untried};
 pub use rejudged::Rejudged;
 pub use requirement::{Requirement, standings};
 pub use row::Row;

@@ -17,6 +17,16 @@ use crate::predict::Interval;
 use crate::space::neighbours::edges;
 use crate::store::Run;
 
+/// A change to the winner that is predicted to carry more, and that `auto` did not measure.
+#[derive(serde::Serialize)]
+pub struct Untried {
+    pub what: String,
+    pub gain_pct_low: f64,
+    pub gain_pct_high: f64,
+    /// How to have it tried.
+    pub how: &'static str,
+}
+
 pub struct Ranking<'a> {
     pub index: usize,
     pub workload: &'a NamedWorkload,
@@ -26,6 +36,8 @@ pub struct Ranking<'a> {
     /// It may need forecasts, which most readers of a run have no use for.
     sizing: OnceCell<Option<Sizing>>,
     predicted: OnceCell<Option<Interval>>,
+    /// For whoever knows the moves.
+    pub untried: OnceCell<Vec<Untried>>,
     /// Values worth adding to the sweep.
     pub advice: Vec<String>,
     pub near_miss: Option<NearMiss>,
@@ -106,6 +118,7 @@ impl<'a> Ranking<'a> {
                 .map_or(Vec::new(), |winner| steps(run, *winner, index)),
             sizing: OnceCell::new(),
             predicted: OnceCell::new(),
+            untried: OnceCell::new(),
             advice,
         };
         ranking.gain = ranking.gain_over_baseline();

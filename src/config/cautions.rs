@@ -54,6 +54,10 @@ fn doubts(
             ),
         ),
         (
+            any(&|it| it.features().drafts_from_prompt) && workloads.iter().flat_map(|it| it.spec.classes()).any(|class| class.ignore_eos),
+            "text that is forced past its end repeats itself, so more n-gram drafts are accepted than in production; set `ignore-eos: false`".to_owned(),
+        ),
+        (
             routes && (dummy || made_up().any(|workload| !workload.wants_prose())),
             format!(
                 "a mixture of experts routes unrealistically with {}",

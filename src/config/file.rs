@@ -98,6 +98,12 @@ pub struct Server {
 pub struct Auto {
     /// Changes that alter the answers: kv-fp8, weights-fp8. Default: none.
     pub allow: Option<Allowances>,
+    /// A draft model with which to speculate, such as an EAGLE head.
+    pub draft_model: Option<String>,
+    /// Other checkpoints that may replace `model`. They change the answers.
+    pub checkpoints: Option<Words>,
+    /// The host's memory that one replica may use for offloaded KV cache, such as 200GiB. Default: none.
+    pub cpu_cache: Option<Bytes>,
     /// The most server starts, the winner's included. Default: 10.
     pub max_starts: Option<Count<1, 200>>,
 }

@@ -123,7 +123,7 @@ pub fn parse(
         env,
         ..Candidate::default()
     };
-    let auto = read_auto::auto(&file, &base.flags)?;
+    let auto = read_auto::auto(&file, &base.flags, dir)?;
     let candidates = first_candidates(&file, &base, auto.is_some(), &mut reader)?;
     let settings = read_search::settings(search, auto.is_some())?;
     let derives = target == Target::Simulate(DERIVED.to_owned());

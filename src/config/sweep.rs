@@ -218,6 +218,25 @@ impl Sweep {
         }
     }
 
+    /// One candidate for each model that may be started.
+    pub fn models(&self) -> Vec<Candidate> {
+        let mut all: IndexMap<&String, &Candidate> = self
+            .candidates
+            .iter()
+            .rev()
+            .map(|it| (&it.model, it))
+            .collect();
+        for name in self.auto.iter().flat_map(|auto| auto.checkpoints.keys()) {
+            all.entry(name).or_insert(&self.candidates[0]);
+        }
+        all.into_iter()
+            .map(|(name, like)| Candidate {
+                model: name.clone(),
+                ..like.clone()
+            })
+            .collect()
+    }
+
     /// Notes how far each candidate is from the baseline.
     pub fn note_diffs(&mut self) {
         let baseline = self.candidates.iter().find(|it| it.baseline).cloned();

@@ -56,6 +56,8 @@ pub struct Task {
     /// A search that ends in the lead confirms at once, to save a start, if that takes less than this many seconds.
     pub confirm_within_s: f64,
     pub start_rate: Option<f64>,
+    /// By the roofline alone. A search begins there for want of the other, but takes no comfort from agreeing with it.
+    pub predicted_rate: Option<f64>,
     /// The best other candidate's capacity.
     pub rate_to_beat: Option<f64>,
     /// Whether a candidate that is shown to lose may be dropped at once.

@@ -4,13 +4,15 @@
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Batch {
     pub prefill_tokens: u32,
-    /// The prompts that those belong to.
+    /// Over how many data-parallel ranks those could be spread.
     pub prefills: u32,
     pub decodes: u32,
     /// Tokens of context that the decoding sequences read.
     pub context_tokens: u64,
     /// Pairs of a prefilled token and a token before it.
     pub attention_pairs: u64,
+    /// Those that come back from the host's memory.
+    pub loaded_tokens: u32,
 }
 
 /// Matrices that are read once in a step, and multiplied with each of its tokens.
@@ -50,6 +52,7 @@ pub struct Roofline {
     pub largest_graph: f64,
     /// The API servers' time for each decoding sequence of all ranks.
     pub streaming_s: f64,
+    pub per_loaded_token_s: f64,
     /// The tokens that are drafted for each decoding sequence, and the time of that.
     pub drafts: f64,
     pub drafting: Product,
@@ -104,8 +107,13 @@ impl Roofline {
             true => self.eager_s,
             false => self.piecewise_s * prefilled.min(1.0),
         };
-        // The GPU, the engine's core and the API servers work side by side, and hold each other up only near a tie.
-        let parts = [on_gpu, launching, self.streaming_s * decodes * self.ranks];
+        // The GPU, the engine's core, the API servers and copies from the host work side by side, and hold each other up only near a tie.
+        let parts = [
+            on_gpu,
+            launching,
+            self.streaming_s * decodes * self.ranks,
+            self.per_loaded_token_s * f64::from(own.loaded_tokens),
+        ];
         parts
             .iter()
             .map(|part| part.powi(4))
@@ -128,6 +136,7 @@ impl Roofline {
         let busiest = Batch {
             prefill_tokens: all.prefill_tokens.div_ceil(prefilling),
             prefills: 1,
+            loaded_tokens: all.loaded_tokens / prefilling,
             decodes: all.decodes.div_ceil(ranks),
             context_tokens: all.context_tokens / u64::from(all.decodes.clamp(1, ranks)),
             attention_pairs: all.attention_pairs / u64::from(prefilling),

@@ -161,6 +161,9 @@ impl fmt::Display for Flaw {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Judgement {
     pub verdict: Verdict,
+    /// Whether chance cannot explain that it was within the budget. A confirmation can pass without that, at its full length.
+    #[serde(skip)]
+    pub is_clear: bool,
     /// Requests in the steady window.
     pub judged: usize,
     /// The largest ratio of an observed latency to its limit: 1 is exactly on budget.

@@ -52,6 +52,12 @@ impl Candidate {
         self.number(Knob::StreamInterval) > Some(1)
     }
 
+    /// The tokens in its largest CUDA graph, if its flags say.
+    pub fn asked_graph(&self) -> Option<u64> {
+        self.number(Knob::PrefillGraph)
+            .or(self.number(Knob::LargestGraph))
+    }
+
     pub fn drafts(&self) -> Option<u32> {
         self.engine().drafts(self)
     }

@@ -38,8 +38,10 @@ pub trait Engine: Sync {
     fn features<'a>(&self, candidate: &'a Candidate) -> Features<'a>;
     /// Tokens drafted for each sequence in a step, if the flags say.
     fn drafts(&self, candidate: &Candidate) -> Option<u32>;
-    /// The value of `Knob::Speculation` for a model with or without layers of its own for drafting.
-    fn speculation(&self, has_draft_layers: bool) -> Value;
+    /// The value of `Knob::Speculation` for so many drafts in a step.
+    fn speculation(&self, drafter: Drafter, drafts: u32) -> Value;
+    /// The value of `Knob::Quantization` that narrows the weights to FP8 as they are loaded.
+    fn fp8_weights(&self, version: Option<&str>) -> &'static str;
     fn exposure(&self, flags: &Flags) -> Exposure;
     /// Why it would refuse to start with these flags.
     fn refusal(&self, candidate: &Candidate) -> Option<String>;
@@ -174,6 +176,10 @@ pub enum Pooling {
 /// What a candidate's flags make the engine do, where no one knob says it.
 pub struct Features<'a> {
     pub speculates: bool,
+    /// The share of the memory that the latest release takes unasked.
+    pub usual_memory: f64,
+    /// Whether compilation is set as a whole, so that a flag for one of its fields would replace it.
+    pub sets_compilation: bool,
     /// Whether drafts are looked up in the text so far, and not made by a model.
     pub drafts_from_prompt: bool,
     pub pooling: Option<Pooling>,
@@ -229,4 +235,13 @@ pub struct Image {
     pub is_exact: bool,
     /// Kubernetes' name for its GPUs.
     pub resource: Option<&'static str>,
+}
+
+/// What proposes the tokens under speculation.
+#[derive(Clone, Copy)]
+pub enum Drafter<'a> {
+    /// The model's layers for multi-token prediction.
+    OwnLayers,
+    Model(&'a str),
+    Prompt,
 }

@@ -4,6 +4,7 @@ use std::fmt;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Knob {
+    Model,
     MaxSeqs,
     MaxTokens,
     LongPrefill,
@@ -26,6 +27,8 @@ pub enum Knob {
     ExpertParallel,
     Eager,
     LargestGraph,
+    /// What later releases have in its place.
+    PrefillGraph,
     ChunkedPrefill,
     AsyncScheduling,
     PrefixCaching,
@@ -59,6 +62,7 @@ impl Knob {
     /// Its key in a sweep file and in the results, which is vLLM's flag. Another engine translates it in `Engine::words`.
     pub const fn key(self) -> &'static str {
         match self {
+            Model => "model",
             MaxSeqs => "max-num-seqs",
             MaxTokens => "max-num-batched-tokens",
             LongPrefill => "long-prefill-token-threshold",
@@ -79,6 +83,7 @@ impl Knob {
             ExpertParallel => "enable-expert-parallel",
             Eager => "enforce-eager",
             LargestGraph => "max-cudagraph-capture-size",
+            PrefillGraph => "compilation-config.max_prefill_cudagraph_capture_tokens",
             ChunkedPrefill => "enable-chunked-prefill",
             AsyncScheduling => "async-scheduling",
             PrefixCaching => "enable-prefix-caching",
@@ -109,7 +114,8 @@ impl Knob {
             DecodeContextParallel => "dcp",
             ExpertParallel => "expert-parallel",
             Eager => "compiled",
-            LargestGraph => "graphs",
+            LargestGraph | PrefillGraph => "graphs",
+            KvOffload => "offload",
             ChunkedPrefill => "chunked",
             AsyncScheduling => "async",
             PrefixCaching => "prefix-cache",

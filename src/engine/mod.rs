@@ -13,7 +13,8 @@ pub mod vllm;
 pub use candidate::DEFAULT;
 pub use gauges::Gauges;
 pub use interface::{
-    Contract, Engine, Exposure, Features, Group, Image, ParserAnswer, Plugin, Pooling, Role, Takes,
+    Contract, Drafter, Engine, Exposure, Features, Group, Image, ParserAnswer, Plugin, Pooling,
+    Role, Takes,
 };
 pub use knob::{Knob, head};
 pub use layout::Layout;

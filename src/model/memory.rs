@@ -122,7 +122,8 @@ impl Memory {
             .flags
             .get(Knob::Memory.key())
             .and_then(|share| share.as_f64());
-        let allowed = device.memory_bytes * utilization.unwrap_or(1.0);
+        let allowed =
+            device.memory_bytes * utilization.unwrap_or(candidate.features().usual_memory);
         let graphs = if utilization.is_some() || candidate.is_eager() {
             0.0
         } else {

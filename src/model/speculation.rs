@@ -1,4 +1,4 @@
-//! How many drafts are accepted, which only real text can tell. All of this is assumed.
+//! How many drafts are accepted, which only real text can tell. Until that is measured, it is assumed.
 
 use crate::domain::Candidate;
 
@@ -20,10 +20,23 @@ pub fn acceptance(candidate: &Candidate) -> Vec<f64> {
         .collect()
 }
 
-/// The mean tokens that a decoding sequence gains in a step.
-pub fn acceptance_length(chances: &[f64]) -> f64 {
-    chances
-        .iter()
-        .rev()
-        .fold(1.0, |later, chance| 1.0 + chance * later)
+fn length(chances: &[f64], factor: f64) -> f64 {
+    chances.iter().rev().fold(1.0, |later, chance| {
+        1.0 + (factor * chance).min(1.0) * later
+    })
+}
+
+/// The mean tokens that a decoding sequence gains in a step. `measured` is that of another candidate with the same drafter.
+pub fn acceptance_length(candidate: &Candidate, measured: Option<(&Candidate, f64)>) -> f64 {
+    let factor = measured.map_or(1.0, |(other, seen)| {
+        let (chances, factors) = (
+            acceptance(other),
+            (0..400).map(|step| f64::from(step) / 100.0),
+        );
+        factors
+            .take_while(|factor| length(&chances, *factor) <= seen)
+            .last()
+            .unwrap_or(0.0)
+    });
+    length(&acceptance(candidate), factor)
 }

@@ -11,6 +11,8 @@ use crate::engine::{Knob, Layout};
 // No public run has any of these, so they are assumed.
 /// The latency of an all-reduce over PCIe, over that over NVLink.
 const PCIE_LATENCY: f64 = 5.0;
+/// What one GPU copies from the host's memory.
+const HOST_BYTES_PER_S: f64 = 25e9;
 /// The shares that ROCm's kernels reach, over those of CUDA's.
 const INSTINCT_SHARE: f64 = 0.7;
 /// The part of a streamed token's cost that a chunk of several pays only once.
@@ -125,6 +127,7 @@ impl Speed<'_> {
                 per_pair_s: cache.full_layers * index.heads * index.width / flops,
             };
         }
+        roofline.per_loaded_token_s = model.offloaded_bytes(layout) / HOST_BYTES_PER_S;
         // A state is read and written back.
         roofline.per_sample_s +=
             2.0 * cache.recurrent_layers * cache.state_bytes / layout.tensor / bytes_per_s;
@@ -199,12 +202,12 @@ impl Speed<'_> {
 
     pub fn roofline(&self) -> Roofline {
         let (candidate, layout) = (self.candidate, self.candidate.layout());
-        let (seqs, tokens) = candidate.limits_or(self.device.default_limits());
+        let (seqs, _) = candidate.limits_or(self.device.default_limits());
         let drafts = candidate.drafts().unwrap_or(0).min(1 << 10);
         let asked = candidate
-            .number(Knob::LargestGraph)
+            .asked_graph()
             .map(|size| size.min(u32::MAX.into()) as u32);
-        let graph = largest_graph(seqs, drafts, asked).min(tokens);
+        let graph = largest_graph(seqs, drafts, asked);
         let mut it = Roofline {
             largest_graph: if candidate.is_eager() {
                 0.0

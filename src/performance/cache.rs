@@ -71,7 +71,7 @@ impl PrefixCache {
 
     pub(super) fn kv_tokens(&self) -> f64 {
         self.limits
-            .kv_tokens
+            .cached_tokens()
             .map_or(f64::INFINITY, |tokens| tokens as f64)
     }
 
@@ -104,7 +104,12 @@ impl PrefixCache {
         self.written
             .extend([(Some(group), shared.into()), (None, own.into())]);
         self.held += u64::from(shared) + u64::from(own);
-        while self.written.len() > 2 && self.limits.kv_tokens.is_some_and(|room| self.held > room) {
+        while self.written.len() > 2
+            && self
+                .limits
+                .cached_tokens()
+                .is_some_and(|room| self.held > room)
+        {
             let (group, tokens) = self.written.pop_front().unwrap_or_default();
             (self.held, self.dropped) = (self.held - tokens, self.dropped + 1);
             if let Some(group) = group {

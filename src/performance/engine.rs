@@ -124,7 +124,7 @@ pub fn converse(
         .map(|request| f64::from(request.steps))
         .sum();
     let latency_s = LOADED_STEP * fit.cost.decode_step * steps / requests.len() as f64;
-    let resumed = resumed(requests, rate, latency_s, fit.limits.kv_tokens);
+    let resumed = resumed(requests, rate, latency_s, fit.limits.cached_tokens());
     let mut histories = Histories::new(requests.len());
     for turn in resumed.iter().filter(|turn| turn.is_cached) {
         histories.leave(
@@ -303,6 +303,11 @@ impl Engine<'_> {
         self.kv_tokens - (self.context - self.shared + slack + partial)
     }
 
+    /// What the host's memory adds to the room for histories.
+    fn beyond_gpu(&self) -> f64 {
+        (self.fit.limits.offloaded_tokens as f64 - self.kv_tokens).max(0.0)
+    }
+
     /// A request's cached tokens, if a running request holds them already.
     fn borrowed(&self, id: usize) -> f64 {
         let request = &self.requests[id];
@@ -433,8 +438,9 @@ impl Engine<'_> {
             cached, history, ..
         } = self.requests[id];
         self.arrivals.admit_front();
+        let room = free + self.beyond_gpu();
         let recalled = self.histories.as_mut().map_or(history.into(), |histories| {
-            histories.recall(id, history, free)
+            histories.recall(id, history, room)
         });
         self.replay.hit_tokens += f64::from(cached) + recalled;
         f64::from(cached) + recalled
@@ -495,7 +501,7 @@ impl Engine<'_> {
     fn finish(&mut self, id: usize) {
         self.replay.timings[id].e2el = self.latency(id);
         self.leaving += 1;
-        let room = self.free_tokens();
+        let room = self.free_tokens() + self.beyond_gpu();
         let next_turn = self
             .arrivals
             .answered(id, self.now + self.fit.cost.front_end);

@@ -1,302 +1,134 @@
-//! vLLM's scheduler, step by step and block by block. The simulator runs on it, and the quick engine is tested against it.
+//! vLLM's data-parallel ranks, each with its own queue and cache. The simulator runs on them, and the quick engine is tested
+//! against them.
 
-use std::collections::VecDeque;
-
-use super::blocks::BlockPool;
+use super::rank::{Counters, Rank, Sequence};
 use crate::domain::{Batch, EngineLimits};
 
-pub struct Sequence<T> {
-    /// The caller's own data.
-    pub tag: T,
-    pub prompt: u32,
-    pub emitted: u32,
-    max_output: u32,
-    /// Chained hashes of the leading full blocks of the prompt and the answer.
-    hashes: Vec<u64>,
-    priority: i64,
-    computed: u32,
-    blocks: usize,
-    published: usize,
-    granted: u32,
-    looked_up: bool,
-}
-
-impl<T> Sequence<T> {
-    fn known(&self) -> u32 {
-        self.prompt + self.emitted
-    }
-
-    pub fn is_finished(&self) -> bool {
-        self.emitted >= self.max_output
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Counters {
-    pub prompt_tokens: u64,
-    pub generated_tokens: u64,
-    pub cache_queries: u64,
-    pub cache_hits: u64,
-    pub preemptions: u64,
-    pub steps: u64,
-    pub step_tokens: u64,
-}
+/// vLLM's balancer counts a waiting request as this many running ones.
+const WAITING_WEIGHT: usize = 4;
 
 pub struct Scheduler<T> {
-    limits: EngineLimits,
-    chunked_prefill: bool,
-    pool: BlockPool,
-    running: Vec<Sequence<T>>,
-    waiting: VecDeque<Sequence<T>>,
-    pub counters: Counters,
+    ranks: Vec<Rank<T>>,
+    /// Where the search for the idlest begins, so that ties go round.
+    turn: usize,
 }
 
 impl<T> Scheduler<T> {
     pub fn new(limits: EngineLimits, chunked_prefill: bool) -> Scheduler<T> {
-        // vLLM keeps one block back.
-        let blocks =
-            (limits.kv_tokens.unwrap_or(1 << 40) / u64::from(limits.block_size)).saturating_sub(1);
-        let pool = BlockPool::new(blocks as usize);
+        let count = limits.ranks.max(1);
+        let each = EngineLimits {
+            max_seqs: limits.max_seqs.div_ceil(count),
+            max_tokens: limits.max_tokens.div_ceil(count),
+            kv_tokens: limits.kv_tokens.map(|all| all / u64::from(count)),
+            offloaded_tokens: limits.offloaded_tokens / u64::from(count),
+            ..limits
+        };
         Scheduler {
-            limits,
-            chunked_prefill,
-            pool,
-            running: Vec::new(),
-            waiting: VecDeque::new(),
-            counters: Counters::default(),
+            ranks: (0..count)
+                .map(|_| Rank::new(each, chunked_prefill))
+                .collect(),
+            turn: 0,
         }
     }
 
-    /// The KV cache stays as it is.
+    /// Those of all ranks together. The KV cache stays as it is.
     pub fn set_limits(&mut self, max_seqs: u32, max_tokens: u32, long_prefill: Option<u32>) {
-        self.limits.long_prefill = long_prefill;
-        (self.limits.max_seqs, self.limits.max_tokens) = (max_seqs, max_tokens);
+        let count = self.ranks.len() as u32;
+        for rank in &mut self.ranks {
+            rank.set_limits(
+                max_seqs.div_ceil(count),
+                max_tokens.div_ceil(count),
+                long_prefill,
+            );
+        }
     }
 
-    /// The request must fit the KV cache on its own. A lower `priority` goes first, if the server heeds it.
-    pub fn add(
-        &mut self,
-        tag: T,
-        (prompt, max_output): (u32, u32),
-        hashes: Vec<u64>,
-        priority: i64,
-    ) {
-        let priority = if self.limits.by_priority { priority } else { 0 };
-        let place = self
-            .waiting
-            .iter()
-            .rposition(|other| other.priority <= priority)
-            .map_or(0, |last| last + 1);
-        let (emitted, computed, blocks, published, granted, looked_up) = (0, 0, 0, 0, 0, false);
-        self.waiting.insert(
-            place,
-            Sequence {
-                tag,
-                priority,
-                prompt,
-                emitted,
-                max_output,
-                hashes,
-                computed,
-                blocks,
-                published,
-                granted,
-                looked_up,
-            },
-        );
+    /// To the idlest rank, wherever its prefix is cached. See `Rank::add`.
+    pub fn add(&mut self, tag: T, lengths: (u32, u32), hashes: Vec<u64>, priority: i64) {
+        let count = self.ranks.len();
+        let load = |place: &usize| {
+            WAITING_WEIGHT * self.ranks[*place].waiting() + self.ranks[*place].running()
+        };
+        let idlest = (0..count)
+            .map(|place| (self.turn + place) % count)
+            .min_by_key(load)
+            .unwrap_or(0);
+        self.turn = idlest + 1;
+        self.ranks[idlest].add(tag, lengths, hashes, priority);
     }
 
     pub fn running(&self) -> usize {
-        self.running.len()
+        self.ranks.iter().map(Rank::running).sum()
     }
 
     pub fn waiting(&self) -> usize {
-        self.waiting.len()
+        self.ranks.iter().map(Rank::waiting).sum()
     }
 
     pub fn is_idle(&self) -> bool {
-        self.running.is_empty() && self.waiting.is_empty()
+        self.ranks.iter().all(Rank::is_idle)
     }
 
+    /// Of the fullest.
     pub fn kv_usage(&self) -> f64 {
-        1.0 - self.pool.free() as f64 / self.pool.total() as f64
+        self.ranks.iter().map(Rank::kv_usage).fold(0.0, f64::max)
     }
 
     /// Fails while any block is held.
     pub fn reset_prefix_cache(&mut self) -> bool {
-        if self.running.is_empty() {
-            self.pool = BlockPool::new(self.pool.total());
-        }
-        self.running.is_empty()
+        self.ranks.iter_mut().all(Rank::reset_prefix_cache)
     }
 
     pub fn abort(&mut self, abandoned: impl Fn(&T) -> bool) {
-        self.waiting.retain(|sequence| !abandoned(&sequence.tag));
-        for mut sequence in self
-            .running
-            .extract_if(.., |sequence| abandoned(&sequence.tag))
-        {
-            release(&mut self.pool, &mut sequence);
+        self.ranks
+            .iter_mut()
+            .for_each(|rank| rank.abort(&abandoned));
+    }
+
+    pub fn counters(&self) -> Counters {
+        let sum = |of: fn(&Counters) -> u64| self.ranks.iter().map(|rank| of(&rank.counters)).sum();
+        Counters {
+            prompt_tokens: sum(|it| it.prompt_tokens),
+            generated_tokens: sum(|it| it.generated_tokens),
+            cache_queries: sum(|it| it.cache_queries),
+            cache_hits: sum(|it| it.cache_hits),
+            preemptions: sum(|it| it.preemptions),
+            steps: self.ranks[0].counters.steps,
+            step_tokens: sum(|it| it.step_tokens),
         }
     }
 
+    pub fn reset_counters(&mut self) {
+        self.ranks
+            .iter_mut()
+            .for_each(|rank| rank.counters = Counters::default());
+    }
+
+    /// One step of all ranks.
     pub fn schedule(&mut self) -> Batch {
-        let mut budget = self.limits.max_tokens;
-        let is_alone = self.running.len() + self.waiting.len() == 1;
-        let chunk = self
-            .limits
-            .long_prefill
-            .filter(|tokens| *tokens > 0 && !is_alone)
-            .unwrap_or(u32::MAX);
-        let mut batch = Batch::default();
-        let preemptions = self.counters.preemptions;
-        let mut index = 0;
-        while index < self.running.len() && budget > 0 {
-            let sequence = &self.running[index];
-            let grant = (sequence.known() - sequence.computed)
-                .min(budget)
-                .min(chunk);
-            if self
-                .blocks_for(sequence.computed + grant)
-                .saturating_sub(sequence.blocks)
-                > self.pool.free()
-            {
-                self.preempt_newest();
-                continue;
-            }
-            let is_decode = grant == 1 && self.running[index].emitted > 0;
-            let drafts = if is_decode { self.limits.drafts } else { 0 };
-            budget = budget.saturating_sub(self.grant(index, grant, &mut batch) + drafts);
-            index += 1;
+        let (mut all, mut most_prefilled) = (Batch::default(), 1);
+        for own in self.ranks.iter_mut().map(Rank::schedule) {
+            all.prefill_tokens += own.prefill_tokens;
+            all.decodes += own.decodes;
+            all.context_tokens += own.context_tokens;
+            all.attention_pairs += own.attention_pairs;
+            all.loaded_tokens += own.loaded_tokens;
+            most_prefilled = most_prefilled.max(own.prefill_tokens);
         }
-        while self.counters.preemptions == preemptions
-            && budget > 0
-            && self.running.len() < self.limits.max_seqs as usize
-        {
-            let Some(left) = self.admit(budget) else {
-                break;
-            };
-            budget -= self.grant(
-                self.running.len() - 1,
-                left.min(budget).min(chunk),
-                &mut batch,
-            );
+        Batch {
+            prefills: (all.prefill_tokens + most_prefilled / 2) / most_prefilled,
+            ..all
         }
-        self.counters.steps += 1;
-        self.counters.step_tokens += u64::from(batch.prefill_tokens + batch.decodes);
-        batch
     }
 
-    /// Executes the scheduled step. `accept` gives a decoding sequence's tokens for the step, which is 1 without
-    /// speculation, and `emit` sees each sequence that has new tokens.
+    /// See `Rank::complete`.
     pub fn complete(
         &mut self,
         mut accept: impl FnMut() -> u32,
         mut emit: impl FnMut(&mut Sequence<T>, u32),
     ) {
-        let (pool, counters) = (&mut self.pool, &mut self.counters);
-        self.running.retain_mut(|sequence| {
-            sequence.computed += std::mem::take(&mut sequence.granted);
-            if sequence.computed < sequence.known() {
-                return true;
-            }
-            let tokens = if sequence.emitted == 0 {
-                1
-            } else {
-                accept().min(sequence.max_output - sequence.emitted)
-            };
-            counters.prompt_tokens += if sequence.emitted == 0 {
-                u64::from(sequence.prompt)
-            } else {
-                0
-            };
-            counters.generated_tokens += u64::from(tokens);
-            sequence.emitted += tokens;
-            sequence.computed += tokens - 1;
-            emit(sequence, tokens);
-            if sequence.is_finished() {
-                release(pool, sequence);
-            }
-            !sequence.is_finished()
-        });
+        self.ranks
+            .iter_mut()
+            .for_each(|rank| rank.complete(&mut accept, &mut emit));
     }
-
-    fn blocks_for(&self, tokens: u32) -> usize {
-        tokens.div_ceil(self.limits.block_size) as usize
-    }
-
-    fn preempt_newest(&mut self) {
-        if let Some(mut victim) = self.running.pop() {
-            release(&mut self.pool, &mut victim);
-            self.waiting.push_front(victim);
-            self.counters.preemptions += 1;
-        }
-    }
-
-    /// Moves the front of the queue to the running list if all its known tokens fit. Returns the tokens left to compute.
-    fn admit(&mut self, budget: u32) -> Option<u32> {
-        let front = self.waiting.front()?;
-        let hittable = front
-            .hashes
-            .len()
-            .min(((front.known() - 1) / self.limits.block_size) as usize);
-        let (hits, idle) = self.pool.lookup(&front.hashes[..hittable]);
-        let hit_tokens = hits as u32 * self.limits.block_size;
-        let left = front.known() - hit_tokens;
-        if self.blocks_for(front.known()) - hits + idle > self.pool.free()
-            || (!self.chunked_prefill && left > budget)
-        {
-            return None;
-        }
-        let mut sequence = self.waiting.pop_front()?;
-        self.pool.share(&sequence.hashes[..hits]);
-        if !std::mem::replace(&mut sequence.looked_up, true) {
-            self.counters.cache_queries += u64::from(sequence.prompt);
-            self.counters.cache_hits += u64::from(hit_tokens);
-        }
-        (sequence.computed, sequence.blocks, sequence.published) = (hit_tokens, hits, hits);
-        self.running.push(sequence);
-        Some(left)
-    }
-
-    fn grant(&mut self, index: usize, tokens: u32, batch: &mut Batch) -> u32 {
-        let block_size = self.limits.block_size;
-        let sequence = &mut self.running[index];
-        let reached = sequence.computed + tokens;
-        sequence.granted = tokens;
-        if reached > sequence.blocks as u32 * block_size {
-            let needed = reached.div_ceil(block_size) as usize;
-            self.pool.allocate(needed - sequence.blocks);
-            sequence.blocks = needed;
-        }
-        // Blocks become hittable when they are scheduled, before they are computed.
-        while sequence.published < sequence.hashes.len()
-            && (sequence.published as u32 + 1) * block_size <= reached
-        {
-            self.pool.publish(sequence.hashes[sequence.published]);
-            sequence.published += 1;
-        }
-        if tokens == 1 && sequence.emitted > 0 {
-            batch.decodes += 1;
-            batch.context_tokens += u64::from(reached);
-        } else {
-            batch.prefills += 1;
-            batch.prefill_tokens += tokens;
-            batch.attention_pairs += u64::from(tokens) * u64::from(sequence.computed + tokens / 2);
-        }
-        tokens
-    }
-}
-
-fn release<T>(pool: &mut BlockPool, sequence: &mut Sequence<T>) {
-    pool.release(
-        &sequence.hashes[..sequence.published],
-        sequence.blocks - sequence.published,
-    );
-    (
-        sequence.computed,
-        sequence.blocks,
-        sequence.published,
-        sequence.granted,
-    ) = (0, 0, 0, 0);
 }

@@ -92,6 +92,7 @@ impl Step {
         let batch = || Batch {
             prefill_tokens: self.prefill_tokens as u32,
             prefills: prefills as u32,
+            loaded_tokens: 0,
             decodes: self.decodes as u32,
             context_tokens: self.context_tokens as u64,
             attention_pairs: self.attention_pairs as u64,

@@ -267,14 +267,17 @@ impl Planner {
         if let Some(hint) = self.hint(index, workload).filter(|hint| hint.still_holds) {
             return Some(hint.rate);
         }
-        let (predictor, candidates) = (&*self.predictor, &*self.candidates);
-        let evidence = Evidence {
-            predictor,
-            candidates,
+        let candidate = &self.candidates[index];
+        Some(self.evidence(states, workload).predict(candidate)? * f64::from(candidate.gpus()))
+    }
+
+    fn evidence<'a>(&'a self, states: &'a [CandidateState], workload: usize) -> Evidence<'a> {
+        Evidence {
+            predictor: &self.predictor,
+            candidates: &self.candidates,
             states,
             workload,
-        };
-        Some(evidence.predict(&candidates[index])? * f64::from(candidates[index].gpus()))
+        }
     }
 
     pub fn task(
@@ -323,6 +326,11 @@ impl Planner {
                 .or_else(|| self.predict(states, index, workload))
                 .filter(|rate| *rate > 0.0)
                 .or(like_rate),
+            predicted_rate: Some(self.evidence(states, workload))
+                .filter(|_| like_rate.is_none())
+                .and_then(|it| it.predict_unmeasured(candidate, 1.0))
+                .filter(|rate| *rate > 0.0)
+                .map(|rate| rate * f64::from(candidate.gpus())),
             rate_to_beat: match best {
                 Some(rate) if !exempt || goal == Goal::Confirm => {
                     Some(rate * f64::from(candidate.gpus()))

@@ -5,10 +5,12 @@ use serde_json::Value;
 
 use super::capacity::capacity;
 use super::predictor::Predictor;
-use super::transfer::{UNMODELLED, roofline, transferred};
+use super::transfer::{UNMODELLED, drafted, roofline, transferred};
+use super::unmeasured::Prediction;
 use crate::domain::{Batch, Candidate, CandidateState, Fit, ancestors, digest, largest_graph};
 use crate::engine::Knob;
-use crate::performance::{Precision, slowed};
+use crate::model::{FITTED, Speed, acceptance_length};
+use crate::performance::{Precision, kept_over_ranks, slowed};
 use crate::rate::Demand;
 
 /// All that is known under one workload.
@@ -24,7 +26,10 @@ pub struct Evidence<'a> {
 pub fn in_effect(candidate: &Candidate, flag: Knob) -> Value {
     let own = candidate.variant();
     let usual = own.seqs.map(|seqs| largest_graph(seqs, 0, None));
-    if flag == Knob::LargestGraph && own.tokens.is_some() && own.tokens <= usual {
+    if [Knob::LargestGraph, Knob::PrefillGraph].contains(&flag)
+        && own.tokens.is_some()
+        && own.tokens <= usual
+    {
         Value::Null
     } else {
         candidate.setting(flag)
@@ -120,6 +125,52 @@ impl<'a> Evidence<'a> {
             .map(|(_, source)| source)
     }
 
+    /// Under its speculation, going by the latest candidate that had the same drafter.
+    fn tokens_in_step(&self, target: &Candidate) -> f64 {
+        let drafter = |it: &Candidate| {
+            ["method", "model"].map(|field| it.setting(Knob::Speculation)[field].clone())
+        };
+        let alike = self
+            .candidates
+            .iter()
+            .zip(self.states)
+            .filter(|(other, _)| drafter(other) == drafter(target));
+        let mut measured = alike.filter_map(|(other, state)| {
+            Some((
+                other,
+                state
+                    .trials_of(self.workload)
+                    .last()?
+                    .counts
+                    .acceptance_length?,
+            ))
+        });
+        acceptance_length(target, measured.next_back())
+    }
+
+    /// Per GPU, by the roofline alone, if its steps are this many times as fast as that says.
+    pub fn predict_unmeasured(&self, target: &Candidate, factor: f64) -> Option<f64> {
+        let sizes = self
+            .predictor
+            .sizes
+            .as_ref()
+            .filter(|it| it.device.has_known_speed())?;
+        let speed = Speed {
+            model: sizes.models.get(&target.model)?,
+            device: &sizes.device,
+            candidate: target,
+            constants: &FITTED,
+        };
+        let given = digest(format!("{} {factor}", target.identity(|_| false)).as_bytes());
+        let rate = self
+            .predictor
+            .remembered(([self.workload, usize::MAX, 0], given), || {
+                Prediction::of(speed, &self.demand().traffic)
+                    .map_or(0.0, |it| it.capacity_if(self.demand(), -factor.ln(), None))
+            });
+        Some(rate / f64::from(target.gpus()))
+    }
+
     /// Per GPU. Absent until some candidate has a rate and a performance model.
     pub fn predict(&self, target: &Candidate) -> Option<f64> {
         self.predict_faster(target, 1.0)
@@ -132,17 +183,29 @@ impl<'a> Evidence<'a> {
         let forecast = |candidate: &Candidate, factor: f64| {
             let (limits, timed) =
                 transferred(self.predictor.sizes.as_ref(), fit, source, candidate);
-            let given = digest(format!("{limits:?} {timed:?} {factor}").as_bytes());
+            let each_step = (candidate.setting(Knob::Speculation)
+                != source.setting(Knob::Speculation))
+            .then(|| self.tokens_in_step(candidate));
+            let given = digest(format!("{limits:?} {timed:?} {factor} {each_step:?}").as_bytes());
             self.predictor.remembered(
                 ([self.workload, index, self.states[index].entries], given),
                 || {
-                    let mut fit = Fit {
+                    let demand = self.demand().beginning(Precision::Rough as usize);
+                    let mut own = Fit {
                         limits,
                         timed,
+                        cost: slowed(fit, -factor.ln()).cost,
                         ..fit.clone()
                     };
-                    fit.cost = slowed(&fit, -factor.ln()).cost;
-                    capacity(self.demand(), &fit, Precision::Rough, (measured, 0.0))
+                    if let Some(tokens) = each_step {
+                        own.background.answers = drafted(&fit.background.answers, tokens);
+                    }
+                    if limits.ranks > 1 || fit.limits.ranks > 1 {
+                        let [was, now] =
+                            [fit.limits, limits].map(|it| kept_over_ranks(&demand.traffic, it));
+                        own.ratios.cache_hits = (fit.ratios.cache_hits * now / was).min(1.0);
+                    }
+                    capacity(&demand, &own, Precision::Rough, (measured, 0.0))
                 },
             )
         };

@@ -1,6 +1,6 @@
 //! Carries a measured candidate's fit over to other flags, by the roofline and the arithmetic of memory.
 
-use crate::domain::{Candidate, EngineLimits, Fit, Roofline, Timed};
+use crate::domain::{Answer, Candidate, EngineLimits, Fit, Roofline, Timed};
 use crate::engine::Knob;
 use crate::model::{Architecture, Device, FITTED, Memory, Sizes, Speed, TYPICAL};
 
@@ -28,18 +28,23 @@ pub fn roofline(sizes: Option<&Sizes>, candidate: &Candidate) -> Roofline {
 }
 
 /// Neither the performance model nor the roofline can tell what these give, so a value counts for what it gave when it was measured.
-pub const UNMODELLED: [Knob; 10] = [
+pub const UNMODELLED: [Knob; 7] = [
     Knob::Eager,
     Knob::PrefixCaching,
     Knob::ChunkedPrefill,
     Knob::AsyncScheduling,
-    Knob::LargestGraph,
-    Knob::Speculation,
-    Knob::ExpertParallel,
     Knob::ApiServers,
     Knob::StreamInterval,
     Knob::LongPrefill,
 ];
+
+/// The same answers, with so many tokens in a step. Where none are given, all are as long as was asked.
+pub fn drafted(answers: &[Answer], each_step: f64) -> Vec<Answer> {
+    let whole = (answers.is_empty() && each_step > 1.0).then_some(Answer(1000, 1000, 1000));
+    let stepped =
+        |Answer(asked, came, _)| Answer(asked, came, (f64::from(came) / each_step).ceil() as u32);
+    answers.iter().copied().chain(whole).map(stepped).collect()
+}
 
 fn timed(sizes: Option<&Sizes>, source: &Candidate, target: &Candidate) -> Timed {
     // The fit has its own term for what the limits do to the graphs.
@@ -73,7 +78,6 @@ pub fn transferred(
             ((to + 1.0) / (from + 1.0)).min(MOST_KV_RATIO)
         });
     let own = target.variant();
-    let graph = |candidate: &Candidate| candidate.number(Knob::LargestGraph);
     let limits = EngineLimits {
         max_seqs: target.over_ranks(own.seqs).unwrap_or(fit.limits.max_seqs),
         max_tokens: target
@@ -83,10 +87,16 @@ pub fn transferred(
             .limits
             .kv_tokens
             .map(|tokens| (tokens as f64 * kv_ratio) as u64),
-        unusual_graph: if graph(source) == graph(target) {
-            fit.limits.unusual_graph
+        // What other graphs give is left to the roofline.
+        unusual_graph: source
+            .over_ranks(source.asked_graph())
+            .or(fit.limits.unusual_graph),
+        offloaded_tokens: hardware(sizes, target).0.offloaded_tokens(target),
+        ranks: target.ranks() as u32,
+        drafts: if target.drafts() == source.drafts() {
+            fit.limits.drafts
         } else {
-            target.over_ranks(graph(target))
+            target.drafts().unwrap_or(0)
         },
         ..fit.limits
     };

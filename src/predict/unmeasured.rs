@@ -3,9 +3,10 @@
 use serde::Serialize;
 
 use super::capacity::capacity;
-use crate::domain::{Answer, Batch, Candidate, EngineLimits, Fit, StepCost, Timed, Traffic};
+use super::transfer::drafted;
+use crate::domain::{Batch, EngineLimits, Fit, StepCost, Timed, Traffic};
 use crate::engine::Knob;
-use crate::model::{Memory, Room, Speed, acceptance, acceptance_length};
+use crate::model::{Memory, Room, Speed, acceptance_length};
 use crate::performance::{Forecast, Precision, kept_over_ranks, slowed};
 use crate::rate::Demand;
 use crate::stats::sample::mean;
@@ -87,7 +88,7 @@ impl Prediction {
         };
         fit.ratios.cache_hits =
             f64::from(own.caches_prefixes()) * kept_over_ranks(traffic, all_ranks);
-        fit.background.answers.extend(drafted_answer(&own));
+        fit.background.answers = drafted(&[], acceptance_length(&own, None));
         Ok(Prediction {
             fit,
             copies: copies as f64,
@@ -96,7 +97,7 @@ impl Prediction {
     }
 
     /// The replica's, if its steps take e^`slowness` times as long as predicted.
-    fn capacity_if(&self, demand: &Demand, slowness: f64, near: Option<f64>) -> f64 {
+    pub(super) fn capacity_if(&self, demand: &Demand, slowness: f64, near: Option<f64>) -> f64 {
         let demand = &demand.beginning(Precision::Rough as usize);
         let slower = slowed(&self.fit, slowness);
         let fit = Fit {
@@ -126,11 +127,4 @@ impl Prediction {
             high: high.max(rate),
         }
     }
-}
-
-/// A long answer, with the steps that it takes under speculation.
-fn drafted_answer(candidate: &Candidate) -> Option<Answer> {
-    const TOKENS: u32 = 1000;
-    let each_step = acceptance_length(&acceptance(candidate));
-    (each_step > 1.0).then(|| Answer(TOKENS, TOKENS, (f64::from(TOKENS) / each_step) as u32))
 }

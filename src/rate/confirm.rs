@@ -74,11 +74,9 @@ fn requests(context: &Context, rate: f64, trials: &[&Trial]) -> usize {
         let share = context.demand.traffic.share_of(limit.class?.index);
         Some((CONFIRM_REQUESTS as f64 / beyond_pct / share) as usize)
     };
-    // Only after several pauses does the cache hold what the load left there, and not what was primed.
-    let turn_s = latency_s(trials) + context.demand.traffic.mean_pause_s(LONG_PAUSE_S);
     // A longer trial tells a backlog that grows from a burst.
     let has_grown = attempts(trials).any(|trial| trial.judgement.growing);
-    let usual = CONFIRM_REQUESTS.max((6.0 * rate * turn_s) as usize) << u8::from(has_grown);
+    let usual = CONFIRM_REQUESTS.max(settling(context, rate, trials)) << u8::from(has_grown);
     context
         .slo()
         .limits
@@ -87,15 +85,48 @@ fn requests(context: &Context, rate: f64, trials: &[&Trial]) -> usize {
         .fold(usual, usize::max)
 }
 
+/// The requests that this server has carried within the budget at this rate or more. After any miss there, none count.
+fn shown_already(rate: f64, trials: &[&Trial]) -> usize {
+    let start = trials.last().map(|trial| trial.start);
+    let own = trials
+        .iter()
+        .filter(|it| Some(it.start) == start && it.plan.load.rate() >= Some(rate));
+    match attempts(trials).next().is_none() && own.clone().all(|it| it.judgement.within_budget()) {
+        true => own.map(|it| it.judgement.judged).sum(),
+        false => 0,
+    }
+}
+
+/// Only after several pauses does the cache hold what the load left there, and not what was primed.
+fn settling(context: &Context, rate: f64, trials: &[&Trial]) -> usize {
+    let turn_s = latency_s(trials) + context.demand.traffic.mean_pause_s(LONG_PAUSE_S);
+    (6.0 * rate * turn_s) as usize
+}
+
 pub fn plan(context: &Context, estimate: &Estimate, runs: &[&TrialRun]) -> TrialPlan {
     let trials: Vec<&Trial> = runs.iter().map(|run| &run.trial).collect();
     let context = &context.with(context.demand.at(low(estimate), latency_s(&trials)));
     let requests = requests(context, estimate.rate, &trials);
-    let load = estimate.users.map_or_else(
-        || Load::Rate(rate(context, estimate, runs, requests)),
-        Load::Users,
-    );
-    context.plan(Purpose::Confirm, load, (requests, requests), &trials)
+    let Some(users) = estimate.users else {
+        let rate = rate(context, estimate, runs, requests);
+        // The load of conversations swings for minutes, so a short stretch of them is never clear.
+        let least = if context.demand.traffic.has_conversations() {
+            requests
+        } else {
+            requests / 2
+        };
+        let fewest = least.max(settling(context, rate, &trials)).min(requests);
+        let most = requests
+            .saturating_sub(shown_already(rate, &trials))
+            .max(fewest);
+        return context.plan(Purpose::Confirm, Load::Rate(rate), (fewest, most), &trials);
+    };
+    context.plan(
+        Purpose::Confirm,
+        Load::Users(users),
+        (requests, requests),
+        &trials,
+    )
 }
 
 fn rate(context: &Context, estimate: &Estimate, runs: &[&TrialRun], requests: usize) -> f64 {

@@ -142,6 +142,10 @@ impl<'a> Search<'a> {
             let rate = context
                 .task
                 .start_rate
+                .or(context
+                    .task
+                    .predicted_rate
+                    .filter(|rate| *rate < 2.0 * capacity.rate && capacity.rate < 2.0 * rate))
                 .map_or(0.7 * capacity.rate, |rate| AIM * rate);
             let rate = if rate > 0.0 { rate } else { idle_rate };
             return Some((rate, self.requests(rate)));

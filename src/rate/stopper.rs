@@ -75,7 +75,7 @@ impl<'a> Stopper<'a> {
                     && (far_over || plan.purpose != Purpose::Calibrate)
                     && (far_over || 2 * judged >= plan.min_requests)
             }
-            Verdict::Pass => judged >= plan.min_requests,
+            Verdict::Pass => judged >= plan.min_requests && judgement.is_clear,
             Verdict::Undecided => false,
         }
     }

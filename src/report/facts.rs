@@ -5,18 +5,38 @@ use crate::conclude::Ranking;
 use crate::conclude::Row;
 use crate::conclude::Sizing;
 use crate::conclude::Step;
-use crate::conclude::tie_rule;
+use crate::conclude::{Untried, tie_rule};
 use crate::domain::{Basis, Bottleneck, Estimate, Status, text};
 use crate::engine::Knob;
+use crate::policy::auto::untried;
 use crate::rate::TIE;
 
 /// A label and a sentence.
 pub type Fact = (&'static str, String);
 
 impl Ranking<'_> {
+    pub fn not_tried(&self) -> &[Untried] {
+        self.untried
+            .get_or_init(|| self.winner().and_then(untried).unwrap_or_default())
+    }
+
+    pub fn about_untried(&self) -> impl Iterator<Item = Fact> {
+        self.not_tried().iter().map(|it| {
+            (
+                "Not tried",
+                format!(
+                    "{} could add {}% to {}%; {}",
+                    it.what, it.gain_pct_low, it.gain_pct_high, it.how
+                ),
+            )
+        })
+    }
+
     fn nothing_gained(&self) -> String {
         let mut others = self.rows.iter().filter(|row| !row.candidate.baseline);
-        let comparison = if others.any(|row| row.state.starts > 0) {
+        let comparison = if !self.not_tried().is_empty() {
+            " of those that were tried".to_owned()
+        } else if others.any(|row| row.state.starts > 0) {
             format!(", and already within {}% of the best found", 100.0 * TIE)
         } else {
             String::new()
@@ -128,6 +148,7 @@ impl Ranking<'_> {
                 .chain(self.tie_fact()),
         );
         facts.extend(self.sizing().into_iter().flat_map(Sizing::facts));
+        facts.extend(self.about_untried());
         facts.extend(self.advice.iter().map(|advice| ("Next", advice.clone())));
         facts
     }

@@ -27,6 +27,7 @@ impl Report<'_> {
                 "best_lossless_command": ranking.lossless_command(),
                 "sizing": ranking.sizing(),
                 "backends": ranking.winner().map(super::replicas::json),
+                "not_tried": ranking.not_tried(),
                 "advice": ranking.advice,
                 "closest": ranking.near_miss,
             })

@@ -39,11 +39,20 @@ impl Prepared {
                 || workload.has_conversations()
                 || !workload.primers(None, None).is_empty()
         });
-        auto.model = self
-            .configs
-            .get(&baseline.model)
-            .filter(|_| is_sized)
-            .and_then(|config| config.architecture.clone().ok());
+        auto.heeds_eos =
+            workloads().all(|workload| workload.spec.classes().all(|class| !class.ignore_eos));
+        let sized = |model: &str| {
+            self.configs
+                .get(model)
+                .filter(|_| is_sized)?
+                .architecture
+                .clone()
+                .ok()
+        };
+        auto.model = sized(&baseline.model);
+        for (name, model) in &mut auto.checkpoints {
+            *model = sized(name);
+        }
         (auto.gpus, auto.device) = (gpus, self.device.clone());
         sweep.candidates = first_candidates(auto, baseline);
         auto.first = sweep.candidates.len();

@@ -139,10 +139,7 @@ fn connect(sweep: &Sweep, online: bool) -> Result<Option<Control>> {
 
 async fn model_configs(sweep: &Sweep, online: bool) -> Result<HashMap<String, ModelConfig>> {
     let mut configs = HashMap::new();
-    for candidate in &sweep.candidates {
-        if configs.contains_key(&candidate.model) {
-            continue;
-        }
+    for candidate in &sweep.models() {
         let config = match &sweep.target {
             Target::Simulate(profile) if profile == DERIVED => {
                 let files = ModelFiles {

@@ -27,35 +27,29 @@ pub async fn prepare_to_predict(mut sweep: Sweep) -> Result<Prepared> {
         words,
         stop_words: None,
     };
-    let mut read = Vec::new();
-    for candidate in &sweep.candidates {
-        let model = &candidate.model;
-        if !read.contains(model) {
-            let config = model_files(&sweep, candidate, true).config().await;
-            let config =
-                config.with_context(|| format!("a prediction needs the config.json of {model}"))?;
-            config
-                .architecture
-                .map_err(|reason| anyhow!("{model} cannot be predicted: {reason}"))?;
-            read.push(model.clone());
-        }
+    for candidate in &sweep.models() {
+        let (model, config) = (
+            &candidate.model,
+            model_files(&sweep, candidate, true).config().await,
+        );
+        let config =
+            config.with_context(|| format!("a prediction needs the config.json of {model}"))?;
+        config
+            .architecture
+            .map_err(|reason| anyhow!("{model} cannot be predicted: {reason}"))?;
     }
     prepare(sweep, false).await
 }
 
 impl Prepared {
-    fn architecture(&self, candidate: &Candidate) -> Option<&Architecture> {
-        self.configs
-            .get(&candidate.model)?
-            .architecture
-            .as_ref()
-            .ok()
+    fn architecture_of(&self, model: &str) -> Option<&Architecture> {
+        self.configs.get(model)?.architecture.as_ref().ok()
     }
 
     /// With no more context than the traffic needs, where the model's own would not fit.
     fn shortened(&self, mut candidate: Candidate, device: &Device) -> Candidate {
         let memory = self
-            .architecture(&candidate)
+            .architecture_of(&candidate.model)
             .and_then(|model| Memory::of(model, device, &candidate).ok());
         let longest = self
             .workloads
@@ -63,7 +57,10 @@ impl Prepared {
             .flatten()
             .map(|it| u64::from(it.longest().0) + u64::from(it.longest().1));
         let needed = longest.max().unwrap_or(1).next_multiple_of(1024);
-        let is_shorter = self.architecture(&candidate).and_then(|it| it.context) > Some(needed);
+        let is_shorter = self
+            .architecture_of(&candidate.model)
+            .and_then(|it| it.context)
+            > Some(needed);
         if is_shorter
             && !candidate.has(Knob::MaxLen)
             && memory.is_some_and(|it| it.room != Room::Enough)
@@ -78,7 +75,12 @@ impl Prepared {
         let auto = Auto {
             gpus: hardware.count,
             device: Some(hardware.device()),
-            model: self.architecture(baseline).cloned(),
+            model: self.architecture_of(&baseline.model).cloned(),
+            checkpoints: auto
+                .checkpoints
+                .keys()
+                .map(|name| (name.clone(), self.architecture_of(name).cloned()))
+                .collect(),
             ..auto.clone()
         };
         let mut all = all_setups(&auto, baseline);
@@ -116,7 +118,7 @@ impl Prepared {
                 None => self.sweep.candidates.clone(),
             };
             setups.extend(candidates.into_iter().filter_map(|candidate| {
-                let (model, device) = (self.architecture(&candidate)?, hardware.device());
+                let (model, device) = (self.architecture_of(&candidate.model)?, hardware.device());
                 Some(Setup {
                     model,
                     candidate: self.shortened(candidate, &device),

@@ -46,11 +46,23 @@ pub fn group(
             tokens: variants().map(|variant| variant.tokens).max()?,
             sharing,
         };
-        let is_oversized = sharing_failures.iter().any(|(tried, setback)| {
-            *setback == SharingFailure::Oversized
-                && launch.seqs >= tried.seqs
-                && launch.tokens >= tried.tokens
-        });
+        // Each try costs the lead a start, so it does not go down one size at a time.
+        let is_too_near = states[lead]
+            .sharing_failures
+            .iter()
+            .any(|(tried, setback)| {
+                let least = candidates[lead]
+                    .variant()
+                    .tokens
+                    .max(tried.tokens.map(|tokens| tokens / 4));
+                *setback == SharingFailure::Oversized && launch.tokens > least
+            });
+        let is_oversized = is_too_near
+            || sharing_failures.iter().any(|(tried, setback)| {
+                *setback == SharingFailure::Oversized
+                    && launch.seqs >= tried.seqs
+                    && launch.tokens >= tried.tokens
+            });
         if !is_oversized {
             return Some((launch, members));
         }

@@ -15,7 +15,7 @@ pub struct Derived {
 }
 
 impl Derived {
-    /// The limits are those of one data-parallel rank.
+    /// The cap, the tokens in a step and the KV cache are those of one data-parallel rank.
     pub fn new(
         model: &Architecture,
         device: &Device,
@@ -52,6 +52,8 @@ impl Derived {
             max_seqs: narrow(seqs),
             max_tokens: narrow(tokens),
             kv_tokens: Some(memory.kv_tokens / candidate.ranks()),
+            offloaded_tokens: model.offloaded_tokens(candidate),
+            ranks: narrow(candidate.ranks()),
             drafts: derived.acceptance.len() as u32,
             long_prefill: candidate.variant().long_prefill.map(narrow),
             ..EngineLimits::default()

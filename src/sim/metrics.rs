@@ -34,7 +34,7 @@ pub fn page(engine: &Engine) -> String {
     if !options.has_metrics {
         return String::new();
     }
-    let (scheduler, counters) = (&state.scheduler, state.scheduler.counters);
+    let (scheduler, counters) = (&state.scheduler, state.scheduler.counters());
     let cached = |count: u64| {
         if options.prefix_caching {
             count as f64

@@ -437,6 +437,7 @@ fn machine(given: &Given, base: Profile, context: u32) -> Result<(Profile, Engin
         max_seqs: max_seqs.saturating_mul(replicas),
         max_tokens: max_tokens.saturating_mul(replicas),
         kv_tokens: Some(kv_tokens as u64),
+        ranks: replicas,
         block_size,
         ..EngineLimits::default()
     };
@@ -453,6 +454,7 @@ fn check(
     let invalid = |message: String| Refusal(1, format!("ValueError: {message}"));
     let kv_tokens = limits
         .kv_tokens
+        .map(|all| all / u64::from(limits.ranks.max(1)))
         .unwrap_or(0)
         .saturating_sub(2 * u64::from(limits.block_size));
     if context > most_context {

@@ -247,7 +247,8 @@ async fn server_info(State(engine): Shared) -> Json<Value> {
         .profile
         .derived
         .as_ref()
-        .map_or(0, |derived| derived.roofline.largest_graph as u32);
+        .map_or(0, |derived| derived.roofline.largest_graph as u32)
+        .min(options.limits.max_tokens / options.ranks);
     let compilation =
         json!({"mode": u8::from(options.compiles), "max_cudagraph_capture_size": graph});
     Json(
@@ -257,7 +258,7 @@ async fn server_info(State(engine): Shared) -> Json<Value> {
 
 async fn save_trace(State(engine): Shared) -> StatusCode {
     let trace =
-        json!({"traceEvents": [], "simulated": true, "steps": engine.state().scheduler.counters.steps}).to_string();
+        json!({"traceEvents": [], "simulated": true, "steps": engine.state().scheduler.counters().steps}).to_string();
     let save = |dir: &std::path::PathBuf| {
         std::fs::create_dir_all(dir)
             .and_then(|()| std::fs::write(dir.join("simulated.pt.trace.json"), &trace))

@@ -70,7 +70,7 @@ impl<'a, H: Hardware> VirtualEngine<'a, H> {
             waiting: FxHashMap::default(),
             pausing: BTreeMap::new(),
         };
-        let schedule = workload.schedule(plan, limits.kv_tokens);
+        let schedule = workload.schedule(plan, limits.cached_tokens());
         for primer in &schedule.primers {
             engine.scheduler.add(
                 (0, 0.0),
@@ -84,7 +84,7 @@ impl<'a, H: Hardware> VirtualEngine<'a, H> {
             engine.priming_s += engine.hardware.step_s(&batch);
             engine.scheduler.complete(|| 1, |_, _| ());
         }
-        engine.scheduler.counters = Default::default();
+        engine.scheduler.reset_counters();
         engine.load(schedule, plan, watch);
         (engine.measurement, engine.priming_s)
     }
@@ -259,7 +259,7 @@ impl<'a, H: Hardware> VirtualEngine<'a, H> {
                 break;
             }
         }
-        let counters = self.scheduler.counters;
+        let counters = self.scheduler.counters();
         if self.hardware.is_transparent() {
             self.measurement.counts = ServerCounts {
                 prompt_tokens: Some(counters.prompt_tokens as f64),
@@ -314,6 +314,8 @@ impl<H: Hardware, L> Server for VirtualServer<H, L> {
             max_seqs: told.map(|limits| limits.max_seqs),
             max_tokens: told.map(|limits| limits.max_tokens),
             kv_tokens: told.and_then(|limits| limits.kv_tokens),
+            offloaded_tokens: limits.offloaded_tokens,
+            ranks: limits.ranks,
             block_size: told.map(|limits| limits.block_size),
             drafts: told.map_or(0, |limits| limits.drafts),
             unusual_graph: told.and_then(|limits| limits.unusual_graph),
@@ -329,10 +331,11 @@ impl<H: Hardware, L> Server for VirtualServer<H, L> {
     /// The hardware is not told, so it keeps the launch's graphs, as the limits keep its KV cache.
     async fn set_limits(&mut self, variant: Variant) -> Result<(), Fault> {
         if let Some(limits) = &mut self.limits {
-            limits.max_seqs = variant.seqs.map_or(limits.max_seqs, |seqs| seqs as u32);
-            limits.max_tokens = variant
-                .tokens
-                .map_or(limits.max_tokens, |tokens| tokens as u32);
+            let of_all = |each: Option<u64>| Some(each? as u32 * limits.ranks.max(1));
+            (limits.max_seqs, limits.max_tokens) = (
+                of_all(variant.seqs).unwrap_or(limits.max_seqs),
+                of_all(variant.tokens).unwrap_or(limits.max_tokens),
+            );
             limits.long_prefill = variant.long_prefill.map(|tokens| tokens as u32);
         }
         self.reset().await

@@ -118,6 +118,8 @@ pub fn judge(measurement: &Measurement, plan: &TrialPlan, slo: &Slo) -> Judgemen
     let clearly_under = readings
         .iter()
         .all(|(limit, reading)| reading.high <= limit.max_s());
+    judgement.is_clear =
+        clearly_under && steady && (!readings.is_empty() || plan.purpose != Purpose::Confirm);
     judgement.verdict =
         if clearly_over || judgement.growing || judgement.erring || judgement.flaw.is_some() {
             Verdict::Fail

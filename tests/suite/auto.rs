@@ -84,6 +84,101 @@ fn a_cap_that_binds_is_lifted_all_the_way_on_one_start() {
     }
 }
 
+const BRIEF: [&str; 3] = [
+    "auto.max-starts=3",
+    "search.tolerance=25%",
+    "search.max-trial-time=40s",
+];
+
+#[test]
+fn ranks_for_attention_and_parallel_experts_come_in_one_start() {
+    let sets = [
+        &BRIEF[..],
+        &[
+            "workload.output-len=60",
+            "slo={p90-ttft: 5s, p90-tpot: 150ms}",
+            "server.args.max-num-batched-tokens=2048",
+        ],
+    ]
+    .concat();
+    let (run, _dir) = DEPLOYMENTS[10].draw(0).run(&sets);
+    let best = confirmed(&run);
+    assert!(
+        best.ranks() > 1 && best.switch("enable-expert-parallel") == Some(true),
+        "{}",
+        best.id
+    );
+    assert!(
+        Report::of(&run).rankings[0]
+            .winner()
+            .unwrap()
+            .gain_over_baseline
+            > Some(20.0)
+    );
+}
+
+#[test]
+fn conversations_that_outgrow_the_cache_are_offloaded_or_that_is_advised() {
+    let sets = [
+        &BRIEF[..],
+        &["server.args={tp: 2, max-num-batched-tokens: 1024}"],
+    ]
+    .concat();
+    let (run, _dir) = DEPLOYMENTS[13].draw(0).run(&sets);
+    assert_eq!(confirmed(&run).number("kv-offloading-size"), Some(600));
+    assert!(
+        Report::of(&run).rankings[0]
+            .winner()
+            .unwrap()
+            .gain_over_baseline
+            > Some(50.0)
+    );
+
+    let (run, _dir) = DEPLOYMENTS[13]
+        .draw(0)
+        .run(&[&sets[..], &["auto={max-starts: 1}"]].concat());
+    let report = Report::of(&run);
+    let advice = report.rankings[0]
+        .not_tried()
+        .iter()
+        .find(|it| it.how.contains("auto.cpu-cache"))
+        .unwrap();
+    assert!(advice.gain_pct_high > 30.0 && advice.gain_pct_low < advice.gain_pct_high);
+    let said = servetune::report::terminal(&report);
+    assert!(
+        said.contains("Not tried: a KV cache in the host's memory could add")
+            && !said.contains("already within"),
+        "{said}"
+    );
+}
+
+#[test]
+fn a_draft_model_and_another_checkpoint_are_tried_when_named() {
+    let drawn = DEPLOYMENTS[5].draw(0);
+    let scratch = Scratch::new();
+    let mut config: serde_json::Value =
+        serde_json::from_slice(&std::fs::read(drawn.sweep(&[]).model + "/config.json").unwrap())
+            .unwrap();
+    config["quantization_config"] = serde_json::json!({"quant_method": "fp8"});
+    scratch.write("fp8/config.json", config.to_string());
+    let narrow = scratch.path("fp8").display().to_string();
+    let auto = format!("auto={{max-starts: 6, draft-model: org/eagle3, checkpoints: [{narrow}]}}");
+    let (run, _dir) = drawn.run(&[
+        &auto,
+        BRIEF[1],
+        "baseline=-tp 8",
+        "slo={p90-tpot: 22ms}",
+        "server.args.max-num-batched-tokens=512",
+    ]);
+    assert!(started(&run).any(
+        |it| it.setting("speculative-config")["model"] == "org/eagle3" && it.drafts() > Some(1)
+    ));
+    assert!(
+        started(&run)
+            .any(|it| it.model == narrow && it.is_lossy() && it.id.contains("checkpoint-1"))
+    );
+}
+
 #[test]
 fn a_good_command_stays() {
     let (run, _dir) = DEPLOYMENTS[0]

@@ -262,3 +262,48 @@ fn each_metric_and_default_is_as_believed() {
         after.kv_tokens.is_some() && after.kv_tokens == log::kv_tokens(&(log.stdout + &log.stderr))
     );
 }
+
+#[test]
+#[ignore = "needs paced vLLM"]
+fn the_parser_takes_every_move() {
+    use servetune::engine::{Drafter, Knob};
+    let drafters = [
+        Drafter::OwnLayers,
+        Drafter::Model("org/eagle3"),
+        Drafter::Prompt,
+    ];
+    let numbers = [
+        Knob::TensorParallel,
+        Knob::PipelineParallel,
+        Knob::DataParallel,
+        Knob::DecodeContextParallel,
+        Knob::KvOffload,
+        Knob::ApiServers,
+        Knob::StreamInterval,
+        Knob::LargestGraph,
+        Knob::PrefillGraph,
+    ];
+    let mut moves: Vec<(Knob, Value)> = numbers.map(|knob| (knob, json!(4))).into();
+    moves.extend(drafters.map(|drafter| (Knob::Speculation, Vllm.speculation(drafter, 3))));
+    moves.extend([
+        (Knob::ExpertParallel, json!(true)),
+        (Knob::KvType, json!("fp8")),
+        (Knob::Quantization, json!(Vllm.fp8_weights(Some("0.35.0")))),
+    ]);
+    let command = |(knob, value): &(Knob, Value)| {
+        [
+            vec!["m".to_owned()],
+            Vllm.words(&[(knob.to_string(), value.clone())].into()),
+        ]
+        .concat()
+    };
+    let parsed = parse(&paced::scratch(), &moves.iter().map(command).collect::<Vec<_>>());
+    for ((knob, value), settings) in moves.iter().zip(parsed["settings"].as_array().unwrap()) {
+        let name = servetune::engine::head(knob.key()).replace('-', "_");
+        let (read, asked) = (
+            settings[name].to_string(),
+            servetune::domain::text::word(value.get("num_speculative_tokens").unwrap_or(value)),
+        );
+        assert!(read.to_lowercase().contains(&asked), "{knob}: {settings}");
+    }
+}

@@ -81,6 +81,8 @@ fn the_quick_engine_agrees_with_the_scheduler_whichever_limit_binds() {
         (256, 2048, 12_000, 0, 16.0),
     ] {
         let limits = EngineLimits {
+            offloaded_tokens: 0,
+            ranks: 1,
             by_priority: false,
             long_prefill: None,
             max_seqs,
@@ -229,4 +231,50 @@ fn public_data_fitted_on_100_requests_it_predicts_the_rest() {
         worst = worst.max(error(observed.predicted_e2el(&fit).split_off(100), seen));
     }
     assert!(rows.len() == 900 && worst < 0.05);
+}
+
+/// The prompt tokens that were found, when each of these prompts of ten blocks comes after the one before has ended.
+fn hits_in_turn(limits: EngineLimits, prompts: impl Iterator<Item = u64>) -> u64 {
+    let mut scheduler = servetune::performance::scheduler::Scheduler::new(limits, true);
+    for prompt in prompts {
+        scheduler.add(
+            (),
+            (161, 1),
+            (0..10).map(|block| 100 * prompt + block).collect(),
+            0,
+        );
+        while !scheduler.is_idle() {
+            scheduler.schedule();
+            scheduler.complete(|| 1, |_, _| ());
+        }
+    }
+    scheduler.counters().cache_hits
+}
+
+#[test]
+fn each_rank_has_its_own_cache_and_the_host_keeps_what_the_gpu_has_lost() {
+    let one = EngineLimits {
+        max_seqs: 8,
+        max_tokens: 2048,
+        kv_tokens: Some(1600),
+        block_size: 16,
+        ..EngineLimits::default()
+    };
+    assert_eq!(hits_in_turn(one, [1; 4].into_iter()), 3 * 160);
+    assert_eq!(
+        hits_in_turn(EngineLimits { ranks: 2, ..one }, [1; 4].into_iter()),
+        2 * 160
+    );
+    for (offloaded_tokens, hits) in [(0, 0), (2400, 0), (3200, 20 * 160)] {
+        assert_eq!(
+            hits_in_turn(
+                EngineLimits {
+                    offloaded_tokens,
+                    ..one
+                },
+                (0..20).chain(0..20)
+            ),
+            hits
+        );
+    }
 }

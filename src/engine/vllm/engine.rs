@@ -10,8 +10,8 @@ use super::version::{KNOWN_MINOR, Version};
 use super::{command_line, features, image, log, metrics, names, plugin, refusals, server_info};
 use crate::domain::{Candidate, Cause, Fault, FaultKind, Flags, ServerInfo, text};
 use crate::engine::{
-    Contract, Engine, Exposure, Features, Gauges, Group, Image, Knob, ParserAnswer, Plugin, Role,
-    Takes,
+    Contract, Drafter, Engine, Exposure, Features, Gauges, Group, Image, Knob, ParserAnswer,
+    Plugin, Role, Takes,
 };
 
 const CONTRACT: Contract = Contract {
@@ -112,12 +112,23 @@ impl Engine for Vllm {
         count.try_into().ok()
     }
 
-    fn speculation(&self, has_draft_layers: bool) -> Value {
-        match has_draft_layers {
-            true => json!({"method": "mtp", "num_speculative_tokens": 1}),
-            false => {
-                json!({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 4})
+    fn speculation(&self, drafter: Drafter, drafts: u32) -> Value {
+        match drafter {
+            Drafter::OwnLayers => json!({"method": "mtp", "num_speculative_tokens": drafts}),
+            // vLLM tells the method from the checkpoint.
+            Drafter::Model(name) => json!({"model": name, "num_speculative_tokens": drafts}),
+            Drafter::Prompt => {
+                json!({"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 4})
             }
+        }
+    }
+
+    /// The older name works in every release, with a warning from 0.35.
+    fn fp8_weights(&self, version: Option<&str>) -> &'static str {
+        if version.is_none() || Version::of(version).is_before(35) {
+            "fp8"
+        } else {
+            "fp8_per_tensor"
         }
     }
 
@@ -146,7 +157,9 @@ impl Engine for Vllm {
             Knob::ApiServers => 10,
             Knob::LargestGraph | Knob::Speculation | Knob::StreamInterval => 12,
             Knob::ShutdownTimeout => 19,
-            Knob::QueueLimit => 35,
+            Knob::QueueLimit | Knob::PrefillGraph => 35,
+            Knob::DecodeContextParallel => 11,
+            Knob::KvOffload => 12,
             _ => 0,
         };
         !Version::of(version).is_before(first_minor)

@@ -63,6 +63,15 @@ pub fn of(candidate: &Candidate) -> Features<'_> {
                     .iter()
                     .any(|method| value.to_string().contains(method))
         }),
+        // The cache that grows into all of the memory is off for some connectors, and under elastic experts.
+        usual_memory: match any(&|flag| {
+            ["kv-transfer-config", "enable-elastic-ep"].contains(&head(flag))
+        }) || candidate.switch("enable-extensible-kv-cache") == Some(false)
+        {
+            true => 0.92,
+            false => 1.0,
+        },
+        sets_compilation: candidate.has("compilation-config"),
         pooling: ["task", "convert", "runner"].into_iter().find_map(pooling),
         has_dummy_weights: candidate.setting("load-format") == "dummy",
         is_text_only: candidate.switch("language-model-only") == Some(true),
@@ -77,7 +86,7 @@ pub fn of(candidate: &Candidate) -> Features<'_> {
         fixes_graph_sizes: any(&|flag| {
             flag == "cudagraph-capture-sizes"
                 || head(flag) == "compilation-config"
-                    && format!("{flag}{}", candidate.flags[flag]).contains("capture_size")
+                    && format!("{flag}{}", candidate.flags[flag]).contains("cudagraph_capture")
         }),
         pipeline_partition: variable("VLLM_PP_LAYER_PARTITION")
             .filter(|given| !given.contains('$'))

@@ -49,7 +49,8 @@ pub fn read(page: &str) -> Gauges {
         errors: Some(page.lines().filter_map(errors).sum()),
         prompt_tokens: sum("prompt_tokens_total"),
         cache_queries: sum("prefix_cache_queries_total"),
-        cache_hits: sum("prefix_cache_hits_total"),
+        cache_hits: sum("prefix_cache_hits_total")
+            .map(|own| own + sum("external_prefix_cache_hits_total").unwrap_or(0.0)),
         preemptions: sum("num_preemptions_total"),
         engine_s: sum("request_queue_time_seconds_sum")
             .zip(sum("request_inference_time_seconds_sum"))

@@ -41,7 +41,6 @@ impl Symptoms {
             },
             has_failed: state.failure.is_some(),
             can_grow: 2 * candidate.gpus() as usize <= surrogate.auto.gpus,
-            version: info.and_then(|info| info.version.clone()),
             kv_usage: loaded()
                 .filter_map(|trial| trial.counts.peak_kv_usage)
                 .fold(0.0, f64::max),

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::combinations::Combinations;
 use super::line_search::{LineSearch, WORTHWHILE, is_probe, lifts_cap, limit_optimism};
-use super::moves::{MOVES, lossy_sets, open_moves};
+use super::moves::{Kind, MOVES, open_moves};
 use super::mutation::Mutator;
 use super::opportunity::{Opportunity, Proposal};
 use super::parallelism::Change;
-use super::parallelism::layout_changes;
 use super::surrogate::Surrogate;
 use super::symptoms::Symptoms;
 use crate::conclude::Requirement;
@@ -63,7 +63,7 @@ fn base(surrogate: &Surrogate) -> Option<usize> {
     leader.or_else(|| surrogate.states.iter().rposition(is_curable))
 }
 
-/// Whether a candidate that made this very change failed, or is being measured.
+/// Whether a candidate failed that made no other changes, or one is being measured that made any of them.
 fn is_spoken_for(
     surrogate: &Surrogate,
     scope: &Scope,
@@ -72,14 +72,17 @@ fn is_spoken_for(
 ) -> bool {
     child.changes_from(parent).iter().any(|(flag, value)| {
         surrogate.steps_to(flag, value).any(|(before, after)| {
-            let is_alone = surrogate.candidates[after]
-                .changes_from(&surrogate.candidates[before])
-                .len()
-                == 1;
+            let made = surrogate.candidates[after].changes_from(&surrogate.candidates[before]);
+            let has_all = made
+                .iter()
+                .all(|(flag, value)| child.setting(flag) == *value);
             let is_same_size = flag != Knob::TensorParallel.key()
                 || surrogate.candidates[after].answers() == child.answers();
             scope.under_way.contains(&after)
-                || (is_alone && is_same_size && surrogate.states[after].has_failed())
+                || (has_all
+                    && is_same_size
+                    && surrogate.states[after].has_failed()
+                    && surrogate.states[after].stated_limit.is_none())
         })
     })
 }
@@ -190,11 +193,24 @@ impl Explorer {
     }
 
     fn opportunities(&self, surrogate: Surrogate, scope: &Scope) -> Vec<Opportunity> {
-        let (auto, candidates, states) = (&*self.auto, surrogate.candidates, surrogate.states);
+        let (candidates, states) = (surrogate.candidates, surrogate.states);
+        let version = states
+            .iter()
+            .find_map(|state| state.info()?.version.clone());
+        let auto = &Auto {
+            version,
+            ..(*self.auto).clone()
+        };
         let Some(index) = base(&surrogate) else {
             return Vec::new();
         };
-        let (from, mutator) = (&candidates[index], self.mutator(candidates, states));
+        let (from, mutator) = (
+            &candidates[index],
+            Mutator {
+                auto,
+                ..self.mutator(candidates, states)
+            },
+        );
         let mut seen = Symptoms::of(&surrogate, index);
         seen.limits_itl = self
             .predictor
@@ -210,17 +226,17 @@ impl Explorer {
             mutator: &mutator,
             seen: &seen,
         };
-        let open = |(changes, why): (Vec<Change>, String)| {
-            let plain = mutator.child(from, &changes, &why);
-            let is_rejected = scope
-                .quality
-                .as_ref()
-                .is_some_and(|quality| quality.objection(candidates, states, &plain).is_some());
-            let is_possible = plain.invalid.is_none()
+        let is_open = |plain: &Candidate| {
+            let is_rejected = (scope.quality.as_ref())
+                .is_some_and(|quality| quality.objection(candidates, states, plain).is_some());
+            plain.invalid.is_none()
                 && !is_rejected
-                && !is_spoken_for(&surrogate, scope, &plain, from);
-            (is_possible && !plain.is_same(from))
-                .then(|| Opportunity::of(&line_search, plain, from))?
+                && !is_spoken_for(&surrogate, scope, plain, from)
+                && !plain.is_same(from)
+        };
+        let open = |(changes, why): (Vec<Change>, String)| {
+            let plain = Some(mutator.child(from, &changes, &why)).filter(is_open)?;
+            Opportunity::of(&line_search, plain, from)
         };
         if let Some((flag, value)) = states[index]
             .failure
@@ -231,8 +247,20 @@ impl Explorer {
             let why = format!("vLLM refused the {flag} of {}", from.id);
             return Vec::from_iter(open((vec![(flag, value.into())], why)));
         }
+        let mut predicted = Combinations {
+            surrogate,
+            mutator: &mutator,
+            seen: &seen,
+            from,
+        }
+        .best(is_open);
+        if seen.hopeless.is_some() && !predicted.is_empty() {
+            return Vec::from_iter(open(predicted.remove(0)));
+        }
+        // Where nothing can be predicted, every move goes by its evidence alone.
+        let can_predict = seen.hopeless.is_none() && surrogate.predict(from).is_some();
         let known = open_moves(auto, from)
-            .filter(|it| from.engine().supports(it.flag, seen.version.as_deref()));
+            .filter(|it| !can_predict || [Kind::Harmless, Kind::Probe].contains(&it.kind));
         let single = known.flat_map(|it| {
             let values = (it.values)(auto, from).into_iter();
             values.filter_map(|changes| {
@@ -240,7 +268,8 @@ impl Explorer {
                 Some((changes, why))
             })
         });
-        let mut opportunities: Vec<Opportunity> = single.filter_map(open).collect();
+        let mut opportunities: Vec<Opportunity> =
+            single.chain(predicted).filter_map(open).collect();
 
         let is_running = scope
             .under_way
@@ -253,19 +282,6 @@ impl Explorer {
                 same.id.clone_from(&from.id);
             }
             opportunities.extend(Opportunity::of(&line_search, same, from));
-        }
-        // Narrower numbers may pay only by freeing GPUs.
-        if opportunities.is_empty() && seen.hopeless.is_none() {
-            let why = format!("in 8 bits the model needs fewer than {} GPUs", from.gpus());
-            for lossy in lossy_sets(auto, from) {
-                let smaller = layout_changes(auto, from)
-                    .into_iter()
-                    .filter(|layout| mutator.child(from, layout, "").gpus() < from.gpus());
-                opportunities
-                    .extend(smaller.filter_map(|layout| {
-                        open(([layout, lossy.clone()].concat(), why.clone()))
-                    }));
-            }
         }
         opportunities
     }

@@ -1,8 +1,8 @@
 //! The ways to lay the model over the GPUs, and the one that a run begins with.
 
-use super::moves::lossy_sets;
+use super::moves::{all_layouts, lossy_sets};
 use super::mutation::Mutator;
-use super::parallelism::{doubt, layout_changes, other_splits, with};
+use super::parallelism::{doubt, layout_changes, with};
 use crate::domain::{BaselineDiff, Candidate, Variant};
 use crate::engine::Knob;
 use crate::space::Auto;
@@ -33,15 +33,10 @@ pub fn all_setups(auto: &Auto, baseline: &Candidate) -> Vec<Candidate> {
     }
     for lossy in [Vec::new()].into_iter().chain(lossy_sets(auto, baseline)) {
         let narrowed = with(baseline, &lossy);
-        for layout in layout_changes(auto, &narrowed) {
-            for split in [Vec::new()]
-                .into_iter()
-                .chain(other_splits(auto, &with(&narrowed, &layout)))
-            {
-                let child = mutator.child(baseline, &[&layout[..], &split, &lossy].concat(), "");
-                if !all.iter().any(|other| other.is_same(&child)) {
-                    all.push(child);
-                }
+        for layout in [Vec::new()].into_iter().chain(all_layouts(auto, &narrowed)) {
+            let child = mutator.child(baseline, &[layout, lossy.clone()].concat(), "");
+            if !all.iter().any(|other| other.is_same(&child)) {
+                all.push(child);
             }
         }
     }

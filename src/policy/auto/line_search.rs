@@ -201,10 +201,13 @@ impl LineSearch<'_> {
     /// up to vLLM's own. With it come the caps near a lower one, which a better performance model may prefer.
     fn with_best_cap(&self, from: GridPoint, cap: u64) -> (GridPoint, Vec<Candidate>) {
         let higher = || CAPS.into_iter().filter(|other| *other > cap);
-        let binds = self
-            .climb(&from, Knob::MaxSeqs, higher().take(1), false)
-            .iter()
-            .any(|grid_point| grid_point.rate > WORTHWHILE * from.rate);
+        // A cap that is never reached changes nothing but the memory for sampling.
+        let crowd = self.seen.running + 4.0 * self.seen.running.sqrt() + 2.0;
+        let binds = 2.0 * crowd >= cap as f64
+            && self
+                .climb(&from, Knob::MaxSeqs, higher().take(1), false)
+                .iter()
+                .any(|grid_point| grid_point.rate > WORTHWHILE * from.rate);
         let mut grid_points = self.climb(&from, Knob::MaxSeqs, higher().filter(|_| binds), true);
         if let Some(uncapped) = self.uncapped(&from, &grid_points) {
             let own = uncapped.candidate.variant().seqs;
@@ -213,8 +216,6 @@ impl LineSearch<'_> {
                 between.filter_map(|other| self.variant(&from.candidate, Knob::MaxSeqs, other));
             return (uncapped, between.collect());
         }
-        // A cap that is never reached changes nothing but the memory for sampling.
-        let crowd = self.seen.running + 4.0 * self.seen.running.sqrt() + 2.0;
         let is_near = |other: &u64| self.seen.full_kv().is_some() || *other as f64 <= crowd;
         let lower = CAPS
             .into_iter()

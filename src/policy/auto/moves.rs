@@ -2,25 +2,34 @@
 
 use serde_json::Value;
 
-use super::parallelism::Change;
-use super::parallelism::layout_changes;
+use super::parallelism::{Change, layout_changes, splits_with, unsplit, with};
 use super::symptoms::Symptoms;
 use crate::domain::{Candidate, text};
-use crate::engine::Knob;
+use crate::engine::{Drafter, Knob};
 use crate::space::{Allowance, Auto};
 
 /// Assumed: one API server's core is more than half busy with this many tokens, or requests, a second.
 const BUSY_FRONT_END: (f64, f64) = (7000.0, 150.0);
-/// Assumed: with more requests in a step, the GPU has no idle compute with which to check drafts.
-const MOST_SPECULATING: f64 = 128.0;
 /// Graphs of larger steps take minutes to capture, and save next to nothing.
 const LARGE_GRAPH: u64 = 2048;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    /// Next to never does harm, so it goes along with any other change, and is taken out in the end if it gave nothing.
+    Harmless,
+    /// These two are predicted in every combination. A set-up has one layout, and any of the others.
+    Layout,
+    Predicted,
+    /// Only a measurement can tell what it gives, so it is tried on its own.
+    Probe,
+}
 
 pub struct Move {
     pub flag: Knob,
     /// For `plan`.
     pub when: &'static str,
-    /// Present if it changes the model's answers.
+    pub kind: Kind,
+    /// Present if it changes the model's answers and `auto.allow` has to name it.
     pub needs: Option<Allowance>,
     /// Until it has been measured, it may give this factor more than is predicted. Chosen: the roofline's likely error in
     /// speed if it is modelled, and else a modest one of the published gains.
@@ -63,11 +72,7 @@ fn busy_front_end(seen: &Symptoms, from: &Candidate) -> Option<String> {
 }
 
 fn layout_evidence(seen: &Symptoms, from: &Candidate, to: &[Change]) -> Option<String> {
-    let gpus = from.ranks()
-        * to.iter()
-            .filter_map(|(_, size)| size.as_u64())
-            .product::<u64>();
-    if gpus > from.gpus().into() {
+    if with(from, to).gpus() > from.gpus() {
         Some(seen.full_kv().unwrap_or_else(|| seen.slow_steps()))
     } else {
         seen.hopeless.is_none().then(|| format!("{} GPUs exchange every layer's output, with {}% of the KV cache in use at the peak", from.gpus(), seen.kv_percent()))
@@ -75,45 +80,101 @@ fn layout_evidence(seen: &Symptoms, from: &Candidate, to: &[Change]) -> Option<S
 }
 
 fn speculation(auto: &Auto, from: &Candidate) -> Vec<Vec<Change>> {
-    let has_draft_layers = auto
-        .model
-        .as_ref()
+    let has_own = auto
+        .model_of(from)
         .is_some_and(|model| model.draft_layers > 0.0);
-    let config = from.engine().speculation(has_draft_layers);
+    let mut ways: Vec<(Drafter, &[u32])> = Vec::new();
+    ways.extend(
+        auto.draft_model
+            .as_deref()
+            .map(|name| (Drafter::Model(name), &[2, 3, 5][..])),
+    );
+    ways.extend(has_own.then_some((Drafter::OwnLayers, &[1, 2, 3][..])));
+    // Text that is forced past its end repeats itself, which n-grams would profit from.
+    ways.extend((ways.is_empty() && auto.heeds_eos).then_some((Drafter::Prompt, &[3][..])));
+    let all = ways.into_iter().flat_map(|(drafter, counts)| {
+        counts
+            .iter()
+            .map(move |count| from.engine().speculation(drafter, *count))
+    });
+    let all: Vec<Value> = all.collect();
     // Drafts are accepted at a true rate only by real weights, for real text.
     let is_telling = auto.has_text && !from.features().has_dummy_weights;
+    let is_ours = !from.features().speculates || all.contains(&from.setting(Knob::Speculation));
+    let is_possible = is_telling && is_ours && auto.gpus > 0 && from.layout().pipeline == 1.0;
+    all.into_iter()
+        .flat_map(|config| {
+            set_if(
+                is_possible && from.setting(Knob::Speculation) != config,
+                Knob::Speculation,
+                config,
+            )
+        })
+        .collect()
+}
 
+fn memory(auto: &Auto, from: &Candidate) -> Vec<Vec<Change>> {
+    let is_open = auto.gpus > 0 && from.number(Knob::KvBytes).is_none() && !from.finds_memory();
+    let takes_all = from.engine().memory_steps(auto.version.as_deref())[0] == 1.0
+        && from.features().usual_memory == 1.0;
+    match takes_all {
+        true => set_if(is_open && from.has(Knob::Memory), Knob::Memory, Value::Null),
+        false => set_if(
+            is_open && from.setting(Knob::Memory).as_f64() < Some(0.95),
+            Knob::Memory,
+            0.95,
+        ),
+    }
+}
+
+fn graphs(auto: &Auto, from: &Candidate, flag: Knob) -> Vec<Vec<Change>> {
+    let has_new = auto.version.is_some()
+        && from
+            .engine()
+            .supports(Knob::PrefillGraph, auto.version.as_deref());
+    let is_new = has_new && !from.features().sets_compilation && !from.has(Knob::LargestGraph);
     set_if(
-        is_telling && auto.gpus > 0 && !from.features().speculates && from.layout().pipeline == 1.0,
-        Knob::Speculation,
-        config,
+        !from.features().fixes_graph_sizes && is_new == (flag == Knob::PrefillGraph),
+        flag,
+        LARGE_GRAPH,
     )
+}
+
+fn beyond_graphs(seen: &Symptoms) -> Option<String> {
+    let graph = seen.largest_graph.filter(|graph| *graph < LARGE_GRAPH)?;
+    let step = seen.prefill_step();
+    (step > graph).then(|| format!("a whole prefill makes a step of about {step} tokens, and the CUDA graphs end at {graph}"))
 }
 
 const LOSSLESS: Move = Move {
     flag: Knob::MaxSeqs,
     when: "",
+    kind: Kind::Probe,
     needs: None,
     optimism: 1.0,
     values: |_, _| Vec::new(),
     evidence: |_, _, _| None,
 };
 
-pub const MOVES: [Move; 14] = [
+pub const MOVES: [Move; 19] = [
     Move {
         flag: Knob::TensorParallel,
         when: "up if the KV cache is full or steps are too slow, down if the GPUs mostly communicate",
+        kind: Kind::Layout,
         optimism: 1.1,
         values: |auto, from| {
-            Some(layout_changes(auto, from))
-                .filter(|layouts| layouts.len() > 1)
-                .unwrap_or_default()
+            let plain = unsplit(auto);
+            let layouts = layout_changes(auto, &with(from, &plain)).into_iter();
+            let all = layouts.map(|layout| [plain.clone(), layout].concat());
+            all.filter(|changes| !with(from, changes).is_same(from))
+                .collect()
         },
         evidence: layout_evidence,
         ..LOSSLESS
     },
     Move {
         flag: Knob::Eager,
+        kind: Kind::Harmless,
         when: "removed, so that the model is compiled and runs in CUDA graphs",
         optimism: 1.3,
         values: |_, from| drop_if(from, Knob::Eager, true),
@@ -122,6 +183,7 @@ pub const MOVES: [Move; 14] = [
     },
     Move {
         flag: Knob::PrefixCaching,
+        kind: Kind::Harmless,
         when: "switched back on, since prompts share prefixes",
         optimism: 1.3,
         values: |auto, from| {
@@ -141,6 +203,7 @@ pub const MOVES: [Move; 14] = [
     },
     Move {
         flag: Knob::ChunkedPrefill,
+        kind: Kind::Harmless,
         when: "switched back on",
         optimism: 1.1,
         values: |_, from| drop_if(from, Knob::ChunkedPrefill, false),
@@ -149,6 +212,7 @@ pub const MOVES: [Move; 14] = [
     },
     Move {
         flag: Knob::AsyncScheduling,
+        kind: Kind::Harmless,
         when: "switched back on",
         optimism: 1.1,
         values: |_, from| drop_if(from, Knob::AsyncScheduling, false),
@@ -158,22 +222,10 @@ pub const MOVES: [Move; 14] = [
     Move {
         flag: Knob::Memory,
         when: "if the KV cache is full, and vLLM does not take all of the memory",
+        kind: Kind::Harmless,
         optimism: 1.02,
-        values: |auto, from| {
-            set_if(
-                auto.gpus > 0
-                    && from.number(Knob::KvBytes).is_none()
-                    && !from.finds_memory()
-                    && from.setting(Knob::Memory).as_f64() < Some(0.95),
-                Knob::Memory,
-                0.95,
-            )
-        },
-        evidence: |seen, from, _| {
-            let takes_all = !from.has(Knob::Memory)
-                && from.engine().memory_steps(seen.version.as_deref())[0] == 1.0;
-            seen.full_kv().filter(|_| !takes_all)
-        },
+        values: memory,
+        evidence: |seen, _, _| seen.full_kv(),
         ..LOSSLESS
     },
     Move {
@@ -197,50 +249,99 @@ pub const MOVES: [Move; 14] = [
     },
     Move {
         flag: Knob::LargestGraph,
+        kind: Kind::Harmless,
         when: "if steps are larger than the CUDA graphs",
-        optimism: 1.06,
-        values: |_, from| {
-            set_if(
-                !from.features().fixes_graph_sizes,
-                Knob::LargestGraph,
-                LARGE_GRAPH,
-            )
-        },
-        evidence: |seen, _, _| {
-            let graph = seen.largest_graph.filter(|graph| *graph < LARGE_GRAPH)?;
-            let step = seen.prefill_step();
-            (step > graph).then(|| format!("a whole prefill makes a step of about {step} tokens, and the CUDA graphs end at {graph}"))
-        },
+        optimism: 1.03,
+        values: |auto, from| graphs(auto, from, Knob::LargestGraph),
+        evidence: |seen, _, _| beyond_graphs(seen),
+        ..LOSSLESS
+    },
+    Move {
+        flag: Knob::PrefillGraph,
+        kind: Kind::Harmless,
+        when: "in place of that, from vLLM 0.35",
+        optimism: 1.03,
+        values: |auto, from| graphs(auto, from, Knob::PrefillGraph),
+        evidence: |seen, _, _| beyond_graphs(seen),
         ..LOSSLESS
     },
     Move {
         flag: Knob::Speculation,
-        when: "if few requests run at once",
-        optimism: 1.25,
+        kind: Kind::Predicted,
+        when: "with several numbers of drafts, if reading the weights is the limit",
+        optimism: 1.15,
         values: speculation,
         evidence: |seen, _, _| {
-            // Its gain depends on the load, so a layout that can carry some comes first.
-            let is_early = seen.has_failed || (seen.hopeless.is_some() && seen.can_grow);
-            (!is_early && seen.running <= MOST_SPECULATING).then(|| seen.slow_steps())
+            (!seen.has_failed && (seen.hopeless.is_none() || !seen.can_grow))
+                .then(|| seen.slow_steps())
         },
         ..LOSSLESS
     },
     Move {
         flag: Knob::ExpertParallel,
+        kind: Kind::Layout,
         when: "if the experts are split over several GPUs",
-        optimism: 1.08,
-        values: |auto, from| {
-            set_if(
-                auto.model.as_ref().is_some_and(|model| model.has_experts())
-                    && auto.gpus > 1
-                    && !from.has(Knob::ExpertParallel),
-                Knob::ExpertParallel,
-                true,
-            )
-        },
+        optimism: 1.2,
+        values: |auto, from| splits_with(auto, from, Knob::ExpertParallel),
         evidence: |seen, from, _| {
             (from.gpus() > 1 && seen.hopeless.is_none())
                 .then(|| format!("every expert is cut into {} slices", from.gpus()))
+        },
+        ..LOSSLESS
+    },
+    Move {
+        flag: Knob::DataParallel,
+        kind: Kind::Layout,
+        when: "for attention, with expert parallelism, if GPUs hold copies of the KV cache or mostly communicate",
+        optimism: 1.15,
+        values: |auto, from| splits_with(auto, from, Knob::DataParallel),
+        evidence: |seen, _, _| seen.full_kv(),
+        ..LOSSLESS
+    },
+    Move {
+        flag: Knob::DecodeContextParallel,
+        kind: Kind::Layout,
+        when: "if GPUs hold copies of the same KV head",
+        optimism: 1.1,
+        values: |auto, from| splits_with(auto, from, Knob::DecodeContextParallel),
+        evidence: |seen, _, _| seen.full_kv(),
+        ..LOSSLESS
+    },
+    Move {
+        flag: Knob::Model,
+        kind: Kind::Predicted,
+        when: "each of auto.checkpoints, if it may carry more; it changes answers",
+        optimism: 1.05,
+        values: |auto, from| {
+            let others = auto
+                .checkpoints
+                .keys()
+                .filter(|name| **name != from.model && !from.has(Knob::Quantization));
+            others
+                .map(|name| vec![(Knob::Model, name.as_str().into())])
+                .collect()
+        },
+        evidence: |seen, _, _| Some(seen.full_kv().unwrap_or_else(|| seen.slow_steps())),
+        ..LOSSLESS
+    },
+    Move {
+        flag: Knob::KvOffload,
+        kind: Kind::Predicted,
+        when: "if conversations or prefixes outgrow the GPUs' cache",
+        values: |auto, from| {
+            let gib = auto
+                .cpu_cache_gib
+                .filter(|_| auto.has_prefixes && auto.gpus > 0 && !from.has(Knob::KvOffload));
+            set_if(
+                gib.is_some() && from.caches_prefixes(),
+                Knob::KvOffload,
+                gib,
+            )
+        },
+        evidence: |seen, _, _| {
+            seen.hopeless.is_none().then(|| {
+                "histories and prefixes leave the GPUs' cache before they are used again".to_owned()
+            })
         },
         ..LOSSLESS
     },
@@ -270,23 +371,24 @@ pub const MOVES: [Move; 14] = [
     },
     Move {
         flag: Knob::Quantization,
+        kind: Kind::Predicted,
         when: "if reading or multiplying the weights is the limit; it changes answers",
         needs: Some(Allowance::WeightsFp8),
         optimism: 1.05,
         values: |auto, from| {
             set_if(
-                auto.model
-                    .as_ref()
+                auto.model_of(from)
                     .is_none_or(|model| !model.is_quantized())
                     && !from.has(Knob::Quantization),
                 Knob::Quantization,
-                "fp8",
+                from.engine().fp8_weights(auto.version.as_deref()),
             )
         },
         evidence: |seen, _, _| Some(seen.full_kv().unwrap_or_else(|| seen.slow_steps())),
     },
     Move {
         flag: Knob::KvType,
+        kind: Kind::Predicted,
         when: "if the KV cache is full, or reading it is the limit; it changes answers",
         needs: Some(Allowance::KvFp8),
         optimism: 1.03,
@@ -309,19 +411,33 @@ pub(super) fn open_moves<'a>(
 ) -> impl Iterator<Item = &'static Move> + 'a {
     MOVES.iter().filter(|it| {
         !auto.fixes(it.flag)
+            && from.engine().supports(it.flag, auto.version.as_deref())
             && it.needs.is_none_or(|needed| auto.allow.contains(&needed))
             && !(it.values)(auto, from).is_empty()
     })
 }
 
-/// Each allowed change of the answers, and then all of them together.
+/// Each combination of the allowed changes of the answers.
 pub(super) fn lossy_sets(auto: &Auto, from: &Candidate) -> Vec<Vec<Change>> {
-    let lossy = open_moves(auto, from).filter(|it| it.needs.is_some());
-    let mut sets: Vec<Vec<Change>> = lossy.flat_map(|it| (it.values)(auto, from)).collect();
-    if sets.len() > 1 {
-        sets.push(sets.concat());
+    let mut sets = vec![Vec::new()];
+    for flag in [Knob::Model, Knob::Quantization, Knob::KvType] {
+        for set in sets.clone() {
+            let changed = with(from, &set);
+            let values = open_moves(auto, &changed)
+                .filter(|it| it.flag == flag)
+                .flat_map(|it| (it.values)(auto, &changed));
+            sets.extend(values.map(|changes| [set.clone(), changes].concat()));
+        }
     }
-    sets
+    sets.split_off(1)
+}
+
+/// Every other layout, with every split of it.
+pub(super) fn all_layouts(auto: &Auto, from: &Candidate) -> Vec<Vec<Change>> {
+    open_moves(auto, from)
+        .filter(|it| it.kind == Kind::Layout)
+        .flat_map(|it| (it.values)(auto, from))
+        .collect()
 }
 
 /// The flags that may change after `first`, each with when it would.

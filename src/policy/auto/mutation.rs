@@ -10,6 +10,7 @@ use crate::engine::Knob;
 use crate::model::Room;
 use crate::space::Auto;
 use crate::space::StatedLimits;
+use crate::space::stated_limits::cure;
 
 /// A readable name that follows from the changes alone, so that a later run gives the same one.
 fn name(candidate: &Candidate, auto: &Auto) -> String {
@@ -17,11 +18,7 @@ fn name(candidate: &Candidate, auto: &Auto) -> String {
         .iter()
         .map(|it| it.flag)
         .filter(|flag| !Knob::LIMITS.contains(flag));
-    let labels = moved.chain(Knob::LIMITS).chain([
-        Knob::PipelineParallel,
-        Knob::DataParallel,
-        Knob::DecodeContextParallel,
-    ]);
+    let labels = moved.chain(Knob::LIMITS).chain([Knob::PipelineParallel]);
     let part = |flag: Knob| {
         let label = flag.label();
         Some(
@@ -32,10 +29,15 @@ fn name(candidate: &Candidate, auto: &Auto) -> String {
             {
                 Value::Null if Knob::PARALLELISM.contains(&flag) => format!("{label}-1"),
                 Value::Null | Value::Bool(_) => label.to_owned(),
-                value => format!(
-                    "{label}-{}",
-                    text::word(value.get("method").unwrap_or(value))
-                ),
+                Value::Object(config) => {
+                    let method = config.get("method").map_or("draft".to_owned(), text::word);
+                    format!("{label}-{method}-{}", candidate.drafts().unwrap_or(1))
+                }
+                // Checkpoints of several owners may have one name.
+                Value::String(name) if flag == Knob::Model => {
+                    format!("checkpoint-{}", auto.checkpoints.get_index_of(name)? + 1)
+                }
+                value => format!("{label}-{}", text::word(value)),
             },
         )
     };
@@ -57,6 +59,10 @@ pub fn inherit(auto: &Auto, baseline: &Candidate, winner: &Candidate) -> Option<
         .chain(Knob::LIMITS)
         .chain([Knob::PipelineParallel])
         .collect();
+    if winner.swept.contains_key(Knob::Model.key()) && !auto.checkpoints.contains_key(&winner.model)
+    {
+        return None;
+    }
     let change =
         |(name, value): (&String, &Value)| Some((Knob::among(known.clone(), name)?, value.clone()));
     let changes: Option<Vec<Change>> = winner
@@ -116,7 +122,23 @@ impl Mutator<'_> {
         for (flag, value) in changes {
             child.set(flag, self.plainly(*flag, value));
         }
+        // Each rank takes that much of the host's memory.
+        if let Some(gib) = self
+            .auto
+            .cpu_cache_gib
+            .filter(|_| child.has(Knob::KvOffload))
+        {
+            child.set(Knob::KvOffload, (gib as u64 / child.ranks()).max(1));
+        }
         child.flags.extend(self.auto.fixed.clone());
+        if let Some((flag, value)) = self.stated.refusal(&child).as_ref().and_then(cure)
+            && !self.auto.fixes(flag)
+            && changes
+                .iter()
+                .all(|(changed, _)| !Knob::LIMITS.contains(changed))
+        {
+            child.set(flag, value);
+        }
         child.swept = child.changes_from(self.baseline);
         child.diff = child.diff_from(self.baseline);
         child.id = name(&child, self.auto);

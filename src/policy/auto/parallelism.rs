@@ -73,12 +73,11 @@ pub(super) fn layout_changes(auto: &Auto, candidate: &Candidate) -> Vec<Vec<Chan
 }
 
 /// Other ways to divide the model over the GPUs that `candidate` has.
-pub(super) fn other_splits(auto: &Auto, candidate: &Candidate) -> Vec<Vec<Change>> {
+fn other_splits(auto: &Auto, candidate: &Candidate) -> Vec<Vec<Change>> {
     let (layout, gpus) = (candidate.layout(), u64::from(candidate.gpus()));
     let Some(model) = auto
-        .model
-        .as_ref()
-        .filter(|_| gpus > 1 && layout.pipeline == 1.0)
+        .model_of(candidate)
+        .filter(|_| gpus > 1 && layout.data == 1.0 && layout.pipeline == 1.0)
     else {
         return Vec::new();
     };
@@ -88,8 +87,8 @@ pub(super) fn other_splits(auto: &Auto, candidate: &Candidate) -> Vec<Vec<Change
         // Attention on two GPUs is for models whose other weights leave too little of one.
         for tensor in [1, 2].into_iter().filter(|tensor| *tensor < gpus) {
             all.push(vec![
-                (Knob::TensorParallel, tensor.into()),
                 (Knob::DataParallel, (gpus / tensor).into()),
+                (Knob::TensorParallel, tensor.into()),
                 whole_experts.clone(),
             ]);
         }
@@ -97,6 +96,35 @@ pub(super) fn other_splits(auto: &Auto, candidate: &Candidate) -> Vec<Vec<Change
     let shards = model.most_context_shards(layout.tensor) as u64;
     all.extend((shards > 1).then(|| vec![(Knob::DecodeContextParallel, shards.into())]));
     all.retain(|changes| changes.iter().all(|(knob, _)| !auto.fixes(knob)));
+    all
+}
+
+/// The changes that leave only tensor and pipeline parallelism, and what the user has fixed.
+pub(super) fn unsplit(auto: &Auto) -> Vec<Change> {
+    let knobs = [
+        Knob::DataParallel,
+        Knob::DecodeContextParallel,
+        Knob::ExpertParallel,
+    ];
+    knobs
+        .into_iter()
+        .filter(|knob| !auto.fixes(knob))
+        .map(|knob| (knob, Value::Null))
+        .collect()
+}
+
+/// On each number of GPUs, the splits that this knob makes. Data parallelism brings expert parallelism with it.
+pub(super) fn splits_with(auto: &Auto, from: &Candidate, knob: Knob) -> Vec<Vec<Change>> {
+    let (plain, mut all) = (unsplit(auto), Vec::new());
+    let base = with(from, &plain);
+    let layouts = Some(layout_changes(auto, &base)).filter(|all| !all.is_empty());
+    for layout in layouts.unwrap_or(vec![Vec::new()]) {
+        let own = other_splits(auto, &with(&base, &layout))
+            .into_iter()
+            .filter(|split| split[0].0 == knob);
+        all.extend(own.map(|split| [&plain[..], &layout, &split].concat()));
+    }
+    all.retain(|changes| !with(from, changes).is_same(from));
     all
 }
 

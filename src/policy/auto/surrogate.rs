@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use super::moves::{MOVES, Move};
+use super::moves::{Kind, MOVES, Move};
 use crate::conclude::{Requirement, share_to_lead};
 use crate::domain::{Candidate, CandidateState};
 use crate::engine::Knob;
@@ -80,33 +80,33 @@ impl Surrogate<'_> {
     /// and the others in rate.
     pub fn optimism(&self, candidate: &Candidate) -> (f64, f64) {
         let is_like = |other: &Candidate, flag: Knob| {
-            // Narrower weights move the best layout.
-            let flags = [
-                flag,
-                if flag == Knob::TensorParallel {
-                    Knob::Quantization
-                } else {
-                    flag
-                },
-            ];
-            flags
-                .iter()
-                .all(|flag| in_effect(other, *flag) == in_effect(candidate, *flag))
+            let same = |flag: Knob| in_effect(other, flag) == in_effect(candidate, flag);
+            match flag {
+                // Narrower weights move the best layout.
+                Knob::TensorParallel => same(flag) && same(Knob::Quantization) && same(Knob::Model),
+                // One number of drafts tells what the others would give.
+                Knob::Speculation => other.features().speculates == candidate.features().speculates,
+                // One size tells what the others would give.
+                Knob::DataParallel | Knob::DecodeContextParallel => {
+                    other.has(flag) == candidate.has(flag)
+                }
+                _ => same(flag),
+            }
         };
         let is_new = |it: &&Move| {
             !self
                 .all_measured()
                 .any(|index| is_like(&self.candidates[index], it.flag))
         };
-        let of = |is_modelled: bool| {
-            MOVES
-                .iter()
-                .filter(|it| UNMODELLED.contains(&it.flag) != is_modelled)
-                .filter(is_new)
-                .map(|it| it.optimism)
-                .product()
-        };
-        (of(true), of(false))
+        let (mut layout, mut speed, mut rate) = (1.0f64, 1.0, 1.0);
+        for it in MOVES.iter().filter(is_new) {
+            match it.kind {
+                Kind::Layout => layout = layout.max(it.optimism),
+                _ if UNMODELLED.contains(&it.flag) => rate *= it.optimism,
+                _ => speed *= it.optimism,
+            }
+        }
+        (layout * speed, rate)
     }
 
     /// Its rate per GPU if its new moves do as well as may be hoped. Near a tight budget a little speed is a lot of rate.

@@ -12,7 +12,6 @@ pub struct Symptoms {
     pub has_failed: bool,
     /// Whether there are GPUs for a larger layout.
     pub can_grow: bool,
-    pub version: Option<String>,
     pub kv_usage: f64,
     pub preemptions: f64,
     pub is_kv_bound: bool,

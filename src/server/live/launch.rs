@@ -148,6 +148,10 @@ impl LiveServer {
             drafts: said
                 .drafts
                 .max(candidate.drafts().unwrap_or(0).min(1 << 10)),
+            offloaded_tokens: (self.site.sweep.sizes.as_ref())
+                .and_then(|sizes| sizes.models.get(&candidate.model))
+                .map_or(0, |model| model.offloaded_tokens(candidate)),
+            ranks: ranks as u32,
             download_s: self.download_s,
             inherited: inputs::inherited(&self.site.sweep, candidate),
             host: self

@@ -178,7 +178,10 @@ impl Server for LiveServer {
             }));
         let may_reset = !matches!(&sweep.target, Target::Url(endpoint) if !endpoint.reset_cache);
         let mut session = Session::new(control, model.id, sweep.stall_timeout_s, may_reset);
-        session.kv_tokens = self.info.kv_tokens;
+        session.kv_tokens = self
+            .info
+            .kv_tokens
+            .map(|own| own.max(self.info.offloaded_tokens));
         self.session = Some(session);
         self.monitor.sample(&self.lease.gpus);
         Ok(self.info.clone())

@@ -1,0 +1,133 @@
+//! The set-ups that may be best, among all combinations of the moves that can be predicted.
+
+use super::moves::{Kind, MOVES, all_layouts, lossy_sets, open_moves};
+use super::mutation::Mutator;
+use super::parallelism::{Change, with};
+use super::surrogate::Surrogate;
+use super::symptoms::Symptoms;
+use crate::domain::Candidate;
+use crate::engine::Knob;
+
+/// So many lossless ones, and as many lossy ones, get a search for their batching limits.
+const KEPT: usize = 3;
+/// While nothing has met the budget, the next try should do so even if the GPUs are this much slower than predicted.
+const CAUTION: f64 = 1.15;
+
+pub struct Combinations<'a> {
+    pub surrogate: Surrogate<'a>,
+    pub mutator: &'a Mutator<'a>,
+    pub seen: &'a Symptoms,
+    pub from: &'a Candidate,
+}
+
+struct Scored {
+    changes: Vec<Change>,
+    is_lossy: bool,
+    promise: f64,
+}
+
+impl Combinations<'_> {
+    fn values(&self, changes: &[Change], flag: Knob) -> Vec<Vec<Change>> {
+        let (auto, changed) = (self.mutator.auto, with(self.from, changes));
+        let own = open_moves(auto, &changed).filter(|it| it.flag == flag);
+        own.flat_map(|it| (it.values)(auto, &changed))
+            .map(|more| [changes, &more].concat())
+            .collect()
+    }
+
+    /// One is left out once a server has failed with it, since the user may have had a reason.
+    fn harmless(&self) -> Vec<Change> {
+        let (auto, all) = (self.mutator.auto, self.surrogate);
+        let has_failed = |(flag, value): &Change| {
+            all.steps_to(flag.key(), value).any(|(_, after)| {
+                all.states[after].has_failed() && all.states[after].stated_limit.is_none()
+            })
+        };
+        let called_for = open_moves(auto, self.from).filter(|it| {
+            it.kind == Kind::Harmless && (it.evidence)(self.seen, self.from, &[]).is_some()
+        });
+        called_for
+            .flat_map(|it| (it.values)(auto, self.from))
+            .flatten()
+            .filter(|change| !has_failed(change))
+            .collect()
+    }
+
+    /// What was seen that calls for any of these changes.
+    fn why(&self, changes: &[Change]) -> String {
+        let changed = with(self.from, changes);
+        let made = MOVES
+            .iter()
+            .filter(|it| changed.setting(it.flag) != self.from.setting(it.flag));
+        let reasons: indexmap::IndexSet<String> = made
+            .filter_map(|it| (it.evidence)(self.seen, self.from, changes))
+            .collect();
+        let reasons: Vec<String> = reasons.into_iter().take(2).collect();
+        if reasons.is_empty() {
+            self.seen.slow_steps()
+        } else {
+            reasons.join("; ")
+        }
+    }
+
+    /// The best first, each with the reason for it. `is_open` says whether one may be started at all.
+    pub fn best(&self, is_open: impl Fn(&Candidate) -> bool) -> Vec<(Vec<Change>, String)> {
+        let (auto, surrogate) = (self.mutator.auto, &self.surrogate);
+        let score = |changes: Vec<Change>| {
+            let child = Some(self.mutator.child(self.from, &changes, ""))
+                .filter(|it| is_open(it) && !surrogate.is_tried(it))?;
+            let promise = match self.seen.hopeless {
+                Some(_) => surrogate.predict_unmeasured(&child, 1.0 / CAUTION)?,
+                None => surrogate.predict_hopefully(&child)? / surrogate.rate_to_lead(&child),
+            };
+            (promise > 0.0).then(|| Scored {
+                changes,
+                is_lossy: child.is_lossy(),
+                promise,
+            })
+        };
+        let leaders = |mut all: Vec<Scored>| {
+            all.sort_by(|a, b| b.promise.total_cmp(&a.promise));
+            let (lossy, lossless): (Vec<Scored>, Vec<Scored>) =
+                all.into_iter().partition(|it| it.is_lossy);
+            lossless
+                .into_iter()
+                .take(KEPT)
+                .chain(lossy.into_iter().take(KEPT))
+                .collect::<Vec<_>>()
+        };
+        let (harmless, mut all) = (self.harmless(), Vec::new());
+        for lossy in [Vec::new()].into_iter().chain(lossy_sets(auto, self.from)) {
+            for layout in [Vec::new()]
+                .into_iter()
+                .chain(all_layouts(auto, &with(self.from, &lossy)))
+            {
+                let changes = [&harmless[..], &lossy, &layout].concat();
+                all.extend(
+                    self.values(&changes, Knob::KvOffload)
+                        .into_iter()
+                        .chain([changes])
+                        .filter_map(score),
+                );
+            }
+        }
+        // Speculation hardly changes the order of the layouts, so only the leaders are tried with it.
+        let mut all = leaders(all);
+        let plain: Vec<Vec<Change>> = all
+            .iter()
+            .map(|it| it.changes.clone())
+            .chain([harmless])
+            .collect();
+        all.extend(
+            plain
+                .iter()
+                .flat_map(|changes| self.values(changes, Knob::Speculation))
+                .filter_map(score),
+        );
+        leaders(all)
+            .into_iter()
+            .map(|it| (self.why(&it.changes), it.changes))
+            .map(|(why, changes)| (changes, why))
+            .collect()
+    }
+}
