@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::architecture::Architecture;
 use super::device::{Device, GIB};
-use crate::domain::{Candidate, text};
+use crate::domain::{Candidate, GRAPH_BOUNDS, text};
 use crate::engine::Knob;
 use crate::engine::Knob::MaxLen;
 use crate::engine::Layout;
@@ -127,7 +127,11 @@ impl Memory {
         let graphs = if utilization.is_some() || candidate.is_eager() {
             0.0
         } else {
+            // Assumed: larger graphs take more, but share most of their buffers.
             GRAPH_BYTES
+                * (candidate.asked_graph().unwrap_or(0) as f64 / f64::from(GRAPH_BOUNDS[0]))
+                    .max(1.0)
+                    .powf(0.75)
         };
         let runtime = if layout.tensor > 1.0 && device.has_fast_link() {
             RUNTIME_BYTES.1
@@ -194,6 +198,13 @@ impl Memory {
             room,
             stage_share: layers / model.layers,
         }
+    }
+
+    /// For a hybrid, the requests whose states fit on one rank, each kept twice. A cap far above this is refused at the start.
+    pub fn most_states(&self, model: &Architecture, candidate: &Candidate) -> Option<u64> {
+        let each = 2.0 * self.stage_share * model.cache.recurrent_layers * model.cache.state_bytes
+            / candidate.layout().tensor;
+        (each > 0.0).then(|| (self.kv_bytes / each) as u64)
     }
 
     /// The tokens that the replica holds of decoding requests of this length. A window or a state makes that depend on it.

@@ -297,7 +297,10 @@ fn the_parser_takes_every_move() {
         ]
         .concat()
     };
-    let parsed = parse(&paced::scratch(), &moves.iter().map(command).collect::<Vec<_>>());
+    let parsed = parse(
+        &paced::scratch(),
+        &moves.iter().map(command).collect::<Vec<_>>(),
+    );
     for ((knob, value), settings) in moves.iter().zip(parsed["settings"].as_array().unwrap()) {
         let name = servetune::engine::head(knob.key()).replace('-', "_");
         let (read, asked) = (

@@ -1,5 +1,7 @@
 //! The set-ups that may be best, among all combinations of the moves that can be predicted.
 
+use serde_json::Value;
+
 use super::moves::{Kind, MOVES, all_layouts, lossy_sets, open_moves};
 use super::mutation::Mutator;
 use super::parallelism::{Change, with};
@@ -53,6 +55,37 @@ impl Combinations<'_> {
             .collect()
     }
 
+    /// What each set-up is tried with. Larger graphs take memory, and a low cap suits only the set-up that it was found for.
+    fn accompaniments(&self) -> Vec<Vec<Change>> {
+        let (auto, usual) = (self.mutator.auto, self.mutator.defaults.seqs);
+        let mut all = vec![self.harmless()];
+        let first = with(self.from, &all[0]);
+        let graphs = [Knob::LargestGraph, Knob::PrefillGraph]
+            .into_iter()
+            .find(|flag| first.has(flag));
+        let cap = first
+            .variant()
+            .tokens
+            .min(usual)
+            .filter(|cap| first.variant().seqs < Some(*cap));
+        let others = [
+            graphs.map(|flag| (flag, Value::Null)),
+            cap.map(|cap| (Knob::MaxSeqs, cap.into())),
+        ];
+        for change in others
+            .into_iter()
+            .flatten()
+            .filter(|(flag, _)| !auto.fixes(flag))
+        {
+            all.extend(
+                all.clone()
+                    .into_iter()
+                    .map(|changes| [changes, vec![change.clone()]].concat()),
+            );
+        }
+        all
+    }
+
     /// What was seen that calls for any of these changes.
     fn why(&self, changes: &[Change]) -> String {
         let changed = with(self.from, changes);
@@ -96,19 +129,35 @@ impl Combinations<'_> {
                 .chain(lossy.into_iter().take(KEPT))
                 .collect::<Vec<_>>()
         };
-        let (harmless, mut all) = (self.harmless(), Vec::new());
+        let (along, mut all) = (self.accompaniments(), Vec::new());
         for lossy in [Vec::new()].into_iter().chain(lossy_sets(auto, self.from)) {
             for layout in [Vec::new()]
                 .into_iter()
                 .chain(all_layouts(auto, &with(self.from, &lossy)))
             {
-                let changes = [&harmless[..], &lossy, &layout].concat();
-                all.extend(
-                    self.values(&changes, Knob::KvOffload)
-                        .into_iter()
-                        .chain([changes])
-                        .filter_map(score),
-                );
+                let setup = [lossy.clone(), layout].concat();
+                for setup in self
+                    .values(&setup, Knob::KvOffload)
+                    .into_iter()
+                    .chain([setup])
+                {
+                    // Alone, the others are left to the search for limits and to the simplifying at the end.
+                    let ways = if setup.is_empty() {
+                        &along[..1]
+                    } else {
+                        &along[..]
+                    };
+                    let each = ways
+                        .iter()
+                        .filter_map(|changes| score([&changes[..], &setup].concat()));
+                    all.extend(each.reduce(|best, other| {
+                        if other.promise > best.promise {
+                            other
+                        } else {
+                            best
+                        }
+                    }));
+                }
             }
         }
         // Speculation hardly changes the order of the layouts, so only the leaders are tried with it.
@@ -116,7 +165,7 @@ impl Combinations<'_> {
         let plain: Vec<Vec<Change>> = all
             .iter()
             .map(|it| it.changes.clone())
-            .chain([harmless])
+            .chain([along[0].clone()])
             .collect();
         all.extend(
             plain

@@ -108,6 +108,27 @@ impl Mutator<'_> {
         }
     }
 
+    /// A limit without which it would be refused: one that vLLM has stated, or a cap at the states that a hybrid has room for.
+    fn needed_limit(&self, child: &Candidate) -> Option<(Knob, u64)> {
+        let by_memory = || {
+            let most = self
+                .auto
+                .memory(child)?
+                .most_states(self.auto.model_of(child)?, child)?;
+            let cap = child
+                .limits_or(self.auto.device.as_ref()?.default_limits())
+                .0;
+            (8..cap)
+                .contains(&most)
+                .then_some((Knob::MaxSeqs, most / 8 * 8))
+        };
+        self.stated
+            .refusal(child)
+            .as_ref()
+            .and_then(cure)
+            .or_else(by_memory)
+    }
+
     pub fn child(&self, parent: &Candidate, changes: &[Change], why: &str) -> Candidate {
         let origin = Origin {
             parent: parent.id.clone(),
@@ -131,11 +152,9 @@ impl Mutator<'_> {
             child.set(Knob::KvOffload, (gib as u64 / child.ranks()).max(1));
         }
         child.flags.extend(self.auto.fixed.clone());
-        if let Some((flag, value)) = self.stated.refusal(&child).as_ref().and_then(cure)
-            && !self.auto.fixes(flag)
-            && changes
-                .iter()
-                .all(|(changed, _)| !Knob::LIMITS.contains(changed))
+        if let Some((flag, value)) = self
+            .needed_limit(&child)
+            .filter(|(flag, _)| !self.auto.fixes(flag))
         {
             child.set(flag, value);
         }
