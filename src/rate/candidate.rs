@@ -200,6 +200,11 @@ impl CandidateSearch {
             return Step::Done;
         };
         if let Some(rate) = confirm::passed(context, estimate, &trials) {
+            if confirm::is_outgrown(rate, estimate, &trials)
+                && confirm::duration_s(context, estimate.rate, &trials) < context.time_left_s
+            {
+                return Step::Trial(confirm::plan(context, estimate, &runs));
+            }
             self.confirmed = true;
             return Step::Confirmed(rate);
         }

@@ -12,6 +12,8 @@ use crate::performance::LONG_PAUSE_S;
 pub const CONFIRM_REQUESTS: usize = 1000;
 /// The chance that a confirmation should pass. Chosen: a second attempt costs more than a few percent of rate.
 const ODDS: f64 = 0.9;
+/// A first confirmation is at no less than this share of the interval's lower end.
+const LOWEST_SHARE: f64 = 0.85;
 /// The retreats of this many misses halve the rate, and the candidate is given up.
 pub const MOST_ATTEMPTS: usize = 6;
 
@@ -148,21 +150,30 @@ fn rate(context: &Context, estimate: &Estimate, runs: &[&TrialRun], requests: us
                     requests.min(affordable as usize).max(FEWEST_TO_PASS),
                     ODDS,
                 )
-                .max(0.85 * at_most)
+                .max(LOWEST_SHARE * at_most)
         }),
     };
     // Too slow a trial would end before it could pass, and what is recommended stays below `low` either way.
     let least = 1.5 * FEWEST_TO_PASS as f64 / (2.0 * context.settings.max_trial_s);
     let first_choice = first_choice.max(least.min(estimate.rate));
-    // The estimate learns from a miss too. These steps, each larger than the last, are for what it cannot explain.
-    let missed = runs.iter().map(|run| &run.trial).filter(|trial| {
-        trial.plan.purpose == Purpose::Confirm
-            && trial.judgement.verdict != Verdict::Pass
-            && !trial.was_cut_short()
-    });
-    let retreats = missed
+    let trials: Vec<&Trial> = runs.iter().map(|run| &run.trial).collect();
+    round_down(retreated(first_choice, &trials))
+}
+
+/// The estimate learns from a miss too. These steps, each larger than the last, are for what it cannot explain.
+fn retreated(rate: f64, trials: &[&Trial]) -> f64 {
+    attempts(trials)
+        .filter(|trial| trial.judgement.verdict != Verdict::Pass && !trial.was_cut_short())
         .filter_map(|trial| trial.plan.load.rate())
         .zip(1..)
-        .map(|(rate, misses)| rate * 0.96f64.powi(misses));
-    round_down(retreats.fold(first_choice, f64::min))
+        .map(|(rate, misses)| rate * 0.96f64.powi(misses))
+        .fold(rate, f64::min)
+}
+
+/// Whether later trials have raised the estimate so far above a confirmed rate that another confirmation is due.
+pub fn is_outgrown(confirmed: f64, estimate: &Estimate, trials: &[&Trial]) -> bool {
+    let possible = retreated(ceiling(estimate), trials);
+    estimate.users.is_none()
+        && confirmed < LOWEST_SHARE.powi(2) * possible
+        && attempts(trials).count() < MOST_ATTEMPTS
 }

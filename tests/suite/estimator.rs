@@ -168,33 +168,32 @@ fn a_slow_spell_is_outvoted_and_reported() {
 
 #[test]
 fn a_lasting_change_is_reported_with_both_rates() {
-    let spell = Spell {
-        server: 0,
-        from_s: 42.0,
-        length_s: f64::MAX,
+    let slowed = Model {
         slowdown: 1.3,
-    };
-    let (run, _dir) = with(Model {
-        spell: Some(spell),
         ..CASE.model
-    })
-    .run(0, &[]);
-    assert_near(
-        &run,
-        truth(
-            &with(Model {
-                slowdown: 1.3,
-                ..CASE.model
-            }),
-            0,
-        ),
-        0.05,
-    );
-    assert!(
-        notes(&run).contains("speed changed during the run"),
-        "{}",
-        notes(&run)
-    );
+    };
+    let truths = [slowed, CASE.model].map(|model| truth(&with(model), 0));
+    let mut reported = 0;
+    for from_s in [25.0, 35.0, 42.0] {
+        let spell = Some(Spell {
+            server: 0,
+            from_s,
+            length_s: f64::MAX,
+            slowdown: 1.3,
+        });
+        let (run, _dir) = with(Model {
+            spell,
+            ..CASE.model
+        })
+        .run(0, &[]);
+        // A second server is well again.
+        let is_restarted = run.starts() > 1;
+        assert_near(&run, truths[usize::from(is_restarted)], 0.05);
+        let is_reported = notes(&run).contains("speed changed during the run");
+        assert!(is_reported || is_restarted, "{}", notes(&run));
+        reported += usize::from(is_reported);
+    }
+    assert!(reported > 0);
 }
 
 #[test]
@@ -359,8 +358,10 @@ fn the_recommendation_outlasts_spells_that_no_trial_met() {
     };
     let (troubled, sweep) = (Case { model, ..case }, run.sweep());
     let carries = troubled.carries(&sweep.candidates[0], &sweep.workloads[0].slo);
-    assert!(carries(run.states[0].confirmed(0).unwrap(), 120_000));
-    assert!(!carries(winner(&run).unwrap().1.low.unwrap(), 120_000));
+    let (recommended, estimate) = (run.states[0].confirmed(0).unwrap(), winner(&run).unwrap().1);
+    assert!(carries(recommended, 120_000) && !carries(estimate.rate, 120_000));
+    assert!(recommended <= estimate.through_spells.unwrap());
+    assert!(estimate.through_spells < estimate.low);
 }
 
 #[test]
