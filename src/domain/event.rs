@@ -25,6 +25,9 @@ pub enum Event {
         /// The candidate for which the server was started, if it is up already. Its folder has the log.
         #[serde(skip_serializing_if = "Option::is_none")]
         joins: Option<String>,
+        /// Whether the server is started for a confirmation.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        confirms: bool,
     },
     Ready {
         info: Box<ServerInfo>,

@@ -41,6 +41,8 @@ pub struct CandidateState {
     trials_launch: Option<Launch>,
     /// Whether it has ever been started with its own flags.
     pub had_dedicated_server: bool,
+    /// Whether it has ever been started for a confirmation.
+    pub was_finalist: bool,
     pub sharing_failures: Vec<(Launch, SharingFailure)>,
     /// Each start that became ready, with the seconds it took.
     pub ready: Vec<(ServerInfo, f64)>,
@@ -91,8 +93,10 @@ impl CandidateState {
                 memory_utilization,
                 launch,
                 joins,
+                confirms,
             } => {
                 self.starts += 1;
+                self.was_finalist |= confirms;
                 self.interruptions += usize::from(self.holding.is_some());
                 self.held_since = entry.at;
                 self.joined += usize::from(joins.is_some());

@@ -36,6 +36,17 @@ impl Situation {
             .or_else(|| self.profiling())
     }
 
+    /// It goes on before the search looks at what the finalist has shown so far, as it would have without the interruption.
+    pub fn interrupted_confirmation(&mut self) -> Option<Assignment> {
+        let was_interrupted = |index: usize| {
+            self.run.states[index].was_finalist
+                && self.run.jobs_of(index).all(|kind| kind == JobKind::Search)
+        };
+        let mut leaders = self.workloads().filter_map(|it| self.leader(it));
+        let is_due = self.room.running.is_empty() && leaders.any(was_interrupted);
+        (is_due && self.starts_left() > 0).then(|| self.confirmation())?
+    }
+
     /// Only a sweep of one workload prunes.
     fn revival(&mut self) -> Option<Assignment> {
         let mut hopeful = wrongly_pruned(self.candidates(), &self.run.states, 0).into_iter();

@@ -18,6 +18,8 @@ pub fn next(planner: &Planner, run: Run, room: Room) -> Decision {
         } else if kinds.any(|kind| *kind != JobKind::Search) {
             // All that follows the search has the machine to itself.
             break Action::Wait;
+        } else if let Some(assignment) = situation.interrupted_confirmation() {
+            break Action::Start(Box::new(assignment));
         } else if let Some(action) = situation.search() {
             break action;
         } else if !situation.room.running.is_empty() || !situation.room.occupied.is_empty() {

@@ -43,6 +43,10 @@ impl Situation {
                 task.confirm_within_s = confirm_within_s;
             }
             self.share(index, &mut job, &proposed);
+            // No other server could confirm it.
+            if self.starts_left() == 1 && job.launch.is_none() {
+                job.tasks.iter_mut().for_each(|it| it.goal = Goal::Confirm);
+            }
             queue.retain(|other| gpus(other) == gpus(&index));
             return Some(Action::Start(Box::new(Assignment {
                 index,

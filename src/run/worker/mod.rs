@@ -6,7 +6,9 @@ mod screen;
 use anyhow::Result;
 
 use super::workspace::{Update, Workspace};
-use crate::domain::{Entry, Event, Fault, FaultKind, Job, Server, ServerInfo, Sharing, mask, text};
+use crate::domain::{
+    Entry, Event, Fault, FaultKind, Goal, Job, Server, ServerInfo, Sharing, mask, text,
+};
 use crate::store::CandidateJournal;
 
 const MOST_PORT_CLASHES: usize = 3;
@@ -188,6 +190,7 @@ impl<S: Server> Worker<'_, S> {
             memory_utilization,
             launch,
             joins: None,
+            confirms: self.job.tasks.iter().any(|it| it.goal == Goal::Confirm),
         })?;
         let (clock, job) = (self.workspace.clock, &self.job);
         // A challenger that is still starting must not use up the time kept for the leader's confirmation.

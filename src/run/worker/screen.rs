@@ -89,6 +89,7 @@ impl<S: Server> Worker<'_, S> {
             memory_utilization,
             launch: self.job.launch,
             joins: Some(self.lead.clone()),
+            confirms: false,
         })
     }
 
