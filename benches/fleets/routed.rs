@@ -16,9 +16,9 @@ pub fn router() {
     // Each target is about what four replicas carry.
     let cases = [
         ("conversations", CONVERSATIONS, "random", 32),
-        ("conversations", CONVERSATIONS, "sticky", 56),
-        ("prefixes", PREFIXES, "random", 32),
-        ("prefixes", PREFIXES, "sticky", 72),
+        ("conversations", CONVERSATIONS, "sticky", 44),
+        ("prefixes", PREFIXES, "random", 44),
+        ("prefixes", PREFIXES, "sticky", 100),
     ];
     for (_, (name, workload, routing, target)) in cases
         .into_iter()

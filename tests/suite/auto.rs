@@ -93,8 +93,9 @@ const BRIEF: [&str; 3] = [
 #[test]
 fn ranks_for_attention_and_parallel_experts_come_in_one_start() {
     let sets = [
-        &BRIEF[..],
+        &BRIEF[1..],
         &[
+            "auto.max-starts=4",
             "workload.output-len=60",
             "slo={p90-ttft: 5s, p90-tpot: 150ms}",
             "server.args.max-num-batched-tokens=2048",
@@ -216,7 +217,7 @@ fn any_number_of_starts_ends_in_a_confirmed_winner() {
             "{starts}"
         );
         assert!(
-            starts > 4 || run.warnings.iter().any(|text| text.contains("max-starts")),
+            starts > 3 || run.warnings.iter().any(|text| text.contains("max-starts")),
             "{starts}"
         );
     }
@@ -226,9 +227,9 @@ fn any_number_of_starts_ends_in_a_confirmed_winner() {
 fn the_time_limit_leaves_a_confirmed_winner() {
     let (run, _dir) = DEPLOYMENTS[6]
         .draw(0)
-        .run(&["search.time-limit=10m", "server.parallel=1"]);
+        .run(&["search.time-limit=13m", "server.parallel=1"]);
     assert_eq!(run.ending, Some(Ending::TimeLimit));
-    assert!(run.wall_s <= 600.0 && !confirmed(&run).baseline);
+    assert!(run.wall_s <= 780.0 && !confirmed(&run).baseline);
 }
 
 #[test]

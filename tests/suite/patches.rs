@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use crate::support::{ONE, Scratch};
 
 /// A line that the patch may touch has one of these.
-const ABOUT: [&str; 11] = [
+const ABOUT: [&str; 12] = [
+    "vllm serve",
     "seqs",
     "value: \"0\"",
     "- \"1\"",

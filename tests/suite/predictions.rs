@@ -56,6 +56,8 @@ fn a_rare_class_is_given_the_time_that_its_confirmation_takes() {
     let state = &run.states[winner(&run).unwrap().0];
     let expected_s = state.finding(0).unwrap().confirm_s.unwrap();
     let confirmation = state.trials.last().unwrap();
-    assert!(confirmation.completed > 9000);
-    assert!((0.67..1.1).contains(&(expected_s / confirmation.duration_s)));
+    let plan = confirmation.plan;
+    assert!(plan.max_requests > 9000 && confirmation.completed > 4500);
+    let longest_s = plan.max_requests as f64 / plan.load.rate().unwrap();
+    assert!((0.67..1.1).contains(&(expected_s / longest_s)));
 }

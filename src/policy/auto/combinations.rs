@@ -88,7 +88,7 @@ impl Combinations<'_> {
 
     /// What was seen that calls for any of these changes.
     fn why(&self, changes: &[Change]) -> String {
-        let changed = with(self.from, changes);
+        let changed = self.mutator.child(self.from, changes, "");
         let made = MOVES
             .iter()
             .filter(|it| changed.setting(it.flag) != self.from.setting(it.flag));

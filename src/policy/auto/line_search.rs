@@ -1,6 +1,9 @@
 //! The batching limits worth measuring for one launch, found by climbing on the performance model.
 
+use serde_json::Value;
+
 use super::mutation::Mutator;
+use super::parallelism::with;
 use super::surrogate::Surrogate;
 use super::symptoms::Symptoms;
 use crate::domain::Candidate;
@@ -57,8 +60,16 @@ pub fn is_probe(surrogate: &Surrogate, candidate: &Candidate) -> bool {
     let (Some((index, rate)), Some(own)) = (best, candidate.variant().tokens) else {
         return false;
     };
+    // A budget does no better without the larger graphs that it was measured with.
+    let settles = |other: usize| {
+        let theirs = &surrogate.candidates[other];
+        let usual_graphs = [Knob::LargestGraph, Knob::PrefillGraph].map(|it| (it, Value::Null));
+        budget_of(other) == Some(own)
+            && (theirs.same_apart_from_limits(candidate)
+                || with(theirs, &usual_graphs).same_apart_from_limits(candidate))
+    };
     if PROBE_OPTIMISM * rate < surrogate.rate_to_lead(candidate)
-        || siblings().any(|(other, _)| budget_of(other) == Some(own))
+        || surrogate.all_measured().any(settles)
     {
         return false;
     }
