@@ -104,7 +104,7 @@ impl Opportunity {
                 .any(|origin| origin.parent == grid_point.id)
         };
         links.extend(grid_points.iter().filter(is_parent).cloned());
-        // Where only a optimism calls for the start, the grid point that it rests on is the second.
+        // Where only optimism calls for the start, the grid point that it rests on is the second.
         let best = grid_points.remove(usize::from(self.expected <= 1.0 && grid_points.len() > 1));
         if !can_share {
             return Proposal {
@@ -122,11 +122,11 @@ impl Opportunity {
                     .max(own.tokens.map(|tokens| (2 * tokens).max(2048)))
         });
         let mut members: Vec<Candidate> = [best].into_iter().chain(grid_points).collect();
-        // The change is measured alone first, so that the results can say what it gave. Not so beside a lower cap, whose
+        // The change can be measured alone too, so that the results can say what it gave. Not so beside a lower cap, whose
         // gain is the memory that a larger one on the same start would take.
-        if !is_plain_tried && own.seqs >= usual.seqs.min(own.tokens) {
-            members.retain(|member| member.id != self.plain.id);
-            members.insert(0, self.plain);
+        let is_member = members.iter().any(|member| member.id == self.plain.id);
+        if !is_member && !is_plain_tried && own.seqs >= usual.seqs.min(own.tokens) {
+            members.push(self.plain);
         }
         Proposal { members, links }
     }
