@@ -22,8 +22,10 @@ impl EngineLimits {
         Some(self.kv_tokens?.max(self.offloaded_tokens))
     }
 
+    /// Of each rank.
     pub fn largest_graph(&self) -> u64 {
-        largest_graph(self.max_seqs.into(), self.drafts, self.unusual_graph)
+        let seqs = self.max_seqs / self.ranks.max(1);
+        largest_graph(seqs.into(), self.drafts, self.unusual_graph)
     }
 }
 
@@ -42,10 +44,10 @@ pub struct EngineLimits {
     /// Under speculation, what a decoding sequence takes from the token budget beyond its own token.
     #[serde(default)]
     pub drafts: u32,
-    /// See `ServerInfo`.
+    /// Of each rank. See `ServerInfo`.
     pub unusual_graph: Option<u32>,
-    /// The most tokens that one prompt gets in a step. Only the simulator heeds it.
-    #[serde(skip)]
+    /// The most tokens that one prompt gets in a step.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub long_prefill: Option<u32>,
     #[serde(default)]
     pub by_priority: bool,
@@ -175,6 +177,14 @@ pub struct Fit {
 }
 
 impl Fit {
+    /// The data-parallel ranks of the server whose steps `cost` describes.
+    pub fn measured_ranks(&self) -> f64 {
+        match &self.timed {
+            Timed::ByAnother(both) => both[0].ranks,
+            _ => self.limits.ranks.max(1).into(),
+        }
+    }
+
     pub fn new(limits: EngineLimits, cost: StepCost) -> Fit {
         Fit {
             limits,

@@ -11,11 +11,13 @@ pub struct ServerInfo {
     pub max_tokens: Option<u32>,
     pub max_model_len: Option<u32>,
     pub kv_tokens: Option<u64>,
-    /// See `EngineLimits`. These two follow from its flags.
+    /// See `EngineLimits`. These three follow from its flags.
     #[serde(default)]
     pub offloaded_tokens: u64,
     #[serde(default)]
     pub ranks: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub long_prefill: Option<u32>,
     pub block_size: Option<u32>,
     pub host: Option<String>,
     /// vLLM's own word for its hardware, such as `cuda`, `cpu` or `tpu`.
@@ -61,7 +63,7 @@ impl ServerInfo {
             block_size,
             drafts: self.drafts,
             unusual_graph: self.unusual_graph,
-            long_prefill: None,
+            long_prefill: self.long_prefill,
             by_priority: self.by_priority,
         })
     }

@@ -23,6 +23,11 @@ impl Candidate {
         }
     }
 
+    /// The most tokens that one prompt gets in a step.
+    pub fn long_prefill(&self) -> Option<u32> {
+        self.number(Knob::LongPrefill)?.try_into().ok()
+    }
+
     /// The same for all the candidates that one server can measure. A limit that is left to the engine may be above any
     /// that is given, or below it, so it matters which are known.
     pub fn launch_key(&self) -> (String, [bool; 2]) {
@@ -73,6 +78,7 @@ impl Candidate {
         ServerInfo {
             max_seqs,
             max_tokens,
+            long_prefill: self.long_prefill(),
             unusual_graph: info
                 .unusual_graph
                 .or(if has_graphs { usual_graph } else { None }),
@@ -82,12 +88,7 @@ impl Candidate {
 
     /// The launch's largest graph by vLLM's usual rule.
     pub fn usual_graph(&self, launch: Launch, drafts: u32) -> Option<u32> {
-        u32::try_from(largest_graph(
-            launch.seqs?.saturating_mul(self.ranks()),
-            drafts,
-            None,
-        ))
-        .ok()
+        u32::try_from(largest_graph(launch.seqs?, drafts, None)).ok()
     }
 
     pub fn with_only_limits(&self) -> Candidate {

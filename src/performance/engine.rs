@@ -1,6 +1,6 @@
 //! vLLM's scheduler at a cost per request, not per token, so that 100,000 requests take milliseconds.
 //!
-//! It can be that quick because only the newest running request is ever part-way through its prompt, so every other
+//! It can be that quick because few requests are ever part-way through their prompts. Every other
 //! one advances by one step's tokens in every step, and a run of such steps has a closed form.
 
 use std::cmp::Reverse;
@@ -67,6 +67,15 @@ struct Prefill {
     computed: f64,
 }
 
+/// The prefill work of one step.
+#[derive(Default)]
+struct Granted {
+    tokens: f64,
+    attention_pairs: f64,
+    /// The most tokens that one prompt got.
+    largest: f64,
+}
+
 struct Engine<'a> {
     fit: &'a Fit,
     requests: &'a [Request],
@@ -75,7 +84,8 @@ struct Engine<'a> {
     histories: Option<Histories>,
     now: f64,
     step: u64,
-    prefilling: Option<Prefill>,
+    /// The oldest first. There are several only where one prompt may not take a step's whole budget.
+    prefilling: Vec<Prefill>,
     /// The last is the front of the queue.
     preempted: Vec<Prefill>,
     /// The step at which each decoding request ends; 0 for any other.
@@ -164,7 +174,7 @@ fn replay<'a>(
         histories,
         now: 0.0,
         step: 0,
-        prefilling: None,
+        prefilling: Vec::new(),
         preempted: Vec::new(),
         last_step: vec![0; requests.len()],
         endings: BinaryHeap::new(),
@@ -195,11 +205,10 @@ impl Engine<'_> {
     fn run(&mut self, mut stalls: &[Silence], keep: Keep) {
         let cost = self.fit.cost;
         let limits = self.fit.limits;
-        let graphed = limits.largest_graph() as f64;
         let mut previous_step_s = 0.0;
         let mut prefilled = Vec::new();
         loop {
-            if self.decoding == 0 && self.prefilling.is_none() && self.preempted.is_empty() {
+            if self.decoding == 0 && self.prefilling.is_empty() && self.preempted.is_empty() {
                 let Some(arrival) = self.arrivals.next_s() else {
                     return;
                 };
@@ -236,19 +245,9 @@ impl Engine<'_> {
                 self.now
             };
             let may_admit = !self.make_room();
-            let (tokens, pairs) = self.schedule_prefills(planned_at, may_admit, &mut prefilled);
-            let step = Step {
-                prefill_tokens: tokens,
-                attention_pairs: pairs,
-                decodes: self.decoding.into(),
-                context_tokens: self.context,
-                largest_graph: graphed,
-            };
-            let step_s = step.seconds_on(
-                self.fit,
-                prefilled.len() + usize::from(self.prefilling.is_some()),
-            );
-            let (steps, elapsed) = if tokens > 0.0 {
+            let granted = self.schedule_prefills(planned_at, may_admit, &mut prefilled);
+            let (step, step_s) = self.timed_step(&granted);
+            let (steps, elapsed) = if granted.tokens > 0.0 {
                 (1, step_s)
             } else {
                 let arrival = self
@@ -294,11 +293,27 @@ impl Engine<'_> {
         }
     }
 
+    fn timed_step(&self, granted: &Granted) -> (Step, f64) {
+        let prompts = granted.tokens.max(1.0) / granted.largest.max(1.0);
+        let ranks = self.fit.measured_ranks();
+        let step = Step {
+            prefill_tokens: granted.tokens,
+            attention_pairs: granted.attention_pairs,
+            imbalance: (ranks / prompts).max(1.0),
+            decodes: self.decoding.into(),
+            context_tokens: self.context,
+            largest_graph: ranks * self.fit.limits.largest_graph() as f64,
+        };
+        (step, step.seconds_on(self.fit, (prompts + 0.5) as usize))
+    }
+
     /// Tokens of KV cache left. On average half of a sequence's last block is empty.
     fn free_tokens(&self) -> f64 {
-        let partial = self
+        let partial: f64 = self
             .prefilling
-            .map_or(0.0, |p| p.computed - self.borrowed(p.id));
+            .iter()
+            .map(|it| it.computed - self.borrowed(it.id))
+            .sum();
         let slack = f64::from(self.decoding) * f64::from(self.fit.limits.block_size) / 2.0;
         self.kv_tokens - (self.context - self.shared + slack + partial)
     }
@@ -335,13 +350,9 @@ impl Engine<'_> {
     /// Preempts the newest requests until the rest can grow. Returns whether it had to.
     fn make_room(&mut self) -> bool {
         let before = self.preempted.len();
-        while self.free_tokens() < self.growth
-            && self.decoding + u32::from(self.prefilling.is_some()) > 1
+        while self.free_tokens() < self.growth && self.decoding as usize + self.prefilling.len() > 1
         {
-            let victim = self
-                .prefilling
-                .take()
-                .unwrap_or_else(|| self.evict_newest());
+            let victim = self.prefilling.pop().unwrap_or_else(|| self.evict_newest());
             // The blocks freed earlier are handed out first.
             if let Some(older) = self.preempted.last_mut() {
                 older.computed = self.requests[older.id].cached.into();
@@ -371,56 +382,63 @@ impl Engine<'_> {
         }
     }
 
-    /// Spends the step's token budget. Returns the tokens granted and their attention pairs.
+    /// The most of a step's `budget` that one prompt gets. vLLM lifts the threshold for a request that is alone.
+    fn largest_chunk(&self, budget: f64) -> f64 {
+        let limits = &self.fit.limits;
+        let is_alone = self.decoding == 0 && self.prefilling.len() <= 1;
+        let threshold = limits.long_prefill.filter(|it| *it > 0 && !is_alone);
+        (budget / f64::from(limits.ranks.max(1)))
+            .ceil()
+            .min(threshold.map_or(f64::INFINITY, f64::from))
+    }
+
+    /// Spends the step's token budget, first on the prompts that are part-way through.
     fn schedule_prefills(
         &mut self,
         planned_at: f64,
         may_admit: bool,
         prefilled: &mut Vec<Prefill>,
-    ) -> (f64, f64) {
+    ) -> Granted {
         let limits = self.fit.limits;
         let decode_tokens = self.decoding.saturating_mul(1 + limits.drafts);
         let mut budget = f64::from(limits.max_tokens.saturating_sub(decode_tokens));
-        let mut free = self.free_tokens() - self.growth;
-        let (mut tokens, mut pairs) = (0.0, 0.0);
+        let (chunk, mut free) = (self.largest_chunk(budget), self.free_tokens() - self.growth);
+        let (mut granted, mut place) = (Granted::default(), 0);
         while budget >= 1.0 {
-            let running = self.decoding + prefilled.len() as u32;
-            let has_seat = running + self.leaving < limits.max_seqs;
-            let mut prefill = match self.prefilling.take() {
-                Some(prefill) => prefill,
-                None if may_admit && has_seat => {
-                    let Some(mut next) = self
-                        .preempted
-                        .last()
-                        .copied()
-                        .or_else(|| self.arrived(planned_at))
-                    else {
-                        break;
-                    };
-                    let cached = self.borrowed(next.id);
-                    if self.known_tokens(next.id, next.emitted) - cached > free && running > 0 {
-                        break;
-                    }
-                    if self.preempted.pop().is_none() {
-                        next.computed = self.admit(next.id, free);
-                    }
-                    free -= next.computed - cached;
-                    next
+            if place == self.prefilling.len() {
+                let running = self.decoding + (prefilled.len() + place) as u32;
+                if !may_admit || running + self.leaving >= limits.max_seqs {
+                    break;
                 }
-                None => break,
-            };
+                let front = self.preempted.last().copied();
+                let Some(mut next) = front.or_else(|| self.arrived(planned_at)) else {
+                    break;
+                };
+                let cached = self.borrowed(next.id);
+                if self.known_tokens(next.id, next.emitted) - cached > free && running > 0 {
+                    break;
+                }
+                if self.preempted.pop().is_none() {
+                    next.computed = self.admit(next.id, free);
+                }
+                free -= next.computed - cached;
+                self.prefilling.push(next);
+            }
+            let prefill = self.prefilling[place];
             let left = (self.known_tokens(prefill.id, prefill.emitted) - prefill.computed).max(1.0);
-            let grant = left.min(budget);
-            pairs += grant * (prefill.computed + grant / 2.0);
-            (tokens, budget, free) = (tokens + grant, budget - grant, free - grant);
-            prefill.computed += grant;
+            let grant = left.min(budget).min(chunk);
+            granted.tokens += grant;
+            granted.attention_pairs += grant * (prefill.computed + grant / 2.0);
+            granted.largest = granted.largest.max(grant);
+            (budget, free) = (budget - grant, free - grant);
+            self.prefilling[place].computed += grant;
             if grant < left {
-                self.prefilling = Some(prefill);
+                place += 1;
             } else {
-                prefilled.push(prefill);
+                prefilled.push(self.prefilling.remove(place));
             }
         }
-        (tokens, pairs)
+        granted
     }
 
     fn arrived(&mut self, by: f64) -> Option<Prefill> {

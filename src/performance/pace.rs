@@ -35,9 +35,10 @@ impl Pace {
         let idle = Step {
             prefill_tokens: 0.0,
             attention_pairs: 0.0,
+            imbalance: 1.0,
             decodes: 0.0,
             context_tokens: 0.0,
-            largest_graph: limits.largest_graph() as f64,
+            largest_graph: f64::from(limits.ranks.max(1)) * limits.largest_graph() as f64,
         };
         let chunk = new / prefill_steps;
         let prefill = Step {

@@ -11,6 +11,9 @@ pub const FRONT_END: usize = 8;
 /// Tokens in a step. Chosen: on current GPUs compute overtakes reading the weights at a few hundred.
 const BENDS: [f64; 2] = [128.0, 384.0];
 
+/// The share of a token's products that its own rank computes; all ranks share the experts. It is 0.4 to 0.7 in today's models.
+const OUTSIDE_EXPERTS: f64 = 0.5;
+
 /// Seconds gained for each unit of a coefficient's logarithm. Those of the `TIMES` add up to the whole.
 pub type Work = SVector<f64, COEFFICIENTS>;
 
@@ -38,8 +41,11 @@ pub fn coefficients(cost: &mut StepCost) -> [&mut f64; COEFFICIENTS] {
 pub struct Step {
     pub prefill_tokens: f64,
     pub attention_pairs: f64,
+    /// The busiest data-parallel rank's prefill over the mean of all. A prompt stays on one rank, and the others wait for it.
+    pub imbalance: f64,
     pub decodes: f64,
     pub context_tokens: f64,
+    /// Of all ranks together.
     pub largest_graph: f64,
 }
 
@@ -58,7 +64,8 @@ impl Step {
             );
             return work;
         }
-        let tokens = self.prefill_tokens + cost.decode_tokens * self.decodes;
+        let prefill = self.prefill_tokens * (1.0 + OUTSIDE_EXPERTS * (self.imbalance - 1.0));
+        let tokens = prefill + cost.decode_tokens * self.decodes;
         let [first, second] = BENDS.map(|bend| tokens.min(bend));
         let early = [
             cost.early_shares[0] * first,
@@ -67,17 +74,13 @@ impl Step {
         .map(|tokens| cost.per_prefill_token * tokens);
         work[4] = cost.prefill_step;
         work[5] = early[0] + early[1] + cost.per_prefill_token * (tokens - second);
-        work[6] = cost.per_attention_pair * self.attention_pairs;
+        work[6] = cost.per_attention_pair * self.attention_pairs * self.imbalance;
         // No step is quicker than one that only decodes.
         work[0] = (cost.decode_step - work[4] - work[5] - work[6]).max(0.0);
-        if self.prefill_tokens + self.decodes > self.largest_graph {
+        if self.prefill_tokens * self.imbalance + self.decodes > self.largest_graph {
             work[7] = cost.ungraphed;
         }
-        (work[9], work[10], work[11]) = (
-            work[5] * (1.0 - self.prefill_tokens / tokens),
-            early[0],
-            early[1],
-        );
+        (work[9], work[10], work[11]) = (work[5] * (1.0 - prefill / tokens), early[0], early[1]);
         work
     }
 
@@ -86,7 +89,7 @@ impl Step {
         self.work(cost).iter().take(TIMES).sum()
     }
 
-    /// Also where the server has not been measured. The prefilled tokens belong to `prefills` prompts.
+    /// Also where the server has not been measured. The prefilled tokens are `prefills` times those of the largest chunk.
     #[inline]
     pub fn seconds_on(&self, fit: &Fit, prefills: usize) -> f64 {
         let batch = || Batch {

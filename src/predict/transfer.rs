@@ -28,14 +28,13 @@ pub fn roofline(sizes: Option<&Sizes>, candidate: &Candidate) -> Roofline {
 }
 
 /// Neither the performance model nor the roofline can tell what these give, so a value counts for what it gave when it was measured.
-pub const UNMODELLED: [Knob; 7] = [
+pub const UNMODELLED: [Knob; 6] = [
     Knob::Eager,
     Knob::PrefixCaching,
     Knob::ChunkedPrefill,
     Knob::AsyncScheduling,
     Knob::ApiServers,
     Knob::StreamInterval,
-    Knob::LongPrefill,
 ];
 
 /// The same answers, with so many tokens in a step. Where none are given, all are as long as was asked.
@@ -89,10 +88,12 @@ pub fn transferred(
             .map(|tokens| (tokens as f64 * kv_ratio) as u64),
         // What other graphs give is left to the roofline.
         unusual_graph: source
-            .over_ranks(source.asked_graph())
+            .asked_graph()
+            .and_then(|tokens| tokens.try_into().ok())
             .or(fit.limits.unusual_graph),
         offloaded_tokens: hardware(sizes, target).0.offloaded_tokens(target),
         ranks: target.ranks() as u32,
+        long_prefill: target.long_prefill(),
         drafts: if target.drafts() == source.drafts() {
             fit.limits.drafts
         } else {

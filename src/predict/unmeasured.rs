@@ -63,6 +63,7 @@ impl Prediction {
             kv_tokens: Some(kv_tokens.max(memory.longest_context)),
             offloaded_tokens: model.offloaded_tokens(&own),
             ranks: own.ranks() as u32,
+            long_prefill: own.long_prefill(),
             block_size: 16,
             drafts: roofline.drafts as u32,
             ..EngineLimits::default()

@@ -55,7 +55,7 @@ impl Derived {
             offloaded_tokens: model.offloaded_tokens(candidate),
             ranks: narrow(candidate.ranks()),
             drafts: derived.acceptance.len() as u32,
-            long_prefill: candidate.variant().long_prefill.map(narrow),
+            long_prefill: candidate.long_prefill(),
             ..EngineLimits::default()
         };
         Ok((derived, limits))

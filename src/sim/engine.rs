@@ -183,7 +183,7 @@ impl Plugin {
             Conduct::Obey => engine.state().scheduler.set_limits(
                 (seqs * ranks) as u32,
                 (tokens * ranks) as u32,
-                engine.options.profile.long_prefill(asked.long_prefill),
+                asked.long_prefill.and_then(|tokens| tokens.try_into().ok()),
             ),
             Conduct::Keep | Conduct::Pretend => {}
         }

@@ -438,6 +438,7 @@ fn machine(given: &Given, base: Profile, context: u32) -> Result<(Profile, Engin
         max_tokens: max_tokens.saturating_mul(replicas),
         kv_tokens: Some(kv_tokens as u64),
         ranks: replicas,
+        long_prefill: given.value(Knob::LongPrefill.key())?,
         block_size,
         ..EngineLimits::default()
     };

@@ -66,11 +66,6 @@ impl Profile {
         }
     }
 
-    /// The threshold that it heeds. The fixed profiles have none.
-    pub(super) fn long_prefill(&self, asked: Option<u64>) -> Option<u32> {
-        self.derived.as_ref().and(asked?.try_into().ok())
-    }
-
     /// The tokens that a decoding sequence gains in a step. `draw` gives numbers from 0 to 1.
     pub(super) fn accepted_tokens(&self, mut draw: impl FnMut() -> f64) -> u32 {
         let chances = self.derived.iter().flat_map(|derived| &derived.acceptance);

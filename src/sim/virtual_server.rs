@@ -316,6 +316,7 @@ impl<H: Hardware, L> Server for VirtualServer<H, L> {
             kv_tokens: told.and_then(|limits| limits.kv_tokens),
             offloaded_tokens: limits.offloaded_tokens,
             ranks: limits.ranks,
+            long_prefill: limits.long_prefill,
             block_size: told.map(|limits| limits.block_size),
             drafts: told.map_or(0, |limits| limits.drafts),
             unusual_graph: told.and_then(|limits| limits.unusual_graph),

@@ -39,7 +39,8 @@ fn observe(measurement: &Measurement, judged: usize, limits: EngineLimits) -> Ob
     )
 }
 
-struct Linear;
+/// With so many data-parallel ranks, which share half of a prompt's work.
+struct Linear(u32);
 
 impl Hardware for Linear {
     fn start(&mut self, _: &Candidate) -> Result<(f64, EngineLimits), Fault> {
@@ -47,7 +48,8 @@ impl Hardware for Linear {
     }
 
     fn step_s(&mut self, batch: &Batch) -> f64 {
-        6e-3 + 2e-5 * f64::from(batch.prefill_tokens)
+        let imbalance = f64::from(self.0) / f64::from(batch.prefills.max(1));
+        6e-3 + 1e-5 * f64::from(batch.prefill_tokens) * (1.0 + imbalance)
             + 3e-5 * f64::from(batch.decodes)
             + 5e-8 * batch.context_tokens as f64
     }
@@ -73,28 +75,55 @@ fn the_quick_engine_agrees_with_the_scheduler_whichever_limit_binds() {
         ..CASES[0]
     }
     .workload();
-    for (max_seqs, max_tokens, kv_tokens, drafts, rate) in [
-        (256, 8192, 400_000, 0, 30.0),
-        (8, 8192, 400_000, 0, 12.0),
-        (64, 128, 400_000, 0, 16.0),
-        (64, 256, 400_000, 7, 14.0),
-        (256, 2048, 12_000, 0, 16.0),
+    let limits = |max_seqs, max_tokens| EngineLimits {
+        max_seqs,
+        max_tokens,
+        kv_tokens: Some(400_000),
+        block_size: 16,
+        ..EngineLimits::default()
+    };
+    for (limits, rate) in [
+        (limits(256, 8192), 30.0),
+        (limits(8, 8192), 12.0),
+        (limits(64, 128), 16.0),
+        (
+            EngineLimits {
+                drafts: 7,
+                ..limits(64, 256)
+            },
+            14.0,
+        ),
+        (
+            EngineLimits {
+                kv_tokens: Some(12_000),
+                ..limits(256, 2048)
+            },
+            16.0,
+        ),
+        (
+            EngineLimits {
+                long_prefill: Some(32),
+                ..limits(256, 2048)
+            },
+            16.0,
+        ),
+        (
+            EngineLimits {
+                ranks: 4,
+                ..limits(64, 256)
+            },
+            8.0,
+        ),
     ] {
-        let limits = EngineLimits {
-            offloaded_tokens: 0,
-            ranks: 1,
-            by_priority: false,
-            long_prefill: None,
-            max_seqs,
-            max_tokens,
-            kv_tokens: Some(kv_tokens),
-            block_size: 16,
-            drafts,
-            unusual_graph: None,
-        };
         let plan = TrialPlan::counted(0, Purpose::Decide, Load::Rate(rate), 1, 2000);
-        let measurement =
-            VirtualEngine::run(&mut Linear, limits, &workload, &plan, &mut |_| false).0;
+        let measurement = VirtualEngine::run(
+            &mut Linear(limits.ranks.max(1)),
+            limits,
+            &workload,
+            &plan,
+            &mut |_| false,
+        )
+        .0;
         let predicted = observe(&measurement, 2000, limits).predicted_e2el(&Fit::new(limits, cost));
         assert!(
             error(

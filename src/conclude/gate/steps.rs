@@ -2,7 +2,6 @@
 
 use super::cause::{Cause, NOTABLE};
 use crate::conclude::row::Row;
-use crate::domain::largest_graph;
 use crate::domain::{EngineLimits, Fit, Purpose, Traffic, Trial, text};
 use crate::estimate::Change;
 use crate::performance::{Observed, Pace, PrefixCache};
@@ -77,10 +76,8 @@ impl Steps {
             let observed = Observed::new(&run, 0..0, PrefixCache::primed(traffic, own.limits));
             let matched = |form: &Fit, observed: &Observed| {
                 // The graphs belong to the form, or a cap that moves them would look like a change of speed.
-                let (seqs, drafts) = (form.limits.max_seqs.into(), form.limits.drafts);
-                let graph = largest_graph(seqs, drafts, form.limits.unusual_graph);
                 let limits = EngineLimits {
-                    unusual_graph: graph.try_into().ok(),
+                    unusual_graph: form.limits.largest_graph().try_into().ok(),
                     ..own.limits
                 };
                 let mut fit = Fit {

@@ -12,6 +12,8 @@ use crate::engine::Knob;
 
 /// So many lossless ones, and as many lossy ones, get a search for their batching limits.
 const KEPT: usize = 3;
+/// Tokens in a step, from a decoding batch's worth to a long prompt's.
+const ROUGH_BUDGETS: [u64; 3] = [384, 1024, 2048];
 /// While nothing has met the budget, the next try should do so even if the GPUs are this much slower than predicted.
 const CAUTION: f64 = 1.15;
 
@@ -103,6 +105,28 @@ impl Combinations<'_> {
         }
     }
 
+    /// A token budget suits only the layout that it was found for, so each is ranked near the one that its own search would find.
+    fn rate_at_best_budget(&self, child: &Candidate) -> Option<f64> {
+        let own = self.surrogate.predict_hopefully(child)?;
+        let is_free = child.chunks_prefill() && !self.mutator.auto.fixes(Knob::MaxTokens);
+        let rate_with = |tokens: u64| {
+            let cap = child.variant().seqs.map(|seqs| seqs.min(tokens));
+            let changes = [
+                (Knob::MaxTokens, tokens.into()),
+                (Knob::MaxSeqs, cap.into()),
+            ];
+            let other = self.mutator.child(child, &changes, "");
+            let is_valid = is_free && other.invalid.is_none();
+            is_valid.then(|| self.surrogate.predict_hopefully(&other))?
+        };
+        Some(
+            ROUGH_BUDGETS
+                .into_iter()
+                .filter_map(rate_with)
+                .fold(own, f64::max),
+        )
+    }
+
     /// The best first, each with the reason for it. `is_open` says whether one may be started at all.
     pub fn best(&self, is_open: impl Fn(&Candidate) -> bool) -> Vec<(Vec<Change>, String)> {
         let (auto, surrogate) = (self.mutator.auto, &self.surrogate);
@@ -111,7 +135,7 @@ impl Combinations<'_> {
                 .filter(|it| is_open(it) && !surrogate.is_tried(it))?;
             let promise = match self.seen.hopeless {
                 Some(_) => surrogate.predict_unmeasured(&child, 1.0 / CAUTION)?,
-                None => surrogate.predict_hopefully(&child)? / surrogate.rate_to_lead(&child),
+                None => self.rate_at_best_budget(&child)? / surrogate.rate_to_lead(&child),
             };
             (promise > 0.0).then(|| Scored {
                 changes,

@@ -60,7 +60,8 @@ impl Symptoms {
             limits_ttft: demand.slo.bounds(Metric::Ttft),
             largest_graph: graphs.map(|info| {
                 largest_graph(
-                    info.max_seqs.map_or(u64::MAX, u64::from),
+                    info.max_seqs
+                        .map_or(u64::MAX, |seqs| (seqs / info.ranks.max(1)).into()),
                     info.drafts,
                     info.unusual_graph,
                 )

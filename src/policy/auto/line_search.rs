@@ -21,8 +21,6 @@ pub const WORTHWHILE: f64 = 1.02;
 /// A performance model knows little of steps unlike those that it has seen, least of all across the end of the CUDA graphs. So budgets
 /// are probed on any launch within this factor of the lead, and a probe may give as much. Set on development seeds.
 const PROBE_OPTIMISM: f64 = 1.15;
-/// Chosen: the performance model does not model the threshold at all.
-const THRESHOLD_OPTIMISM: f64 = 1.1;
 
 /// A candidate with its hoped-for rate per GPU.
 #[derive(Clone)]
@@ -109,14 +107,7 @@ pub fn lifts_cap(surrogate: &Surrogate, candidate: &Candidate) -> bool {
 
 /// What its limits may give beyond the prediction.
 pub fn limit_optimism(surrogate: &Surrogate, candidate: &Candidate) -> f64 {
-    let has_threshold = |candidate: &Candidate| candidate.variant().long_prefill.is_some();
-    if has_threshold(candidate)
-        && !surrogate
-            .all_measured()
-            .any(|index| has_threshold(&surrogate.candidates[index]))
-    {
-        THRESHOLD_OPTIMISM
-    } else if is_probe(surrogate, candidate) {
+    if is_probe(surrogate, candidate) {
         PROBE_OPTIMISM
     } else {
         1.0
@@ -285,6 +276,17 @@ impl LineSearch<'_> {
         grid_points
     }
 
+    /// `from` with half of each step left to others while a long prompt is prefilled.
+    fn with_threshold(&self, from: &Candidate) -> Option<GridPoint> {
+        let ((usual, long), own) = (self.seen.prompt_tokens, from.variant());
+        let half = own.tokens? / 2;
+        let may_help = self.seen.limits_ttft && long > (4.0 * usual).max(half as f64);
+        if !may_help || own.long_prefill.is_some() {
+            return None;
+        }
+        self.grid_point(self.variant(from, Knob::LongPrefill, half)?)
+    }
+
     /// The variants of `plain` that look best, in that order, and others for the probes of its launch.
     pub fn grid_points(&self, plain: GridPoint) -> (Vec<GridPoint>, Vec<Candidate>) {
         let own = plain.candidate.variant();
@@ -304,17 +306,11 @@ impl LineSearch<'_> {
             (from, near_caps) = (plain, Vec::new());
         }
         let mut grid_points = self.budgets(&from, budget);
-        let (usual, long) = self.seen.prompt_tokens;
-        if self.seen.limits_ttft
-            && long > 4.0 * usual
-            && own.long_prefill.is_none()
-            && long > budget as f64 / 2.0
-        {
-            grid_points.extend(
-                self.variant(&from.candidate, Knob::LongPrefill, budget / 2)
-                    .and_then(|it| self.grid_point(it)),
-            );
-        }
+        let best = grid_points
+            .iter()
+            .chain([&from])
+            .max_by(|a, b| a.rate.total_cmp(&b.rate));
+        grid_points.extend(best.and_then(|best| self.with_threshold(&best.candidate)));
         let others = BUDGETS.into_iter().filter(|other| *other != budget);
         let others =
             others.filter_map(|other| self.variant(&from.candidate, Knob::MaxTokens, other));

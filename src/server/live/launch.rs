@@ -152,6 +152,7 @@ impl LiveServer {
                 .and_then(|sizes| sizes.models.get(&candidate.model))
                 .map_or(0, |model| model.offloaded_tokens(candidate)),
             ranks: ranks as u32,
+            long_prefill: candidate.long_prefill(),
             download_s: self.download_s,
             inherited: inputs::inherited(&self.site.sweep, candidate),
             host: self
