@@ -65,7 +65,10 @@ pub fn router() {
         );
         expect(
             ended.code == Some(0) && used <= 100.0,
-            format!("{name}, {routing}: the budget"),
+            format!(
+                "{name}, {routing}: the budget\n{}{}",
+                ended.stdout, ended.stderr
+            ),
         );
     }
 }
