@@ -108,7 +108,9 @@ impl Combinations<'_> {
     /// A token budget suits only the layout that it was found for, so each is ranked near the one that its own search would find.
     fn rate_at_best_budget(&self, child: &Candidate) -> Option<f64> {
         let own = self.surrogate.predict_hopefully(child)?;
-        let is_free = child.chunks_prefill() && !self.mutator.auto.fixes(Knob::MaxTokens);
+        if !child.chunks_prefill() || self.mutator.auto.fixes(Knob::MaxTokens) {
+            return Some(own);
+        }
         let rate_with = |tokens: u64| {
             let cap = child.variant().seqs.map(|seqs| seqs.min(tokens));
             let changes = [
@@ -116,8 +118,10 @@ impl Combinations<'_> {
                 (Knob::MaxSeqs, cap.into()),
             ];
             let other = self.mutator.child(child, &changes, "");
-            let is_valid = is_free && other.invalid.is_none();
-            is_valid.then(|| self.surrogate.predict_hopefully(&other))?
+            if other.invalid.is_some() {
+                return None;
+            }
+            self.surrogate.predict_hopefully(&other)
         };
         Some(
             ROUGH_BUDGETS
