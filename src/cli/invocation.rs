@@ -7,10 +7,11 @@ use anyhow::Result;
 use super::console;
 use super::exit::{Exit, Failure, Outcome};
 use super::progress::Progress;
-use crate::config::Sweep;
+use crate::config::{self, Sweep};
 use crate::domain::{Ending, Stop, text};
 use crate::report::{self, Report};
-use crate::run::{Cluster, LiveFleet, Local, Update, Workspace, coordinate};
+use crate::run::kubernetes::{Jobs, Namespace};
+use crate::run::{LiveFleet, Local, Slurm, Update, Workspace, coordinate};
 use crate::server::{self, ModelTokenizers, Pool, check_program};
 use crate::store::{Journal, Run, RunEvent};
 use crate::workload::Workload;
@@ -18,7 +19,8 @@ use crate::workload::Workload;
 /// Where the jobs will run.
 pub enum Site {
     Here(Pool),
-    Slurm,
+    Slurm(config::Slurm),
+    Kubernetes(Box<Namespace>),
 }
 
 impl Site {
@@ -26,17 +28,26 @@ impl Site {
     pub async fn check(sweep: &Sweep) -> Result<Site> {
         sweep.secrets.check_present()?;
         // Set-up lines may put the server on a job's PATH.
-        if sweep
-            .slurm
-            .as_ref()
-            .is_none_or(|slurm| slurm.setup.is_empty())
-        {
+        if sweep.slurm.as_ref().is_none_or(|it| it.setup.is_empty()) {
             check_program(sweep)?;
         }
-        if let Some(slurm) = &sweep.slurm {
-            Cluster::check(slurm).await.map(|()| Site::Slurm)
+        Ok(if let Some(slurm) = &sweep.slurm {
+            Slurm::check(slurm).await?;
+            Site::Slurm(slurm.clone())
+        } else if let Some(settings) = &sweep.kubernetes {
+            let namespace = Namespace::reach(sweep, settings).await?;
+            namespace.check_rights().await?;
+            Site::Kubernetes(Box::new(namespace))
         } else {
-            Pool::new(sweep).map(Site::Here)
+            Site::Here(Pool::new(sweep)?)
+        })
+    }
+
+    /// Absent where the GPUs are on other machines.
+    pub fn pool(&self) -> Option<&Pool> {
+        match self {
+            Site::Here(pool) => Some(pool),
+            _ => None,
         }
     }
 }
@@ -98,8 +109,8 @@ impl Invocation {
             .iter()
             .for_each(|warning| progress.warn(warning));
         let measuring = async {
-            match (site, &workspace.sweep.slurm) {
-                (Site::Here(pool), _) => {
+            match site {
+                Site::Here(pool) => {
                     let site = Rc::new(server::Site {
                         sweep,
                         workloads,
@@ -117,17 +128,14 @@ impl Invocation {
                     };
                     coordinate(&workspace, &local, &mut run, &mut journal, began).await
                 }
-                (Site::Slurm, Some(slurm)) => {
-                    coordinate(
-                        &workspace,
-                        &Cluster::new(&workspace, slurm, &run).await?,
-                        &mut run,
-                        &mut journal,
-                        began,
-                    )
-                    .await
+                Site::Slurm(settings) => {
+                    let cluster = Slurm::cluster(&workspace, &settings, &run).await?;
+                    coordinate(&workspace, &cluster, &mut run, &mut journal, began).await
                 }
-                (Site::Slurm, None) => anyhow::bail!("the sweep has no `slurm` section"),
+                Site::Kubernetes(namespace) => {
+                    let cluster = Jobs::cluster(&workspace, *namespace, &workloads, &run).await?;
+                    coordinate(&workspace, &cluster, &mut run, &mut journal, began).await
+                }
             }
         };
         let ending = tokio::select! {

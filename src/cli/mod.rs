@@ -92,6 +92,10 @@ enum Command {
     Guard,
     #[command(hide = true)]
     Work { dir: PathBuf, id: String },
+    #[command(hide = true)]
+    Pod,
+    #[command(hide = true)]
+    PodLink,
 }
 
 #[derive(Subcommand)]
@@ -170,6 +174,14 @@ async fn dispatch(command: Command, json: bool) -> Outcome {
                 progress.notes(),
             );
             job.await.map(|()| Exit::SUCCESS).map_err(Failure::unable)
+        }
+        Command::Pod => {
+            let work = crate::run::kubernetes::run_pod(signals::listen()?);
+            work.await.map(|()| Exit::SUCCESS).map_err(Failure::unable)
+        }
+        Command::PodLink => {
+            let relay = crate::run::kubernetes::relay();
+            relay.await.map(|()| Exit::SUCCESS).map_err(Failure::unable)
         }
         Command::Guard => unreachable!("the supervisor runs without a runtime"),
     }

@@ -66,16 +66,20 @@ impl Checked {
         let began = Clock::default().now();
         let site = Site::check(&sweep).await?;
         let mut prepared = prepare(sweep, true).await?;
-        match &site {
-            Site::Here(pool) => {
+        match site.pool() {
+            Some(pool) => {
                 prepared.fit_to(pool);
                 prepared.sweep.warnings.extend(pool.warning.clone());
             }
-            Site::Slurm => prepared.fit_to(&Pool::for_planning(&prepared.sweep)?),
+            None => prepared.fit_to(&Pool::for_planning(&prepared.sweep)?),
         }
         let sweep = &mut prepared.sweep;
-        // Under Slurm, this machine may have no vLLM to ask.
-        if let Site::Slurm = site {
+        // `resume` must find the Jobs again, whichever context is the current one by then.
+        if let Site::Kubernetes(namespace) = &site {
+            sweep.kubernetes = Some(namespace.settings.clone());
+        }
+        // This machine may have no vLLM to ask.
+        if sweep.is_on_cluster() {
             sweep.warnings.extend(strange_flags(sweep));
         } else if let Some(doubt) = strange_flags(sweep).first() {
             super::console::note(format!("asking the installed vLLM, because {doubt}"));
@@ -92,10 +96,7 @@ impl Checked {
                 .chain(typed.iter().map(String::as_str)),
         );
         let mut header = Header::new(prepared.sweep, command);
-        let gpu_model = match &site {
-            Site::Here(pool) => pool.gpu_model(),
-            Site::Slurm => None,
-        };
+        let gpu_model = site.pool().and_then(Pool::gpu_model);
         for earlier in earlier {
             earlier.hand_on(&mut header, gpu_model.as_deref())?;
         }

@@ -1,7 +1,7 @@
 //! A first sweep file for a model, its GPUs and today's command.
 
 use crate::config::yaml_text::{self as yaml, section};
-use crate::config::{Hardware, Today};
+use crate::config::{Hardware, PodTemplate, Today};
 use crate::domain::{Candidate, text};
 use crate::engine::DEFAULT;
 use crate::engine::Knob;
@@ -23,9 +23,39 @@ pub struct Starter {
     pub is_told: bool,
     pub chosen_gpus: Option<Vec<String>>,
     pub today: Option<Today>,
+    /// Today's, if the sweep is to run beside it.
+    pub pod: Option<PodTemplate>,
 }
 
 impl Starter {
+    fn remarks(&self) -> Vec<String> {
+        let Some(today) = &self.today else {
+            return Vec::new();
+        };
+        // A pod has them anyway.
+        let left_out = (self.pod.is_none() && !today.other_variables.is_empty()).then(|| {
+            format!(
+                "these variables are left out, as secrets or as no settings of the engine; add any that it needs to `server.env`: {}",
+                text::excerpt(&today.other_variables.join(", "), 600)
+            )
+        });
+        today.remarks.iter().cloned().chain(left_out).collect()
+    }
+
+    fn kubernetes(&self) -> String {
+        let Some(pod) = &self.pod else {
+            return String::new();
+        };
+        let namespace = match &pod.namespace {
+            Some(name) => format!("namespace: {}", yaml::text(name)),
+            None => "# namespace: ml # else that of kubectl's context".to_owned(),
+        };
+        format!(
+            "\nkubernetes: # each server starts as a Job with the pod of baseline-file; remove this to measure on this machine\n  \
+             {namespace}\n  max-jobs: 4\n"
+        )
+    }
+
     /// A shorter context if the model's own fits no layout, and what the user must know of the fit.
     fn fit(&self) -> (Option<u64>, Option<String>) {
         let (Some(hardware), Ok(model), None) =
@@ -131,10 +161,10 @@ impl Starter {
             )
         });
         let lines: Vec<String> = flags.chain(variables).collect();
-        let remarks = today
-            .remarks
-            .iter()
-            .map(|remark| format!("# Check: {}.\n", text::excerpt(remark, 800)));
+        let remarks = self
+            .remarks()
+            .into_iter()
+            .map(|remark| format!("# Check: {}.\n", text::excerpt(&remark, 800)));
         let flags = if lines.is_empty() {
             "baseline: {}\n".to_owned()
         } else {
@@ -164,7 +194,7 @@ impl Starter {
     /// The lines of `workload` and of `slo`, for requests that this model answers.
     fn traffic(&self, context: u64) -> [String; 2] {
         let (input, output) = ((context / 2).clamp(1, 1024), (context / 4).clamp(1, 128));
-        let (ttft, tpot) = if self.hardware.is_some() {
+        let (ttft, tpot) = if self.hardware.is_some() || self.pod.is_some() {
             ("1s", "50ms")
         } else {
             ("10s", "500ms")
@@ -211,6 +241,10 @@ impl Starter {
         let [workload, slo] = self.traffic(context);
         let gpus = match &self.hardware {
             Some(hardware) => text::excerpt(&format!("{} x {}", hardware.count, hardware.gpu), 80),
+            None if self.pod.is_some() => {
+                "the cluster's GPUs; with `init --gpu H100 --gpus 8`, other layouts are tried too"
+                    .to_owned()
+            }
             None => "a machine without NVIDIA GPUs; `init --gpu H100 --gpus 8` plans for another"
                 .to_owned(),
         };
@@ -233,12 +267,12 @@ auto:
   # draft-model: org/eagle3-draft # to speculate with
   # cpu-cache: 200GiB # the host's memory for conversations that outgrow the GPUs' cache
   max-starts: 10
-",
+{kubernetes}",
             model = yaml::text(&self.model),
             server = section("server", &self.server_lines(cut, caution.as_ref())),
             baseline = self.baseline(),
+            kubernetes = self.kubernetes(),
         );
-        let remarks = self.today.iter().flat_map(|today| today.remarks.clone());
-        (file, caution.into_iter().chain(remarks).collect())
+        (file, caution.into_iter().chain(self.remarks()).collect())
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use super::console;
 use super::exit::Outcome;
 use super::starter_file::Starter;
-use crate::config::{self, Hardware, Today, references};
+use crate::config::{self, Hardware, PodTemplate, Today, references};
 use crate::load::hub_client;
 use crate::server::Pool;
 use crate::workload::model_files::ModelFiles;
@@ -118,6 +118,10 @@ pub async fn init(arguments: InitArguments) -> Outcome {
     let model = folder.map_or(named, |path| path.to_string_lossy().into_owned());
 
     let (found, ids) = Pool::discover().unzip();
+    let manifest = today.as_ref().and_then(|today| today.file.as_ref());
+    let pod = manifest
+        .filter(|_| found.is_none())
+        .and_then(|file| PodTemplate::read(file.as_ref(), &model).ok());
     let (hardware, is_told) = hardware(
         arguments.gpu.as_deref(),
         arguments.gpus.map(usize::from),
@@ -145,6 +149,7 @@ pub async fn init(arguments: InitArguments) -> Outcome {
             .filter(|ids| ids.len() > count)
             .map(|ids| ids[..count].to_vec()),
         today,
+        pod,
     };
     let (file, cautions) = starter.write();
     cautions.iter().for_each(console::warn);

@@ -48,6 +48,8 @@ pub struct File {
     pub profile: Option<bool>,
     /// Runs each candidate as a Slurm job.
     pub slurm: Option<Switched<Slurm>>,
+    /// Runs each server start as a Kubernetes Job.
+    pub kubernetes: Option<Switched<Kubernetes>>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -266,6 +268,27 @@ pub struct Slurm {
     pub sbatch_args: Option<Words>,
     /// Shell lines that each job runs first, such as `module load cuda`.
     pub setup: Option<Words>,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(rename_all = "kebab-case", deny_unknown_fields)]
+pub struct Kubernetes {
+    /// Default: kubectl's current one.
+    pub context: Option<String>,
+    /// Default: the context's.
+    pub namespace: Option<String>,
+    /// A workload or Pod whose template gives the image, volumes, secrets and placement. Default: baseline-file.
+    pub pod_from: Option<String>,
+    /// Default: the template's.
+    pub image: Option<String>,
+    /// The most Jobs at once. Default: 4.
+    pub max_jobs: Option<Count<1, 256>>,
+    /// For the Jobs and their pods, which get none of the labels by which a Service could select them.
+    pub labels: Option<Map>,
+    /// How long a Job goes on without word from servetune. Default: 5m.
+    pub lease: Option<Duration>,
+    /// A build of this release of servetune that the image can run. Default: the running one.
+    pub binary: Option<String>,
 }
 
 #[derive(Clone, Copy, Deserialize, JsonSchema)]

@@ -14,6 +14,9 @@ pub struct Inputs {
     pub variables: BTreeMap<String, String>,
     /// A digest of each local model's files, or the commit of one in the hub's cache.
     pub models: BTreeMap<String, String>,
+    /// A digest of the image, variables, volumes and placement under Kubernetes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
 }
 
 /// So short that it cannot confirm a guess at a password, and still misses only one change in 65,536.
@@ -48,6 +51,7 @@ impl Inputs {
                 changed(&self.models, &now.models)
                     .map(|model| format!("the files of {model} have changed")),
             )
+            .chain((self.pod != now.pod).then(|| "the pod's template has changed".to_owned()))
             .collect()
     }
 }

@@ -173,6 +173,15 @@ impl Node {
         Ok(documents.into_iter().map(node).collect())
     }
 
+    /// As kubectl does, for which `0755` is octal and `yes` is true.
+    pub fn parse_manifests(yaml: &str, origin: &str) -> Result<Vec<Value>> {
+        let mut options = Node::options(false);
+        options.leading_zero_numbers_as_strings = false;
+        options.legacy_octal_numbers = true;
+        serde_saphyr::from_multiple_with_options(yaml, options)
+            .map_err(|error| anyhow!("{origin}: not valid YAML: {error}"))
+    }
+
     /// An empty value, for errors about what stands at a place in a script.
     pub fn at(place: &Place) -> Node {
         Node {

@@ -6,15 +6,15 @@ use anyhow::{Context, Result};
 
 use super::file::{Confirm, File, Search, Server};
 use super::node::locate;
-use super::node::{Kind, Node, read_text};
+use super::node::{Kind, Node, canonical_key, read_text};
 use super::read_flags::{Reader, as_map};
 use super::read_server::{self, locate_model};
 use super::secrets::Secrets;
 use super::sweep::{Access, DERIVED, Sweep, Target};
 use super::values::At;
 use super::{
-    Hardware, candidates, container, hardware, read_auto, read_capacity, read_search, read_slo,
-    read_workload,
+    Hardware, candidates, container, hardware, kubernetes, read_auto, read_capacity, read_search,
+    read_slo, read_workload,
 };
 use crate::domain::{Candidate, Loads};
 use crate::rate::Strategy;
@@ -70,12 +70,12 @@ fn first_candidates(
 pub(super) fn with_assignments(mut root: Node, assignments: &[String]) -> Result<Node> {
     root.entries()?;
     if let Kind::Map(entries) = &mut root.kind {
-        // A bare `slurm:` asks for Slurm with its defaults.
-        let bare = entries
-            .iter_mut()
-            .find(|(key, node)| key.eq_ignore_ascii_case("slurm") && node.is_null());
-        bare.into_iter()
-            .for_each(|(_, node)| node.kind = Kind::Map(Vec::new()));
+        // A bare `slurm:` asks for Slurm with its defaults, and the like.
+        for (key, node) in entries.iter_mut().filter(|(_, node)| node.is_null()) {
+            if ["slurm", "kubernetes"].contains(&canonical_key(key).as_str()) {
+                node.kind = Kind::Map(Vec::new());
+            }
+        }
     }
     for assignment in assignments {
         root.set(assignment, &|key, node| {
@@ -168,6 +168,7 @@ pub fn parse(
         slurm: slurm
             .map(|it| read_server::slurm(it, &mut secrets))
             .transpose()?,
+        kubernetes: None,
         quality: quality.transpose()?,
         auto,
         target,
@@ -183,6 +184,16 @@ pub fn parse(
     }
     sweep.note_diffs();
     check_combinations(&sweep, &file, server, search)?;
+    if let Some(given) = file.kubernetes.as_ref().and_then(|it| it.0.as_ref()) {
+        let (baseline, secrets) = (sweep.baseline_file.as_deref(), &mut sweep.secrets);
+        sweep.kubernetes = Some(kubernetes::read(
+            given,
+            dir,
+            baseline,
+            &sweep.model,
+            secrets,
+        )?);
+    }
     if let Some(command) = &server.command {
         container::check_variables(&mut sweep).map_err(|problem| command.error(problem))?;
     }
@@ -196,20 +207,34 @@ fn check_combinations(
     search: &At<Search>,
 ) -> Result<()> {
     if server.url.is_some() {
-        let mut keys = vec!["sweep", "baseline", "baseline-file", "quality", "slurm"];
+        let mut keys = vec![
+            "sweep",
+            "baseline",
+            "baseline-file",
+            "quality",
+            "slurm",
+            "kubernetes",
+        ];
         keys.extend(sweep.profile.then_some("profile"));
         file.node.refuse(
             &keys,
             "this needs servers that servetune starts; remove it, or remove `server.url`",
         )?;
     }
-    if sweep.slurm.is_some() {
+    let has_kubernetes = file.kubernetes.as_ref().is_some_and(|it| it.0.is_some());
+    if has_kubernetes && sweep.slurm.is_some() {
+        file.node.refuse(
+            &["slurm"],
+            "this cannot be combined with `kubernetes`; keep one",
+        )?;
+    }
+    if has_kubernetes || sweep.slurm.is_some() {
         server
             .node
-            .refuse(&["gpus"], "Slurm chooses the GPUs; remove this")?;
-    }
-    if sweep.slurm.is_some() && sweep.confirm_full_node {
-        search.node.refuse(&["confirm"], "`full-node` is not available with `slurm`; add --exclusive to sbatch-args for a quiet node")?;
+            .refuse(&["gpus"], "the cluster chooses the GPUs; remove this")?;
+        if sweep.confirm_full_node {
+            search.node.refuse(&["confirm"], "`full-node` is not available in a cluster; under Slurm, add --exclusive to sbatch-args for a quiet node")?;
+        }
     }
     let lacks_budget = sweep.workloads.iter().any(|it| it.slo.limits.is_empty());
     if sweep.search.loads == Loads::AnyUsers && lacks_budget {

@@ -30,11 +30,7 @@ pub fn mask_inherited() {
     }
 }
 
-pub(super) fn for_each_text(
-    key: &str,
-    value: &mut Value,
-    visit: &mut dyn FnMut(&str, &mut String),
-) {
+pub fn for_each_text(key: &str, value: &mut Value, visit: &mut dyn FnMut(&str, &mut String)) {
     match value {
         Value::Object(fields) => fields
             .iter_mut()
@@ -173,6 +169,13 @@ impl Secrets {
         self.needed.insert(name.to_owned());
     }
 
+    /// For a variable that the servers have where they run, and that need not be set here.
+    pub fn leave_to_server(&mut self, name: &str) {
+        if self.get(name).is_none() {
+            self.needed.remove(name);
+        }
+    }
+
     /// Whatever is handed out as a secret is masked from then on.
     pub fn get(&self, name: &str) -> Option<String> {
         let value = self
@@ -197,6 +200,13 @@ impl Secrets {
             .iter()
             .filter_map(|name| Some((name.clone(), self.get(name)?)))
             .collect()
+    }
+
+    /// Takes the values that the submitter has, in a process that lacks its environment.
+    pub fn receive(&mut self, values: Vec<(String, String)>) {
+        self.given.extend(values);
+        // Asking for a secret masks it.
+        self.variables();
     }
 
     pub fn check_present(&self) -> Result<()> {

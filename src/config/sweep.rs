@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::capacity::{Capacity, Logged};
 use super::hardware::Hardware;
 use super::inputs::Inputs;
+use super::kubernetes::Kubernetes;
 use super::secrets::Secrets;
 use crate::domain::Fleet;
 use crate::domain::Routing;
@@ -156,6 +157,8 @@ pub struct Sweep {
     pub capacity: Option<Capacity>,
     pub profile: bool,
     pub slurm: Option<Slurm>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kubernetes: Option<Kubernetes>,
     pub secrets: Secrets,
     pub warnings: Vec<String>,
 }
@@ -163,6 +166,17 @@ pub struct Sweep {
 impl Sweep {
     pub fn engine(&self) -> &'static dyn Engine {
         DEFAULT
+    }
+
+    /// The most jobs at once, if a cluster runs them.
+    pub fn max_jobs(&self) -> Option<usize> {
+        let slurm = self.slurm.as_ref().map(|it| it.max_jobs);
+        slurm.or(self.kubernetes.as_ref().map(|it| it.max_jobs))
+    }
+
+    /// Whether its servers run on other machines, whose GPUs cannot be seen from here.
+    pub fn is_on_cluster(&self) -> bool {
+        self.max_jobs().is_some()
     }
 
     /// The replicas that are measured together.

@@ -15,14 +15,19 @@ impl Default for Clock {
         let since_epoch = SystemTime::now()
             .duration_since(UNIX_EPOCH)
             .unwrap_or_default();
-        Clock {
-            origin: Instant::now(),
-            origin_epoch_s: since_epoch.as_secs_f64(),
-        }
+        Clock::set_to(since_epoch.as_secs_f64())
     }
 }
 
 impl Clock {
+    /// One that goes by another machine's time.
+    pub fn set_to(epoch_s: f64) -> Clock {
+        Clock {
+            origin: Instant::now(),
+            origin_epoch_s: epoch_s,
+        }
+    }
+
     /// Seconds since the Unix epoch.
     pub fn now(&self) -> f64 {
         self.origin_epoch_s + self.origin.elapsed().as_secs_f64()

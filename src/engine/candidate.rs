@@ -7,6 +7,11 @@ use crate::domain::{Candidate, largest_graph};
 /// The engine of a sweep that names none.
 pub const DEFAULT: &dyn Engine = &Vllm;
 
+/// Whether an image's name or a command mentions an engine.
+pub fn is_named_in(text: &str) -> bool {
+    text.contains(DEFAULT.contract().program[0])
+}
+
 impl Candidate {
     pub fn engine(&self) -> &'static dyn Engine {
         DEFAULT

@@ -10,7 +10,7 @@ mod limits;
 pub mod variables;
 pub mod vllm;
 
-pub use candidate::DEFAULT;
+pub use candidate::{DEFAULT, is_named_in};
 pub use gauges::Gauges;
 pub use interface::{
     Contract, Drafter, Engine, Exposure, Features, Group, Image, ParserAnswer, Plugin, Pooling,

@@ -43,7 +43,7 @@ fn mixed_gpus(run: &Run) -> Option<String> {
     let other = models.find(|model| *model != first)?;
     Some(format!(
         "candidates ran on {first} and on {other}, so their rates cannot be ranked together; \
-         begin a new run on one model, under Slurm with a --constraint in sbatch-args"
+         begin a new run on one model, with a --constraint in slurm.sbatch-args or a nodeSelector in the pod"
     ))
 }
 

@@ -12,7 +12,7 @@ use crate::space::StatedLimits;
 type Fact = fn(&ServerInfo) -> Option<String>;
 
 const IDENTITY: [(&str, Fact); 4] = [
-    // Under Slurm, a node's set-up may export others than the submitter has.
+    // In a cluster, a node or an image may export others than the submitter has.
     ("the environment", |info| {
         info.host.as_ref().map(|_| format!("{:?}", info.inherited))
     }),

@@ -8,7 +8,7 @@ use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 
 use super::earlier::carry_over;
-use super::executor::{Admission, Executor};
+use super::executor::{Admission, Executor, Outcome};
 use super::workspace::{Update, Workspace};
 use crate::domain::{Cause, Ending, Entry, Event, Fault, FaultKind, JobKind, text};
 use crate::policy::time_left::is_done;
@@ -36,7 +36,7 @@ struct Coordinator<'a, E> {
     journal: &'a mut Journal<RunEvent>,
     planner: Planner,
     timetable: Option<Timetable>,
-    running: FuturesUnordered<LocalBoxFuture<'a, (usize, Result<()>)>>,
+    running: FuturesUnordered<LocalBoxFuture<'a, (usize, Result<Outcome>)>>,
     /// As in `Room::running`.
     assigned: BTreeMap<usize, (JobKind, Vec<usize>)>,
     obstacle: Option<Obstacle>,
@@ -75,7 +75,7 @@ pub async fn coordinate<E: Executor>(
     let outcome = coordinator.dispatch().await;
     workspace.halt.request(0);
     while let Some((index, _)) = coordinator.running.next().await {
-        coordinator.finished(index, Ok(()))?;
+        coordinator.finished(index, Ok(Outcome::Ended))?;
     }
     outcome?;
     coordinator.conclude().await
@@ -266,7 +266,11 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         match &obstacle {
             Some(obstacle) if is_idle => {
                 if self.is_out_of_patience(obstacle) {
-                    return self.give_up(obstacle);
+                    let reason = format!(
+                        "{}; set server.share-gpus to use busy ones",
+                        obstacle.reason
+                    );
+                    return self.give_up(&reason, &obstacle.waiting);
                 }
             }
             _ => self.idle_since = None,
@@ -296,20 +300,19 @@ impl<'a, E: Executor> Coordinator<'a, E> {
         now - *self.idle_since.get_or_insert(now) >= patience_s
     }
 
-    fn give_up(&mut self, obstacle: &Obstacle) -> Result<()> {
+    fn give_up(&mut self, reason: &str, waiting: &[usize]) -> Result<()> {
         let message = format!(
-            "no GPU came free within {}: {}; raise server.wait-for-gpus, or set server.share-gpus",
+            "no GPU came free within {}: {reason}; raise server.wait-for-gpus to wait longer",
             text::duration(self.workspace.sweep.wait_for_gpus_s),
-            obstacle.reason
         );
         self.idle_since = None;
         // A measured leader keeps its rank, and is confirmed by `resume`.
         let is_measured = |index: &usize| self.run.states[*index].finding(0).is_some();
-        if obstacle.waiting.iter().any(is_measured) {
+        if waiting.iter().any(is_measured) {
             self.ending = Some(Ending::Abandoned(message));
             return Ok(());
         }
-        for index in &obstacle.waiting {
+        for index in waiting {
             let fault = Fault::new(FaultKind::Refused, &message).because(Cause::GpusBusy);
             self.append(*index, Event::Failed { fault })?;
         }
@@ -317,7 +320,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
     }
 
     /// Reads what a job has written, and notes which candidates have had their turn.
-    fn finished(&mut self, first: usize, outcome: Result<()>) -> Result<()> {
+    fn finished(&mut self, first: usize, outcome: Result<Outcome>) -> Result<()> {
         let Some((kind, variants)) = self.assigned.remove(&first) else {
             return Ok(());
         };
@@ -333,7 +336,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             let waits = is_open
                 && !state.was_cut_short()
                 && (index != first || state.sharing_failures.len() > sharing_failures);
-            if !waits && outcome.is_ok() && !self.workspace.is_interrupted() {
+            if !waits && matches!(outcome, Ok(Outcome::Ended)) && !self.workspace.is_interrupted() {
                 let (candidate, entries) = (index, state.entries);
                 self.record(RunEvent::JobEnded {
                     candidate,
@@ -347,7 +350,10 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             self.ending
                 .get_or_insert(Ending::Refused(fault.message.clone()));
         }
-        outcome
+        match outcome? {
+            Outcome::Ended => Ok(()),
+            Outcome::NoRoom(reason) => self.give_up(&reason, &[first]),
+        }
     }
 
     async fn conclude(mut self) -> Result<Ending> {

@@ -5,9 +5,17 @@ use futures_util::future::LocalBoxFuture;
 
 use crate::domain::Job;
 
+/// How a job that was admitted has ended.
+pub enum Outcome {
+    /// The answer is in the candidate's journal.
+    Ended,
+    /// It waited in a cluster for as long as it may, for this reason, and never started.
+    NoRoom(String),
+}
+
 pub enum Admission<'a> {
-    /// Ends once the worker has, and its server is gone. The answer is in the candidate's journal.
-    Started(LocalBoxFuture<'a, Result<()>>),
+    /// Ends once the worker has, and its server is gone.
+    Started(LocalBoxFuture<'a, Result<Outcome>>),
     /// Our own jobs take up the room.
     Full,
     /// Someone else does, as described.

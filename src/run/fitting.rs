@@ -56,7 +56,7 @@ impl Prepared {
         (auto.gpus, auto.device) = (gpus, self.device.clone());
         sweep.candidates = first_candidates(auto, baseline);
         auto.first = sweep.candidates.len();
-        if gpus == 0 && sweep.slurm.is_some() {
+        if gpus == 0 && sweep.is_on_cluster() {
             sweep.warnings.push(
                 "`auto` cannot see the nodes' GPUs, so it keeps the layout; set server.hardware"
                     .to_owned(),

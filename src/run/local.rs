@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::executor::{Admission, Executor};
+use super::executor::{Admission, Executor, Outcome};
 use super::replicas::Replicas;
 use super::worker::work;
 use super::workspace::Workspace;
@@ -72,7 +72,8 @@ impl<F: Fleet> Executor for Local<'_, F> {
             servers.push(self.fleet.server(&job.candidate, lease, servers.len()));
         }
         Admission::Started(Box::pin(async move {
-            work(self.workspace, &job, &mut Replicas(servers)).await
+            work(self.workspace, &job, &mut Replicas(servers)).await?;
+            Ok(Outcome::Ended)
         }))
     }
 

@@ -1,9 +1,11 @@
 //! The loop that carries out what the policy decides, the worker that measures on one server, and where jobs run.
 
+mod cluster;
 mod coordinator;
 mod earlier;
 mod executor;
 mod fitting;
+pub mod kubernetes;
 mod local;
 mod prepare;
 mod replicas;
@@ -19,5 +21,5 @@ pub use executor::Executor;
 pub use local::{LiveFleet, Local};
 pub use prepare::{Prepared, fit_dataset, prepare, restore};
 pub use setups::prepare_to_predict;
-pub use slurm::{Cluster, run_submitted_job};
+pub use slurm::{Slurm, run_submitted_job};
 pub use workspace::{Update, Workspace};

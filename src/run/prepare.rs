@@ -121,6 +121,25 @@ pub async fn restore(sweep: &Sweep, model_tokenizers: &ModelTokenizers) -> Resul
     Ok(workloads)
 }
 
+/// The same on a machine that lacks the files. `datasets` are those of all classes that have one, in order, and fitted.
+pub fn restore_from(sweep: &Sweep, datasets: Vec<Dataset>) -> Result<Vec<Workload>> {
+    let (mut datasets, mut workloads) = (datasets.into_iter(), Vec::new());
+    for named in &sweep.workloads {
+        let classes = class_specs(sweep, named).map(|spec| match spec.dataset {
+            Some(_) => Workload::from_dataset(spec, datasets.next().unwrap_or_default()),
+            None => Workload::synthetic(spec, named.context),
+        });
+        let workload = joined(named, classes.collect::<Result<_>>()?);
+        ensure!(
+            fingerprint(&workload) == named.fingerprint,
+            "the dataset of workload `{}` was damaged on its way",
+            named.name
+        );
+        workloads.push(workload);
+    }
+    Ok(workloads)
+}
+
 fn fingerprint(workload: &Workload) -> Option<String> {
     let datasets = workload.classes().iter().filter_map(Workload::dataset);
     Some(format!(
@@ -216,25 +235,34 @@ async fn build(
         .mix
         .iter()
         .map(|class| format!(".mix.{}", class.name));
-    for (spec, name) in named.spec.classes().zip(names.chain([String::new()])) {
-        let mut spec = WorkloadSpec {
-            tokenizer: named.spec.tokenizer.clone(),
-            prompts: named.spec.prompts,
-            ..spec.clone()
-        };
-        sweep.secrets.expand_in(&mut spec.extra_body);
+    for (spec, name) in class_specs(sweep, named).zip(names.chain([String::new()])) {
         let (class, own) = build_class(sweep, spec, named.context, model_tokenizers, online)
             .await
             .with_context(|| format!("{place}{name}"))?;
         classes.push(class);
         warnings.extend(own);
     }
-    let workload = if named.spec.mix.is_empty() {
+    Ok((joined(named, classes), warnings))
+}
+
+fn class_specs(sweep: &Sweep, named: &NamedWorkload) -> impl Iterator<Item = WorkloadSpec> {
+    named.spec.classes().map(|spec| {
+        let mut spec = WorkloadSpec {
+            tokenizer: named.spec.tokenizer.clone(),
+            prompts: named.spec.prompts,
+            ..spec.clone()
+        };
+        sweep.secrets.expand_in(&mut spec.extra_body);
+        spec
+    })
+}
+
+fn joined(named: &NamedWorkload, mut classes: Vec<Workload>) -> Workload {
+    if named.spec.mix.is_empty() {
         classes.remove(0)
     } else {
         Workload::mix(named.spec.clone(), classes)
-    };
-    Ok((workload, warnings))
+    }
 }
 
 async fn build_class(

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use anyhow::Result;
+use tokio::sync::watch;
 
 use crate::config::Sweep;
 use crate::domain::{Candidate, Clock, Event, Stop, TrialPlan};
@@ -30,6 +31,8 @@ pub struct Workspace {
     /// The coordinator's own reason to end the workers.
     pub halt: Stop,
     pub observer: Box<dyn Fn(Update)>,
+    /// False while `folder` is a copy that has entries which the run's own folder lacks.
+    pub is_delivered: watch::Sender<bool>,
 }
 
 impl Workspace {
@@ -53,6 +56,7 @@ impl Workspace {
             stop,
             halt: Stop::default(),
             observer,
+            is_delivered: watch::Sender::new(true),
         }
     }
 
@@ -66,6 +70,11 @@ impl Workspace {
 
     pub fn tell(&self, update: Update) {
         (self.observer)(update);
+    }
+
+    pub async fn delivered(&self) {
+        // The channel cannot close while `self` holds its sender.
+        let _ = self.is_delivered.subscribe().wait_for(|it| *it).await;
     }
 
     pub async fn interrupted(&self) {

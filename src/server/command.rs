@@ -207,9 +207,9 @@ pub fn display_command(sweep: &Sweep, candidate: &Candidate) -> String {
     variables.collect::<String>() + &text::shell_line(words.iter().map(String::as_str))
 }
 
-/// Fails if the server's program cannot be found.
+/// Fails if the server's program cannot be found. A pod has its own.
 pub fn check_program(sweep: &Sweep) -> Result<()> {
-    let Target::Command { words, .. } = &sweep.target else {
+    let (Target::Command { words, .. }, None) = (&sweep.target, &sweep.kubernetes) else {
         return Ok(());
     };
     let runnable = |path: &Path| {

@@ -23,7 +23,7 @@ fn exported(sweep: &Sweep) -> impl Iterator<Item = (String, String)> {
         .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
     all.filter(|(name, _)| {
         let reaches = matches!(&sweep.target, Target::Command { words, .. } if container::inherits(words, name));
-        variables::affects_engine(name) && reaches && sweep.secrets.names().all(|given| given != name)
+        variables::affects_engine(name) && reaches && sweep.kubernetes.is_none() && sweep.secrets.names().all(|given| given != name)
     })
 }
 
@@ -149,5 +149,10 @@ pub fn inputs(sweep: &Sweep) -> Inputs {
     inputs.variables = settings
         .map(|(name, value)| (name, value_digest(&value)))
         .collect();
+    let template = sweep
+        .kubernetes
+        .as_ref()
+        .map(|it| it.template(&sweep.model));
+    inputs.pod = template.and_then(Result::ok).map(|it| it.digest());
     inputs
 }

@@ -38,6 +38,8 @@ pub struct Pool {
 #[derive(Default)]
 pub struct Lease {
     pub(super) gpus: Vec<Gpu>,
+    /// Its name in a cluster.
+    pub(super) node: Option<String>,
     /// Whether the server is to be told which GPUs are its own.
     pub(super) sets_devices: bool,
     /// Who else was using them, under `share-gpus`.
@@ -58,8 +60,8 @@ pub enum Claim {
 }
 
 impl Lease {
-    /// The GPUs that a scheduler has already chosen for this process.
-    pub fn inherited(hardware: Option<&Hardware>) -> Lease {
+    /// The GPUs that a scheduler has already chosen for this process. It has put the node's name into `node_variable`.
+    pub fn inherited(hardware: Option<&Hardware>, node_variable: &str) -> Lease {
         let (found, visible) = (gpus::discover(), visible_devices());
         // Where the scheduler hides the other GPUs, NVML numbers ours from 0 whatever the variable says.
         let gpus = match visible {
@@ -68,7 +70,7 @@ impl Lease {
             _ => found,
         };
         let mut lease = Lease::default();
-        lease.gpus = gpus;
+        (lease.gpus, lease.node) = (gpus, std::env::var(node_variable).ok());
         for gpu in lease.gpus.iter_mut().filter(|gpu| gpu.model.is_none()) {
             gpu.model = hardware.map(|hardware| hardware.gpu.clone());
         }
@@ -163,7 +165,7 @@ impl Pool {
     pub fn for_planning(sweep: &Sweep) -> Result<Pool> {
         match &sweep.hardware {
             Some(hardware) => Pool::declared(sweep, hardware, None),
-            None if sweep.slurm.is_some() => Pool::from_found(Vec::new(), None, None, None),
+            None if sweep.is_on_cluster() => Pool::from_found(Vec::new(), None, None, None),
             None => Pool::new(sweep),
         }
     }
@@ -339,6 +341,7 @@ impl Pool {
         taken.gpus.extend(gpus.iter().map(|gpu| gpu.id.clone()));
         taken.servers += 1;
         Claim::Granted(Lease {
+            node: None,
             sets_devices: !gpus.is_empty(),
             neighbours: gpus.iter().filter_map(Gpu::occupant).collect(),
             held: gpus.iter().map(Gpu::used_bytes).collect(),

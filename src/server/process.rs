@@ -24,6 +24,17 @@ pub struct Process {
     pub never_ran: bool,
     ending: Option<Ending>,
     survivors: Vec<i32>,
+    /// Before it started.
+    oom_kills: Option<u64>,
+}
+
+/// How many processes of our container the kernel has killed for its memory limit, under either version of cgroups.
+fn oom_kills() -> Option<u64> {
+    let files = ["memory.events", "memory/memory.oom_control"];
+    let read = |file| std::fs::read_to_string(Path::new("/sys/fs/cgroup").join(file)).ok();
+    let counts = files.into_iter().find_map(read)?;
+    let mut lines = counts.lines();
+    lines.find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
 }
 
 #[derive(Clone, Debug)]
@@ -75,6 +86,7 @@ impl Process {
             never_ran: false,
             ending: None,
             survivors: Vec::new(),
+            oom_kills: oom_kills(),
         })
     }
 
@@ -120,6 +132,13 @@ impl Process {
                     true,
                 ),
                 Err(_) => continue,
+            };
+            let description = if oom_kills() > self.oom_kills {
+                format!(
+                    "{description}: the container ran out of host memory (OOMKilled), so raise its memory limit"
+                )
+            } else {
+                description
             };
             (self.ending, self.leader) = (
                 Some(Ending {

@@ -95,7 +95,7 @@ fn gpus(sweep: &Sweep, pool: &Pool, sizes: &BTreeSet<u32>) -> Vec<Check> {
 /// With the memory of one GPU in bytes, where that is known.
 pub fn checks(sweep: &Sweep) -> (Vec<Check>, Option<u64>) {
     let (mut checks, mut gpu_bytes) = (Vec::new(), None);
-    if matches!(sweep.target, Target::Command { .. }) && sweep.slurm.is_none() {
+    if matches!(sweep.target, Target::Command { .. }) && !sweep.is_on_cluster() {
         let sizes: BTreeSet<u32> = valid(sweep).map(|candidate| candidate.gpus()).collect();
         match Pool::new(sweep) {
             Ok(pool) => {

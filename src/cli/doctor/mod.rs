@@ -1,6 +1,7 @@
 //! `doctor`: everything that would end a run early, in under 30 s and without loading a model.
 
 mod check;
+mod kubernetes;
 mod machine;
 mod model;
 mod server;
@@ -89,12 +90,13 @@ pub async fn doctor(arguments: Arguments, json: bool) -> Outcome {
         }
         checks
     };
-    let (server, launcher, file) = tokio::join!(
+    let (cluster, server, launcher, file) = tokio::join!(
+        kubernetes::checks(&sweep, deadline),
         server::checks(&sweep, deadline),
         within(deadline, "launcher", server::launcher(&sweep)),
         within(deadline, "model", about_file),
     );
-    let checks: Vec<Check> = [server, launcher, file, machine]
+    let checks: Vec<Check> = [cluster, server, launcher, file, machine]
         .into_iter()
         .flatten()
         .collect();

@@ -20,7 +20,7 @@ async fn check_model(
         Ok(config) => config,
         Err(error) => {
             // A container or a node may have the model where we cannot see it.
-            let is_elsewhere = sweep.slurm.is_some()
+            let is_elsewhere = sweep.is_on_cluster()
                 || files.is_in_object_storage()
                 || matches!(&sweep.target, Target::Command { words, .. } if container::engine(words).is_some());
             let status = if is_elsewhere {
@@ -51,6 +51,7 @@ async fn check_model(
     )];
 
     if let Some((cache, weights)) = files.repository().zip(weights)
+        && sweep.kubernetes.is_none()
         && !candidates
             .iter()
             .all(|candidate| candidate.features().has_dummy_weights)

@@ -8,7 +8,7 @@ use super::check::{Check, Status, valid, within};
 use crate::config::{Endpoint, Sweep, Target, container};
 use crate::domain::text;
 use crate::load::Connection;
-use crate::run::Cluster;
+use crate::run::Slurm;
 use crate::server::{Control, check_flags, check_program, strange_flags, version};
 use crate::workload::Api;
 
@@ -49,7 +49,10 @@ pub async fn checks(sweep: &Sweep, deadline: Instant) -> Vec<Check> {
             .into_iter()
             .map(|text| Check::new("flags", Status::Warning, text))
     };
-    if let Err(error) = check_program(sweep) {
+    // The program is in the image, and its parser needs a GPU.
+    if sweep.kubernetes.is_some() {
+        return by_our_list().collect();
+    } else if let Err(error) = check_program(sweep) {
         // Set-up lines may put the server on a job's PATH.
         let is_elsewhere = sweep
             .slurm
@@ -164,8 +167,8 @@ pub async fn launcher(sweep: &Sweep) -> Vec<Check> {
             .max()
             .unwrap_or(1);
         let ask = async {
-            Cluster::check(slurm).await?;
-            Cluster::check_job(slurm, gpus)
+            Slurm::check(slurm).await?;
+            Slurm::check_job(slurm, gpus)
                 .await
                 .context("check the `slurm` section")?;
             Ok(format!(

@@ -69,8 +69,8 @@ fn search_settings(sweep: &Sweep) -> Vec<(&'static str, String)> {
 
 /// How many servers can run at a time. What this machine lacks goes into the warnings.
 fn slots(sweep: &mut Sweep, pool: &Pool) -> usize {
-    if let Some(slurm) = &sweep.slurm {
-        slurm.max_jobs
+    if let Some(jobs) = sweep.max_jobs() {
+        jobs
     } else {
         sweep.warnings.extend(pool.warning.clone());
         // A plan is often checked on another machine than the one that runs it.

@@ -3,99 +3,73 @@
 mod commands;
 mod node;
 
-use std::cell::Cell;
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::executor::{Admission, Executor};
+use super::cluster::{self, Cluster, Journals, Scheduler};
+use super::executor::Outcome;
 use super::workspace::{Update, Workspace};
-use crate::config::Slurm;
-use crate::domain::{Entry, Event, Fault, FaultKind, Job, mix, text};
-use crate::store::{CandidateJournal, Run, write_atomically};
+use crate::config;
+use crate::domain::{Event, Fault, FaultKind, Job, text};
+use crate::store::{Run, write_atomically};
 use commands::{Queue, cancel, cpus_for, is_about_size, names_cpus, read_queue, slurm, with_gpus};
 pub use node::run_submitted_job;
 
 /// How often one job is submitted before its candidate is given up.
 const MOST_SUBMISSIONS: usize = 4;
-const JOB_FILE: &str = "job.json";
 /// Written by a job that did all that it was asked, which one that was cancelled did not.
 const DONE_FILE: &str = "job.done";
 const JOURNAL_POLL: Duration = Duration::from_millis(250);
 
-fn read_job(dir: &Path) -> Result<Job> {
-    let unreadable = || format!("cannot read the job in {}", dir.display());
-    serde_json::from_slice(&std::fs::read(dir.join(JOB_FILE)).with_context(unreadable)?)
-        .with_context(unreadable)
-}
-
-pub struct Cluster<'a> {
+pub struct Slurm<'a> {
     workspace: &'a Workspace,
-    settings: &'a Slurm,
+    settings: &'a config::Slurm,
     dir: PathBuf,
     /// Begins the name of each of this run's jobs, and of no other's.
     prefix: String,
-    orphans: Vec<(usize, Job)>,
-    running: Cell<usize>,
     /// One look at the queue serves all jobs, to spare the controller.
     queue: Mutex<Option<(Instant, Queue)>>,
     began: Instant,
 }
 
-impl<'a> Cluster<'a> {
+impl<'a> Slurm<'a> {
     /// Fails if Slurm cannot be reached.
-    pub async fn check(settings: &Slurm) -> Result<()> {
+    pub async fn check(settings: &config::Slurm) -> Result<()> {
         read_queue(&settings.sbatch_args, "").await.map(drop)
     }
 
     /// Fails if a job of this many GPUs would be refused. Submits nothing.
-    pub async fn check_job(settings: &Slurm, gpus: u32) -> Result<()> {
+    pub async fn check_job(settings: &config::Slurm, gpus: u32) -> Result<()> {
         let mut arguments = with_gpus(&settings.sbatch_args, gpus);
         arguments.extend(["--nodes=1", "--test-only", "--wrap=true"].map(str::to_owned));
         slurm("sbatch", arguments, Vec::new()).await.map(drop)
     }
 
-    pub async fn new(
+    pub async fn cluster(
         workspace: &'a Workspace,
-        settings: &'a Slurm,
+        settings: &'a config::Slurm,
         run: &Run,
-    ) -> Result<Cluster<'a>> {
-        let dir = workspace.folder.path.canonicalize()?;
-        let identity = dir
-            .as_os_str()
-            .as_encoded_bytes()
-            .iter()
-            .fold(run.created_at.to_bits(), |hash, byte| {
-                mix(hash, (*byte).into())
-            });
-        let prefix = format!("servetune-{:08x}-", identity as u32);
-        let queued: HashSet<String> = read_queue(&settings.sbatch_args, &prefix)
-            .await?
-            .into_keys()
-            .collect();
-        let mut orphans = Vec::new();
-        for (index, candidate) in workspace.sweep.candidates.iter().enumerate() {
-            if queued.contains(&format!("{prefix}{}", candidate.id)) {
-                orphans.push((
-                    index,
-                    read_job(&workspace.folder.candidate_dir(&candidate.id))?,
-                ));
-            }
-        }
-        Ok(Cluster {
+    ) -> Result<Cluster<Slurm<'a>>> {
+        let prefix = format!("servetune-{:08x}-", cluster::identity(run)? as u32);
+        let queue = read_queue(&settings.sbatch_args, &prefix).await?;
+        let slurm = Slurm {
             workspace,
             settings,
-            dir,
+            dir: workspace.folder.path.canonicalize()?,
             prefix,
-            orphans,
-            running: Cell::new(0),
             queue: Mutex::new(None),
             began: Instant::now(),
-        })
+        };
+        let is_queued = |slurm: &Slurm, id: &str| queue.contains_key(&slurm.name(id));
+        Cluster::new(workspace, settings.max_jobs, is_queued, slurm)
+    }
+
+    fn name(&self, id: &str) -> String {
+        format!("{}{id}", self.prefix)
     }
 
     /// The job's id, if it was in the queue at some time after `since`.
@@ -140,9 +114,7 @@ impl<'a> Cluster<'a> {
     }
 
     async fn submit(&self, job: &Job, name: &str, dir: &Path) -> Result<String> {
-        write_atomically(&dir.join(JOB_FILE), true, |file| {
-            Ok(serde_json::to_writer(file, job)?)
-        })?;
+        cluster::write_job(dir, job)?;
         let program = std::env::current_exe()?;
         let command = text::shell_line([
             &*program.to_string_lossy(),
@@ -186,46 +158,15 @@ impl<'a> Cluster<'a> {
 
     /// Shows the job's progress until it has left the queue. Cancels it if the run ends first.
     async fn follow(&self, job: &Job, name: &str, id: &str) -> Result<()> {
-        let workspace = self.workspace;
-        let candidates = workspace.candidates()?;
-        let variants = job.variants.iter().map(|index| &candidates[*index]);
-        let mut journals: Vec<_> = [&job.candidate]
-            .into_iter()
-            .chain(variants)
-            .map(|it| (&it.id, workspace.folder.tail(&it.id)))
-            .collect();
-        let mut news = || {
-            let mut entries = Vec::new();
-            // One listing spares a shared file system a look for each variant that has not begun.
-            let listing = std::fs::read_dir(self.dir.join("candidates"))?.flatten();
-            let begun: HashSet<String> = listing
-                .filter_map(|entry| entry.file_name().into_string().ok())
-                .collect();
-            for (id, journal) in journals.iter_mut().filter(|(id, _)| begun.contains(*id)) {
-                entries.extend(journal.read()?.into_iter().map(|entry| (*id, entry)));
-            }
-            entries.sort_by(|a, b| a.1.at.total_cmp(&b.1.at));
-            anyhow::Ok(entries)
-        };
-        news()?;
+        let mut journals = Journals::of(self.workspace, job)?;
         let (mut last_look, mut cancelled_at, mut stopped, mut started) =
             (Instant::now(), None, false, false);
         loop {
             tokio::time::sleep(JOURNAL_POLL).await;
-            for (id, entry) in news()? {
-                (stopped, started) = (matches!(entry.event, Event::Stopped { .. }), true);
-                workspace.tell(Update::Event(id, &entry.event));
+            for event in journals.show()? {
+                (stopped, started) = (matches!(event, Event::Stopped { .. }), true);
             }
-            // A search that is still in the queue when its time is over would only hold up the confirmation.
-            let end = if started {
-                job.deadline
-            } else {
-                job.search_until.or(job.deadline)
-            };
-            if cancelled_at.is_none()
-                && (workspace.is_interrupted()
-                    || end.is_some_and(|end| workspace.clock.now() > end))
-            {
+            if cancelled_at.is_none() && cluster::is_over(self.workspace, job, started) {
                 cancel(&self.settings.sbatch_args, name, id).await;
                 cancelled_at = Some(Instant::now());
             }
@@ -244,20 +185,20 @@ impl<'a> Cluster<'a> {
                 .is_ok_and(|found| found.is_none());
             last_look = Instant::now();
             if gone || cancelled_at.is_some_and(|at| at.elapsed() > Duration::from_secs(45)) {
-                for (id, entry) in news()? {
-                    workspace.tell(Update::Event(id, &entry.event));
-                }
-                return Ok(());
+                return journals.show().map(drop);
             }
         }
     }
+}
 
-    async fn see_through(&self, job: Job) -> Result<()> {
+impl Scheduler for Slurm<'_> {
+    async fn see_through(&self, job: Job) -> Result<Outcome> {
         let (workspace, id) = (self.workspace, &job.candidate.id);
         let (name, dir) = (
-            format!("{}{id}", self.prefix),
+            self.name(id),
             workspace.folder.create_candidate_dir(id)?.canonicalize()?,
         );
+        let give_up = |why| cluster::give_up(workspace, &job, Fault::new(FaultKind::SetUp, why));
         let mut adopted = self.queued(&name, Instant::now()).await?;
         for submission in 1..=MOST_SUBMISSIONS {
             let (slurm_id, how) = match adopted.take() {
@@ -265,88 +206,22 @@ impl<'a> Cluster<'a> {
                 None => {
                     std::fs::remove_file(dir.join(DONE_FILE)).unwrap_or_default();
                     match self.submit(&job, &name, &dir).await {
-                        Ok(slurm_id) => (
-                            slurm_id,
-                            if submission == 1 {
-                                "submitted as"
-                            } else {
-                                "ended early, and was submitted again as"
-                            },
-                        ),
-                        Err(refusal) => {
-                            return self.give_up(
-                                &job,
-                                Fault::new(FaultKind::SetUp, format!("{refusal:#}")),
-                            );
-                        }
+                        Ok(slurm_id) if submission == 1 => (slurm_id, "submitted as"),
+                        Ok(slurm_id) => (slurm_id, "ended early, and was submitted again as"),
+                        Err(refusal) => return give_up(format!("{refusal:#}")),
                     }
                 }
             };
             workspace.tell(Update::Note(&format!("{id}: {how} Slurm job {slurm_id}")));
             self.follow(&job, &name, &slurm_id).await?;
-            let late = job
-                .search_until
-                .or(job.deadline)
-                .is_some_and(|end| workspace.clock.now() > end);
-            // The coordinator makes a new job of the variants that are left.
-            let lead = workspace.folder.state(id)?;
-            let is_lead_done = job.launch.is_some()
-                && job
-                    .tasks
-                    .iter()
-                    .all(|task| lead.finding(task.workload).is_some());
-            if dir.join(DONE_FILE).exists() || workspace.is_interrupted() || late || is_lead_done {
-                return Ok(());
+            if dir.join(DONE_FILE).exists() || !cluster::is_worth_repeating(workspace, &job)? {
+                return Ok(Outcome::Ended);
             }
         }
         let log = std::fs::read_to_string(dir.join("slurm.log")).unwrap_or_default();
         let last_words = text::excerpt(log.lines().last().unwrap_or_default(), 300);
-        self.give_up(
-            &job,
-            Fault::new(
-                FaultKind::SetUp,
-                format!("its Slurm job ended early {MOST_SUBMISSIONS} times: {last_words}"),
-            ),
-        )
-    }
-
-    /// No job of the candidate is in the queue, so its journal has no other writer.
-    fn give_up(&self, job: &Job, fault: Fault) -> Result<()> {
-        let event = if job.profile_rate.is_some() {
-            Event::Warning {
-                text: format!("no profiler trace was saved: {fault}"),
-            }
-        } else {
-            Event::Failed { fault }
-        };
-        self.workspace
-            .tell(Update::Event(&job.candidate.id, &event));
-        CandidateJournal::open(&self.workspace.folder, &job.candidate.id)?.append(Entry {
-            at: self.workspace.clock.now(),
-            event,
-        })
-    }
-}
-
-impl Executor for Cluster<'_> {
-    fn launch(&self, job: Job) -> Admission<'_> {
-        self.running.set(self.running.get() + 1);
-        Admission::Started(Box::pin(async move {
-            let outcome = self.see_through(job).await;
-            self.running.set(self.running.get() - 1);
-            outcome
-        }))
-    }
-
-    fn has_room(&self, _gpus: u32) -> bool {
-        self.running.get() < self.settings.max_jobs
-    }
-
-    fn slots(&self, _gpus: u32) -> usize {
-        self.settings.max_jobs
-    }
-
-    fn orphans(&self) -> Vec<(usize, Job)> {
-        self.orphans.clone()
+        give_up(format!(
+            "its Slurm job ended early {MOST_SUBMISSIONS} times: {last_words}"
+        ))
     }
 }

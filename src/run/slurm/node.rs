@@ -4,8 +4,9 @@ use std::rc::Rc;
 
 use anyhow::Result;
 
-use super::{DONE_FILE, read_job};
+use super::DONE_FILE;
 use crate::domain::Stop;
+use crate::run::cluster::read_job;
 use crate::run::worker::work;
 use crate::run::{Update, Workspace, restore};
 use crate::server::{Lease, LiveServer, ModelTokenizers, Site};
@@ -24,7 +25,7 @@ pub async fn run_submitted_job(
     let model_tokenizers = ModelTokenizers::default();
     let workloads = restore(&sweep, &model_tokenizers).await?;
     let workspace = Workspace::new(sweep.clone(), &workloads, folder, stop.clone(), observer);
-    let lease = Lease::inherited(sweep.hardware.as_ref());
+    let lease = Lease::inherited(sweep.hardware.as_ref(), "SLURMD_NODENAME");
     let site = Rc::new(Site {
         sweep,
         workloads,

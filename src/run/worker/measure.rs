@@ -281,6 +281,7 @@ impl<S: Server> Worker<'_, S> {
             trial: Box::new(trial.clone()),
         })?;
         self.pass_on_warnings()?;
+        workspace.delivered().await;
         // The journal has given it its time and its start.
         let trial = self.journal.state.trials.last().cloned().unwrap_or(trial);
         Ok(TrialRun { trial, measurement })

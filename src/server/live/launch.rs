@@ -155,10 +155,7 @@ impl LiveServer {
             long_prefill: candidate.long_prefill(),
             download_s: self.download_s,
             inherited: inputs::inherited(&self.site.sweep, candidate),
-            host: self
-                .process
-                .as_ref()
-                .and(std::env::var("SLURMD_NODENAME").ok()),
+            host: self.lease.node.clone(),
             gpus: self.lease.gpus.iter().map(|gpu| gpu.id.clone()).collect(),
             gpu_model: first_gpu.and_then(|gpu| gpu.model.clone()),
             driver: first_gpu

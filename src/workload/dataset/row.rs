@@ -1,5 +1,6 @@
 //! One request of a traffic file.
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::domain::mix;
@@ -8,14 +9,14 @@ use crate::domain::mix;
 const TEXT_BLOCK_BYTES: usize = 64;
 
 /// A prompt as JSON text, ready to be copied into a request.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Text {
     /// Without its quotes.
     Prompt(String),
     Messages(Box<Messages>),
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Messages {
     /// The array without its end, cut where the first message's content begins. A later turn has only `after`: its
     /// new messages, each behind a comma.
@@ -28,7 +29,7 @@ pub struct Messages {
     pub calls: String,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Written {
     pub sent: Text,
     /// Until their tokens have been counted: the words that this row adds, and those of its answer.
@@ -37,7 +38,7 @@ pub struct Written {
     pub(super) messages: usize,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Row {
     /// Each is 0 if the file does not say.
     pub input: u32,

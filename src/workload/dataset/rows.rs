@@ -3,9 +3,11 @@
 use super::row::Row;
 use crate::domain::{mix, text};
 use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Dataset {
+    #[serde(skip)]
     pub(super) format: &'static str,
     /// A conversation's turns stand together.
     pub rows: Vec<Row>,

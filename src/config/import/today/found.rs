@@ -19,6 +19,8 @@ pub struct Today {
     pub file: Option<String>,
     /// The arguments of the servers of other models in the same files.
     pub others: Vec<Vec<String>>,
+    /// The variables that are not in `env`.
+    pub other_variables: Vec<String>,
     /// What was assumed or left out.
     pub remarks: Vec<String>,
 }

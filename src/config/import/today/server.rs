@@ -269,21 +269,17 @@ impl Server {
                 .map_or(model, |path| path.display().to_string())
         });
         self.protect(&mut today);
-        let mut left_out = Vec::new();
         for (name, value) in &self.env {
             match shell.doubts_in(value).next() {
                 _ if name == Vllm.contract().key_variable => {}
-                _ if !variables::affects_engine(name) => left_out.push(name.as_str()),
+                _ if !variables::affects_engine(name) => today.other_variables.push(name.clone()),
                 Some(doubt) => bail!("{doubt}; write the value of {name} out"),
                 None if is_harmless(name, value) && value != &format!("${{{name}}}") => {
                     drop(today.env.insert(name.clone(), value.clone()))
                 }
-                None => left_out.push(name),
+                None => today.other_variables.push(name.clone()),
             }
         }
-        today.remarks.extend((!left_out.is_empty()).then(|| {
-            format!("these variables are left out, as secrets or as no settings of the engine; add any that it needs to `server.env`: {}", text::excerpt(&left_out.join(", "), 600))
-        }));
         Ok(today)
     }
 }
