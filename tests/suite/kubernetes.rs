@@ -1,17 +1,7 @@
 //! `deploy/kubernetes.yaml` on a real node, whose image of vLLM is the simulator. They run under `.ci/kubernetes`.
 
-use crate::support::{Ended, ONE, QUICK, Scratch, wait_until};
-
-/// Only the cluster that was started for the test is ever spoken to.
-fn kubectl(scratch: &Scratch, line: &str) -> Ended {
-    let config = std::env::var("SERVETUNE_TEST_KUBECONFIG").expect("run this under .ci/kubernetes");
-    scratch
-        .launch(
-            "kubectl",
-            &shlex::split(&format!("--kubeconfig {config} {line}")).unwrap(),
-        )
-        .wait()
-}
+use crate::support::cluster::kubectl;
+use crate::support::{ONE, QUICK, Scratch, wait_until};
 
 #[test]
 #[ignore = "needs .ci/kubernetes"]

@@ -26,6 +26,7 @@ mod gpus;
 mod handover;
 mod init;
 mod kubernetes;
+mod kubernetes_jobs;
 mod layouts;
 mod lengths;
 mod load;

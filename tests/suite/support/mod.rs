@@ -2,6 +2,7 @@
 #![allow(dead_code)]
 
 pub mod chromium;
+pub mod cluster;
 pub mod paced;
 pub mod router;
 pub mod stand_in;
