@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use servetune::conclude::predicted::served;
 use servetune::domain::{Load, Slo};
-use servetune::model::Constants;
+use servetune::model::{Constants, FITTED};
 use servetune::rate::Demand;
 
 use crate::data::{self, Case, Kind};
-use crate::fit::{Slopes, fitted};
+use crate::fit::{Priors, Slopes, fitted};
 use crate::support::{expect, in_parallel, median, percent};
 
 /// What is left out together.
@@ -45,7 +45,7 @@ pub fn summary(errors: impl Iterator<Item = f64> + Clone) -> String {
 fn judge<'a>(case: &'a Case, constants: &Constants) -> Option<Judged<'a>> {
     let (measured, predicted, ttft) = match case.kind {
         Kind::Closed {
-            is_vllm: true,
+            is_own_engine: true,
             users,
             ttft,
             tpot,
@@ -86,16 +86,22 @@ fn judge<'a>(case: &'a Case, constants: &Constants) -> Option<Judged<'a>> {
     })
 }
 
-fn is_vllm(it: &&Judged) -> bool {
-    matches!(it.case.kind, Kind::Closed { is_vllm: true, .. })
+fn is_own_engine(it: &&Judged) -> bool {
+    matches!(
+        it.case.kind,
+        Kind::Closed {
+            is_own_engine: true,
+            ..
+        }
+    )
 }
 
 /// Returns the median errors of TPOT and of the mean TTFT, and how often the interval holds.
 fn print_row(name: &str, all: &[Judged]) -> [f64; 3] {
-    let closed = || all.iter().filter(is_vllm);
+    let closed = || all.iter().filter(is_own_engine);
     let others = |is_saturated: bool| {
         let own = all.iter().filter(|it| {
-            !is_vllm(it) && matches!(it.case.kind, Kind::Saturated { .. }) == is_saturated
+            !is_own_engine(it) && matches!(it.case.kind, Kind::Saturated { .. }) == is_saturated
         });
         summary(own.map(|it| it.error))
     };
@@ -117,10 +123,10 @@ fn print_row(name: &str, all: &[Judged]) -> [f64; 3] {
     [typical(closed().map(|it| it.error)), ttft[0], holds]
 }
 
-/// The closed loops of vLLM by what they have in common apart from the layout, and by that too if `by_layout`.
+/// The closed loops by what they have in common apart from the layout, and by that too if `by_layout`.
 fn grouped<'a, 'b>(all: &'b [Judged<'a>], by_layout: bool) -> Vec<Vec<&'b Judged<'a>>> {
     let mut groups = BTreeMap::<String, Vec<_>>::new();
-    for it in all.iter().filter(is_vllm) {
+    for it in all.iter().filter(is_own_engine) {
         let Kind::Closed { users, lengths, .. } = it.case.kind else {
             continue;
         };
@@ -170,7 +176,7 @@ fn layouts(all: &[Judged]) {
 /// A sweep is one model, GPU and pair of lengths on three layouts or more, under a limit on TPOT that a quarter, half or all of its runs meet.
 fn sweeps(all: &[Judged]) {
     let mut groups = BTreeMap::<String, Vec<(String, f64, &Judged)>>::new();
-    for it in all.iter().filter(is_vllm) {
+    for it in all.iter().filter(is_own_engine) {
         let Kind::Closed { users, lengths, .. } = it.case.kind else {
             continue;
         };
@@ -258,10 +264,46 @@ fn shapes(all: &[Judged]) {
     );
 }
 
+/// Neither vLLM's constants, where each fit begins, nor SGLang's have seen the model that is judged.
+pub fn sglang() {
+    let (all, own) = (data::all(), data::sglang());
+    let [all, cases] = [&all, &own].map(|cases| cases.iter().collect::<Vec<_>>());
+    let priors = Priors::before_any_data();
+    let slopes = Slopes::near(&priors, &all);
+    let own_slopes = Slopes::near(&Priors::for_another_engine(&FITTED), &cases);
+    let names = Vec::from_iter(own.iter().map(|it| &it.family).collect::<BTreeSet<_>>());
+    let judged = in_parallel(names.len(), |place| {
+        let is_other = |it: &Case| it.family != *names[place];
+        let vllms = fitted(&priors, &all, &slopes, is_other);
+        let priors = Priors::for_another_engine(&vllms);
+        let constants = fitted(&priors, &cases, &own_slopes, is_other);
+        let left_out = own.iter().filter(|it| !is_other(it));
+        left_out
+            .filter_map(|it| judge(it, &constants))
+            .collect::<Vec<_>>()
+    });
+    println!(
+        "| Model left out | Closed loops | TPOT: median error, bias, worst | Interval holds | Mean TTFT | Median TTFT | | |\n{}|",
+        "|---".repeat(8)
+    );
+    for (name, own) in names.iter().zip(&judged) {
+        print_row(name, own);
+        let mut sizes: Vec<f32> = own.iter().map(|it| it.error.abs() as f32).collect();
+        println!(
+            "Nine in ten are within a logarithm of {:.2}",
+            servetune::stats::sample::quantile(&mut sizes, 0.9).unwrap()
+        );
+    }
+    let [tpot, _, holds] = print_row("**All**", &judged.concat());
+    expect(tpot <= 12.0, "SGLang: the median error of TPOT");
+    expect((85.0..=95.0).contains(&holds), "SGLang: the interval");
+}
+
 pub fn accuracy() {
     let all = data::all();
     let cases: Vec<&Case> = all.iter().collect();
-    let slopes = Slopes::near_priors(&cases);
+    let priors = Priors::before_any_data();
+    let slopes = Slopes::near(&priors, &cases);
     // The B300's tables would tell a fit all about the B200.
     let keys: [(&str, Key); 2] = [
         ("Model", |it| it.family.clone()),
@@ -281,7 +323,7 @@ pub fn accuracy() {
             .into_iter()
             .collect();
         let judged = in_parallel(names.len(), |place| {
-            let constants = fitted(&cases, &slopes, |it| key(it) != names[place]);
+            let constants = fitted(&priors, &cases, &slopes, |it| key(it) != names[place]);
             all.iter()
                 .filter(|it| key(it) == names[place])
                 .filter_map(|it| judge(it, &constants))
@@ -303,7 +345,7 @@ pub fn accuracy() {
         for has_experts in [false, true] {
             let mut own: Vec<f32> = judged
                 .iter()
-                .filter(|it| is_vllm(it) && it.case.model.has_experts() == has_experts)
+                .filter(|it| is_own_engine(it) && it.case.model.has_experts() == has_experts)
                 .map(|it| it.error.abs() as f32)
                 .collect();
             println!(

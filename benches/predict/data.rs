@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde_json::Value;
 use servetune::config::Hardware;
 use servetune::domain::{
-    Batch, Candidate, Limit, Metric, Roofline, Shape, Slo, Statistic, Traffic, uniform,
+    Batch, Candidate, EngineName, Limit, Metric, Roofline, Shape, Slo, Statistic, Traffic, uniform,
 };
 use servetune::engine::Knob;
 use servetune::model::{Architecture, Constants, Device, Speed};
@@ -23,7 +23,8 @@ pub type Row = HashMap<String, String>;
 pub enum Kind {
     /// A benchmark of ten requests for each user, with its mean TTFT and TPOT in seconds.
     Closed {
-        is_vllm: bool,
+        /// Whether the candidate has the engine that was measured. SGLang's runs also tell vLLM's constants about the GPUs.
+        is_own_engine: bool,
         users: usize,
         lengths: (u32, u32),
         ttft: f64,
@@ -141,7 +142,7 @@ fn closed_loops() -> Vec<Case> {
     let one = |row: &Row| {
         let [users, input, output] = ["users", "input_len", "output_len"].map(|it| number(row, it));
         let kind = Kind::Closed {
-            is_vllm: row["engine"] == "vllm",
+            is_own_engine: row["engine"] == "vllm",
             users: users as usize,
             lengths: (input as u32, output as u32),
             ttft: number(row, "ttft_ms") / 1e3,
@@ -165,6 +166,23 @@ fn closed_loops() -> Vec<Case> {
         }
     };
     all.iter().map(one).collect()
+}
+
+/// SGLang's runs, under its own scheduler.
+pub fn sglang() -> Vec<Case> {
+    let own = |mut case: Case| {
+        let Kind::Closed {
+            is_own_engine: is_own @ false,
+            ..
+        } = &mut case.kind
+        else {
+            return None;
+        };
+        *is_own = true;
+        case.candidate.engine = EngineName::Sglang;
+        Some(case)
+    };
+    closed_loops().into_iter().filter_map(own).collect()
 }
 
 fn saturated() -> Vec<Case> {
@@ -296,7 +314,7 @@ impl Case {
     pub fn errors(&self, constants: &Constants) -> [f64; 2] {
         let ratios = match self.kind {
             Kind::Closed {
-                is_vllm,
+                is_own_engine,
                 users,
                 lengths,
                 ttft,
@@ -305,7 +323,7 @@ impl Case {
                 let it = self.served(constants, users, 10 * users, false);
                 let (own, output) = (it.mean_tpot.unwrap(), 0.9 * f64::from(lengths.1));
                 // SGLang divides a request's time otherwise between TTFT and TPOT, but does the same work.
-                match is_vllm {
+                match is_own_engine {
                     true => [own / tpot, it.mean_ttft / ttft],
                     false => [(it.mean_ttft + output * own) / (ttft + output * tpot), 1.0],
                 }

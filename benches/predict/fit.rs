@@ -30,12 +30,45 @@ const PRIORS: [(&str, f64, f64); 34] = [
     ("streaming_s", 60e-6, 0.5), ("request_s", 5e-3, 1.0), ("tokenizing_s", 2e-6, 1.0),
 ];
 
-fn constants(point: &DVector<f64>) -> Constants {
-    let named = PRIORS
-        .iter()
-        .zip(point)
-        .map(|((name, usual, _), shift)| ((*name).to_owned(), Value::from(usual * shift.exp())));
-    serde_json::from_value(Value::Object(named.collect::<Map<_, _>>())).unwrap()
+/// Those that an engine's kernels and its host code decide, with the deviation of their logarithms from vLLM's.
+#[rustfmt::skip]
+const OF_AN_ENGINE: [(&str, f64); 13] = [
+    ("experts_bandwidth", 0.15), ("cache_bandwidth", 0.15), ("matrix_flops", 0.15), ("experts_flops", 0.3), ("attention_flops", 0.3),
+    ("layer_s", 0.4), ("expert_layer_s", 0.4), ("step_s", 0.7), ("sample_s", 0.7), ("reduce_s", 0.5),
+    ("eager_layer_s", 0.5), ("streaming_s", 0.5), ("request_s", 0.7),
+];
+
+/// Where a fit begins, and the constants that it may move, each with the deviation of its logarithm.
+pub struct Priors {
+    values: Map<String, Value>,
+    free: Vec<(&'static str, f64)>,
+}
+
+impl Priors {
+    pub fn before_any_data() -> Priors {
+        Priors {
+            values: PRIORS
+                .iter()
+                .map(|it| (it.0.to_owned(), it.1.into()))
+                .collect(),
+            free: PRIORS.iter().map(|it| (it.0, it.2)).collect(),
+        }
+    }
+
+    pub fn for_another_engine(vllms: &Constants) -> Priors {
+        Priors {
+            values: serde_json::from_value(serde_json::to_value(vllms).unwrap()).unwrap(),
+            free: OF_AN_ENGINE.into(),
+        }
+    }
+
+    fn constants(&self, point: &DVector<f64>) -> Constants {
+        let mut values = self.values.clone();
+        for ((name, _), shift) in self.free.iter().zip(point) {
+            values[*name] = (values[*name].as_f64().unwrap() * shift.exp()).into();
+        }
+        serde_json::from_value(Value::Object(values)).unwrap()
+    }
 }
 
 /// For each of a case's two errors. One model on one GPU counts for only so many runs, however many there are.
@@ -54,7 +87,10 @@ fn weights(cases: &[&Case]) -> Vec<f64> {
     let both = |it: &&Case| {
         let at_most = |runs: f64| (runs / counts[&group(it)]).min(1.0);
         match it.kind {
-            Kind::Closed { is_vllm: true, .. } => [at_most(60.0), 0.25 * at_most(60.0)],
+            Kind::Closed {
+                is_own_engine: true,
+                ..
+            } => [at_most(60.0), 0.25 * at_most(60.0)],
             Kind::Closed { .. } => [0.36 * at_most(60.0), 0.0],
             Kind::Saturated { .. } => [1.0, 0.0],
             Kind::Step { is_kernels, .. } => [at_most(if is_kernels { 10.0 } else { 40.0 }), 0.0],
@@ -63,8 +99,8 @@ fn weights(cases: &[&Case]) -> Vec<f64> {
     cases.iter().flat_map(both).collect()
 }
 
-fn errors(cases: &[&Case], point: &DVector<f64>) -> DVector<f64> {
-    let constants = constants(point);
+fn errors(cases: &[&Case], priors: &Priors, point: &DVector<f64>) -> DVector<f64> {
+    let constants = priors.constants(point);
     DVector::from_iterator(
         2 * cases.len(),
         cases.iter().flat_map(|it| it.errors(&constants)),
@@ -75,40 +111,43 @@ fn errors(cases: &[&Case], point: &DVector<f64>) -> DVector<f64> {
 pub struct Slopes(DMatrix<f64>);
 
 impl Slopes {
-    fn at(cases: &[&Case], point: &DVector<f64>) -> Slopes {
+    pub fn near(priors: &Priors, cases: &[&Case]) -> Slopes {
         // A long step, because a scheduler's choices make the errors rough.
         const STEP: f64 = 0.15;
         let moved = |place: usize, by: f64| {
-            errors(
-                cases,
-                &point.map_with_location(|row, _, it| it + if row == place { by } else { 0.0 }),
-            )
+            let mut point = DVector::zeros(priors.free.len());
+            point[place] = by;
+            errors(cases, priors, &point)
         };
-        let columns = in_parallel(PRIORS.len(), |place| {
+        let columns = in_parallel(priors.free.len(), |place| {
             (moved(place, STEP / 2.0) - moved(place, -STEP / 2.0)) / STEP
         });
         Slopes(DMatrix::from_columns(&columns))
     }
-
-    pub fn near_priors(cases: &[&Case]) -> Slopes {
-        Slopes::at(cases, &DVector::zeros(PRIORS.len()))
-    }
 }
 
 /// To those of the cases that `counts` picks.
-pub fn fitted(cases: &[&Case], slopes: &Slopes, counts: impl Fn(&Case) -> bool) -> Constants {
+pub fn fitted(
+    priors: &Priors,
+    cases: &[&Case],
+    slopes: &Slopes,
+    counts: impl Fn(&Case) -> bool,
+) -> Constants {
     let weights: Vec<f64> = weights(cases)
         .iter()
         .enumerate()
         .map(|(row, it)| it * f64::from(counts(cases[row / 2])))
         .collect();
     let stiffness = DMatrix::from_diagonal(&DVector::from_iterator(
-        PRIORS.len(),
-        PRIORS.iter().map(|it| (3.0 * USUAL_ERROR / it.2).powi(2)),
+        priors.free.len(),
+        priors
+            .free
+            .iter()
+            .map(|it| (3.0 * USUAL_ERROR / it.1).powi(2)),
     ));
-    let mut point = DVector::zeros(PRIORS.len());
+    let mut point = DVector::zeros(priors.free.len());
     for _ in 0..ROUNDS {
-        let found = errors(cases, &point);
+        let found = errors(cases, priors, &point);
         let mut weighed = slopes.0.transpose();
         for (row, mut column) in weighed.column_iter_mut().enumerate() {
             column *= weights[row] / (1.0 + (found[row] / USUAL_ERROR).powi(2) / 2.0);
@@ -119,5 +158,5 @@ pub fn fitted(cases: &[&Case], slopes: &Slopes, counts: impl Fn(&Case) -> bool) 
             .unwrap();
         point -= step.map(|it| 0.7 * it.clamp(-0.5, 0.5));
     }
-    constants(&point)
+    priors.constants(&point)
 }

@@ -9,30 +9,22 @@ mod support;
 use std::time::Instant;
 
 use servetune::conclude::predicted::served;
-use servetune::domain::{Load, Slo};
+use servetune::domain::{EngineName, Load, Slo};
 use servetune::engine::Knob;
-use servetune::model::FITTED;
+use servetune::model::{Constants, FITTED};
 use servetune::rate::Demand;
 use support::{expect, median};
 
 use data::{Case, Kind, number};
+use fit::{Priors, Slopes};
 
-fn fit() {
-    let all = data::all();
+fn fit(engine: EngineName, priors: Priors, all: Vec<Case>) {
     let cases: Vec<&Case> = all.iter().collect();
-    let constants = serde_json::to_value(fit::fitted(
-        &cases,
-        &fit::Slopes::near_priors(&cases),
-        |_| true,
-    ))
-    .unwrap();
-    for (name, value) in constants.as_object().unwrap() {
-        let (value, shipped) = (
-            value.as_f64().unwrap(),
-            serde_json::to_value(FITTED).unwrap()[name]
-                .as_f64()
-                .unwrap(),
-        );
+    let found = fit::fitted(&priors, &cases, &Slopes::near(&priors, &cases), |_| true);
+    let [found, shipped] =
+        [&found, Constants::of(engine)].map(|it| serde_json::to_value(it).unwrap());
+    for (name, value) in found.as_object().unwrap() {
+        let [value, shipped] = [value, &shipped[name]].map(|it| it.as_f64().unwrap());
         println!(
             "    {name}: {:?},",
             format!("{value:.2e}").parse::<f64>().unwrap()
@@ -176,7 +168,17 @@ fn speed() {
 
 fn main() {
     support::run_parts(&[
-        ("fit", fit),
+        ("fit", || {
+            fit(EngineName::Vllm, Priors::before_any_data(), data::all())
+        }),
+        ("fit-sglang", || {
+            fit(
+                EngineName::Sglang,
+                Priors::for_another_engine(&FITTED),
+                data::sglang(),
+            )
+        }),
+        ("sglang", accuracy::sglang),
         ("accuracy", accuracy::accuracy),
         ("open-loops", open_loops),
         ("speed", speed),

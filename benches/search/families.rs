@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use rand::seq::IndexedRandom;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use servetune::domain::{Load, Metric, Statistic, mix};
+use servetune::domain::{EngineName, Load, Metric, Statistic, mix};
 
 use crate::support::cases::{Case, statistic};
 use crate::support::gpu::{LLAMA_8B, LLAMA_70B, Model, SLOW, Spell};
@@ -119,9 +119,12 @@ impl Family {
         }
     }
 
-    pub fn draw(self, seed: u64) -> Case {
+    pub fn draw(self, engine: EngineName, seed: u64) -> Case {
         let mut dice = Dice(ChaCha8Rng::seed_from_u64(mix(self as u64, seed)));
-        let model = self.machine(&mut dice);
+        let model = Model {
+            engine,
+            ..self.machine(&mut dice)
+        };
         let few_decodes = model.table.is_some_and(|table| table.most_decodes < 256);
         let mut case = Case {
             name: format!("{self:?} {seed}").leak(),

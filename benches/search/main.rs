@@ -12,6 +12,7 @@ mod truth;
 
 use families::FAMILIES;
 use score::{Score, Tally};
+use servetune::domain::EngineName;
 use servetune::stats::sample::mean;
 use support::cases::{CASES, Case, TIMED, chosen_cases};
 use support::{expect, in_parallel, is_chosen, median, percent, setting};
@@ -29,7 +30,7 @@ fn for_each_seed<T: Send>(work: impl Fn(u64) -> T + Sync) -> Vec<T> {
     })
 }
 
-fn families() {
+fn families(engine: EngineName) {
     Tally::print_header();
     for (_, (family, name)) in FAMILIES
         .into_iter()
@@ -41,7 +42,8 @@ fn families() {
             format!("{name}: not run, as SERVETUNE_TEST_DATA names no folder"),
         );
         if family.can_run() {
-            let scores = for_each_seed(|seed| Score::of(&family.draw(seed), seed, "guided"));
+            let scores =
+                for_each_seed(|seed| Score::of(&family.draw(engine, seed), seed, "guided"));
             let (tally, minutes) = (
                 Tally::of(&scores),
                 median(scores.iter().map(|score| score.server_s)) / 60.0,
@@ -129,7 +131,8 @@ fn large_space() {
 
 fn main() {
     support::run_parts(&[
-        ("families", families),
+        ("families", || families(EngineName::Vllm)),
+        ("sglang", || families(EngineName::Sglang)),
         ("guided", guided),
         ("cold", cold_starts),
         ("grid", || {

@@ -148,8 +148,9 @@ impl Case {
             tokens,
             ..
         } = self;
+        let engine = self.model.engine.key();
         let yaml = format!(
-            "model: m\nserver: {{simulate: h100-8b}}\nworkload: {{{workload}}}\nslo: {{{slo}}}\n\
+            "model: m\nserver: {{simulate: h100-8b, engine: {engine}}}\nworkload: {{{workload}}}\nslo: {{{slo}}}\n\
              sweep: {{max-num-seqs: [{seqs}], max-num-batched-tokens: [{tokens}]}}"
         );
         config::parse(

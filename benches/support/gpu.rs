@@ -5,7 +5,7 @@ use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 use rand_distr::StandardNormal;
 use servetune::domain::Batch;
-use servetune::domain::{Candidate, EngineLimits, Fault, uniform};
+use servetune::domain::{Candidate, EngineLimits, EngineName, Fault, uniform};
 use servetune::sim::Hardware;
 
 use super::steps::StepTable;
@@ -47,6 +47,8 @@ pub struct Model {
     pub stall_every_s: f64,
     pub transparent: bool,
     pub by_priority: bool,
+    /// The one whose scheduler runs on it.
+    pub engine: EngineName,
     /// The deviation of its speed, which wanders with a memory of `drift_s`.
     pub drift: f64,
     pub drift_s: f64,
@@ -87,6 +89,7 @@ pub const LLAMA_8B: Model = Model {
     stall_every_s: 120.0,
     transparent: true,
     by_priority: false,
+    engine: EngineName::Vllm,
     drift: 0.0,
     drift_s: 60.0,
     spell: None,
@@ -240,6 +243,10 @@ impl Hardware for Gpu {
                 kv_tokens: Some(kv_tokens),
                 block_size: 64,
                 by_priority: self.model.by_priority,
+                scheduling: match self.model.stops_at {
+                    Some(_) => candidate.scheduling().with_open_answers(),
+                    None => candidate.scheduling(),
+                },
                 ..EngineLimits::default()
             },
         ))

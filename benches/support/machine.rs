@@ -268,6 +268,7 @@ impl Hardware for Machine {
         };
         let limits = EngineLimits {
             by_priority: false,
+            scheduling: candidate.scheduling(),
             max_seqs: (seqs * ranks) as u32,
             max_tokens: (tokens * ranks) as u32,
             kv_tokens: Some(kv_tokens * ranks),

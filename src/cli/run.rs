@@ -82,7 +82,7 @@ impl Checked {
         if sweep.is_on_cluster() {
             sweep.warnings.extend(strange_flags(sweep));
         } else if let Some(doubt) = strange_flags(sweep).first() {
-            super::console::note(format!("asking the installed vLLM, because {doubt}"));
+            super::console::note(format!("asking the installed engine, because {doubt}"));
             refuse_unknown_flags(sweep).await;
         }
         sweep.check_any_valid()?;

@@ -116,7 +116,12 @@ impl Starter {
     }
 
     fn server_lines(&self, context: Option<u64>, caution: Option<&String>) -> Vec<String> {
-        let mut lines = Vec::new();
+        let engine = self
+            .today
+            .iter()
+            .map(|it| it.engine)
+            .find(|it| !it.is_default());
+        let mut lines = Vec::from_iter(engine.map(|it| format!("engine: {}", it.key())));
         if let Some(hardware) = self.hardware.as_ref().filter(|_| self.is_told) {
             lines.push(format!(
                 "hardware: {{gpu: {}, count: {}}}",
@@ -136,8 +141,10 @@ impl Starter {
                 text::excerpt(caution, 300)
             ));
         }
-        if self.hardware.is_none() && self.today.is_none() {
-            let variable = DEFAULT.contract().cpu_cache_variable;
+        if let Some(variable) = DEFAULT.contract().cpu_cache_variable
+            && self.hardware.is_none()
+            && self.today.is_none()
+        {
             lines.push(format!("env: {{{variable}: 4}} # GiB; unasked, vLLM on a CPU wants 92% of the memory to be free"));
         }
         lines

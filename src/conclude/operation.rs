@@ -19,6 +19,9 @@ pub const LEAST_DRAIN_S: f64 = 30.0;
 /// For one replica.
 #[derive(Serialize)]
 pub struct Operation {
+    /// The one whose metrics and flags it speaks of.
+    #[serde(skip)]
+    pub engine: crate::domain::EngineName,
     /// Requests running or waiting, on average, at the recommended rate.
     pub mean_requests: f64,
     pub scaling_target: f64,
@@ -84,6 +87,10 @@ impl Operation {
         let longest_s =
             peak(|trial| trial.metrics.get("p99_e2el_ms").copied()).unwrap_or(0.0) / 1e3;
         Some(Operation {
+            engine: match summary.is_simulated() {
+                true => winner.candidate.engine,
+                false => winner.state.info()?.engine,
+            },
             least_replicas: 1 + capacity.spare_replicas,
             drain_s: (DRAIN_FACTOR * longest_s).max(LEAST_DRAIN_S).ceil() as u64,
             mean_requests: text::significant(least, 3),

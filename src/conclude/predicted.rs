@@ -8,7 +8,7 @@ use super::frontier::{self, Frontier, Line, Point, cost_per_million};
 use super::requirement::Requirement;
 use crate::config::Sweep;
 use crate::domain::{Candidate, Load, Loads};
-use crate::model::{Architecture, Device, FITTED, Speed};
+use crate::model::{Architecture, Constants, Device, Speed};
 use crate::performance::{Forecast, Precision, Served};
 use crate::predict::{Interval, Prediction};
 use crate::rate::Demand;
@@ -56,7 +56,7 @@ impl Setup<'_> {
             model: self.model,
             device: &self.device,
             candidate: &self.candidate,
-            constants: &FITTED,
+            constants: Constants::of(self.candidate.engine),
         }
     }
 

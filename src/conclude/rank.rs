@@ -2,6 +2,8 @@
 
 use std::cmp::{Ordering, Reverse};
 
+use indexmap::IndexMap;
+
 use crate::domain::{Candidate, CandidateState, Estimate, Purpose, Status, Trial};
 use crate::estimate::Change;
 use crate::rate::TIE;
@@ -11,7 +13,7 @@ const EQUAL_RATE: f64 = 0.01;
 /// Latencies this close count as equal. Chosen: the scatter of a short trial.
 const EQUAL_LATENCY: f64 = 0.10;
 
-/// Among tied candidates the least comes first: the baseline, what is lossless, the fewest changes, the largest cap.
+/// Among tied candidates the least comes first: the baseline, what is lossless, today's server, the fewest changes, the largest cap.
 fn precedence(candidate: &Candidate) -> impl Ord + Copy + use<> {
     let cap = candidate.variant().seqs.unwrap_or(u64::MAX);
     (!candidate.baseline, candidate.diff, Reverse(cap))
@@ -42,19 +44,36 @@ fn keep_least<K: Ord>(standings: &mut Vec<&Standing>, key: impl Fn(&Standing) ->
     standings.retain(|standing| Some(key(standing)) == least);
 }
 
+/// Each server has confirmed its own first, so the winner is chosen among those.
+fn first(left: &[&Standing]) -> Option<usize> {
+    let mut by_server = IndexMap::<_, Vec<&Standing>>::new();
+    for standing in left {
+        by_server
+            .entry(&standing.candidate.server)
+            .or_default()
+            .push(standing);
+    }
+    let firsts: Vec<usize> = by_server
+        .values()
+        .filter_map(|own| first_among(own))
+        .collect();
+    let firsts = left.iter().copied().filter(|it| firsts.contains(&it.index));
+    first_among(&firsts.collect::<Vec<_>>())
+}
+
 /// The index of the first of `left`, which is in order of falling rate.
-fn first<'a>(left: &[Standing<'a>]) -> Option<usize> {
+fn first_among<'a>(left: &[&Standing<'a>]) -> Option<usize> {
     let top = left.first()?.rate_per_gpu;
     // A what-if cannot give another candidate its dedicated server, so the confirmed winner stays unless it clearly loses.
     let rates = |standing: &Standing<'a>| (standing.estimate, standing.candidate.gpus());
     if let Some(winner) = left
         .iter()
-        .find(|it| it.had_won && tied(rates(&left[0]), rates(it)))
+        .find(|it| it.had_won && tied(rates(left[0]), rates(it)))
     {
         return Some(winner.index);
     }
     let is_tied = |standing: &&Standing| standing.rate_per_gpu >= (1.0 - TIE) * top;
-    let mut tied: Vec<&Standing> = left.iter().take_while(is_tied).collect();
+    let mut tied: Vec<&Standing> = left.iter().copied().take_while(is_tied).collect();
     keep_least(&mut tied, |standing| precedence(standing.candidate));
     let top = tied.first()?.rate_per_gpu;
     tied.retain(|standing| standing.rate_per_gpu >= (1.0 - EQUAL_RATE) * top);
@@ -95,7 +114,8 @@ pub fn ranking(candidates: &[Candidate], states: &[CandidateState], workload: us
             is_screened: state.found_on(workload).is_some(),
         })
     };
-    let mut left: Vec<Standing> = (0..states.len()).filter_map(standing).collect();
+    let all: Vec<Standing> = (0..states.len()).filter_map(standing).collect();
+    let mut left: Vec<&Standing> = all.iter().collect();
     left.sort_by(|a, b| b.rate_per_gpu.total_cmp(&a.rate_per_gpu));
     let mut order = Vec::with_capacity(left.len());
     while let Some(index) = first(&left) {
@@ -121,6 +141,10 @@ pub fn tie_rule(
         (
             other.0.is_lossy() && !winner.0.is_lossy(),
             "it cannot change the model's answers",
+        ),
+        (
+            other.0.diff.other_server && !winner.0.diff.other_server,
+            "it stays on today's server",
         ),
         (
             changes(winner.0) < changes(other.0),

@@ -7,7 +7,7 @@ use crate::domain::{
 };
 use crate::domain::{Fleet, Loads};
 use crate::engine::Knob::Memory;
-use crate::model::{FITTED, Speed};
+use crate::model::{Constants, Speed};
 use crate::predict::{Interval, Prediction, gain_in_fleet};
 use crate::share::same_server;
 use crate::store::{Folder, Run};
@@ -265,7 +265,7 @@ impl<'a> Row<'a> {
             model: sizes.models.get(&self.candidate.model)?,
             device: &sizes.device,
             candidate: &self.resolved(),
-            constants: &FITTED,
+            constants: Constants::of(self.candidate.engine),
         };
         let demand = self.run.demand(self.workload).ok()?;
         let prediction = Prediction::of(speed, &demand.traffic).ok()?;

@@ -6,7 +6,7 @@ use super::finalists::best_for_all;
 use super::ranking::Ranking;
 use super::row::Row;
 use super::sizing::Sizing;
-use crate::domain::{Ending, ServerInfo, Status};
+use crate::domain::{Ending, EngineName, ServerInfo, Status};
 use crate::store::Run;
 
 pub struct Summary<'a> {
@@ -75,11 +75,18 @@ impl<'a> Summary<'a> {
 
     /// The different values that the run's servers gave, joined.
     pub fn seen(&self, pick: fn(&ServerInfo) -> &Option<String>) -> Option<String> {
+        self.seen_by(|info| pick(info).as_deref())
+    }
+
+    fn seen_by(&self, pick: impl Fn(&'a ServerInfo) -> Option<&'a str>) -> Option<String> {
         let infos = self.run.states.iter().flat_map(|state| &state.ready);
-        let values: IndexSet<&str> = infos
-            .filter_map(|(info, _)| pick(info).as_deref())
-            .collect();
+        let values: IndexSet<&str> = infos.filter_map(|(info, _)| pick(info)).collect();
         (!values.is_empty()).then(|| values.into_iter().collect::<Vec<_>>().join(", "))
+    }
+
+    /// The same for the versions of one engine.
+    pub fn versions(&self, engine: EngineName) -> Option<String> {
+        self.seen_by(|info| info.version.as_deref().filter(|_| info.engine == engine))
     }
 
     pub fn is_simulated(&self) -> bool {
@@ -93,7 +100,8 @@ impl<'a> Summary<'a> {
     pub fn set_up(&self) -> IndexMap<&'static str, Option<String>> {
         IndexMap::from([
             ("servetune", Some(self.run.header.servetune_version.clone())),
-            ("vLLM", self.seen(|info| &info.version)),
+            ("vLLM", self.versions(EngineName::Vllm)),
+            ("SGLang", self.versions(EngineName::Sglang)),
             ("GPU", self.seen(|info| &info.gpu_model)),
             ("driver", self.seen(|info| &info.driver)),
             ("nodes", self.seen(|info| &info.host)),

@@ -15,28 +15,43 @@ use super::schema;
 use super::secret_signs::{is_harmless, may_be_swept};
 use super::secrets::Secrets;
 use crate::domain::text;
-use crate::domain::{Candidate, Flags};
-use crate::engine::DEFAULT;
+use crate::domain::{Candidate, EngineName, Flags};
 use crate::engine::Knob;
 use crate::engine::Role;
 use crate::engine::head;
+use crate::engine::{Engine, variables};
 
 const MOST_CANDIDATES: usize = 10_000;
 const LONGEST_ID: usize = 90;
 
 type Point = IndexMap<String, Value>;
 
-/// `base` has the model, flags and variables that all candidates start from.
+/// The servers that a map of the sweep, or the baseline, is for. `None` if it names none.
+pub fn named_servers(map: &Node, known: &[&str]) -> Result<Option<Vec<String>>> {
+    let Some(node) = map.any_of(&["server"]) else {
+        return Ok(None);
+    };
+    let names = node.words()?;
+    if names.is_empty() || names.iter().any(|name| !known.contains(&name.as_str())) {
+        return Err(node.expected(&match known {
+            [] => "a name under `servers`, which this file lacks".to_owned(),
+            _ => format!("a name under `servers`: {}", known.join(", ")),
+        }));
+    }
+    Ok(Some(names))
+}
+
+/// `base` has the server, model, flags and variables that all candidates start from, and `maps` are those of the sweep for it.
 pub fn expand(
     base: &Candidate,
-    sweep: Option<&Node>,
-    baseline: &Node,
+    maps: &[Node],
+    baseline: &Baseline,
     reader: &mut Reader,
 ) -> Result<Vec<Candidate>> {
     let dir = reader.dir;
     let mut points: Vec<Point> = Vec::new();
-    for map in sweep.map_or(Ok(Vec::new()), Node::items)? {
-        let axes = axes(&map)?;
+    for map in maps {
+        let axes = axes(base.engine(), map)?;
         let size = axes
             .values()
             .fold(1usize, |size, values| size.saturating_mul(values.len()));
@@ -76,6 +91,7 @@ pub fn expand(
             candidates.push(candidate);
         }
     }
+    let is_measured = baseline.is_measured;
     if let Some(baseline) = read_baseline(baseline, base, &candidates, reader)? {
         let protective = baseline
             .flags
@@ -90,18 +106,20 @@ pub fn expand(
             }
         }
         match candidates.iter_mut().find(|it| it.is_same(&baseline)) {
-            Some(same) => same.baseline = true,
-            None => candidates.push(baseline),
+            Some(same) => same.baseline = is_measured,
+            None if is_measured => candidates.push(baseline),
+            None => {}
         }
     }
     Ok(candidates)
 }
 
 /// One map of the sweep, as alternatives by key.
-fn axes(map: &Node) -> Result<IndexMap<String, Vec<Value>>> {
+fn axes(engine: &dyn Engine, map: &Node) -> Result<IndexMap<String, Vec<Value>>> {
     let mut entries = Vec::new();
     for (key, node) in map.entries()? {
         match &node.kind {
+            _ if canonical_key(key) == "server" => {}
             Kind::Map(variables) if canonical_key(key) == "env" => entries.extend(
                 variables
                     .iter()
@@ -119,9 +137,14 @@ fn axes(map: &Node) -> Result<IndexMap<String, Vec<Value>>> {
         };
         let settings = alternatives
             .iter()
-            .map(|item| swept_setting(&typed, item))
+            .map(|item| swept_setting(engine, &typed, item))
             .collect::<Result<Vec<_>>>()?;
         let key = settings[0].0.clone();
+        if let Some((other, _)) = settings.iter().find(|(other, _)| *other != key) {
+            return Err(node.error(format!(
+                "these values set both `{key}` and `{other}`; put them into two maps of the sweep"
+            )));
+        }
         if axes
             .insert(
                 key.clone(),
@@ -137,7 +160,7 @@ fn axes(map: &Node) -> Result<IndexMap<String, Vec<Value>>> {
     Ok(axes)
 }
 
-fn swept_setting(typed: &str, node: &Node) -> Result<(String, Value)> {
+fn swept_setting(engine: &dyn Engine, typed: &str, node: &Node) -> Result<(String, Value)> {
     let text_or_null = |text: Result<String>| {
         if node.is_null() {
             Ok(Value::Null)
@@ -153,9 +176,9 @@ fn swept_setting(typed: &str, node: &Node) -> Result<(String, Value)> {
         None if ["model", "label"].contains(&canonical_key(typed).as_str()) => {
             (canonical_key(typed), text_or_null(node.text())?)
         }
-        None => setting(typed, node)?,
+        None => setting(engine, typed, node)?,
     };
-    if DEFAULT.role(&key).is_secret()
+    if engine.role(&key).is_secret()
         || key
             .strip_prefix("env.")
             .is_some_and(|name| !value.is_null() && !may_be_swept(name, &text::word(&value)))
@@ -164,20 +187,23 @@ fn swept_setting(typed: &str, node: &Node) -> Result<(String, Value)> {
             "this may be a secret, which cannot be swept, because swept values are written to the \
              results; move it under `server`, or sweep references such as \"${NAME}\"",
         ));
-    } else if DEFAULT.role(&key).is_about_access() || key == "config" {
+    } else if engine.role(&key).is_about_access() || key == "config" {
         return Err(node.error("servetune sets this itself, so it cannot be swept"));
-    } else if !DEFAULT.is_known(&key)
+    } else if !engine.is_known(&key)
         && !key.starts_with("env.")
         && (key == "image" || schema::is_own(head(&key)))
     {
-        return Err(node.error("only flags of vLLM, `model` and `env.NAME` can be swept; run one sweep for each of these values"));
+        return Err(node.error("only flags of the engine, `model` and `env.NAME` can be swept; list several commands, engines or images under `servers`"));
     }
     Ok((key, value))
 }
 
 fn at(base: &Candidate, point: Point, dir: &Path) -> Candidate {
     let mut candidate = Candidate {
-        id: id(&point),
+        id: match &base.server {
+            Some(server) if point.is_empty() => server.clone(),
+            _ => base.with_server_in(&id(&point)),
+        },
         ..base.clone()
     };
     let mut swept_flags = Flags::new();
@@ -195,14 +221,39 @@ fn at(base: &Candidate, point: Point, dir: &Path) -> Candidate {
     candidate
 }
 
+/// Today's flags, as they stand for one server.
+pub struct Baseline<'a> {
+    pub node: &'a Node,
+    /// The one that they are written for, and whether this is its server.
+    pub engine: EngineName,
+    pub is_todays: bool,
+    pub is_measured: bool,
+}
+
+/// Another engine gets what says which model is served on which GPUs, and begins with its own defaults for the rest.
+fn port(given: &mut Point, base: &Candidate, warnings: &mut Vec<String>) {
+    let is_lost = |key: &String, _: &mut Value| match key.strip_prefix("env.") {
+        Some(name) => variables::is_own(name),
+        None => key != "label" && Knob::among(Knob::PORTABLE, key).is_none(),
+    };
+    let lost: Vec<String> = given.extract_if(.., is_lost).map(|(key, _)| key).collect();
+    warnings.extend((!lost.is_empty()).then(|| {
+        format!(
+            "{} does not get these settings of the baseline; add what it needs in their place under `servers`: {}",
+            base.engine,
+            text::excerpt(&lost.join(", "), 600)
+        )
+    }));
+}
+
 pub fn read_baseline(
-    node: &Node,
+    baseline: &Baseline,
     base: &Candidate,
     others: &[Candidate],
     reader: &mut Reader,
 ) -> Result<Option<Candidate>> {
-    let dir = reader.dir;
-    let given = match node.switch() {
+    let (dir, node, engine) = (reader.dir, baseline.node, baseline.engine.engine());
+    let mut given = match node.switch() {
         Ok(false) => return Ok(None),
         Ok(true) => Point::new(),
         Err(_) => {
@@ -211,17 +262,21 @@ pub fn read_baseline(
             let (ours, flags): (Vec<_>, Vec<_>) = as_map(node)?
                 .entries()?
                 .iter()
+                .filter(|(key, _)| canonical_key(key) != "server")
                 .cloned()
                 .partition(|(key, _)| is_ours(key));
             // Today's keys are not needed to measure today's flags.
             let mut keyless = Reader {
+                engine: baseline.engine,
                 dir,
                 secrets: &mut Secrets::default(),
                 access: reader.access,
                 warnings: reader.warnings,
             };
-            let mut given =
-                keyless.resolve(None, vec![read_flags(&node.with(Kind::Map(flags)))?])?;
+            let mut given = keyless.resolve(
+                None,
+                vec![read_flags(engine, &node.with(Kind::Map(flags)))?],
+            )?;
             for (key, node) in &ours {
                 let is_swept = others.iter().any(|other| other.swept.contains_key(key));
                 let setting = match (key.strip_prefix("env."), node.text()) {
@@ -236,13 +291,16 @@ pub fn read_baseline(
                                 .into(),
                         )
                     }
-                    _ => swept_setting(key, node)?,
+                    _ => swept_setting(engine, key, node)?,
                 };
                 given.extend([setting]);
             }
             given
         }
     };
+    if base.engine != baseline.engine {
+        port(&mut given, base, reader.warnings);
+    }
     let mut point: Point = others
         .iter()
         .flat_map(|candidate| candidate.swept.keys())
@@ -255,7 +313,10 @@ pub fn read_baseline(
     // Flags that only the baseline has get no column of their own.
     let base = at(base, rest, dir);
     Ok(Some(Candidate {
-        id: "baseline".to_owned(),
+        id: match baseline.is_todays {
+            true => "baseline".to_owned(),
+            false => base.with_server_in("baseline"),
+        },
         baseline: true,
         ..at(&base, point, dir)
     }))

@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::values::*;
-use crate::domain::Routing;
+use crate::domain::{EngineName, Routing};
 use crate::rate::Strategy;
 use crate::workload::{Api, Columns, Prompts};
 
@@ -20,7 +20,9 @@ pub struct File {
     pub model: Option<String>,
     /// How the server is started or reached.
     pub server: Option<At<Server>>,
-    /// `auto` lets servetune choose. Or lists of values by vLLM flag, `model`, `env.NAME` or `label`; or a list of such maps.
+    /// Several engines, releases or images by name. Each is laid over `server`, and gets its own best flags.
+    pub servers: Option<At<IndexMap<String, At<Server>>>>,
+    /// `auto` lets servetune choose. Or lists of values by flag, `model`, `env.NAME`, `label` or `server`; or a list of such maps.
     pub sweep: Option<Any>,
     /// What `sweep: auto` may change and spend.
     pub auto: Option<At<Auto>>,
@@ -55,11 +57,15 @@ pub struct File {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]
 pub struct Server {
-    /// Default: vllm serve. May hold {port}, {gpus}, {id} and {env}.
+    /// Default: the one that the command starts, or else vllm.
+    pub engine: Option<EngineName>,
+    /// Under `kubernetes`, in place of the template's.
+    pub image: Option<String>,
+    /// Default: vllm serve, or sglang serve. May hold {port}, {gpus}, {id} and {env}.
     pub command: Option<Words>,
     /// Ends what a signal cannot reach, such as a container.
     pub stop_command: Option<Words>,
-    /// A `vllm serve --config` file to start from.
+    /// A file for the engine's `--config` to start from.
     pub config: Option<String>,
     /// Flags for every candidate.
     pub args: Option<Any>,

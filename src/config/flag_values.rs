@@ -1,4 +1,4 @@
-//! One of vLLM's flags in one form, however its value was typed.
+//! One of an engine's flags in one form, however its value was typed.
 
 use anyhow::Result;
 use serde_json::Value;
@@ -8,20 +8,30 @@ use super::secret_signs::{credential_in, holds_password};
 use super::{references, units};
 use crate::domain::Flags;
 use crate::domain::text;
-use crate::engine::DEFAULT;
+use crate::engine::Engine;
 use crate::engine::Knob;
 use crate::engine::Takes;
 
 /// One flag as its setting's name and value.
-pub fn setting(typed: &str, node: &Node) -> Result<(String, Value)> {
-    let (name, negated) = DEFAULT.resolve(typed);
+pub fn setting(engine: &dyn Engine, typed: &str, node: &Node) -> Result<(String, Value)> {
+    let (name, negated) = engine.resolve(typed);
     let spelled = |c: char| c.is_ascii_alphanumeric() || "-_.+".contains(c);
     if name.is_empty() || !name.chars().all(spelled) {
         return Err(node.error(format!(
             "`{typed}` is not the name of a flag; write one `flag: value` on each line"
         )));
     }
-    let value = match value(&name, negated, node)? {
+    if let Some(own) = engine.counterpart(&name).filter(|_| !node.is_null()) {
+        return Err(node.error(format!(
+            "`{name}` does not carry over to {}, which has {own}; give each engine its own flag, under `servers` or in a \
+             map of the sweep that names its `server`",
+            engine.contract().name
+        )));
+    } else if let Some((knob, on)) = engine.as_switch(&name, node.text().unwrap_or_default().trim())
+    {
+        return Ok((knob.to_string(), on.into()));
+    }
+    let value = match value(engine, &name, negated, node)? {
         Value::Bool(on) => Value::Bool(on != negated),
         Value::Null => Value::Null,
         _ if negated => return Err(node.expected("true or false")),
@@ -38,16 +48,16 @@ pub fn setting(typed: &str, node: &Node) -> Result<(String, Value)> {
     Ok((name, value))
 }
 
-fn value(name: &str, negated: bool, node: &Node) -> Result<Value> {
+fn value(engine: &dyn Engine, name: &str, negated: bool, node: &Node) -> Result<Value> {
     let is_counted = name == Knob::MaxSeqs.key() || Knob::among(Knob::PARALLELISM, name).is_some();
     let typed = node.text().unwrap_or_default();
-    let (text, takes) = (typed.trim(), DEFAULT.takes(name));
+    let (text, takes) = (typed.trim(), engine.takes(name));
     let is_switch = match takes {
         Some(takes) => matches!(takes, Takes::Switch | Takes::Bare),
         None => {
             negated
                 || ["true", "false"].contains(&text.to_lowercase().as_str())
-                || DEFAULT
+                || engine
                     .contract()
                     .switch_prefixes
                     .iter()

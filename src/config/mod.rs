@@ -24,6 +24,7 @@ mod read_lengths;
 mod read_requests;
 mod read_search;
 mod read_server;
+mod read_servers;
 mod read_slo;
 mod read_sweep;
 mod read_workload;
@@ -41,14 +42,15 @@ pub use cautions::check_against_models;
 pub use hardware::Hardware;
 pub use import::today::{Today, container_image};
 pub use inputs::{Inputs, value_digest};
-pub use kubernetes::Kubernetes;
 pub use node::{locate, read_text};
 pub use pod_template::PodTemplate;
 pub use read_capacity::resize;
 pub use read_slo::override_slo;
 pub use read_sweep::{load, parse};
 pub use schema::json_schema;
-pub use sweep::{Access, DERIVED, Endpoint, NamedWorkload, Slurm, Sweep, Target};
+pub use sweep::{
+    Access, DERIVED, Endpoint, Kubernetes, NamedServer, NamedWorkload, Slurm, Sweep, Target,
+};
 
 pub use capacity::{Capacity, Logged};
 pub use narrowed::narrowed;

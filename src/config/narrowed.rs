@@ -26,6 +26,12 @@ const PATHS: [&str; 6] = [
 fn entry(candidate: &Candidate) -> Value {
     let mut settings = candidate.swept.clone();
     settings.shift_remove("label");
+    settings.extend(
+        candidate
+            .server
+            .clone()
+            .map(|name| ("server".to_owned(), name.into())),
+    );
     settings.extend(candidate.flags.clone());
     settings
         .into_iter()

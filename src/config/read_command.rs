@@ -8,18 +8,26 @@ use super::node::locate;
 use super::node::{Node, read_text};
 use super::read_flags::{from_groups, read_flags};
 use super::secrets::Secrets;
-use crate::domain::Flags;
-use crate::engine::DEFAULT;
+use crate::domain::{EngineName, Flags};
 use crate::engine::Knob;
+use crate::engine::{self, Engine};
 
 /// The words to run, and the flags that stood after `vllm serve`, which count as if they were in `args`.
-pub fn command(node: &Node, dir: &Path, secrets: &mut Secrets) -> Result<(Vec<String>, Flags)> {
+pub fn command(
+    engine: &dyn Engine,
+    node: &Node,
+    dir: &Path,
+    secrets: &mut Secrets,
+) -> Result<(Vec<String>, Flags)> {
     let mut words = public_words(node)?;
-    let tail = words.split_off(DEFAULT.program_length(&words).unwrap_or(words.len()));
-    let (leading, groups) = DEFAULT.split(&tail);
+    let tail =
+        words.split_off(engine::started_by(&words).map_or(words.len(), |(_, length)| length));
+    let (leading, groups) = engine::split(&tail);
     if leading.len() > 1 {
-        return Err(node
-            .error("only the model and flags can follow `vllm serve`; no shell runs the command"));
+        return Err(node.error(format!(
+            "only the model and flags can follow `{}`; no shell runs the command",
+            engine.contract().program.join(" ")
+        )));
     }
     let has_placeholder = |word: &String| {
         ["{port}", "{gpus}", "{id}"]
@@ -28,7 +36,7 @@ pub fn command(node: &Node, dir: &Path, secrets: &mut Secrets) -> Result<(Vec<St
     };
     let (per_start, fixed): (Vec<_>, Vec<_>) = groups.into_iter().partition(|(name, values)| {
         values.iter().any(has_placeholder)
-            && !DEFAULT.role(&DEFAULT.setting_name(name)).is_about_access()
+            && !engine.role(&engine.setting_name(name)).is_about_access()
     });
     words.extend(
         per_start
@@ -38,7 +46,7 @@ pub fn command(node: &Node, dir: &Path, secrets: &mut Secrets) -> Result<(Vec<St
     let fixed = fixed
         .into_iter()
         .filter(|(_, values)| !values.iter().any(has_placeholder));
-    let flags = read_flags(&from_groups(node, leading.first(), fixed.collect()))?;
+    let flags = read_flags(engine, &from_groups(node, leading.first(), fixed.collect()))?;
 
     // In a wrapper's words we cannot tell vLLM's flags from its own, and a wrong count of GPUs would change the ranking.
     let inner = words
@@ -46,7 +54,7 @@ pub fn command(node: &Node, dir: &Path, secrets: &mut Secrets) -> Result<(Vec<St
         .flat_map(|word| word.split([' ', '=']))
         .filter(|word| word.starts_with('-'));
     let hidden = inner
-        .map(|word| DEFAULT.setting_name(word))
+        .map(|word| engine.setting_name(word))
         .find(|name| Knob::among(Knob::PARALLELISM, name).is_some());
     if let Some(flag) = hidden {
         return Err(node.error(format!(
@@ -69,10 +77,15 @@ pub fn side_command(node: &Node, dir: &Path, secrets: &mut Secrets) -> Result<Ve
 
 fn public_words(node: &Node) -> Result<Vec<String>> {
     let words = node.words()?;
+    let is_secret = |flag: &String| {
+        EngineName::ALL
+            .iter()
+            .any(|it| it.engine().role(flag).is_secret())
+    };
     let flags = words
         .iter()
         .filter_map(|word| word.strip_prefix("--")?.split(['=', ' ']).next());
-    match flags.map(|flag| flag.replace('_', "-")).find(|flag| DEFAULT.role(flag).is_secret()) {
+    match flags.map(|flag| flag.replace('_', "-")).find(is_secret) {
 Some(flag) => Err(node.error(format!(
             "the command is stored with the results; move --{flag} to `server.args`, where it is kept secret"
         ))),

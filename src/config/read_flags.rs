@@ -1,4 +1,4 @@
-//! The one reader of vLLM's flags, wherever they stand: in `command`, `args`, a config file or `baseline`.
+//! The one reader of an engine's flags, wherever they stand: in `command`, `args`, a config file or `baseline`.
 
 use std::path::Path;
 
@@ -10,14 +10,14 @@ use super::node::locate;
 use super::node::{Kind, Node, read_text};
 use super::secrets::Secrets;
 use super::sweep::Access;
-use crate::domain::Flags;
 use crate::domain::text;
-use crate::engine::DEFAULT;
+use crate::domain::{EngineName, Flags};
 use crate::engine::Group;
 use crate::engine::Knob;
 use crate::engine::Knob::MaxLen;
 use crate::engine::Role;
 use crate::engine::Takes;
+use crate::engine::{self, DEFAULT, Engine};
 
 /// One item of a Kubernetes or Compose list. People also write a flag and its value in one, or several flags.
 pub fn item_words(item: &Node) -> Result<Vec<String>> {
@@ -57,15 +57,15 @@ pub fn as_map(node: &Node) -> Result<Node> {
         .iter()
         .position(|word| word.starts_with("--"))
         .unwrap_or(words.len());
-    let program = DEFAULT.program_length(&words[..flags_begin]);
+    let program = engine::started_by(&words[..flags_begin]).map(|(_, length)| length);
     let (front, rest) = words.split_at(program.unwrap_or(0));
-    let (leading, groups) = DEFAULT.split(rest);
+    let (leading, groups) = engine::split(rest);
     let is_shell = |word: &&String| {
         [">", ">>", "2>&1", "&>", "&", "&&", "|", ";", "-c"].contains(&word.as_str())
     };
     if let Some(word) = words.iter().find(is_shell) {
         return Err(node.error(format!(
-            "`{word}` is for a shell, and none runs the server; keep only vLLM's flags"
+            "`{word}` is for a shell, and none runs the server; keep only the engine's flags"
         )));
     }
     match &leading[..] {
@@ -120,10 +120,10 @@ fn without_repeats(entries: impl IntoIterator<Item = (String, Node)>) -> Vec<(St
     kept.into_values().collect()
 }
 
-pub fn read_flags(node: &Node) -> Result<Flags> {
+pub fn read_flags(engine: &dyn Engine, node: &Node) -> Result<Flags> {
     let mut flags = Flags::new();
     for (typed, node) in as_map(node)?.entries()? {
-        let (name, value) = setting(typed, node)?;
+        let (name, value) = setting(engine, typed, node)?;
         if flags
             .insert(name.clone(), value.clone())
             .is_some_and(|earlier| earlier != value)
@@ -138,6 +138,7 @@ pub fn read_flags(node: &Node) -> Result<Flags> {
 
 /// What reading flags needs, and what it yields beside them.
 pub struct Reader<'a> {
+    pub engine: EngineName,
     pub dir: &'a Path,
     pub secrets: &'a mut Secrets,
     pub access: &'a mut Access,
@@ -163,7 +164,10 @@ impl Reader<'_> {
                 _ => entries.push((key.clone(), node.clone())),
             }
         }
-        read_flags(&file.with(Kind::Map(without_repeats(entries))))
+        read_flags(
+            self.engine.engine(),
+            &file.with(Kind::Map(without_repeats(entries))),
+        )
     }
 
     /// `layers` from the lowest up, over the config file that is given or that they name. What says how the server is reached
@@ -186,15 +190,23 @@ impl Reader<'_> {
             .flatten()
             .filter(|(_, value)| value.is_null());
         merged.extend(removed);
-        let about_access = merged.extract_if(.., |flag, _| DEFAULT.role(flag).is_about_access());
+        let engine = self.engine.engine();
+        for (flag, value) in &mut merged {
+            if let Role::Credential(variable) = engine.role(flag)
+                && !value.is_null()
+            {
+                *value = format!("${{{variable}}}").into();
+            }
+        }
+        let about_access = merged.extract_if(.., |flag, _| engine.role(flag).is_about_access());
         overlay(&mut self.access.flags, &about_access.collect());
         self.access.keys = match merged.get(Knob::ApiKey.key()) {
             Some(Value::Array(keys)) => keys.len(),
             Some(Value::Null) | None => self.access.keys,
             Some(_) => 1,
         };
-        for (flag, value) in merged.extract_if(.., |flag, _| DEFAULT.role(flag).is_secret()) {
-            if let Role::Secret(variable) = DEFAULT.role(&flag)
+        for (flag, value) in merged.extract_if(.., |flag, _| engine.role(flag).is_secret()) {
+            if let Role::Secret(variable) = engine.role(&flag)
                 && !value.is_null()
                 && !value.is_boolean()
             {

@@ -15,9 +15,7 @@ use super::secrets::Secrets;
 use super::sweep::{Endpoint, Slurm, Target};
 use super::values::At;
 use super::{read_command, references};
-use crate::domain::Flags;
-use crate::domain::text;
-use crate::engine::DEFAULT;
+use crate::domain::{EngineName, Flags};
 use crate::engine::variables;
 
 /// A folder's full path, or else the name as typed.
@@ -52,7 +50,12 @@ pub fn variable(name: &str, node: &Node) -> Result<String> {
 }
 
 /// With the flags that stood in the command.
-pub fn target(server: &At<Server>, dir: &Path, secrets: &mut Secrets) -> Result<(Target, Flags)> {
+pub fn target(
+    server: &At<Server>,
+    engine: EngineName,
+    dir: &Path,
+    secrets: &mut Secrets,
+) -> Result<(Target, Flags)> {
     let ways = ["command", "simulate", "url"];
     if let Some(first) = ways
         .iter()
@@ -101,9 +104,14 @@ pub fn target(server: &At<Server>, dir: &Path, secrets: &mut Secrets) -> Result<
         return Ok((Target::Simulate(name), Flags::new()));
     }
     let (mut words, flags) = match &server.command {
-        Some(node) => read_command::command(node, dir, secrets)?,
+        Some(node) => read_command::command(engine.engine(), node, dir, secrets)?,
         None => (
-            DEFAULT.contract().program.map(str::to_owned).to_vec(),
+            engine
+                .engine()
+                .contract()
+                .program
+                .map(str::to_owned)
+                .to_vec(),
             Flags::new(),
         ),
     };
@@ -208,37 +216,34 @@ fn endpoint(server: &Server, url: &Node, dir: &Path, secrets: &mut Secrets) -> R
     })
 }
 
-/// `args` over the command's own flags over `config`, and the model if any of them names one.
+/// The `args` of each of `servers`, over the command's own flags, over `config`.
 pub fn base_flags(
-    server: &Server,
+    config: Option<String>,
     in_command: Flags,
+    servers: &[&At<Server>],
     reader: &mut Reader,
-) -> Result<(Flags, Option<String>)> {
-    let args = server
-        .args
-        .as_deref()
-        .map(read_flags)
-        .transpose()?
-        .unwrap_or_default();
+) -> Result<Flags> {
+    let mut layers = vec![in_command];
+    for args in servers.iter().filter_map(|server| server.args.as_deref()) {
+        layers.push(read_flags(reader.engine.engine(), args)?);
+    }
     let mut flags = Flags::new();
-    overlay(
-        &mut flags,
-        &reader.resolve(server.config.clone(), vec![in_command, args])?,
-    );
-    let model = flags.shift_remove("model").map(|model| text::word(&model));
-    Ok((flags, model))
+    overlay(&mut flags, &reader.resolve(config, layers)?);
+    Ok(flags)
 }
 
-pub fn base_env(server: &Server, secrets: &mut Secrets) -> Result<IndexMap<String, String>> {
-    let mut env = IndexMap::new();
-    for (name, node) in server
-        .env
-        .as_deref()
-        .map_or(Ok(&[][..]), Node::entries)?
-        .iter()
-        .filter(|(_, node)| !node.is_null())
-    {
-        if variables::DEVICES.contains(&name.as_str()) {
+/// A null removes a variable. Secrets go to all servers under their own names, so that of one server gets another name.
+pub fn add_env(
+    env: &mut IndexMap<String, String>,
+    server: &Server,
+    is_shared: bool,
+    secrets: &mut Secrets,
+) -> Result<()> {
+    for (name, node) in server.env.as_deref().map_or(Ok(&[][..]), Node::entries)? {
+        if node.is_null() {
+            env.shift_remove(name);
+            continue;
+        } else if variables::DEVICES.contains(&name.as_str()) {
             return Err(
                 node.error("servetune sets this for each server; list the GPUs as `server.gpus`")
             );
@@ -246,11 +251,13 @@ pub fn base_env(server: &Server, secrets: &mut Secrets) -> Result<IndexMap<Strin
         let value = variable(name, node)?;
         if is_harmless(name, &value) {
             env.insert(name.clone(), value);
-        } else {
+        } else if is_shared {
             secrets.keep_or_need(name, value);
+        } else {
+            env.insert(name.clone(), secrets.keep_as(name, &value));
         }
     }
-    Ok(env)
+    Ok(())
 }
 
 pub fn slurm(given: &file::Slurm, secrets: &mut Secrets) -> Result<Slurm> {

@@ -1,22 +1,26 @@
 //! A whole sweep file.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use indexmap::IndexMap;
 
+use super::candidates::Baseline;
 use super::file::{Confirm, File, Search, Server};
 use super::node::locate;
 use super::node::{Kind, Node, canonical_key, read_text};
 use super::read_flags::{Reader, as_map};
-use super::read_server::{self, locate_model};
+use super::read_server;
+use super::read_servers::{self, Start};
 use super::secrets::Secrets;
-use super::sweep::{Access, DERIVED, Sweep, Target};
+use super::sweep::{Access, DERIVED, NamedServer, Sweep, Target};
 use super::values::At;
 use super::{
     Hardware, candidates, container, hardware, kubernetes, read_auto, read_capacity, read_search,
     read_slo, read_workload,
 };
-use crate::domain::{Candidate, Loads};
+use crate::domain::{Candidate, EngineName, Loads};
 use crate::rate::Strategy;
 
 /// Reads a sweep file, with `--set` assignments laid over it.
@@ -37,34 +41,84 @@ pub fn load(path: &Path, assignments: &[String]) -> Result<Sweep> {
     })
 }
 
+/// Those of all servers, and each server that has a name.
 fn first_candidates(
     file: &At<File>,
-    base: &Candidate,
+    starts: &[Start],
     is_auto: bool,
     reader: &mut Reader,
-) -> Result<Vec<Candidate>> {
+) -> Result<(Vec<Candidate>, IndexMap<String, NamedServer>)> {
     // Both of these compare with a baseline.
     let needs_baseline = is_auto || file.quality.as_deref().is_some();
     let unsaid = file.node.with(Kind::Scalar(needs_baseline.into()));
-    let baseline = file
-        .baseline
-        .as_deref()
-        .filter(|node| !matches!(node.switch(), Ok(false)))
+    let given = file.baseline.as_deref();
+    let node = given
+        .filter(|it| !matches!(it.switch(), Ok(false)))
         .unwrap_or(&unsaid);
-    let candidates = match is_auto {
-        true => Vec::from_iter(candidates::read_baseline(baseline, base, &[], reader)?),
-        false => candidates::expand(base, file.sweep.as_deref(), baseline, reader)?,
-    };
-    if candidates
+    let names: Vec<&str> = starts
         .iter()
-        .any(|candidate| candidate.model.is_empty() || candidate.model.starts_with('-'))
+        .filter_map(|it| it.base.server.as_deref())
+        .collect();
+    let named = candidates::named_servers(node, &names)?.and_then(|mut names| names.pop());
+    let today = starts
+        .iter()
+        .find(|it| it.base.server == named)
+        .unwrap_or(&starts[0]);
+    let maps = file
+        .sweep
+        .as_deref()
+        .filter(|_| !is_auto)
+        .map_or(Ok(Vec::new()), Node::items)?;
+    let (mut all, mut servers) = (Vec::new(), IndexMap::new());
+    for Start {
+        target,
+        image,
+        base,
+    } in starts
+    {
+        let is_todays = base.server == today.base.server;
+        let baseline = Baseline {
+            node,
+            engine: today.base.engine,
+            is_todays,
+            is_measured: is_todays || needs_baseline,
+        };
+        let mut own_maps = Vec::new();
+        for map in &maps {
+            let named = candidates::named_servers(map, &names)?;
+            let applies =
+                named.is_none_or(|named| named.iter().any(|it| Some(it) == base.server.as_ref()));
+            own_maps.extend(applies.then(|| map.clone()));
+        }
+        let mut own = match is_auto {
+            true => Vec::from_iter(candidates::read_baseline(&baseline, base, &[], reader)?),
+            false => candidates::expand(base, &own_maps, &baseline, reader)?,
+        };
+        let server = NamedServer {
+            target: target.clone(),
+            image: image.clone(),
+            flags: base.flags.clone(),
+            baseline: own.iter().find(|it| it.baseline).map(|it| it.id.clone()),
+        };
+        servers.extend(base.server.clone().map(|name| (name, server)));
+        own.iter_mut().for_each(|it| it.baseline &= is_todays);
+        all.extend(own);
+    }
+    let mut ids = HashSet::new();
+    if let Some(twice) = all.iter().find(|it| !ids.insert(it.id.to_lowercase())) {
+        return Err(file.node.error(format!(
+            "two candidates would be called {}; rename a server",
+            twice.id
+        )));
+    } else if all
+        .iter()
+        .any(|it| it.model.is_empty() || it.model.starts_with('-'))
     {
         return Err(file
             .node
             .error("`model` is missing; give a hub id or a folder"));
     }
-
-    Ok(candidates)
+    Ok((all, servers))
 }
 
 pub(super) fn with_assignments(mut root: Node, assignments: &[String]) -> Result<Node> {
@@ -102,29 +156,19 @@ pub fn parse(
     let search = file.search.as_ref().unwrap_or(&no_search);
 
     let (mut secrets, mut warnings) = (Secrets::default(), read_slo::bare_seconds(&file.node));
-    let (target, in_command) = read_server::target(server, dir, &mut secrets)?;
-    let env = read_server::base_env(server, &mut secrets)?;
     let mut access = Access::default();
     let mut reader = Reader {
+        engine: EngineName::default(),
         dir,
         secrets: &mut secrets,
         access: &mut access,
         warnings: &mut warnings,
     };
-    let (flags, configured_model) = read_server::base_flags(server, in_command, &mut reader)?;
-    let model = file
-        .model
-        .clone()
-        .or(configured_model)
-        .map(|model| locate_model(model.trim(), dir));
-    let base = Candidate {
-        model: model.clone().unwrap_or_default(),
-        flags,
-        env,
-        ..Candidate::default()
-    };
-    let auto = read_auto::auto(&file, &base.flags, dir)?;
-    let candidates = first_candidates(&file, &base, auto.is_some(), &mut reader)?;
+    let mut starts = read_servers::starts(&file, server, &mut reader)?;
+    let auto = read_auto::auto(&file, &starts[0].base.flags, dir)?;
+    let (candidates, servers) = first_candidates(&file, &starts, auto.is_some(), &mut reader)?;
+    let Start { target, base, .. } = starts.swap_remove(0);
+    let model = Some(base.model).filter(|model| !model.is_empty());
     let settings = read_search::settings(search, auto.is_some())?;
     let derives = target == Target::Simulate(DERIVED.to_owned());
     let hardware = server.hardware.as_ref().map(hardware::read);
@@ -172,6 +216,7 @@ pub fn parse(
         quality: quality.transpose()?,
         auto,
         target,
+        servers,
         candidates,
         secrets,
         warnings,
@@ -185,17 +230,18 @@ pub fn parse(
     sweep.note_diffs();
     check_combinations(&sweep, &file, server, search)?;
     if let Some(given) = file.kubernetes.as_ref().and_then(|it| it.0.as_ref()) {
-        let (baseline, secrets) = (sweep.baseline_file.as_deref(), &mut sweep.secrets);
-        sweep.kubernetes = Some(kubernetes::read(
-            given,
-            dir,
-            baseline,
-            &sweep.model,
-            secrets,
-        )?);
+        sweep.kubernetes = Some(kubernetes::read(given, server.image.clone(), &mut sweep)?);
     }
-    if let Some(command) = &server.command {
-        container::check_variables(&mut sweep).map_err(|problem| command.error(problem))?;
+    for mut own in sweep.by_server() {
+        own.warnings.clear();
+        let blamed = file
+            .servers
+            .as_ref()
+            .map(|it| &it.node)
+            .or(server.command.as_deref());
+        let checked = container::check_variables(&mut own);
+        checked.map_err(|problem| blamed.unwrap_or(&file.node).error(problem))?;
+        sweep.warnings.extend(own.warnings);
     }
     Ok(sweep)
 }
@@ -212,6 +258,7 @@ fn check_combinations(
             "baseline",
             "baseline-file",
             "quality",
+            "servers",
             "slurm",
             "kubernetes",
         ];
@@ -222,6 +269,11 @@ fn check_combinations(
         )?;
     }
     let has_kubernetes = file.kubernetes.as_ref().is_some_and(|it| it.0.is_some());
+    let each = file.servers.iter().flat_map(|it| it.values());
+    for server in each.chain([server]).filter(|_| !has_kubernetes) {
+        let reason = "this applies only under `kubernetes`; elsewhere, name the image in a `command` that runs a container";
+        server.node.refuse(&["image"], reason)?;
+    }
     if has_kubernetes && sweep.slurm.is_some() {
         file.node.refuse(
             &["slurm"],

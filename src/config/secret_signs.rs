@@ -19,8 +19,8 @@ pub fn is_secret_name(name: &str) -> bool {
     let points_elsewhere = ["_path", "_file", "_dir"]
         .iter()
         .any(|ending| name.ends_with(ending));
-    // vLLM's own settings speak of tokens and keys in another sense.
-    let telling_words = if name.starts_with("vllm_") {
+    // An engine's own settings speak of tokens and keys in another sense.
+    let telling_words = if crate::engine::variables::is_own(&name.to_uppercase()) {
         1
     } else {
         usize::MAX

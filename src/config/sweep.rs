@@ -8,13 +8,11 @@ use serde::{Deserialize, Serialize};
 use super::capacity::{Capacity, Logged};
 use super::hardware::Hardware;
 use super::inputs::Inputs;
-use super::kubernetes::Kubernetes;
 use super::secrets::Secrets;
 use crate::domain::Fleet;
 use crate::domain::Routing;
 use crate::domain::{Candidate, Flags, Slo};
-use crate::engine::DEFAULT;
-use crate::engine::Engine;
+use crate::engine::{DEFAULT, Engine};
 use crate::rate::{Demand, Settings};
 use crate::space::Auto;
 use crate::space::Quality;
@@ -37,6 +35,14 @@ pub enum Target {
 }
 
 impl Target {
+    pub fn is_simulated(&self) -> bool {
+        match self {
+            Target::Simulate(_) => true,
+            Target::Command { words, .. } => words.windows(2).any(|pair| pair == ["sim", "serve"]),
+            Target::Url(_) => false,
+        }
+    }
+
     /// Whatever it takes to stop it or to be let in.
     pub fn is_same_server(&self, other: &Target) -> bool {
         match (self, other) {
@@ -114,6 +120,31 @@ pub struct Slurm {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Kubernetes {
+    /// Both are filled in when a run begins. Inside a cluster there is no context.
+    pub context: Option<String>,
+    pub namespace: Option<String>,
+    /// The template is not stored with the run, because its variables may be secrets.
+    pub pod_from: Option<PathBuf>,
+    pub image: Option<String>,
+    pub max_jobs: usize,
+    pub labels: IndexMap<String, String>,
+    pub lease_s: f64,
+    pub binary: Option<PathBuf>,
+}
+
+/// One of `servers`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NamedServer {
+    pub target: Target,
+    pub image: Option<String>,
+    /// Those that all of its candidates have.
+    pub flags: Flags,
+    /// The id of the candidate that has today's flags, as far as they apply to it.
+    pub baseline: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sweep {
     pub name: String,
     pub model: String,
@@ -121,7 +152,10 @@ pub struct Sweep {
     pub dir: PathBuf,
     /// The sweep file, from which `resume` takes the values that are not stored.
     pub file: Option<PathBuf>,
+    /// Of several servers, the first's. All are commands, or all are simulated.
     pub target: Target,
+    #[serde(default, skip_serializing_if = "IndexMap::is_empty")]
+    pub servers: IndexMap<String, NamedServer>,
     /// Absent until a run begins, and in a run that did not record them.
     pub inputs: Option<Inputs>,
     #[serde(default)]
@@ -164,8 +198,63 @@ pub struct Sweep {
 }
 
 impl Sweep {
-    pub fn engine(&self) -> &'static dyn Engine {
-        DEFAULT
+    /// A sweep without `servers` has one that has no name.
+    pub fn server_names(&self) -> Vec<Option<String>> {
+        let unnamed = self.servers.is_empty().then_some(None);
+        self.servers
+            .keys()
+            .cloned()
+            .map(Some)
+            .chain(unnamed)
+            .collect()
+    }
+
+    /// As if it had only this server, whose own baseline counts as the baseline.
+    pub fn of_server(&self, name: &Option<String>) -> Sweep {
+        let mut own = self.clone();
+        let Some(server) = name.as_ref().and_then(|name| self.servers.get(name)) else {
+            return own;
+        };
+        own.target = server.target.clone();
+        own.candidates.retain(|it| it.server == *name);
+        for candidate in &mut own.candidates {
+            candidate.baseline = Some(&candidate.id) == server.baseline.as_ref();
+        }
+        if let Some(auto) = &mut own.auto {
+            let first = self.candidates.iter().take(auto.first);
+            auto.first = first.filter(|it| it.server == *name).count();
+            auto.fixed = server.flags.clone();
+        }
+        own
+    }
+
+    pub fn by_server(&self) -> Vec<Sweep> {
+        self.server_names()
+            .iter()
+            .map(|name| self.of_server(name))
+            .collect()
+    }
+
+    fn server_of(&self, candidate: &Candidate) -> Option<&NamedServer> {
+        self.servers.get(candidate.server.as_ref()?)
+    }
+
+    pub fn target_of(&self, candidate: &Candidate) -> &Target {
+        self.server_of(candidate)
+            .map_or(&self.target, |it| &it.target)
+    }
+
+    /// Where its server has one of its own.
+    pub fn image_of(&self, candidate: &Candidate) -> Option<&str> {
+        self.server_of(candidate)?.image.as_deref()
+    }
+
+    /// The engine whose flags, routes and log its server has. The simulator has vLLM's, whichever scheduler it is given.
+    pub fn interface_of(&self, candidate: &Candidate) -> &'static dyn Engine {
+        match self.target {
+            Target::Simulate(_) => DEFAULT,
+            _ => candidate.engine(),
+        }
     }
 
     /// The most jobs at once, if a cluster runs them.
@@ -199,11 +288,8 @@ impl Sweep {
     }
 
     pub fn is_simulated(&self) -> bool {
-        match &self.target {
-            Target::Simulate(_) => true,
-            Target::Command { words, .. } => words.windows(2).any(|pair| pair == ["sim", "serve"]),
-            Target::Url(_) => false,
-        }
+        let others = self.servers.values().map(|it| &it.target);
+        others.chain([&self.target]).any(Target::is_simulated)
     }
 
     /// Whether its simulator has a profile of its own, whatever the model and the GPUs are.

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Variant, text};
+use super::{EngineName, Variant, text};
 
 /// Flags by canonical name, without dashes in front.
 pub type Flags = IndexMap<String, Value>;
@@ -14,6 +14,11 @@ pub struct Candidate {
     /// Made from the swept values alone, and safe as a folder name.
     pub id: String,
     pub model: String,
+    /// Its name under `servers`, in a sweep that has several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server: Option<String>,
+    #[serde(default, skip_serializing_if = "EngineName::is_default")]
+    pub engine: EngineName,
     /// What sets this candidate apart: flags, `model`, `env.NAME` and `label`.
     pub swept: IndexMap<String, Value>,
     /// Every flag of its command line.
@@ -38,6 +43,9 @@ pub struct Candidate {
 pub struct BaselineDiff {
     /// Whether it may change the model's answers.
     pub lossy: bool,
+    /// Whether it takes another engine, release or image.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub other_server: bool,
     pub changes: usize,
 }
 
@@ -56,6 +64,7 @@ impl Candidate {
         match (key.as_ref(), key.as_ref().strip_prefix("env.")) {
             (_, Some(name)) => self.env.get(name).cloned().into(),
             ("model", _) => self.model.as_str().into(),
+            ("server", _) => self.server.clone().into(),
             (flag, _) => self.flags.get(flag).cloned().unwrap_or_default(),
         }
     }
@@ -89,6 +98,14 @@ impl Candidate {
 
     pub fn word(&self, flag: impl AsRef<str>) -> Option<String> {
         self.flags.get(flag.as_ref()).map(text::word)
+    }
+
+    /// A name that follows from its flags, made different from those of other servers' candidates.
+    pub fn with_server_in(&self, name: &str) -> String {
+        match &self.server {
+            Some(server) => format!("{server}_{name}"),
+            None => name.to_owned(),
+        }
     }
 
     pub fn is_lossy(&self) -> bool {

@@ -51,6 +51,46 @@ pub struct EngineLimits {
     pub long_prefill: Option<u32>,
     #[serde(default)]
     pub by_priority: bool,
+    #[serde(default, skip_serializing_if = "Scheduling::is_default")]
+    pub scheduling: Scheduling,
+}
+
+/// Where one engine's scheduler differs from another's. The default is vLLM's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Scheduling {
+    /// Whether a prefill goes first and has its step to itself, so that decoding waits.
+    pub prefills_alone: bool,
+    /// With a value, a request is admitted only if there is room for its answer, and for this share of what is left of the others'.
+    pub reserved_share: Option<f32>,
+}
+
+impl Scheduling {
+    pub const MIXED: Scheduling = Scheduling {
+        prefills_alone: false,
+        reserved_share: None,
+    };
+    /// No answer counts for more tokens in a reservation.
+    pub const MOST_RESERVED: u32 = 4096;
+    /// Where answers may end by themselves, SGLang lowers its share to this within 600 steps.
+    const SHARE_OF_OPEN_ANSWERS: f32 = 0.098;
+
+    fn is_default(&self) -> bool {
+        *self == Scheduling::MIXED
+    }
+
+    pub fn with_open_answers(self) -> Scheduling {
+        Scheduling {
+            reserved_share: self
+                .reserved_share
+                .map(|_| Scheduling::SHARE_OF_OPEN_ANSWERS),
+            ..self
+        }
+    }
+
+    /// The tokens in a step, given that every decoding sequence must get its own where they count.
+    pub fn step_tokens(self, max_tokens: u32, max_seqs: u32) -> u32 {
+        max_tokens.max(if self.prefills_alone { 1 } else { max_seqs })
+    }
 }
 
 /// The time of one engine step, in seconds.

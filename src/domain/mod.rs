@@ -2,6 +2,7 @@
 
 mod candidate;
 mod clock;
+mod engine_name;
 mod event;
 mod fault;
 mod finding;
@@ -25,12 +26,13 @@ mod trial;
 
 pub use candidate::{BaselineDiff, Candidate, Flags, Origin, ancestors};
 pub use clock::Clock;
+pub use engine_name::EngineName;
 pub use event::{Ending, Entry, Event};
 pub use fault::{Cause, Fault, FaultKind};
 pub use finding::{Basis, Bottleneck, Estimate, Finding, Status};
 pub use fit::{
-    Answer, Background, EngineLimits, Failures, Fit, GRAPH_BOUNDS, Ratios, Stalls, StepCost,
-    largest_graph,
+    Answer, Background, EngineLimits, Failures, Fit, GRAPH_BOUNDS, Ratios, Scheduling, Stalls,
+    StepCost, largest_graph,
 };
 pub use histogram::Histogram;
 pub use job::{Gate, Goal, Hint, Job, JobKind, Loads, Scoring, Task};

@@ -3,9 +3,13 @@
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 
+use super::{EngineName, Scheduling};
+
 /// What a started server says about itself. What it does not say is absent.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ServerInfo {
+    #[serde(default, skip_serializing_if = "EngineName::is_default")]
+    pub engine: EngineName,
     pub version: Option<String>,
     pub max_seqs: Option<u32>,
     pub max_tokens: Option<u32>,
@@ -42,6 +46,8 @@ pub struct ServerInfo {
     /// Whether it serves requests by their `priority`.
     #[serde(default)]
     pub by_priority: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scheduling: Option<Scheduling>,
     /// The part of this start that went on fetching the model.
     #[serde(default)]
     pub download_s: f64,
@@ -54,9 +60,11 @@ impl ServerInfo {
     /// Absent if the server does not tell its limits.
     pub fn limits(&self) -> Option<super::EngineLimits> {
         let (max_seqs, block_size) = (self.max_seqs?, self.block_size.unwrap_or(16));
+        let scheduling = self.scheduling.unwrap_or_default();
         Some(super::EngineLimits {
+            scheduling,
             max_seqs,
-            max_tokens: self.max_tokens?.max(max_seqs),
+            max_tokens: scheduling.step_tokens(self.max_tokens?, max_seqs),
             kv_tokens: self.kv_tokens,
             offloaded_tokens: self.offloaded_tokens,
             ranks: self.ranks,

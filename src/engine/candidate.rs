@@ -1,20 +1,56 @@
 //! A candidate's knobs, and what follows from them on any engine.
 
+use super::sglang::Sglang;
 use super::vllm::Vllm;
 use super::{Engine, Features, Knob, Role};
-use crate::domain::{Candidate, largest_graph};
+use crate::domain::{Candidate, EngineName, Flags, Scheduling, largest_graph};
 
 /// The engine of a sweep that names none.
 pub const DEFAULT: &dyn Engine = &Vllm;
 
+impl EngineName {
+    pub fn engine(self) -> &'static dyn Engine {
+        match self {
+            EngineName::Vllm => &Vllm,
+            EngineName::Sglang => &Sglang,
+        }
+    }
+}
+
 /// Whether an image's name or a command mentions an engine.
 pub fn is_named_in(text: &str) -> bool {
-    text.contains(DEFAULT.contract().program[0])
+    EngineName::ALL
+        .iter()
+        .any(|name| text.contains(&name.key()))
+}
+
+/// The engine that a command starts, and how many of its words name the program.
+pub fn started_by(words: &[String]) -> Option<(EngineName, usize)> {
+    let mut all = EngineName::ALL.into_iter();
+    all.find_map(|name| Some((name, name.engine().program_length(words)?)))
 }
 
 impl Candidate {
     pub fn engine(&self) -> &'static dyn Engine {
-        DEFAULT
+        self.engine.engine()
+    }
+
+    /// What follows the program, with these flags in place of its own.
+    pub fn arguments(&self, flags: &Flags) -> Vec<String> {
+        let engine = self.engine();
+        let model = engine
+            .contract()
+            .model_flag
+            .into_iter()
+            .chain([self.model.as_str()]);
+        model
+            .map(str::to_owned)
+            .chain(engine.words(flags))
+            .collect()
+    }
+
+    pub fn scheduling(&self) -> Scheduling {
+        self.engine().scheduling(self)
     }
 
     pub fn features(&self) -> Features<'_> {
@@ -22,8 +58,10 @@ impl Candidate {
     }
 
     pub fn gpus(&self) -> u32 {
+        let is_within = self.engine().has_ranks_within_group(self);
         let sizes = Knob::PARALLELISM
             .iter()
+            .filter(|knob| !is_within || **knob != Knob::DataParallel)
             .filter_map(|knob| self.number(knob));
         sizes
             .fold(1u64, u64::saturating_mul)
@@ -117,7 +155,10 @@ impl Candidate {
             ));
         }
         let (tokens, context) = (self.number(Knob::MaxTokens)?, context?);
-        (!self.chunks_prefill() && tokens < u64::from(context)).then(|| {
+        (self.features().needs_room_for_context
+            && !self.chunks_prefill()
+            && tokens < u64::from(context))
+        .then(|| {
             format!(
                 "without chunked prefill, max-num-batched-tokens {tokens} must be at least \
                  the context of {context}"

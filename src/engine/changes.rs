@@ -7,7 +7,7 @@ use super::Knob;
 use crate::domain::{BaselineDiff, Candidate};
 
 /// The values of `Knob::KvType` that lose nothing.
-const PLAIN_KV_TYPES: [&str; 3] = ["auto", "float16", "bfloat16"];
+const PLAIN_KV_TYPES: [&str; 4] = ["auto", "float16", "bfloat16", "bf16"];
 
 impl Candidate {
     /// The keys whose values change what the model answers.
@@ -24,6 +24,9 @@ impl Candidate {
         let mut flags = self.flags.clone();
         flags.retain(|name, _| !ignores(name));
         let mut all = json!([self.model, self.env, flags]);
+        if self.server.is_some() || !self.engine.is_default() {
+            all = json!([all, self.server, self.engine]);
+        }
         all.sort_all_objects();
         all.to_string()
     }
@@ -31,7 +34,7 @@ impl Candidate {
     /// Whether the two have the same `identity`, found without writing it.
     pub fn is_same_but_for(&self, other: &Candidate, ignores: impl Fn(&str) -> bool) -> bool {
         let mut names = self.flags.keys().chain(other.flags.keys());
-        self.model == other.model
+        (&self.model, &self.server, self.engine) == (&other.model, &other.server, other.engine)
             && self.env == other.env
             && names.all(|name| ignores(name) || self.flags.get(name) == other.flags.get(name))
     }
@@ -54,7 +57,7 @@ impl Candidate {
     /// Its settings that differ from those of `other`.
     pub fn changes_from(&self, other: &Candidate) -> IndexMap<String, Value> {
         let variables = self.env.keys().chain(other.env.keys());
-        let mut keys = IndexSet::from(["model".to_owned()]);
+        let mut keys = IndexSet::from(["server", "model"].map(str::to_owned));
         keys.extend(self.flags.keys().chain(other.flags.keys()).cloned());
         keys.extend(variables.map(|name| format!("env.{name}")));
         keys.retain(|key| self.setting(key) != other.setting(key));
@@ -81,6 +84,7 @@ impl Candidate {
         let mut answers = self.answers().into_iter().zip(baseline.answers());
         BaselineDiff {
             lossy: answers.any(|(own, usual)| !own.is_null() && own != usual),
+            other_server: baseline.diff.other_server || self.server != baseline.server,
             changes: self.changes_from(baseline).len(),
         }
     }
@@ -95,6 +99,7 @@ impl Candidate {
         let is_change = |(key, value): &(&String, &Value)| *key != "label" && !value.is_null();
         BaselineDiff {
             lossy: answers.any(|(key, value)| narrows(key) && !value.is_null()),
+            other_server: false,
             changes: self.swept.iter().filter(is_change).count(),
         }
     }

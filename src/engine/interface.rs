@@ -1,30 +1,44 @@
 //! What servetune needs to know of an inference engine.
 
 use std::io;
+use std::net::IpAddr;
 use std::path::Path;
 
 use serde::Serialize;
 use serde_json::Value;
 
+use super::log::Phrases;
 use super::{Gauges, Knob};
-use crate::domain::{Candidate, Cause, Fault, FaultKind, Flags, ServerInfo, Variant};
+use crate::domain::{Candidate, EngineName, Flags, Scheduling, ServerInfo, Variant, text};
 
 /// A `version` is the server's own text. One that is not known counts as new.
 pub trait Engine: Sync {
     fn contract(&self) -> &'static Contract;
+    /// What its log says when it fails.
+    fn phrases(&self) -> &'static Phrases;
 
     /// The setting that a flag controls, and whether this spelling turns it off.
     fn resolve(&self, typed: &str) -> (String, bool);
+    /// The knob that a value such as -1 turns on or off, in place of setting the flag.
+    fn as_switch(&self, _flag: &str, _value: &str) -> Option<(Knob, bool)> {
+        None
+    }
     /// `None` for a flag that the checked release lacks.
     fn takes(&self, flag: &str) -> Option<Takes>;
     /// Whether any release that we know has the flag.
     fn is_known(&self, flag: &str) -> bool;
     fn nearest(&self, flag: &str) -> Option<&'static str>;
+    /// For a knob whose values do not carry over, what it has instead.
+    fn counterpart(&self, _flag: &str) -> Option<&'static str> {
+        None
+    }
     fn role(&self, flag: &str) -> Role;
     /// How many words of a command name the program, if they show it to be this engine or its simulator.
     fn program_length(&self, words: &[String]) -> Option<usize>;
-    /// Splits what follows the program into the words before the first flag, and the flags.
-    fn split(&self, words: &[String]) -> (Vec<String>, Vec<Group>);
+    /// The flags under its own names.
+    fn spelled(&self, flags: &Flags) -> Flags {
+        flags.clone()
+    }
     /// The flags as words of a command line.
     fn words(&self, flags: &Flags) -> Vec<String>;
     /// A config file that gives the same words, each of which has passed through `fill`.
@@ -35,47 +49,66 @@ pub trait Engine: Sync {
         fill: &dyn Fn(&str) -> String,
     ) -> anyhow::Result<String>;
 
+    /// Adds what a measured server needs. The last of its `names` is the one that only this start has.
+    fn measuring_flags(&self, flags: &mut Flags, names: Vec<Value>);
+    /// `scratch_file` is a path that only this start has, and that is removed after it.
+    fn measuring_variables(
+        &self,
+        candidate: &Candidate,
+        scratch_file: &str,
+    ) -> Vec<(&'static str, String)>;
+    /// A warning, if it would listen beyond loopback whatever it is told.
+    fn open_port(&self, _candidate: &Candidate) -> Option<&'static str> {
+        None
+    }
+
     fn features<'a>(&self, candidate: &'a Candidate) -> Features<'a>;
+    fn scheduling(&self, candidate: &Candidate) -> Scheduling;
+    /// Whether its data-parallel ranks take no GPUs beyond the tensor-parallel ones.
+    fn has_ranks_within_group(&self, _candidate: &Candidate) -> bool {
+        false
+    }
     /// Tokens drafted for each sequence in a step, if the flags say.
     fn drafts(&self, candidate: &Candidate) -> Option<u32>;
     /// The value of `Knob::Speculation` for so many drafts in a step.
     fn speculation(&self, drafter: Drafter, drafts: u32) -> Value;
     /// The value of `Knob::Quantization` that narrows the weights to FP8 as they are loaded.
     fn fp8_weights(&self, version: Option<&str>) -> &'static str;
-    fn exposure(&self, flags: &Flags) -> Exposure;
     /// Why it would refuse to start with these flags.
     fn refusal(&self, candidate: &Candidate) -> Option<String>;
     /// The same, for a value that its parser lets through and that a plugin may make valid.
-    fn late_refusal(&self, candidate: &Candidate) -> Option<String>;
+    fn late_refusal(&self, _candidate: &Candidate) -> Option<String> {
+        None
+    }
     fn supports(&self, knob: Knob, version: Option<&str>) -> bool;
     /// Whether it is the release against which our beliefs are checked.
     fn is_checked(&self, version: &str) -> bool;
     /// The sequence cap and the tokens in a step that it takes unasked.
     fn default_limits(&self, gpu: &str, memory_gib: f64) -> (u64, u64);
     /// The values that `auto` tries for `Knob::Memory`, from the largest that this release accepts.
-    fn memory_steps(&self, version: Option<&str>) -> &'static [f64];
+    fn memory_steps(&self, _version: Option<&str>) -> &'static [f64] {
+        &[1.0]
+    }
 
     fn enable_profiler(&self, candidate: &mut Candidate, version: Option<&str>, dir: String);
     /// Writes the plugin that changes a running server's limits, and returns what to start so that it is loaded.
     fn install_plugin(
         &self,
-        dir: &Path,
-        launch: &Candidate,
-    ) -> io::Result<(Box<dyn Plugin>, Candidate)>;
+        _dir: &Path,
+        _launch: &Candidate,
+    ) -> io::Result<(Box<dyn Plugin>, Candidate)> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     /// Reads the answer of `Contract::info`. Limits are those of all data-parallel ranks together.
     fn read_info(&self, reply: &Value) -> ServerInfo;
     /// A knob that this answer reports otherwise, with the value asked for and the value reported.
     fn ignored_knob(&self, reply: &Value, candidate: &Candidate) -> Option<(Knob, u64, u64)>;
     fn read_gauges(&self, page: &str) -> Gauges;
-    /// The cause and the cure of a failed start or a crash. `what` says what was observed, and `otherwise` is the kind if
-    /// the log names no known cause.
-    fn explain(&self, log: &str, what: &str, otherwise: FaultKind) -> Fault;
-    /// A limit that a line of the log or a refusal of a request states.
-    fn stated_limit(&self, line: &str) -> Option<Cause>;
-    fn parser_answer(&self, log: &str) -> Option<ParserAnswer>;
-    /// The size of one rank's KV cache.
-    fn kv_tokens(&self, log: &str) -> Option<u64>;
+    /// The size of one rank's KV cache, where its log knows that better than its routes.
+    fn kv_tokens(&self, _log: &str) -> Option<u64> {
+        None
+    }
 
     fn image(&self, version: Option<&str>, device: Option<&str>) -> Image;
     /// Whether an image is the makers' own, and not a copy or a build of someone's.
@@ -90,21 +123,30 @@ pub trait Engine: Sync {
 
 /// The names by which an engine is started and spoken to.
 pub struct Contract {
+    pub name: EngineName,
     /// With the release against which our beliefs are checked.
     pub release: &'static str,
     pub program: [&'static str; 2],
     pub help: &'static str,
-    /// The port in its container image.
+    /// In place of the program's second word, it has the version printed.
+    pub version_word: &'static str,
+    pub model_flag: Option<&'static str>,
+    /// The port in its container image, and what makes it listen on every address there.
     pub port: u16,
+    pub container_words: &'static [&'static str],
     /// How the names of switches begin, by which one of another release is told from a flag whose value may be `off`.
     pub switch_prefixes: &'static [&'static str],
 
     pub health: &'static str,
+    /// For an engine that lists its model before it can serve.
+    pub ready: Option<&'static str>,
     pub version: &'static str,
     pub info: &'static str,
     pub metrics: &'static str,
     pub tokenize: &'static str,
     pub reset_cache: &'static str,
+    /// What to look at if that is refused.
+    pub reset_advice: &'static str,
     /// To stop the profiler, and to start it.
     pub profile: [&'static str; 2],
 
@@ -112,15 +154,15 @@ pub struct Contract {
     pub load_gauges: [&'static str; 2],
     pub kv_gauge: &'static str,
 
-    /// The variables that a measured server gets. The first opens the routes that reset the cache and tell the limits.
-    pub measuring_variables: &'static [(&'static str, &'static str)],
-    /// One that a measured server must not inherit.
-    pub unset_variable: &'static str,
+    /// Those that a measured server must not inherit.
+    pub unset_variables: &'static [&'static str],
+    /// If the engine does not read it, a measured server goes without a key, and a deployed one gets it by a flag.
     pub key_variable: &'static str,
+    pub reads_key_variable: bool,
     /// The size of the KV cache on a CPU, in GiB.
-    pub cpu_cache_variable: &'static str,
+    pub cpu_cache_variable: Option<&'static str>,
     /// The one through which the plugin is found.
-    pub plugin_variable: &'static str,
+    pub plugin_variable: Option<&'static str>,
 }
 
 /// What follows a flag on a command line.
@@ -137,9 +179,6 @@ pub enum Takes {
     Json,
 }
 
-/// A flag as it was typed, with the words that follow it.
-pub type Group = (String, Vec<String>);
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     /// Where a server listens. One that is measured gets a free port on loopback, whatever a production file says.
@@ -150,6 +189,8 @@ pub enum Role {
     Protective,
     /// Its value goes to the server in this variable, because a command line is public.
     Secret(&'static str),
+    /// A secret that only production needs. It is handed back as a reference to this variable.
+    Credential(&'static str),
     /// It says how an image or a sound becomes tokens.
     Media,
     Other,
@@ -158,11 +199,14 @@ pub enum Role {
 impl Role {
     /// Whether it says how a server is reached, and so is left out of a measurement and handed back after it.
     pub fn is_about_access(self) -> bool {
-        matches!(self, Role::Address | Role::TlsFile | Role::TlsSetting)
+        matches!(
+            self,
+            Role::Address | Role::TlsFile | Role::TlsSetting | Role::Credential(_)
+        )
     }
 
     pub fn is_secret(self) -> bool {
-        matches!(self, Role::Secret(_))
+        matches!(self, Role::Secret(_) | Role::Credential(_))
     }
 }
 
@@ -194,11 +238,13 @@ pub struct Features<'a> {
     pub names_stored_quantization: bool,
     pub fixes_kv_cache: bool,
     pub fixes_graph_sizes: bool,
+    /// Whether it refuses to start if a request of the full context would not fit.
+    pub needs_room_for_context: bool,
     /// The layers of each pipeline stage, where they are given. What is no number cannot add up to any count.
     pub pipeline_partition: Option<Vec<f64>>,
     /// A flag that moves or changes the weights or the cache in a way that `Layout` does not describe.
     pub unsizable_flag: Option<&'a str>,
-    /// A flag with which the scheduler is not ours to change.
+    /// A setting with which the scheduler is not ours to change.
     pub scheduler_flag: Option<&'static str>,
 }
 
@@ -211,12 +257,19 @@ pub struct Exposure {
     pub checks_clients: bool,
 }
 
-/// How a command ended that was run only to have its flags judged.
-pub enum ParserAnswer {
-    Passed,
-    UnknownFlags(Vec<String>),
-    /// The flag, and what the parser said.
-    BadValue(String, String),
+impl Exposure {
+    /// Both engines pass these flags on to uvicorn.
+    pub fn of(flags: &Flags) -> Exposure {
+        let given = |flag: &str| flags.get(flag).map(text::word);
+        let is_loopback = |host: String| {
+            host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+        };
+        Exposure {
+            is_local: given("uds").is_some() || given("host").is_some_and(is_loopback),
+            has_tls: given("ssl-certfile").is_some(),
+            checks_clients: given("ssl-cert-reqs").is_some_and(|wanted| wanted == "2"),
+        }
+    }
 }
 
 /// It is removed when it is dropped.

@@ -14,6 +14,8 @@ pub enum Knob {
     QueueLimit,
     MaxLen,
     Memory,
+    /// SGLang's share for the weights and the KV cache alone.
+    StaticMemory,
     KvBytes,
     KvType,
     /// In GiB.
@@ -30,6 +32,8 @@ pub enum Knob {
     /// What later releases have in its place.
     PrefillGraph,
     ChunkedPrefill,
+    /// Whether SGLang decodes in the steps that prefill.
+    MixedSteps,
     AsyncScheduling,
     PrefixCaching,
     Speculation,
@@ -40,6 +44,7 @@ pub enum Knob {
     Revision,
     Tokenizer,
     DownloadDir,
+    RemoteCode,
     ServedName,
     ApiKey,
 }
@@ -56,10 +61,28 @@ impl Knob {
         DataParallel,
         PrefillContextParallel,
     ];
+    /// Those that say what is served and on which GPUs, and so hold for today's server on any engine.
+    pub const PORTABLE: [Knob; 15] = [
+        Model,
+        MaxLen,
+        TensorParallel,
+        PipelineParallel,
+        DataParallel,
+        ExpertParallel,
+        KvType,
+        Quantization,
+        Dtype,
+        Revision,
+        Tokenizer,
+        DownloadDir,
+        RemoteCode,
+        ServedName,
+        PrefixCaching,
+    ];
     /// Those that may be written as `8k` or `8K`.
     pub const SIZES: [Knob; 4] = [MaxTokens, MaxLen, KvBytes, ScheduledTokens];
 
-    /// Its key in a sweep file and in the results, which is vLLM's flag. Another engine translates it in `Engine::words`.
+    /// Its key in a sweep file and in the results, which is vLLM's flag where it has one. Another engine translates it in `Engine::spelled`.
     pub const fn key(self) -> &'static str {
         match self {
             Model => "model",
@@ -71,6 +94,9 @@ impl Knob {
             QueueLimit => "max-num-queued-reqs",
             MaxLen => "max-model-len",
             Memory => "gpu-memory-utilization",
+            StaticMemory => "mem-fraction-static",
+            MixedSteps => "enable-mixed-chunk",
+            RemoteCode => "trust-remote-code",
             KvBytes => "kv-cache-memory-bytes",
             KvType => "kv-cache-dtype",
             KvOffload => "kv-offloading-size",
@@ -106,7 +132,8 @@ impl Knob {
             MaxSeqs => "seqs",
             MaxTokens => "tokens",
             LongPrefill => "chunk",
-            Memory => "memory",
+            Memory | StaticMemory => "memory",
+            MixedSteps => "mixed",
             KvType => "kv",
             TensorParallel => "tp",
             PipelineParallel => "pp",

@@ -3,6 +3,13 @@
 use super::Knob;
 use crate::domain::Candidate;
 
+/// Values of `quantization` that only name what the checkpoint is already.
+const AS_STORED: &str = "awq gptq marlin compressed-tensors modelopt mxfp4 moe_wna16 fbgemm_fp8";
+
+pub(super) fn is_as_stored(method: &str) -> bool {
+    AS_STORED.split(' ').any(|known| method.contains(known))
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
     pub tensor: f64,

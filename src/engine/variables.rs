@@ -8,9 +8,9 @@ const LIBRARIES: &str = "NCCL_ RCCL_ NVSHMEM_ UCX_ GLOO_ FI_EFA_ FI_PROVIDER PYT
     CUDA_ CUBLAS_ CUDNN_ HIP_ HSA_ AITER_ MIOPEN_ FLASHINFER_ DG_ OMP_ KMP_ MKL_ OPENBLAS_ TOKENIZERS_ RAYON_ SAFETENSORS_ LMCACHE_ \
     XLA_ LIBTPU_ MALLOC_ LD_PRELOAD NVIDIA_TF32_OVERRIDE";
 /// How the names end that describe a machine or an installation, and are no setting to take to another.
-const LOCAL: &str = "_VISIBLE_DEVICES _DEVICE_ORDER _VERSION _HOME CUDA_PATH CUDA_ROOT HIP_PATH _ARCH_LIST VLLM_PORT _HOST_IP \
+const LOCAL: &str = "_VISIBLE_DEVICES _DEVICE_ORDER _VERSION _HOME CUDA_PATH CUDA_ROOT HIP_PATH _ARCH_LIST VLLM_PORT SGLANG_PORT _HOST_IP \
     _SERVER_DEV_MODE _API_KEY _USAGE_SOURCE _IMAGE_TAG _BUILD_COMMIT _BUILD_PIPELINE _BUILD_URL";
-/// How the names of vLLM's own variables end where the value is a word or a path.
+/// How the names of an engine's own variables end where the value is a word or a path.
 const TEXT_ENDINGS: &str = "_BACKEND _LEVEL _METHOD _PATH _ROOT _DIR _CACHE _FOLDER _PARTITION _BIND _DEVICE _PRECISION _PLUGINS \
     _TRANSPORT _KERNEL _KERNELS _DTYPE _QUANT _REQUANT _QUANTIZATION _STRATEGY _CONFIG _TYPE _WARMUP _OPS _LAYOUT _FORMAT _MODE _IP \
     _HOST _STREAM _COLOR _PADDING _LOGGING_PREFIX";
@@ -19,7 +19,7 @@ const PLACES: &str = "PATH LD_LIBRARY_PATH PYTHONPATH HOME TMPDIR XDG_CACHE_HOME
     HUGGINGFACE_HUB_CACHE TRANSFORMERS_CACHE HF_ENDPOINT TIKTOKEN_ENCODINGS_BASE TZ LANG LC_ALL CUDA_VISIBLE_DEVICES";
 
 pub fn is_own(name: &str) -> bool {
-    name.starts_with("VLLM_")
+    name.starts_with("VLLM_") || name.starts_with("SGLANG_")
 }
 
 /// The variables that hold a server's keys. The engine itself reads only the `first`.

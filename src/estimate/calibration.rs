@@ -30,6 +30,7 @@ pub(super) const OVERALL: Limit = Limit {
 const UNLIMITED: EngineLimits = EngineLimits {
     long_prefill: None,
     by_priority: false,
+    scheduling: crate::domain::Scheduling::MIXED,
     max_seqs: 1 << 14,
     max_tokens: 1 << 14,
     kv_tokens: None,

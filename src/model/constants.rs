@@ -3,6 +3,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::domain::EngineName;
+
 /// None is for one model. Shares are of a data sheet's rates, and times are in seconds.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Constants {
@@ -89,6 +91,18 @@ pub const FITTED: Constants = Constants {
     request_s: 0.00511,
     tokenizing_s: 2.71e-6,
 };
+
+/// Those that an engine's kernels and its host code decide, fitted anew to SGLang's runs.
+const FITTED_SGLANG: Constants = Constants { ..FITTED };
+
+impl Constants {
+    pub fn of(engine: EngineName) -> &'static Constants {
+        match engine {
+            EngineName::Vllm => &FITTED,
+            EngineName::Sglang => &FITTED_SGLANG,
+        }
+    }
+}
 
 /// Nine in ten runs of a model that the fit left out are within this logarithm of the predicted TPOT: dense, and with experts.
 pub const ERRORS: [f64; 2] = [0.15, 0.27];

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::sheets::{Generation, Rates, SHEETS, listed};
-use crate::engine::DEFAULT;
+use crate::domain::Candidate;
 
 pub const GIB: f64 = (1u64 << 30) as f64;
 
@@ -64,9 +64,11 @@ impl Device {
         })
     }
 
-    /// The sequence cap and the token budget that vLLM takes on it.
-    pub fn default_limits(&self) -> (u64, u64) {
-        DEFAULT.default_limits(&self.name, self.memory_bytes / GIB)
+    /// The sequence cap and the token budget that the candidate's engine takes on it.
+    pub fn default_limits(&self, candidate: &Candidate) -> (u64, u64) {
+        candidate
+            .engine()
+            .default_limits(&self.name, self.memory_bytes / GIB)
     }
 
     /// How many of them one machine usually links.

@@ -108,7 +108,7 @@ impl Memory {
         (stage, layers): (usize, f64),
     ) -> Memory {
         let layout = candidate.layout();
-        let (seqs, tokens) = candidate.limits_or(device.default_limits());
+        let (seqs, tokens) = candidate.limits_or(device.default_limits(candidate));
         let (seqs, tokens) = (seqs as f64, tokens as f64);
         let asked = candidate.number(Knob::MaxLen).or(model.context);
         let context = asked.unwrap_or(1 << 12);
@@ -158,7 +158,9 @@ impl Memory {
             allowed
         };
         let most_kv = fixed.unwrap_or(reach - least_weights);
-        let is_binding = asked.is_some() && candidate.setting(Knob::MaxLen) != "auto";
+        let is_binding = candidate.features().needs_room_for_context
+            && asked.is_some()
+            && candidate.setting(Knob::MaxLen) != "auto";
         let gpu = format!("each {}", device.name);
         let room = if least_weights > reach {
             Room::Lacking(format!(

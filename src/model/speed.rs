@@ -202,7 +202,7 @@ impl Speed<'_> {
 
     pub fn roofline(&self) -> Roofline {
         let (candidate, layout) = (self.candidate, self.candidate.layout());
-        let (seqs, _) = candidate.limits_or(self.device.default_limits());
+        let (seqs, _) = candidate.limits_or(self.device.default_limits(candidate));
         let drafts = candidate.drafts().unwrap_or(0).min(1 << 10);
         let asked = candidate
             .asked_graph()

@@ -1,4 +1,4 @@
-//! vLLM's scheduler at a cost per request, not per token, so that 100,000 requests take milliseconds.
+//! An engine's scheduler at a cost per request, not per token, so that 100,000 requests take milliseconds.
 //!
 //! It can be that quick because few requests are ever part-way through their prompts. Every other
 //! one advances by one step's tokens in every step, and a run of such steps has a closed form.
@@ -11,7 +11,7 @@ use super::conversations::resumed;
 use super::histories::Histories;
 use super::request::Request;
 use super::step::{Step, Work};
-use crate::domain::{Fit, Histogram, Silence};
+use crate::domain::{Fit, Histogram, Scheduling, Silence};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Timing {
@@ -99,6 +99,8 @@ struct Engine<'a> {
     /// Sums over the decoding requests.
     context: f64,
     growth: f64,
+    /// What their context will be when they end.
+    final_context: f64,
     /// By prefix group: how many are decoding, and their cached tokens.
     groups: Vec<(f64, f64)>,
     /// Tokens of context that take no room, because another request holds them too.
@@ -185,6 +187,7 @@ fn replay<'a>(
         groups: vec![(0.0, 0.0); groups],
         shared: 0.0,
         growth: 0.0,
+        final_context: 0.0,
         kv_tokens: fit
             .limits
             .kv_tokens
@@ -207,6 +210,8 @@ impl Engine<'_> {
         let limits = self.fit.limits;
         let mut previous_step_s = 0.0;
         let mut prefilled = Vec::new();
+        // How long the decoding requests have waited for steps of prefill alone.
+        let mut held_s = 0.0;
         loop {
             if self.decoding == 0 && self.prefilling.is_empty() && self.preempted.is_empty() {
                 let Some(arrival) = self.arrivals.next_s() else {
@@ -216,7 +221,8 @@ impl Engine<'_> {
                     (self.now, previous_step_s) = (self.now.max(arrival), 0.0);
                     self.leaving = 0;
                 }
-                (self.context, self.shared, self.growth) = (0.0, 0.0, 0.0);
+                (self.context, self.final_context) = (0.0, 0.0);
+                (self.shared, self.growth) = (0.0, 0.0);
                 self.admitted.clear();
             }
             let mut stalled_s = 0.0;
@@ -246,7 +252,8 @@ impl Engine<'_> {
             };
             let may_admit = !self.make_room();
             let granted = self.schedule_prefills(planned_at, may_admit, &mut prefilled);
-            let (step, step_s) = self.timed_step(&granted);
+            let decodes = granted.tokens == 0.0 || !limits.scheduling.prefills_alone;
+            let (step, step_s) = self.timed_step(&granted, decodes);
             let (steps, elapsed) = if granted.tokens > 0.0 {
                 (1, step_s)
             } else {
@@ -262,10 +269,11 @@ impl Engine<'_> {
             };
             previous_step_s = elapsed / steps as f64;
             self.replay.longest_step_s = self.replay.longest_step_s.max(previous_step_s);
-            if keep == Keep::Gaps && self.decoding > 0 {
-                self.replay
-                    .gaps
-                    .add((previous_step_s + stalled_s) as f32, self.decoding.into());
+            let gap_s = std::mem::take(&mut held_s) + previous_step_s + stalled_s;
+            if !decodes && self.decoding > 0 {
+                held_s = gap_s;
+            } else if keep == Keep::Gaps && self.decoding > 0 {
+                self.replay.gaps.add(gap_s as f32, self.decoding.into());
                 self.replay.gaps.add(
                     previous_step_s as f32,
                     u64::from(self.decoding) * (steps - 1),
@@ -283,8 +291,10 @@ impl Engine<'_> {
                 ]);
             }
             self.now += elapsed;
-            self.step += steps;
-            self.context += self.growth * steps as f64;
+            if decodes {
+                self.step += steps;
+                self.context += self.growth * steps as f64;
+            }
             self.leaving = 0;
             self.finish_due();
             for prefill in prefilled.drain(..) {
@@ -293,15 +303,15 @@ impl Engine<'_> {
         }
     }
 
-    fn timed_step(&self, granted: &Granted) -> (Step, f64) {
+    fn timed_step(&self, granted: &Granted, decodes: bool) -> (Step, f64) {
         let prompts = granted.tokens.max(1.0) / granted.largest.max(1.0);
         let ranks = self.fit.measured_ranks();
         let step = Step {
             prefill_tokens: granted.tokens,
             attention_pairs: granted.attention_pairs,
             imbalance: (ranks / prompts).max(1.0),
-            decodes: self.decoding.into(),
-            context_tokens: self.context,
+            decodes: if decodes { self.decoding.into() } else { 0.0 },
+            context_tokens: if decodes { self.context } else { 0.0 },
             largest_graph: ranks * self.fit.limits.largest_graph() as f64,
         };
         (step, step.seconds_on(self.fit, (prompts + 0.5) as usize))
@@ -400,7 +410,12 @@ impl Engine<'_> {
         prefilled: &mut Vec<Prefill>,
     ) -> Granted {
         let limits = self.fit.limits;
-        let decode_tokens = self.decoding.saturating_mul(1 + limits.drafts);
+        let in_step = if limits.scheduling.prefills_alone {
+            0
+        } else {
+            self.decoding
+        };
+        let decode_tokens = in_step.saturating_mul(1 + limits.drafts);
         let mut budget = f64::from(limits.max_tokens.saturating_sub(decode_tokens));
         let (chunk, mut free) = (self.largest_chunk(budget), self.free_tokens() - self.growth);
         let (mut granted, mut place) = (Granted::default(), 0);
@@ -415,7 +430,10 @@ impl Engine<'_> {
                     break;
                 };
                 let cached = self.borrowed(next.id);
-                if self.known_tokens(next.id, next.emitted) - cached > free && running > 0 {
+                let reserved = self.reserved_tokens(next, prefilled);
+                if self.known_tokens(next.id, next.emitted) - cached + reserved > free
+                    && running > 0
+                {
                     break;
                 }
                 if self.preempted.pop().is_none() {
@@ -439,6 +457,23 @@ impl Engine<'_> {
             }
         }
         granted
+    }
+
+    /// The room that must stay free for answers if `new` is admitted. `prefilled` have been admitted in this step.
+    fn reserved_tokens(&self, new: Prefill, prefilled: &[Prefill]) -> f64 {
+        let Some(share) = self.fit.limits.scheduling.reserved_share else {
+            return 0.0;
+        };
+        let most = f64::from(Scheduling::MOST_RESERVED);
+        let answer = |it: &Prefill| {
+            (self.final_tokens(it.id) - self.known_tokens(it.id, it.emitted)).min(most)
+        };
+        let left = (self.final_context - self.context).min(most * f64::from(self.decoding));
+        f64::from(share) * left + prefilled.iter().chain([&new]).map(answer).sum::<f64>()
+    }
+
+    fn final_tokens(&self, id: usize) -> f64 {
+        f64::from(self.requests[id].input) + f64::from(self.requests[id].output)
     }
 
     fn arrived(&mut self, by: f64) -> Option<Prefill> {
@@ -504,6 +539,7 @@ impl Engine<'_> {
         self.admitted.push(id as u32);
         self.decoding += 1;
         self.context += self.known_tokens(id, emitted + 1);
+        self.final_context += self.final_tokens(id);
         self.count_in_group(id, 1.0);
         self.growth += request.tokens_per_step();
     }
@@ -512,6 +548,7 @@ impl Engine<'_> {
         self.last_step[id] = 0;
         self.decoding -= 1;
         self.context -= self.known_tokens(id, emitted);
+        self.final_context -= self.final_tokens(id);
         self.count_in_group(id, -1.0);
         self.growth -= self.requests[id].tokens_per_step();
     }

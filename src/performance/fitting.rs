@@ -147,9 +147,14 @@ pub fn fit_limits(start: &Fit, trials: &[&mut Observed]) -> Fit {
     let capped = caps
         .into_iter()
         .map(|seqs| tried(&best, seqs, best.limits.max_tokens));
-    capped
-        .reduce(keep_better)
-        .map_or(best.clone(), |(_, fit)| fit)
+    let Some((loss, best)) = capped.reduce(keep_better) else {
+        return best;
+    };
+    // Nor does it tell its engine.
+    let mut other = best.clone();
+    other.limits.scheduling.prefills_alone ^= true;
+    let other = tried(&other, best.limits.max_seqs, best.limits.max_tokens);
+    keep_better((loss, best), other).1
 }
 
 fn prior_weight(axis: usize) -> f64 {

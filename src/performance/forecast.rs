@@ -432,7 +432,7 @@ impl<'a> Forecast<'a> {
                 Bottleneck::MaxNumSeqs,
                 EngineLimits {
                     max_seqs: seqs,
-                    max_tokens: limits.max_tokens.max(seqs),
+                    max_tokens: limits.scheduling.step_tokens(limits.max_tokens, seqs),
                     ..limits
                 },
             ),

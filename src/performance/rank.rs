@@ -1,10 +1,10 @@
-//! One data-parallel rank of vLLM's scheduler, step by step and block by block.
+//! One data-parallel rank of an engine's scheduler, step by step and block by block.
 
 use std::collections::VecDeque;
 
 use super::blocks::BlockPool;
 use super::offloaded::Offloaded;
-use crate::domain::{Batch, EngineLimits};
+use crate::domain::{Batch, EngineLimits, Scheduling};
 
 pub struct Sequence<T> {
     /// The caller's own data.
@@ -25,6 +25,14 @@ pub struct Sequence<T> {
 impl<T> Sequence<T> {
     fn known(&self) -> u32 {
         self.prompt + self.emitted
+    }
+
+    fn is_decoding(&self) -> bool {
+        self.emitted > 0 && self.known() - self.computed == 1
+    }
+
+    fn answer_left(&self) -> u32 {
+        (self.max_output - self.emitted).min(Scheduling::MOST_RESERVED)
     }
 
     pub fn is_finished(&self) -> bool {
@@ -145,50 +153,84 @@ impl<T> Rank<T> {
     }
 
     pub fn schedule(&mut self) -> Batch {
-        let mut budget = self.limits.max_tokens;
-        let is_alone = self.running.len() + self.waiting.len() == 1;
-        let chunk = self
-            .limits
-            .long_prefill
-            .filter(|tokens| *tokens > 0 && !is_alone)
-            .unwrap_or(u32::MAX);
-        let mut batch = Batch::default();
+        let (mut batch, budget) = (Batch::default(), self.limits.max_tokens);
         let preemptions = self.counters.preemptions;
-        let mut index = 0;
-        while index < self.running.len() && budget > 0 {
-            let sequence = &self.running[index];
-            let grant = (sequence.known() - sequence.computed)
-                .min(budget)
-                .min(chunk);
-            if self
-                .blocks_for(sequence.computed + grant)
-                .saturating_sub(sequence.blocks)
-                > self.pool.free()
-            {
-                self.preempt_newest();
-                continue;
-            }
-            let is_decode = grant == 1 && self.running[index].emitted > 0;
-            let drafts = if is_decode { self.limits.drafts } else { 0 };
-            budget = budget.saturating_sub(self.grant(index, grant, &mut batch) + drafts);
-            index += 1;
+        let prefills_alone = self.limits.scheduling.prefills_alone;
+        let left = self.advance(
+            |it| !prefills_alone || !it.is_decoding(),
+            budget,
+            &mut batch,
+        );
+        if self.counters.preemptions == preemptions {
+            self.admit_within(left, &mut batch);
         }
-        while self.counters.preemptions == preemptions
-            && budget > 0
-            && self.running.len() < self.limits.max_seqs as usize
-        {
-            let Some(left) = self.admit(budget, &mut batch) else {
-                break;
-            };
-            budget -= self.grant(
-                self.running.len() - 1,
-                left.min(budget).min(chunk),
-                &mut batch,
-            );
+        if prefills_alone && batch.prefill_tokens + batch.decodes == 0 {
+            self.advance(Sequence::is_decoding, u32::MAX, &mut batch);
         }
         self.counters.steps += 1;
         self.counters.step_tokens += u64::from(batch.prefill_tokens + batch.decodes);
         batch
+    }
+
+    /// The most tokens that one prompt gets in this step.
+    fn largest_chunk(&self) -> u32 {
+        let is_alone = self.running.len() + self.waiting.len() == 1;
+        let threshold = self.limits.long_prefill.filter(|it| *it > 0 && !is_alone);
+        threshold.unwrap_or(u32::MAX)
+    }
+
+    /// Gives tokens to the running sequences that `wanted` picks. Returns what is left of the budget.
+    fn advance(
+        &mut self,
+        wanted: impl Fn(&Sequence<T>) -> bool,
+        mut budget: u32,
+        batch: &mut Batch,
+    ) -> u32 {
+        let (chunk, mut index) = (self.largest_chunk(), 0);
+        while index < self.running.len() && budget > 0 {
+            let sequence = &self.running[index];
+            if !wanted(sequence) {
+                index += 1;
+                continue;
+            }
+            let grant = (sequence.known() - sequence.computed)
+                .min(budget)
+                .min(chunk);
+            let needed = self.blocks_for(sequence.computed + grant);
+            if needed.saturating_sub(sequence.blocks) > self.pool.free() {
+                self.preempt_newest();
+                continue;
+            }
+            let is_decode = grant == 1 && sequence.emitted > 0;
+            let drafts = if is_decode { self.limits.drafts } else { 0 };
+            budget = budget.saturating_sub(self.grant(index, grant, batch) + drafts);
+            index += 1;
+        }
+        budget
+    }
+
+    fn admit_within(&mut self, mut budget: u32, batch: &mut Batch) {
+        let chunk = self.largest_chunk();
+        while budget > 0 && self.running.len() < self.limits.max_seqs as usize {
+            let Some(left) = self.admit(budget, batch) else {
+                break;
+            };
+            budget -= self.grant(self.running.len() - 1, left.min(budget).min(chunk), batch);
+        }
+    }
+
+    /// The blocks that must stay free for answers if `new` is admitted.
+    fn reserved_blocks(&self, new: &Sequence<T>) -> usize {
+        let share = self.limits.scheduling.reserved_share;
+        let Some(share) = share.filter(|_| !self.running.is_empty()) else {
+            return 0;
+        };
+        let left: u64 = self
+            .running
+            .iter()
+            .map(|it| u64::from(it.answer_left()))
+            .sum();
+        self.blocks_for(new.answer_left() + (share * left as f32) as u32)
     }
 
     /// Executes the scheduled step. `accept` gives a decoding sequence's tokens for the step, which is 1 without
@@ -233,7 +275,11 @@ impl<T> Rank<T> {
     fn preempt_newest(&mut self) {
         if let Some(mut victim) = self.running.pop() {
             release(&mut self.pool, &mut victim);
-            self.waiting.push_front(victim);
+            // A scheduler that reserves room has erred if it runs out, and sends the victim to the back.
+            match self.limits.scheduling.reserved_share {
+                Some(_) => self.waiting.push_back(victim),
+                None => self.waiting.push_front(victim),
+            }
             self.counters.preemptions += 1;
         }
     }
@@ -249,7 +295,8 @@ impl<T> Rank<T> {
         let loaded = self.offloaded.lookup(&front.hashes[hits..hittable]);
         let hit_tokens = (hits + loaded) as u32 * self.limits.block_size;
         let left = front.known() - hit_tokens;
-        if self.blocks_for(front.known()) - hits + idle > self.pool.free()
+        if self.blocks_for(front.known()) - hits + idle + self.reserved_blocks(front)
+            > self.pool.free()
             || (!self.chunked_prefill && left > budget)
         {
             return None;

@@ -43,7 +43,7 @@ impl Situation {
                 && self.run.jobs_of(index).all(|kind| kind == JobKind::Search)
         };
         let mut leaders = self.workloads().filter_map(|it| self.leader(it));
-        let is_due = self.room.running.is_empty() && leaders.any(was_interrupted);
+        let is_due = self.room.all_jobs().count() == 0 && leaders.any(was_interrupted);
         (is_due && self.starts_left() > 0).then(|| self.confirmation())?
     }
 
@@ -188,7 +188,7 @@ impl Situation {
         };
         let dir = std::path::absolute(self.run.folder.path.join("profile")).ok()?;
         let version = self.run.first_info(|info| info.version.clone());
-        self.sweep().engine().enable_profiler(
+        job.candidate.engine().enable_profiler(
             &mut job.candidate,
             version.as_deref(),
             dir.display().to_string(),

@@ -14,6 +14,8 @@ pub struct Room {
     pub timetable: Option<Timetable>,
     /// The running jobs by their first candidate, each with the variants that may follow it.
     pub running: BTreeMap<usize, (JobKind, Vec<usize>)>,
+    /// Those of the run's other `servers`, where only one is looked at.
+    pub of_other_servers: Vec<JobKind>,
     /// By a server's number of GPUs, how many can run at a time.
     pub slots: BTreeMap<u32, usize>,
     /// The numbers of GPUs for which our own jobs leave no room, and those for which someone else leaves none.
@@ -22,6 +24,11 @@ pub struct Room {
 }
 
 impl Room {
+    pub(super) fn all_jobs(&self) -> impl Iterator<Item = JobKind> {
+        let own = self.running.values().map(|(kind, _)| *kind);
+        own.chain(self.of_other_servers.iter().copied())
+    }
+
     pub(super) fn slots(&self, gpus: u32) -> usize {
         self.slots.get(&gpus).copied().unwrap_or(1)
     }
@@ -55,4 +62,14 @@ pub struct Decision {
     pub run_events: Vec<RunEvent>,
     pub events: Vec<(usize, Event)>,
     pub action: Action,
+}
+
+impl Decision {
+    pub(super) fn to(action: Action) -> Decision {
+        Decision {
+            run_events: Vec::new(),
+            events: Vec::new(),
+            action,
+        }
+    }
 }

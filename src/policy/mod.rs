@@ -11,6 +11,7 @@ mod planner;
 mod records;
 mod resumption;
 mod search;
+mod servers;
 mod sharing;
 mod situation;
 pub mod time_left;
@@ -18,9 +19,8 @@ mod timetable;
 mod variants;
 
 pub use decision::{Action, Assignment, Decision, Room};
-pub use next::{next, predictions, settle};
 pub use planner::Planner;
 pub use resumption::resumption;
+pub use servers::Policy;
 pub use sharing::Outlook;
 pub use timetable::{Timetable, expected_duration_s};
-pub use variants::next_variant;

@@ -16,7 +16,9 @@ const IDENTITY: [(&str, Fact); 4] = [
     ("the environment", |info| {
         info.host.as_ref().map(|_| format!("{:?}", info.inherited))
     }),
-    ("vLLM", |info| info.version.clone()),
+    ("the engine", |info| {
+        Some(format!("{} {}", info.engine, info.version.as_ref()?))
+    }),
     ("the GPU", |info| info.gpu_model.clone()),
     ("the device", |info| info.device.clone()),
 ];

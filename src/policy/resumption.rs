@@ -12,7 +12,10 @@ pub fn resumption(run: &Run, retries: bool) -> RunEvent {
     let had_ended = !matches!(run.ending, None | Some(Ending::Signal(_)));
     let had_time_limit = run.sweep().time_limit_s.is_some() || has_unfinished_search(run);
     let least = if had_ended {
-        run.chosen_starts() + 1
+        let each = run.sweep().server_names().into_iter();
+        each.map(|name| run.of_server(&name).0.chosen_starts() + 1)
+            .max()
+            .unwrap_or(1)
     } else {
         0
     };

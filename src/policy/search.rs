@@ -121,7 +121,9 @@ impl Situation {
                         || self.planner.is_surrounded(states, index))
             }
         };
-        let quiet = self.room.running.is_empty() && (is_last || self.room.slots(1) == 1);
+        let is_alone = self.sweep().servers.len() < 2;
+        let quiet =
+            self.room.all_jobs().count() == 0 && ((is_last && is_alone) || self.room.slots(1) == 1);
         match states.iter().find_map(|state| state.startup_s()) {
             _ if !quiet || self.sweep().confirm_full_node => 0.0,
             _ if self.candidate(index).only_compared
@@ -196,7 +198,7 @@ impl Situation {
                 let free_slots = self
                     .room
                     .slots(candidate.gpus())
-                    .saturating_sub(self.room.running.len());
+                    .saturating_sub(self.room.all_jobs().count());
                 others.truncate(most_variants(sweep, waiting, free_slots) - 1);
                 job.variants.clone_from(&others);
             }

@@ -12,7 +12,7 @@ pub fn obstacle(sweep: &Sweep, candidate: &Candidate, dir: &Path) -> Option<Stri
     if let Some(flag) = candidate.features().scheduler_flag {
         return Some(format!("{flag} is set"));
     }
-    let Target::Command { words, .. } = &sweep.target else {
+    let Target::Command { words, .. } = sweep.target_of(candidate) else {
         return None;
     };
     let words: Vec<String> = words
@@ -21,7 +21,7 @@ pub fn obstacle(sweep: &Sweep, candidate: &Candidate, dir: &Path) -> Option<Stri
         .collect();
     let cure = container::cure_for_hidden(
         &words,
-        sweep.engine().contract().plugin_variable,
+        candidate.engine().contract().plugin_variable?,
         &std::path::absolute(dir).ok()?,
     )?;
     Some(format!("the container cannot load the plugin; {cure}"))

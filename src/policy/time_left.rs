@@ -42,7 +42,8 @@ pub fn expected_candidates(run: &Run) -> usize {
         _ if sweep.search.strategy == Strategy::Grid => valid,
         _ if run.ending.is_some() || is_closing => begun,
         Some(auto)
-            if run.starts() + auto.reserved_starts(sweep.workloads.len()) >= auto.max_starts =>
+            if run.starts() + auto.reserved_starts(sweep.workloads.len())
+                >= auto.max_starts * sweep.servers.len().max(1) =>
         {
             begun
         }

@@ -9,7 +9,7 @@ use super::transfer::{UNMODELLED, drafted, roofline, transferred};
 use super::unmeasured::Prediction;
 use crate::domain::{Batch, Candidate, CandidateState, Fit, ancestors, digest, largest_graph};
 use crate::engine::Knob;
-use crate::model::{FITTED, Speed, acceptance_length};
+use crate::model::{Constants, Speed, acceptance_length};
 use crate::performance::{Precision, kept_over_ranks, slowed};
 use crate::rate::Demand;
 
@@ -159,7 +159,7 @@ impl<'a> Evidence<'a> {
             model: sizes.models.get(&target.model)?,
             device: &sizes.device,
             candidate: target,
-            constants: &FITTED,
+            constants: Constants::of(target.engine),
         };
         let given = digest(format!("{} {factor}", target.identity(|_| false)).as_bytes());
         let rate = self

@@ -1,8 +1,8 @@
 //! Carries a measured candidate's fit over to other flags, by the roofline and the arithmetic of memory.
 
-use crate::domain::{Answer, Candidate, EngineLimits, Fit, Roofline, Timed};
+use crate::domain::{Answer, Candidate, EngineLimits, Fit, Roofline, Scheduling, Timed};
 use crate::engine::Knob;
-use crate::model::{Architecture, Device, FITTED, Memory, Sizes, Speed, TYPICAL};
+use crate::model::{Architecture, Constants, Device, Memory, Sizes, Speed, TYPICAL};
 
 /// Where our figure for a cache is near zero, a ratio of two says little.
 const MOST_KV_RATIO: f64 = 16.0;
@@ -22,7 +22,7 @@ pub fn roofline(sizes: Option<&Sizes>, candidate: &Candidate) -> Roofline {
         model,
         device,
         candidate,
-        constants: &FITTED,
+        constants: Constants::of(candidate.engine),
     }
     .roofline()
 }
@@ -94,6 +94,10 @@ pub fn transferred(
         offloaded_tokens: hardware(sizes, target).0.offloaded_tokens(target),
         ranks: target.ranks() as u32,
         long_prefill: target.long_prefill(),
+        scheduling: Scheduling {
+            prefills_alone: target.scheduling().prefills_alone,
+            ..fit.limits.scheduling
+        },
         drafts: if target.drafts() == source.drafts() {
             fit.limits.drafts
         } else {

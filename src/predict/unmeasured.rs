@@ -54,7 +54,7 @@ impl Prediction {
             ..speed
         }
         .roofline();
-        let (seqs, tokens) = own.limits_or(device.default_limits());
+        let (seqs, tokens) = own.limits_or(device.default_limits(&own));
         let kv_tokens = memory.tokens_of(model, &own, input + output / 2.0);
         let limits = EngineLimits {
             max_seqs: own.over_ranks(Some(seqs)).unwrap_or(u32::MAX),
@@ -65,6 +65,7 @@ impl Prediction {
             ranks: own.ranks() as u32,
             long_prefill: own.long_prefill(),
             block_size: 16,
+            scheduling: own.scheduling(),
             drafts: roofline.drafts as u32,
             ..EngineLimits::default()
         };

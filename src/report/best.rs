@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use indexmap::IndexMap;
+use serde_json::Value;
 
 use crate::conclude::Ranking;
 use crate::conclude::Row;
@@ -21,6 +22,13 @@ pub fn deployed_flags(row: &Row) -> Flags {
     flags
 }
 
+/// Today's server may be of another engine.
+fn known_to(row: &Row, access: &Flags) -> Flags {
+    let mut flags = access.clone();
+    flags.retain(|name, _| row.candidate.engine().is_known(name));
+    flags
+}
+
 /// A candidate as it is handed back: as it was measured, and as protected as production's server. A value that was never
 /// stored is a variable, and all else is plain text.
 pub struct Handover {
@@ -33,23 +41,18 @@ impl Handover {
     /// `access` are those of production's flags for its address and TLS that apply.
     pub fn of(sweep: &Sweep, row: &Row, access: &Flags) -> Handover {
         let measured = |text: &String| references::parts(text, |name| sweep.had_variable(name));
-        let mut access = access.clone();
+        let (engine, mut access) = (row.candidate.engine(), known_to(row, access));
+        let contract = engine.contract();
         let keys: Vec<String> =
-            variables::api_keys(sweep.engine().contract().key_variable, sweep.access.keys)
-                .collect();
-        if keys.len() > 1 {
-            access.insert(
-                Knob::ApiKey.to_string(),
-                keys.iter().map(|name| format!("${{{name}}}")).collect(),
-            );
-        }
-        let words = [
-            vec![row.candidate.model.clone()],
-            sweep.engine().words(&deployed_flags(row)),
-        ]
-        .concat();
-        let unmeasured = sweep
-            .engine()
+            variables::api_keys(contract.key_variable, sweep.access.keys).collect();
+        let mut references = keys.iter().map(|name| format!("${{{name}}}"));
+        let on_command_line = match contract.reads_key_variable {
+            true => (keys.len() > 1).then(|| references.collect()),
+            false => references.next().map(Value::from),
+        };
+        access.extend(on_command_line.map(|keys| (Knob::ApiKey.to_string(), keys)));
+        let words = row.candidate.arguments(&deployed_flags(row));
+        let unmeasured = engine
             .words(&access)
             .into_iter()
             .map(|word| references::parts(&word, |_| true));
@@ -57,7 +60,7 @@ impl Handover {
             .secrets
             .names()
             .filter(|name| !name.starts_with("SERVETUNE_"))
-            .chain(keys.first());
+            .chain(keys.first().filter(|_| contract.reads_key_variable));
         let own = |name: &String| (name.clone(), vec![Part::Variable(name.clone())]);
         let stored = row.resolved().env.into_iter().map(|(name, value)| {
             if value == format!("${{{name}}}") {
@@ -114,7 +117,7 @@ pub fn is_deployable(sweep: &Sweep, row: &Row) -> bool {
 
 pub fn command(sweep: &Sweep, row: &Row) -> Option<String> {
     let handover = Handover::of(sweep, row, &sweep.access.flags);
-    let program = ["vllm serve".to_owned()];
+    let program = row.candidate.engine().contract().program.map(str::to_owned);
     let words = handover
         .assignments()
         .into_iter()
@@ -127,35 +130,53 @@ pub fn command(sweep: &Sweep, row: &Row) -> Option<String> {
 fn config_file(report: &Report, row: &Row, stem: &str) -> Result<String> {
     let (sweep, source) = (report.run.sweep(), text::excerpt(&report.source(), 200));
     let mut flags = deployed_flags(row);
-    flags.extend(sweep.access.flags.clone());
-    let body = sweep
-        .engine()
-        .config_file(&row.candidate.model, &flags, &|text| {
-            references::expand(text, |name| {
-                sweep.had_variable(name).then(|| format!("${{{name}}}"))
-            })
-        })?;
+    let (engine, contract) = (row.candidate.engine(), row.candidate.engine().contract());
+    flags.extend(known_to(row, &sweep.access.flags));
+    // A reference that is not expanded would be a password that everyone knows.
+    let withheld: Vec<String> = flags
+        .extract_if(.., |name, _| engine.role(name).is_secret())
+        .map(|(name, _)| name)
+        .collect();
+    let body = engine.config_file(&row.candidate.model, &flags, &|text| {
+        references::expand(text, |name| {
+            sweep.had_variable(name).then(|| format!("${{{name}}}"))
+        })
+    })?;
     let handover = Handover::of(sweep, row, &sweep.access.flags);
     let unexpanded = handover
         .variables()
         .into_iter()
         .filter(|name| body.contains(&format!("${{{name}}}")));
     let mut advice: String = unexpanded
-        .map(|name| format!("# vLLM does not expand ${{{name}}}: write its value here.\n"))
+        .map(|name| {
+            format!(
+                "# {} does not expand ${{{name}}}: write its value here.\n",
+                contract.name
+            )
+        })
         .collect();
     if sweep.access.keys > 0 {
+        let cure = match contract.reads_key_variable {
+            true => format!("Export {}", contract.key_variable),
+            false => format!("Add --{} to the command", Knob::ApiKey),
+        };
         advice += &format!(
-            "# The API key is not in this file. Export {}, or the server is open to everyone.\n",
-            sweep.engine().contract().key_variable
+            "# The API key is not in this file. {cure}, or the server is open to everyone.\n"
         );
     }
+    advice.extend(
+        withheld.iter().map(|name| {
+            format!("# Today's --{name} is not in this file. Add it to the command.\n")
+        }),
+    );
     if !handover.env.is_empty() {
         advice += &format!(
             "# It was measured with the variables in {stem}.env: run `set -a; . ./{stem}.env` first.\n"
         );
     }
     Ok(format!(
-        "# For `vllm serve --config`: {}. {source}.\n{advice}{body}",
+        "# For `{} --config`: {}. {source}.\n{advice}{body}",
+        contract.program.join(" "),
         row.candidate.id
     ))
 }

@@ -56,7 +56,7 @@ impl Row<'_> {
         if self.candidate.id.len() <= 32 || self.candidate.origin.is_some() {
             self.candidate.id.clone()
         } else {
-            values()
+            self.candidate.with_server_in(&values())
         }
     }
 
@@ -157,6 +157,7 @@ impl Row<'_> {
             ("mean_conversations", number(self.conversations())),
             ("measured_in", self.measured_in.as_deref().into()),
             ("fleet_gpus", self.fleet_gpus.into()),
+            ("server", self.candidate.server.as_deref().into()),
         ];
         let metrics = metric_names
             .iter()

@@ -135,6 +135,7 @@ impl Ranking<'_> {
             .capacity_fact()
             .into_iter()
             .chain(self.gain_fact())
+            .chain(self.about_servers())
             .chain(changes)
             .collect();
         facts.extend(

@@ -3,9 +3,9 @@
 use super::facts::Fact;
 use crate::conclude::{Operation, Sizing};
 use crate::config::units;
+use crate::domain::Flags;
 use crate::domain::Routing;
 use crate::domain::text::{count, duration, figure, significant};
-use crate::engine::DEFAULT;
 use crate::engine::Knob;
 
 const HOURS_IN_A_MONTH: f64 = 730.0;
@@ -192,11 +192,17 @@ impl Sizing {
 
 impl Operation {
     pub fn facts(&self) -> Vec<Fact> {
+        let contract = self.engine.engine().contract();
+        let limit = self
+            .engine
+            .engine()
+            .spelled(&Flags::from([(Knob::QueueLimit.to_string(), 1.into())]));
+        let flag = limit.into_keys().collect::<String>();
         let facts = [
             ("Scale at", Some(format!("{} requests running or waiting for each replica. It had {} at the recommended rate. The target is lower by the headroom, by any burst, and by the 10% that Kubernetes tolerates", self.scaling_target, self.mean_requests))),
-            ("Queue alert", self.waiting_alert.map(|level| format!("{} above {level} for five minutes; the confirmation never had more", DEFAULT.contract().load_gauges[1]))),
-            ("KV alert", self.kv_usage_alert.map(|level| format!("{} above {level} for five minutes; the confirmation never had more", DEFAULT.contract().kv_gauge))),
-            ("Shed load", self.max_num_queued_reqs.map(|most| format!("add --{} {most} to turn requests away under overload; that flag was not measured", Knob::QueueLimit))),
+            ("Queue alert", self.waiting_alert.map(|level| format!("{} above {level} for five minutes; the confirmation never had more", contract.load_gauges[1]))),
+            ("KV alert", self.kv_usage_alert.map(|level| format!("{} above {level} for five minutes; the confirmation never had more", contract.kv_gauge))),
+            ("Shed load", self.max_num_queued_reqs.map(|most| format!("add --{flag} {most} to turn requests away under overload; that flag was not measured"))),
         ];
         facts
             .into_iter()

@@ -257,7 +257,10 @@ fn entries(report: &Report, path: &Path) -> Vec<Entry> {
             ("rate_per_gpu", number(rate)),
             ("complete", (run.ending == Some(Ending::Complete)).into()),
             ("simulated", report.is_simulated().into()),
-            ("vllm_version", report.seen(|info| &info.version).into()),
+            (
+                "vllm_version",
+                report.versions(crate::domain::EngineName::Vllm).into(),
+            ),
             ("gpu_model", report.seen(|info| &info.gpu_model).into()),
             ("driver", report.seen(|info| &info.driver).into()),
             ("traffic", ranking.workload.spec.to_string().into()),

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::classes;
 use super::subject::Report;
 use crate::conclude::{Operation, Ranking, Row};
+use crate::domain::EngineName;
 use crate::domain::text::date;
 
 impl Report<'_> {
@@ -21,6 +22,7 @@ impl Report<'_> {
                 "max_rate": ranking.winner().and_then(Row::rate),
                 "predicted_rate": ranking.predicted(),
                 "gain_over_baseline": ranking.gain,
+                "servers": ranking.servers_json(),
                 "changes": ranking.steps,
                 "best_lossless": ranking.best_lossless().map(|row| &row.candidate.id),
                 "best_lossless_rate": ranking.best_lossless().and_then(|row| row.state.confirmed(ranking.index)),
@@ -40,7 +42,7 @@ impl Report<'_> {
             "simulated": self.is_simulated(),
             "ending": run.ending,
             "derived_from": header.derived_from,
-            "versions": {"servetune": header.servetune_version, "vllm": self.seen(|info| &info.version)},
+            "versions": {"servetune": header.servetune_version, "vllm": self.versions(EngineName::Vllm), "sglang": self.versions(EngineName::Sglang)},
             "hardware": {"gpu_model": self.seen(|info| &info.gpu_model), "driver": self.seen(|info| &info.driver), "nodes": self.seen(|info| &info.host)},
             "best": self.overall().map(|(row, share)| json!({"candidate": row.candidate.id, "worst_share_of_best": share, "command": self.command(), "recommended_rates": self.deployed().iter().map(|(ranking, row)| (&ranking.workload.name, json!(row.recommended))).collect::<Value>()})),
             "workloads": self.rankings.iter().map(workload).collect::<Vec<_>>(),

@@ -19,6 +19,7 @@ pub mod predicted;
 mod prometheus;
 mod prose;
 mod replicas;
+mod servers;
 mod status;
 mod subject;
 mod sweep_plot;

@@ -31,12 +31,7 @@ fn label(setup: &Setup) -> String {
 fn command(setup: &Setup) -> String {
     let (it, engine) = (&setup.candidate, setup.candidate.engine());
     let program = engine.contract().program.map(str::to_owned);
-    let words = [
-        &program[..],
-        std::slice::from_ref(&it.model),
-        &engine.words(&engine.deployable(it)),
-    ]
-    .concat();
+    let words = [program.into(), it.arguments(&engine.deployable(it))].concat();
     text::shell_line(words.iter().map(String::as_str))
 }
 

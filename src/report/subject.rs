@@ -8,7 +8,7 @@ use anyhow::Result;
 use crate::conclude::Summary;
 use crate::conclude::gate::{Comparison, compare};
 use crate::config::Target;
-use crate::domain::Ending;
+use crate::domain::{Ending, EngineName};
 use crate::store::{Folder, Run};
 
 pub struct Report<'a> {
@@ -48,10 +48,12 @@ impl<'a> Report<'a> {
 
     /// What the figures were measured on.
     pub fn source(&self) -> String {
-        let version = self.seen(|info| &info.version);
-        let server = version
-            .as_ref()
-            .map_or("a server".to_owned(), |version| format!("vLLM {version}"));
+        let release = |engine: EngineName| Some(format!("{engine} {}", self.versions(engine)?));
+        let releases = EngineName::ALL
+            .into_iter()
+            .filter_map(release)
+            .reduce(|a, b| format!("{a} and {b}"));
+        let server = releases.unwrap_or("a server".to_owned());
         match (&self.run.sweep().target, self.seen(|info| &info.gpu_model)) {
             _ if self.is_simulated() => "SIMULATED: not measured on a GPU".to_owned(),
             (Target::Url(endpoint), _) => format!("{server} at {}", endpoint.url),

@@ -12,7 +12,7 @@ use super::executor::{Admission, Executor, Outcome};
 use super::workspace::{Update, Workspace};
 use crate::domain::{Cause, Ending, Entry, Event, Fault, FaultKind, JobKind, text};
 use crate::policy::time_left::is_done;
-use crate::policy::{self, Action, Assignment, Decision, Outlook, Planner, Room, Timetable};
+use crate::policy::{Action, Assignment, Decision, Outlook, Policy, Room, Timetable};
 use crate::store::{Journal, Run, RunEvent};
 
 /// How often GPUs that someone else holds are looked at.
@@ -34,7 +34,7 @@ struct Coordinator<'a, E> {
     executor: &'a E,
     run: &'a mut Run,
     journal: &'a mut Journal<RunEvent>,
-    planner: Planner,
+    policy: Policy,
     timetable: Option<Timetable>,
     running: FuturesUnordered<LocalBoxFuture<'a, (usize, Result<Outcome>)>>,
     /// As in `Room::running`.
@@ -62,7 +62,7 @@ pub async fn coordinate<E: Executor>(
     let mut coordinator = Coordinator {
         workspace,
         executor,
-        planner: Planner::new(&run.header, &workspace.demands),
+        policy: Policy::new(run, &workspace.demands),
         run,
         journal,
         timetable: limit_s.map(|limit_s| Timetable::new(deadline_from, limit_s)),
@@ -104,7 +104,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             });
         }
         while !self.workspace.is_interrupted() && self.ending.is_none() {
-            let Some(decision) = self.ask(policy::next).await? else {
+            let Some(decision) = self.ask(Policy::next).await? else {
                 // Every job has the same deadline, and is ending by itself.
                 while !self.running.is_empty() && !self.workspace.is_interrupted() {
                     self.wait().await?;
@@ -141,6 +141,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             now: self.now(),
             timetable: self.timetable,
             running: self.assigned.clone(),
+            of_other_servers: Vec::new(),
             slots: counts().map(|it| (it, self.executor.slots(it))).collect(),
             full: counts().filter(|it| !self.executor.has_room(*it)).collect(),
             occupied: self
@@ -155,14 +156,14 @@ impl<'a, E: Executor> Coordinator<'a, E> {
     /// limit comes first.
     async fn ask<T: Send + 'static>(
         &mut self,
-        question: fn(&Planner, Run, Room) -> T,
+        question: fn(&Policy, Run, Room) -> T,
     ) -> Result<Option<T>> {
         while self.workspace.stop.signal().is_none() {
-            let (planner, run, room) = (self.planner.clone(), self.run.clone(), self.room());
+            let (policy, run, room) = (self.policy.clone(), self.run.clone(), self.room());
             let latest = self
                 .timetable
                 .map(|it| it.deadline.max(room.now + LATE_ANSWER_S));
-            let answer = tokio::task::spawn_blocking(move || question(&planner, run, room));
+            let answer = tokio::task::spawn_blocking(move || question(&policy, run, room));
             tokio::select! {
                 biased;
                 () = self.workspace.stop.requested() => {}
@@ -358,14 +359,8 @@ impl<'a, E: Executor> Coordinator<'a, E> {
 
     async fn conclude(mut self) -> Result<Ending> {
         let ending = self.ending.take().unwrap_or(Ending::Complete);
-        self.write(policy::settle(
-            &self.planner,
-            self.run.clone(),
-            ending.clone(),
-        ))?;
-        let predicted = self
-            .ask(|planner, run, _| policy::predictions(planner, &run))
-            .await?;
+        self.write(self.policy.settle(self.run, &ending))?;
+        let predicted = self.ask(|policy, run, _| policy.predictions(&run)).await?;
         for event in predicted.into_iter().flatten() {
             self.record(event)?;
         }

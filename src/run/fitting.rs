@@ -3,7 +3,7 @@
 use indexmap::IndexSet;
 
 use super::prepare::Prepared;
-use crate::config::{Hardware, Target};
+use crate::config::{Hardware, Sweep, Target};
 use crate::domain::Candidate;
 use crate::model::{Device, Memory, Room, Sizes};
 use crate::policy::auto::first_candidates;
@@ -31,7 +31,7 @@ impl Prepared {
         let sweep = &mut self.sweep;
         let is_sized = !sweep.has_fixed_profile();
         let Some(auto) = &mut sweep.auto else { return };
-        let baseline = sweep.candidates.remove(0);
+        let model = sweep.candidates[0].model.clone();
         let workloads = || self.workloads.iter().flatten();
         auto.has_text = workloads().count() > 0 && workloads().all(|workload| workload.has_text());
         auto.has_prefixes = workloads().any(|workload| {
@@ -49,13 +49,27 @@ impl Prepared {
                 .clone()
                 .ok()
         };
-        auto.model = sized(&baseline.model);
+        auto.model = sized(&model);
         for (name, model) in &mut auto.checkpoints {
             *model = sized(name);
         }
         (auto.gpus, auto.device) = (gpus, self.device.clone());
-        sweep.candidates = first_candidates(auto, baseline);
-        auto.first = sweep.candidates.len();
+        let first_of = |own: Sweep| {
+            let baseline = sweep
+                .candidates
+                .iter()
+                .find(|it| it.id == own.candidates[0].id)?;
+            Some(first_candidates(&own.auto?, baseline.clone()))
+        };
+        sweep.candidates = sweep
+            .by_server()
+            .into_iter()
+            .filter_map(first_of)
+            .flatten()
+            .collect();
+        if let Some(auto) = &mut sweep.auto {
+            auto.first = sweep.candidates.len();
+        }
         if gpus == 0 && sweep.is_on_cluster() {
             sweep.warnings.push(
                 "`auto` cannot see the nodes' GPUs, so it keeps the layout; set server.hardware"

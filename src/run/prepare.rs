@@ -89,13 +89,18 @@ pub async fn prepare(mut sweep: Sweep, online: bool) -> Result<Prepared> {
     )?;
     sweep.inputs = Some(inputs(&sweep));
     // An exported key protects the servers that inherit it, and so must protect what is handed back.
-    sweep.access.keys = sweep.access.keys.max(
-        sweep
-            .secrets
-            .get(sweep.engine().contract().key_variable)
-            .is_some()
-            .into(),
-    );
+    let contracts = sweep.candidates.iter().map(|it| it.engine().contract());
+    let mut keys = contracts
+        .filter(|it| it.reads_key_variable)
+        .map(|it| it.key_variable);
+    let has_key = keys.any(|name| sweep.secrets.get(name).is_some());
+    sweep.access.keys = sweep.access.keys.max(has_key.into());
+    let started = sweep
+        .candidates
+        .iter()
+        .filter(|it| matches!(sweep.target_of(it), Target::Command { .. }));
+    let mut open_ports = started.filter_map(|it| it.engine().open_port(it));
+    sweep.warnings.extend(open_ports.next().map(str::to_owned));
     Ok(Prepared {
         sweep,
         workloads,

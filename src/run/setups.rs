@@ -22,7 +22,12 @@ pub async fn prepare_to_predict(mut sweep: Sweep) -> Result<Prepared> {
             "a server by URL has no flags to predict from; remove `server.url`, and add `sweep: auto`"
         );
     }
-    let words = sweep.engine().contract().program.map(str::to_owned).into();
+    let words = sweep.candidates[0]
+        .engine()
+        .contract()
+        .program
+        .map(str::to_owned)
+        .into();
     sweep.target = Target::Command {
         words,
         stop_words: None,
@@ -70,8 +75,11 @@ impl Prepared {
         candidate
     }
 
-    fn chosen_by(&self, auto: &Auto, hardware: &Hardware) -> Vec<Candidate> {
-        let baseline = &self.sweep.candidates[0];
+    /// `sweep` has one server.
+    fn chosen_by(&self, sweep: &Sweep, hardware: &Hardware) -> Vec<Candidate> {
+        let (Some(auto), baseline) = (&sweep.auto, &sweep.candidates[0]) else {
+            return sweep.candidates.clone();
+        };
         let auto = Auto {
             gpus: hardware.count,
             device: Some(hardware.device()),
@@ -111,13 +119,10 @@ impl Prepared {
     }
 
     pub fn setups(&self, machines: &[Hardware]) -> Vec<Setup<'_>> {
-        let mut setups = Vec::new();
+        let (mut setups, servers) = (Vec::new(), self.sweep.by_server());
         for hardware in machines {
-            let candidates = match &self.sweep.auto {
-                Some(auto) => self.chosen_by(auto, hardware),
-                None => self.sweep.candidates.clone(),
-            };
-            setups.extend(candidates.into_iter().filter_map(|candidate| {
+            let candidates = servers.iter().flat_map(|it| self.chosen_by(it, hardware));
+            setups.extend(candidates.filter_map(|candidate| {
                 let (model, device) = (self.architecture_of(&candidate.model)?, hardware.device());
                 Some(Setup {
                     model,

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use indexmap::IndexMap;
 use serde_json::Value;
+use tempfile::TempPath;
 
 use super::process::Process;
 use super::supervisor::Orders;
@@ -22,6 +23,13 @@ pub struct Placement<'a> {
     pub id: &'a str,
 }
 
+impl Placement<'_> {
+    /// In a folder that a container has too.
+    fn scratch_file(&self) -> String {
+        format!("/tmp/servetune-{}", self.id)
+    }
+}
+
 /// What stands before the model. `own_program` is how to run servetune itself.
 pub fn program(
     sweep: &Sweep,
@@ -29,8 +37,10 @@ pub fn program(
     placement: &Placement,
     own_program: &str,
 ) -> Vec<String> {
-    match &sweep.target {
-        Target::Command { words, .. } => fill(words, placement, &variables(sweep, candidate)),
+    match sweep.target_of(candidate) {
+        Target::Command { words, .. } => {
+            fill(words, placement, &variables(sweep, candidate, placement))
+        }
         Target::Simulate(_) => [own_program, "sim", "serve"].map(str::to_owned).to_vec(),
         Target::Url(_) => Vec::new(),
     }
@@ -38,7 +48,19 @@ pub fn program(
 
 /// The model and its flags.
 pub fn arguments(sweep: &Sweep, candidate: &Candidate, placement: &Placement) -> Vec<String> {
-    let mut flags = candidate.flags.clone();
+    let (engine, mut flags) = (sweep.interface_of(candidate), candidate.flags.clone());
+    if engine.contract().name != candidate.engine {
+        flags.retain(|name, _| engine.is_known(name) || name.starts_with("sim-"));
+        let mixed = if candidate.scheduling().prefills_alone {
+            ""
+        } else {
+            "-mixed"
+        };
+        flags.insert(
+            "sim-scheduler".to_owned(),
+            (candidate.engine.key() + mixed).into(),
+        );
+    }
     if let Target::Simulate(profile) = &sweep.target {
         flags
             .entry("sim-profile".to_owned())
@@ -68,26 +90,36 @@ pub fn arguments(sweep: &Sweep, candidate: &Candidate, placement: &Placement) ->
         names.push(candidate.model.as_str().into());
     }
     names.push(placement.id.into());
-    flags.insert(Knob::ServedName.to_string(), names.into());
-    let mut words = vec![candidate.model.clone()];
-    words.extend(candidate.engine().words(&flags));
+    engine.measuring_flags(&mut flags, names);
+    let started = Candidate {
+        engine: engine.contract().name,
+        ..candidate.clone()
+    };
+    let mut words = started.arguments(&flags);
     words.extend(["--host", "127.0.0.1", "--port", placement.port].map(str::to_owned));
     words
 }
 
 /// What the server gets on top of our own variables. Secrets are there as references.
-fn variables(sweep: &Sweep, candidate: &Candidate) -> IndexMap<String, String> {
-    let ours = candidate
-        .engine()
-        .contract()
-        .measuring_variables
-        .iter()
-        .map(|&(name, value)| (name.to_owned(), value.to_owned()));
+fn variables(
+    sweep: &Sweep,
+    candidate: &Candidate,
+    placement: &Placement,
+) -> IndexMap<String, String> {
+    let ours = sweep
+        .interface_of(candidate)
+        .measuring_variables(candidate, &placement.scratch_file());
+    let ours = ours
+        .into_iter()
+        .map(|(name, value)| (name.to_owned(), value));
     let secrets = sweep
         .secrets
         .names()
         .map(|name| (name.clone(), format!("${{{name}}}")));
-    ours.chain(candidate.env.clone()).chain(secrets).collect()
+    let own = |(name, _): &(String, String)| !candidate.env.contains_key(name);
+    ours.chain(candidate.env.clone())
+        .chain(secrets.filter(own))
+        .collect()
 }
 
 pub fn fill(
@@ -129,8 +161,8 @@ pub async fn spawn(
             .map(|word| sweep.secrets.expand(word))
             .collect()
     };
-    let variables = variables(sweep, candidate);
-    let stop_words = match &sweep.target {
+    let variables = variables(sweep, candidate, placement);
+    let stop_words = match sweep.target_of(candidate) {
         Target::Command {
             stop_words: Some(words),
             ..
@@ -158,9 +190,18 @@ pub async fn spawn(
         .filter(|(_, value)| value.is_null())
         .filter_map(|(key, _)| key.strip_prefix("env."));
     let unset: Vec<&str> = swept_away
-        .chain([candidate.engine().contract().unset_variable])
+        .chain(
+            candidate
+                .engine()
+                .contract()
+                .unset_variables
+                .iter()
+                .copied(),
+        )
         .collect();
-    Process::spawn(&orders, working_dir(sweep), &env, &unset).await
+    let mut process = Process::spawn(&orders, working_dir(sweep), &env, &unset).await?;
+    process.scratch_file = Some(TempPath::try_from_path(placement.scratch_file())?);
+    Ok(process)
 }
 
 fn working_dir(sweep: &Sweep) -> &Path {
@@ -207,8 +248,16 @@ pub fn display_command(sweep: &Sweep, candidate: &Candidate) -> String {
     variables.collect::<String>() + &text::shell_line(words.iter().map(String::as_str))
 }
 
-/// Fails if the server's program cannot be found. A pod has its own.
+/// Fails if a server's program cannot be found. A pod has its own.
 pub fn check_program(sweep: &Sweep) -> Result<()> {
+    let mut servers = sweep
+        .by_server()
+        .into_iter()
+        .filter(|it| !it.candidates.is_empty());
+    servers.try_for_each(|it| check_own_program(&it))
+}
+
+fn check_own_program(sweep: &Sweep) -> Result<()> {
     let (Target::Command { words, .. }, None) = (&sweep.target, &sweep.kubernetes) else {
         return Ok(());
     };
@@ -237,8 +286,9 @@ pub fn check_program(sweep: &Sweep) -> Result<()> {
         folders
             .iter()
             .any(|folder| runnable(&sweep.dir.join(folder).join(&program))),
-        "`{program}` is not on PATH; install vLLM or activate its environment, set \
-         server.command, or try the simulator with `server.simulate: h100-8b`"
+        "`{program}` is not on PATH; install {} or activate its environment, set \
+         server.command, or try the simulator with `server.simulate: h100-8b`",
+        sweep.candidates[0].engine
     );
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! A server's routes other than generation. A gateway may lack any of them.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -8,8 +9,7 @@ use serde_json::{Value, json};
 
 use crate::config::Endpoint;
 use crate::config::secrets::Secrets;
-use crate::domain::{Cause, Fault, FaultKind, ServerInfo, text};
-use crate::engine::DEFAULT;
+use crate::domain::{Cause, EngineName, Fault, FaultKind, ServerInfo, text};
 use crate::engine::Engine;
 use crate::engine::Gauges;
 use crate::load::{Connection, describe};
@@ -24,7 +24,8 @@ const MOST_BODY_BYTES: usize = 16 << 20;
 pub struct Control {
     pub connection: Connection,
     pub client: Client,
-    pub engine: &'static dyn Engine,
+    /// As it was given, until the server's list of models says otherwise.
+    engine: Cell<EngineName>,
     /// The replicas behind a router, which answers for only one of them.
     backends: Vec<Control>,
 }
@@ -70,7 +71,7 @@ impl Control {
     pub fn new(connection: Connection) -> anyhow::Result<Control> {
         Ok(Control {
             client: connection.client()?,
-            engine: DEFAULT,
+            engine: Cell::default(),
             backends: Vec::new(),
             connection,
         })
@@ -93,6 +94,20 @@ impl Control {
         })
     }
 
+    /// For a server that may not say which engine it is.
+    pub fn expecting(self, engine: EngineName) -> Control {
+        self.backends
+            .iter()
+            .chain([&self])
+            .for_each(|it| it.engine.set(engine));
+        self
+    }
+
+    /// Of a fleet, the first replica's.
+    pub fn engine(&self) -> &'static dyn Engine {
+        self.replicas()[0].engine.get().engine()
+    }
+
     /// Those behind it, or else itself.
     pub fn replicas(&self) -> &[Control] {
         match &self.backends[..] {
@@ -111,8 +126,8 @@ impl Control {
                 .and_then(|it| it.busy())
                 .is_none()
             {
-                let url = backend.connection.url(self.engine.contract().metrics);
-                return Err(self.refusal(format!("{url} gives no metrics of vLLM; list each replica's own address in server.backends")));
+                let url = backend.connection.url(self.engine().contract().metrics);
+                return Err(self.refusal(format!("{url} gives no metrics of {}; list each replica's own address in server.backends", backend.engine.get())));
             }
         }
         Ok(())
@@ -156,12 +171,29 @@ impl Control {
         Fault::new(FaultKind::SetUp, message)
     }
 
+    async fn is_warming_up(&self) -> bool {
+        let Some(route) = self.engine.get().engine().contract().ready else {
+            return false;
+        };
+        let reply = self.call(Method::GET, route, None, QUICK).await;
+        reply.is_ok_and(|reply| reply.status == 503)
+    }
+
     /// Waits until the server answers, and returns the models that it lists. A server without that route lists none.
     pub async fn wait_for_models(&self, patience_s: f64) -> Result<Vec<Listed>, Fault> {
         let (url, began) = (self.connection.url(MODELS), tokio::time::Instant::now());
         loop {
             let last_seen = match self.call(Method::GET, MODELS, None, QUICK).await {
-                Ok(reply) if reply.status == 200 => return Ok(listed(&reply.json())),
+                Ok(reply) if reply.status == 200 => {
+                    let models = reply.json();
+                    let mut engines = EngineName::ALL.into_iter();
+                    let owner = engines.find(|it| models["data"][0]["owned_by"] == it.key());
+                    self.engine.set(owner.unwrap_or(self.engine.get()));
+                    if !self.is_warming_up().await {
+                        return Ok(listed(&models));
+                    }
+                    "it was warming up".to_owned()
+                }
                 Ok(reply) if reply.status >= 500 && reply.status != 501 => {
                     format!("it answered {}", reply.status)
                 }
@@ -272,7 +304,7 @@ impl Control {
     pub async fn profile(&self, on: bool) -> Result<(), Fault> {
         /// Writing a trace can take minutes.
         const PATIENCE: Duration = Duration::from_secs(600);
-        let route = self.engine.contract().profile[usize::from(on)];
+        let route = self.engine().contract().profile[usize::from(on)];
         match self.call(Method::POST, route, None, PATIENCE).await {
             Ok(reply) if reply.status == 200 => Ok(()),
             Ok(reply) => Err(self.refusal(format!(
@@ -294,14 +326,14 @@ impl Control {
 
     async fn own_gauges(&self) -> Option<Gauges> {
         Some(
-            self.engine
-                .read_gauges(&self.get(self.engine.contract().metrics).await?.text()),
+            self.engine()
+                .read_gauges(&self.get(self.engine().contract().metrics).await?.text()),
         )
     }
 
     /// False if the server refuses connections or says that its engine is dead. A hung one still counts as alive.
     pub async fn is_alive(&self) -> bool {
-        self.call(Method::GET, self.engine.contract().health, None, QUICK)
+        self.call(Method::GET, self.engine().contract().health, None, QUICK)
             .await
             .map_or_else(
                 |error| error.is_timeout(),
@@ -316,12 +348,12 @@ impl Control {
         let (first, count) = (&self.replicas()[0], self.replicas().len() as u32);
         // It may answer nothing else meanwhile.
         let (version, gauges) =
-            tokio::join!(first.get(self.engine.contract().version), self.gauges());
+            tokio::join!(first.get(self.engine().contract().version), self.gauges());
         let config = first
-            .call(Method::GET, self.engine.contract().info, None, PATIENCE)
+            .call(Method::GET, self.engine().contract().info, None, PATIENCE)
             .await;
         let config = config.map(|reply| reply.json()).unwrap_or_default();
-        let each = self.engine.read_info(&config);
+        let each = self.engine().read_info(&config);
         let info = ServerInfo {
             max_seqs: each.max_seqs.map(|seqs| seqs.saturating_mul(count)),
             max_tokens: each.max_tokens.map(|tokens| tokens.saturating_mul(count)),
@@ -330,8 +362,10 @@ impl Control {
                     .as_str()
                     .map(|version| text::excerpt(version, 60))
             }),
-            kv_tokens: gauges.as_ref().and_then(|gauges| gauges.kv_tokens),
-            block_size: gauges.and_then(|gauges| gauges.block_size),
+            engine: self.engine().contract().name,
+            kv_tokens: (gauges.as_ref().and_then(|it| it.kv_tokens))
+                .or(each.kv_tokens.map(|it| it.saturating_mul(count.into()))),
+            block_size: gauges.and_then(|it| it.block_size).or(each.block_size),
             ..each
         };
         (info, config)
@@ -341,7 +375,7 @@ impl Control {
         let body = json!({"model": model, "prompt": text, "add_special_tokens": false});
         let reply = self.replicas()[0].call(
             Method::POST,
-            self.engine.contract().tokenize,
+            self.engine().contract().tokenize,
             Some(body),
             QUICK,
         );

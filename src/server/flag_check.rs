@@ -1,4 +1,4 @@
-//! Has vLLM's own parser judge the candidates' flags, without loading a model.
+//! Has the engine's own parser judge the candidates' flags, without loading a model.
 //!
 //! The server's command is run once with every value of every flag, since a flag may be repeated and each value is
 //! checked, and with one flag that no release has. It therefore ends in the parser, through any wrapper or container.
@@ -12,8 +12,8 @@ use tokio::time::Instant;
 use super::command::{self, Placement};
 use super::ports;
 use crate::config::{Sweep, Target, container};
-use crate::domain::{Candidate, Flags, Stop, text};
-use crate::engine::DEFAULT;
+use crate::domain::{Candidate, EngineName, Flags, Stop, text};
+use crate::engine::Engine;
 use crate::engine::Knob;
 use crate::engine::ParserAnswer;
 use crate::engine::head;
@@ -49,36 +49,36 @@ fn settings(candidate: &Candidate) -> impl Iterator<Item = Setting> {
     })
 }
 
-fn is_strange(name: &str) -> bool {
-    DEFAULT.takes(head(name)).is_none() && !name.starts_with("sim-")
+fn is_strange(engine: &dyn Engine, name: &str) -> bool {
+    engine.takes(head(name)).is_none() && !name.starts_with("sim-")
 }
 
-fn suggestion(name: &str) -> String {
-    match DEFAULT.nearest(name) {
-        Some(near) if !DEFAULT.is_known(name) => format!("did you mean `{near}`?"),
-        _ => format!("see `{}`", DEFAULT.contract().help),
+fn suggestion(engine: &dyn Engine, name: &str) -> String {
+    match engine.nearest(name) {
+        Some(near) if !engine.is_known(name) => format!("did you mean `{near}`?"),
+        _ => format!("see `{}`", engine.contract().help),
     }
 }
 
 /// A warning for each flag that our own list lacks. It may belong to another release or a plugin.
 pub fn strange_flags(sweep: &Sweep) -> Vec<String> {
-    let all = sweep
-        .candidates
-        .iter()
-        .flat_map(|candidate| candidate.flags.keys());
-    let strange: IndexSet<&str> = all
-        .filter(|name| is_strange(name))
-        .map(|name| head(name))
-        .collect();
-    strange
+    let all = sweep.candidates.iter().flat_map(|candidate| {
+        let strange = candidate
+            .flags
+            .keys()
+            .filter(|name| is_strange(candidate.engine(), name));
+        strange.map(|name| (candidate.engine, head(name)))
+    });
+    let warning = |(engine, name): (EngineName, &str)| {
+        let (release, hint) = (
+            engine.engine().contract().release,
+            suggestion(engine.engine(), name),
+        );
+        format!("`{name}` is not a flag of {release}; {hint}")
+    };
+    all.collect::<IndexSet<_>>()
         .into_iter()
-        .map(|name| {
-            format!(
-                "`{name}` is not a flag of {}; {}",
-                sweep.engine().contract().release,
-                suggestion(name)
-            )
-        })
+        .map(warning)
         .collect()
 }
 
@@ -127,7 +127,12 @@ async fn output(
             command::spawn(sweep, candidate, &placement, &words, None, file.path()).await?;
         // A wrapper that drops its arguments starts a real server, which must not get as far as the model.
         let is_serving = async {
-            let answer = || sweep.engine().parser_answer(&read_log(file.path(), 0));
+            let answer = || {
+                sweep
+                    .interface_of(candidate)
+                    .phrases()
+                    .parser_answer(&read_log(file.path(), 0))
+            };
             while !matches!(answer(), Some(ParserAnswer::Passed)) {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
@@ -148,7 +153,7 @@ async fn output(
         .map_err(str::to_owned)
 }
 
-/// What `vllm --version` says, where the command shows how to ask for that.
+/// What the program of a sweep of one server says its version is, where the command shows how to ask for that.
 pub async fn version(sweep: &Sweep, deadline: Instant) -> Option<String> {
     let Target::Command { words, .. } = &sweep.target else {
         return None;
@@ -157,19 +162,33 @@ pub async fn version(sweep: &Sweep, deadline: Instant) -> Option<String> {
         return None;
     }
     let ask = |words: &mut Vec<String>, model: usize| {
-        drop(words.splice(model - 1.., ["--version".to_owned()]))
+        drop(
+            words.splice(
+                model - 1..,
+                [sweep.candidates[0]
+                    .engine()
+                    .contract()
+                    .version_word
+                    .to_owned()],
+            ),
+        )
     };
     let said = output(sweep, &sweep.candidates[0], deadline, ask)
         .await
         .ok()?;
-    let is_version =
-        |line: &&str| line.starts_with(|c: char| c.is_ascii_digit()) && !line.contains(' ');
-    said.lines()
-        .rfind(is_version)
+    let is_version = |text: &&str| {
+        text.starts_with(|c: char| c.is_ascii_digit()) && text.contains('.') && !text.contains(' ')
+    };
+    let values = said
+        .lines()
+        .filter_map(|line| line.rsplit("version: ").next());
+    values
+        .rev()
+        .find(is_version)
         .map(|line| text::excerpt(line, 60))
 }
 
-/// `members` are candidates that run the same vLLM. The parser names one bad value at a time, so it is asked again
+/// `members` are candidates that run the same program. The parser names one bad value at a time, so it is asked again
 /// without that one.
 async fn judge(
     sweep: &Sweep,
@@ -177,6 +196,8 @@ async fn judge(
     deadline: Instant,
     objections: &mut Objections,
 ) -> Result<(), String> {
+    let first = &sweep.candidates[members[0]];
+    let (engine, program) = (sweep.interface_of(first), first.engine);
     let candidates = || {
         members
             .iter()
@@ -196,23 +217,26 @@ async fn judge(
     loop {
         let given = left
             .iter()
-            .flat_map(|setting| sweep.engine().words(&Flags::from([setting.clone()])));
+            .flat_map(|setting| engine.words(&Flags::from([setting.clone()])));
         let ask = |words: &mut Vec<String>, _| words.extend(given.chain([SENTINEL.to_owned()]));
-        let said = output(sweep, &sweep.candidates[members[0]], deadline, ask).await?;
-        let answer = sweep.engine().parser_answer(&said);
+        let said = output(sweep, first, deadline, ask).await?;
+        let answer = engine.phrases().parser_answer(&said);
         if let Some(ParserAnswer::UnknownFlags(unknown)) = answer {
             let is_ours = |name: &&String| left.iter().any(|(given, _)| given == *name);
             for name in unknown.iter().filter(is_ours) {
                 object(
-                    format!("this vLLM has no flag `{name}`; {}", suggestion(name)),
+                    format!(
+                        "this {program} has no flag `{name}`; {}",
+                        suggestion(engine, name)
+                    ),
                     &|(given, _)| given == *name,
                 );
             }
             return Ok(());
         }
         let unexpected = || {
-            sweep
-                .engine()
+            engine
+                .phrases()
                 .explain(
                     &said,
                     "it did not reach its parser",
@@ -238,7 +262,7 @@ async fn judge(
         }
         object(
             format!(
-                "vLLM refuses a value of `{name}`: {}",
+                "{program} refuses a value of `{name}`: {}",
                 text::excerpt(&complaint, 300)
             ),
             &|setting| values.contains(&setting),
@@ -254,15 +278,17 @@ pub async fn check_flags(
     deadline: Instant,
 ) -> Objections {
     // A variable such as PATH may choose between releases.
-    let mut by_release = indexmap::IndexMap::<Vec<(&String, &String)>, Vec<usize>>::new();
+    let mut by_release = indexmap::IndexMap::<_, Vec<usize>>::new();
     for (index, candidate) in sweep.candidates.iter().enumerate() {
-        if candidate.invalid.is_none() && wanted(candidate) {
+        // The simulator does not have the parser of another engine.
+        let has_parser = sweep.interface_of(candidate).contract().name == candidate.engine;
+        if candidate.invalid.is_none() && has_parser && wanted(candidate) {
             let choosing = candidate
                 .env
                 .iter()
                 .filter(|(name, _)| !variables::is_own(name));
             by_release
-                .entry(choosing.collect())
+                .entry((&candidate.server, choosing.collect::<Vec<_>>()))
                 .or_default()
                 .push(index);
         }
@@ -276,14 +302,15 @@ pub async fn check_flags(
     objections
 }
 
-/// Makes the candidates invalid that have a flag which vLLM lacks. It costs nothing while we know every flag.
+/// Makes the candidates invalid that have a flag which their engine lacks. It costs nothing while we know every flag.
 pub async fn refuse_unknown_flags(sweep: &mut Sweep) {
     /// Importing vLLM from a cold disk.
     const PATIENCE: Duration = Duration::from_secs(60);
     let deadline = Instant::now() + PATIENCE;
     let mut suspects = sweep.clone();
     for candidate in &mut suspects.candidates {
-        candidate.flags.retain(|name, _| is_strange(name));
+        let engine = candidate.engine();
+        candidate.flags.retain(|name, _| is_strange(engine, name));
     }
     let objections =
         check_flags(&suspects, |candidate| !candidate.flags.is_empty(), deadline).await;

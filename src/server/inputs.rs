@@ -18,12 +18,16 @@ const DESCRIPTIONS: [&str; 3] = ["config.json", "params.json", "adapter_config.j
 /// Of a larger file, only its length and this much of its middle count. That tells two checkpoints apart at once.
 const SAMPLE_BYTES: u64 = 256 << 10;
 
-fn exported(sweep: &Sweep) -> impl Iterator<Item = (String, String)> {
+fn exported(sweep: &Sweep, target: &Target) -> impl Iterator<Item = (String, String)> {
     let all = std::env::vars_os()
         .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()));
-    all.filter(|(name, _)| {
-        let reaches = matches!(&sweep.target, Target::Command { words, .. } if container::inherits(words, name));
-        variables::affects_engine(name) && reaches && sweep.kubernetes.is_none() && sweep.secrets.names().all(|given| given != name)
+    all.filter(move |(name, _)| {
+        let reaches =
+            matches!(target, Target::Command { words, .. } if container::inherits(words, name));
+        variables::affects_engine(name)
+            && reaches
+            && sweep.kubernetes.is_none()
+            && sweep.secrets.names().all(|given| given != name)
     })
 }
 
@@ -40,7 +44,7 @@ pub fn inherited(sweep: &Sweep, candidate: &Candidate) -> IndexMap<String, Strin
         };
         (name, value)
     };
-    let mut found: IndexMap<_, _> = exported(sweep)
+    let mut found: IndexMap<_, _> = exported(sweep, sweep.target_of(candidate))
         .filter(|(name, _)| !is_overridden(name))
         .map(storable)
         .collect();
@@ -126,8 +130,17 @@ pub fn inputs(sweep: &Sweep) -> Inputs {
             .models
             .extend(found.map(|found| ((*text).to_owned(), format!("{found:016x}"))));
     }
-    if let Target::Command { words, .. } = &sweep.target {
-        texts.extend(words.iter().map(String::as_str));
+    let targets = || {
+        sweep
+            .servers
+            .values()
+            .map(|it| &it.target)
+            .chain([&sweep.target])
+    };
+    for target in targets() {
+        if let Target::Command { words, .. } = target {
+            texts.extend(words.iter().map(String::as_str));
+        }
     }
     // A key may be replaced at any time, and the server stays the same.
     let digest_of = |name: &str, value: &str| {
@@ -142,7 +155,8 @@ pub fn inputs(sweep: &Sweep) -> Inputs {
         inputs.values.insert(name.to_owned(), value);
     }
     let is_overridden = |name: &String| sweep.candidates.iter().all(|it| it.env.contains_key(name));
-    let given = exported(sweep)
+    let given = targets()
+        .flat_map(|target| exported(sweep, target))
         .filter(|(name, _)| !is_overridden(name))
         .chain(sweep.secrets.variables());
     let settings = given.filter(|(name, value)| !is_secret(name, value));

@@ -22,6 +22,8 @@ pub struct Process {
     may_detach: bool,
     /// Whether the command could not even be run.
     pub never_ran: bool,
+    /// One that the server may make, and that is removed after it.
+    pub scratch_file: Option<tempfile::TempPath>,
     ending: Option<Ending>,
     survivors: Vec<i32>,
     /// Before it started.
@@ -84,6 +86,7 @@ impl Process {
             leader: None,
             may_detach,
             never_ran: false,
+            scratch_file: None,
             ending: None,
             survivors: Vec::new(),
             oom_kills: oom_kills(),

@@ -173,10 +173,8 @@ impl Session {
             Ok(Some(true)) => None,
             Ok(Some(false)) => Some("it stayed busy".to_owned()),
             Err(status) => {
-                let (name, value) = self.control.engine.contract().measuring_variables[0];
-                Some(format!(
-                    "it answered {status}; is {name}={value} passed to it?"
-                ))
+                let advice = self.control.engine().contract().reset_advice;
+                Some(format!("it answered {status}; {advice}"))
             }
             Ok(None) if std::mem::replace(&mut self.reset_checked, true) => None,
             Ok(None) => self
@@ -213,7 +211,7 @@ impl Session {
             match replica
                 .call(
                     Method::POST,
-                    self.control.engine.contract().reset_cache,
+                    replica.engine().contract().reset_cache,
                     None,
                     Duration::from_secs_f64(self.stall_timeout_s),
                 )

@@ -401,7 +401,7 @@ impl Shell {
             .surroundings
             .file(&path)
             .filter(is_shell)
-            .filter(|_| file_name(script) != "vllm")
+            .filter(|_| !["vllm", "sglang"].contains(&file_name(script)))
         else {
             return Ok(false);
         };

@@ -3,7 +3,7 @@
 use super::refusal::Refusal;
 use crate::domain::{Batch, Candidate, EngineLimits, Roofline};
 use crate::engine::Knob;
-use crate::model::{Architecture, Device, FITTED, Memory, Speed, acceptance};
+use crate::model::{Architecture, Constants, Device, Memory, Speed, acceptance};
 
 #[derive(Clone, Debug)]
 pub struct Derived {
@@ -36,12 +36,12 @@ impl Derived {
             ));
         }
         let narrow = |count: u64| count.min(u32::MAX.into()) as u32;
-        let (seqs, tokens) = candidate.limits_or(device.default_limits());
+        let (seqs, tokens) = candidate.limits_or(device.default_limits(candidate));
         let speed = Speed {
             model,
             device,
             candidate,
-            constants: &FITTED,
+            constants: Constants::of(candidate.engine),
         };
         let derived = Derived {
             roofline: speed.roofline(),

@@ -13,7 +13,7 @@ use super::profiles::Profile;
 use super::refusal::Refusal;
 use crate::config::{DERIVED, Hardware};
 use crate::domain::text;
-use crate::domain::{Candidate, EngineLimits, Flags};
+use crate::domain::{Candidate, EngineLimits, EngineName, Flags, Scheduling};
 use crate::engine::Knob;
 use crate::engine::vllm::{command_line, names, plugin};
 use crate::model::Device;
@@ -21,11 +21,12 @@ use crate::workload::model_files::ModelFiles;
 
 /// vLLM's flags that the simulator does not model are accepted too, and have no effect.
 const OWN_FLAGS: &str = "sim-profile sim-speed sim-start-time sim-version sim-crash-after sim-hang-after \
-     sim-refuse-every sim-oom-above sim-fault-once sim-plugin sim-gpu sim-gpu-bytes sim-gpu-rates";
+     sim-refuse-every sim-oom-above sim-fault-once sim-plugin sim-gpu sim-gpu-bytes sim-gpu-rates sim-scheduler";
 
 pub const HELP: &str = "\
 Besides vLLM's flags it takes:
   --sim-profile NAME      h100-8b (default) or h100x4-70b
+  --sim-scheduler NAME    vllm (default), sglang, or sglang-mixed
   --sim-speed FACTOR      run this many times as fast
   --sim-start-time S      seconds until it listens
   --sim-version TEXT      what /version answers
@@ -84,7 +85,7 @@ struct Given(HashMap<String, Vec<String>>);
 impl Given {
     fn parse(words: &[String]) -> Result<Given, Refusal> {
         let mut given = Given(HashMap::new());
-        let (mut unrecognized, groups) = command_line::split(words);
+        let (mut unrecognized, groups) = crate::engine::split(words);
         for (typed, values) in groups {
             let (name, negated) = names::resolve(&typed);
             if !names::is_known(&name) && !OWN_FLAGS.split(' ').any(|own| own == name) {
@@ -231,6 +232,11 @@ impl Options {
             Some(limits) => (base, limits),
             None => machine(&given, base, context)?,
         };
+        let scheduling = given.read("sim-scheduler", scheduling)?.unwrap_or_default();
+        let limits = EngineLimits {
+            scheduling,
+            ..limits
+        };
         let chunked_prefill = given.switch("enable-chunked-prefill", true);
         let context = check(&limits, (context, auto_context), longest, chunked_prefill)?;
 
@@ -307,6 +313,18 @@ impl Options {
             fault_once: given.value("sim-fault-once")?,
         })
     }
+}
+
+fn scheduling(name: &str) -> Option<Scheduling> {
+    let (name, mixes) = name
+        .strip_suffix("-mixed")
+        .map_or((name, false), |name| (name, true));
+    let mut candidate = Candidate {
+        engine: EngineName::ALL.into_iter().find(|it| it.key() == name)?,
+        ..Candidate::default()
+    };
+    candidate.set(Knob::MixedSteps, mixes);
+    Some(candidate.scheduling())
 }
 
 async fn derive(given: &Given, model: &str) -> Result<(Profile, EngineLimits), Refusal> {
@@ -463,7 +481,7 @@ fn check(
             "User-specified max_model_len ({context}) is greater than the derived \
                  max_model_len ({most_context})"
         )));
-    } else if limits.max_tokens < limits.max_seqs {
+    } else if limits.max_tokens < limits.max_seqs && limits.scheduling == Scheduling::MIXED {
         return Err(invalid(format!(
             "max_num_batched_tokens ({}) must be greater than or equal to max_num_seqs ({}).",
             limits.max_tokens, limits.max_seqs

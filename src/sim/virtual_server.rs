@@ -320,6 +320,7 @@ impl<H: Hardware, L> Server for VirtualServer<H, L> {
             block_size: told.map(|limits| limits.block_size),
             drafts: told.map_or(0, |limits| limits.drafts),
             unusual_graph: told.and_then(|limits| limits.unusual_graph),
+            scheduling: told.map(|limits| limits.scheduling),
             by_priority: told.is_some_and(|limits| limits.by_priority),
             ..ServerInfo::default()
         })

@@ -35,7 +35,10 @@ impl<'a> StatedLimits<'a> {
             _ => false,
         })?;
         Some(Fault {
-            message: format!("vLLM would refuse it, as it did {}: {fault}", refused.id),
+            message: format!(
+                "{} would refuse it, as it did {}: {fault}",
+                refused.engine, refused.id
+            ),
             ..(*fault).clone()
         })
     }

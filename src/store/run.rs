@@ -122,6 +122,40 @@ impl Run {
         &self.header.sweep
     }
 
+    /// As if it had only this server, with the index that each of those candidates has here.
+    pub fn of_server(&self, name: &Option<String>) -> (Run, Vec<usize>) {
+        let candidates = &self.sweep().candidates;
+        let places: Vec<usize> = (0..candidates.len())
+            .filter(|it| candidates[*it].server == *name)
+            .collect();
+        let own = |index: usize| places.binary_search(&index).ok();
+        let mut part = self.clone();
+        part.header.sweep = self.sweep().of_server(name);
+        let hints = self.header.hints.iter();
+        part.header.hints = hints
+            .filter_map(|it| {
+                Some(Hint {
+                    candidate: own(it.candidate)?,
+                    ..it.clone()
+                })
+            })
+            .collect();
+        let states = part.states.into_iter().zip(candidates);
+        part.states = states
+            .filter(|(_, it)| it.server == *name)
+            .map(|(state, _)| state)
+            .collect();
+        let predictions = part.predictions.into_iter();
+        part.predictions = predictions
+            .filter_map(|((index, workload), rate)| Some(((own(index)?, workload), rate)))
+            .collect();
+        let jobs = part.ended_jobs.into_iter();
+        part.ended_jobs = jobs
+            .filter_map(|(index, jobs)| Some((own(index)?, jobs)))
+            .collect();
+        (part, places)
+    }
+
     /// Begins a run in a new folder, and locks it.
     pub fn create(folder: Folder, header: Header, at: f64) -> Result<(Run, Journal<RunEvent>)> {
         std::fs::create_dir_all(&folder.path)
@@ -281,7 +315,7 @@ impl Run {
         Written::read(&self.folder)?.raise_version(&self.folder)
     }
 
-    /// Only `auto` has such a limit.
+    /// For each server. Only `auto` has such a limit.
     pub fn most_starts(&self) -> Option<usize> {
         let auto = self.sweep().auto.as_ref()?;
         Some(self.resumed_with_starts.unwrap_or(auto.max_starts))

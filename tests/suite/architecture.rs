@@ -161,7 +161,7 @@ fn literals(source: &str) -> Vec<&str> {
 }
 
 #[test]
-fn only_the_engine_the_simulator_and_the_readers_of_other_tools_files_know_vllm() {
+fn only_the_engine_the_simulator_and_the_readers_of_other_tools_files_know_an_engine() {
     // `bench` takes the arguments of `vllm bench serve`, and `auto-tune` the variables of vLLM's script.
     let exempt = [
         "engine",
@@ -170,7 +170,11 @@ fn only_the_engine_the_simulator_and_the_readers_of_other_tools_files_know_vllm(
         "cli/bench",
         "cli/auto_tune",
     ];
-    let flags = include_str!("../../src/engine/vllm/flags.txt").split_whitespace();
+    let flags = [
+        include_str!("../../src/engine/vllm/flags.txt"),
+        include_str!("../../src/engine/sglang/flags.txt"),
+    ];
+    let flags = flags.into_iter().flat_map(str::split_whitespace);
     // These are also keys of ours, or plain words.
     let flags = flags.filter(|flag| flag.contains('-') && !["api-key"].contains(flag));
     let contract = servetune::engine::DEFAULT.contract();
@@ -186,7 +190,7 @@ fn only_the_engine_the_simulator_and_the_readers_of_other_tools_files_know_vllm(
         .filter(|it| it.len() > 15);
     let words: Vec<String> = flags.chain(phrases).map(regex::escape).collect();
     let pattern = format!(
-        r#"\b({})\b|"({})|VLLM_|vllm:\w"#,
+        r#"\b({})\b|"({})|VLLM_|SGLANG_|(vllm|sglang):\w"#,
         words.join("|"),
         routes.join("|")
     );
@@ -209,9 +213,9 @@ fn only_the_engine_the_simulator_and_the_readers_of_other_tools_files_know_vllm(
             .into_iter()
             .filter_map(|it| spelling.find(it));
         found.extend(spelled.map(|it| format!("{name}: {}", it.as_str())));
-        let direct = used
-            .iter()
-            .filter(|it| it.join("/").starts_with("engine/vllm"));
+        let direct = used.iter().filter(|it| {
+            it.len() > 1 && it[0] == "engine" && ["vllm", "sglang"].contains(&&*it[1])
+        });
         found.extend(direct.map(|it| format!("{name}: {it:?}")));
     }
     assert!(found.is_empty(), "{found:#?}");

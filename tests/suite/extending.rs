@@ -164,7 +164,7 @@ fn what_differs_is_said_and_measured() {
             "--set workload.input-len=120",
             "input-len was 100 and is now 120",
         ),
-        ("", "and is now 9.9"),
+        ("", "and is now vLLM 9.9"),
     ] {
         let scratch = with_format_1().set("SERVETUNE_SIM_VERSION", "9.9");
         scratch

@@ -95,6 +95,26 @@ fn alone_four_jobs_at_once_find_what_a_local_run_finds() {
 
 #[test]
 #[ignore = "needs .ci/kubernetes"]
+fn each_server_runs_in_its_own_image() {
+    let servers = format!(
+        "servers: {{old: {{}}, new: {{engine: sglang, image: '{IMAGE}'}}, gone: {{image: localhost/missing:1}}}}"
+    );
+    let team = Team::new("servers", 3, &format!("{QUICK}{ON_CLUSTER}{servers}"));
+    let refused = team.scratch.sweep(ONE);
+    println!("{refused:?}");
+    refused.says("localhost/missing:1");
+    team.scratch
+        .run(&format!(
+            "run sweep.yaml --out two {ONE} --set servers.gone=null"
+        ))
+        .exits(0)
+        .says("new (SGLang) carries")
+        .says("against old");
+    team.assert_nothing_left();
+}
+
+#[test]
+#[ignore = "needs .ci/kubernetes"]
 fn three_commands_lead_from_a_deployment_to_a_patch_that_applies() {
     let team = Team::new("patch", 3, "");
     let scratch = &team.scratch;

@@ -1,6 +1,6 @@
 //! Behaviour through the binary, and decisions on the virtual clock. One program, so that it is linked once.
 //!
-//! Tests that need vLLM, Slurm, Chromium or public data are ignored by default; `.ci/run` shows how to run them.
+//! Tests that need vLLM, SGLang, Slurm, Kubernetes, Chromium or public data are ignored by default; `.ci/run` shows how to run them.
 
 mod architecture;
 mod auto;
@@ -10,6 +10,7 @@ mod chaos;
 mod commands;
 mod containers;
 mod contract;
+mod contract_sglang;
 mod conversations;
 mod damage;
 mod datasets;
@@ -38,11 +39,13 @@ mod nights;
 mod paced_vllm;
 mod patches;
 mod performance;
+mod policy;
 mod predict;
 mod predictions;
 mod prompts;
 mod pure;
 mod quality;
+mod real_sglang;
 mod real_vllm;
 mod reports;
 mod requests;
@@ -51,6 +54,7 @@ mod scrapes;
 mod secrets;
 mod servers;
 mod shared_servers;
+mod side_by_side;
 #[path = "../../benches/support/mod.rs"]
 mod simulated;
 mod slurm;
@@ -61,5 +65,3 @@ mod sweep_file;
 mod sweeps;
 mod switching;
 mod ties;
-
-mod policy;

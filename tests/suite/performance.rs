@@ -1,9 +1,9 @@
-//! The performance model against vLLM's scheduler step by step, and against real GPUs.
+//! The performance model against the engines' schedulers step by step, and against real GPUs.
 
 use servetune::domain::Batch;
 use servetune::domain::{
-    Candidate, EngineLimits, Fault, Fit, Load, Measurement, Outcome, Purpose, Record, Slo,
-    StepCost, Traffic, TrialPlan, TrialRun,
+    Candidate, EngineLimits, Fault, Fit, Load, Measurement, Outcome, Purpose, Record, Scheduling,
+    Slo, StepCost, Traffic, TrialPlan, TrialRun,
 };
 use servetune::performance::{self, Observed, PrefixCache};
 use servetune::sim::{Hardware, VirtualEngine};
@@ -82,6 +82,17 @@ fn the_quick_engine_agrees_with_the_scheduler_whichever_limit_binds() {
         block_size: 16,
         ..EngineLimits::default()
     };
+    let small_cache = EngineLimits {
+        kv_tokens: Some(12_000),
+        ..limits(256, 2048)
+    };
+    let as_sglang = |prefills_alone, share, limits| EngineLimits {
+        scheduling: Scheduling {
+            prefills_alone,
+            reserved_share: Some(share),
+        },
+        ..limits
+    };
     for (limits, rate) in [
         (limits(256, 8192), 30.0),
         (limits(8, 8192), 12.0),
@@ -93,13 +104,7 @@ fn the_quick_engine_agrees_with_the_scheduler_whichever_limit_binds() {
             },
             14.0,
         ),
-        (
-            EngineLimits {
-                kv_tokens: Some(12_000),
-                ..limits(256, 2048)
-            },
-            16.0,
-        ),
+        (small_cache, 16.0),
         (
             EngineLimits {
                 long_prefill: Some(32),
@@ -114,6 +119,11 @@ fn the_quick_engine_agrees_with_the_scheduler_whichever_limit_binds() {
             },
             8.0,
         ),
+        (as_sglang(true, 1.0, limits(256, 2048)), 24.0),
+        (as_sglang(true, 1.0, limits(8, 512)), 10.0),
+        (as_sglang(false, 1.0, limits(64, 256)), 16.0),
+        (as_sglang(true, 1.0, small_cache), 14.0),
+        (as_sglang(true, 0.1, small_cache), 14.0),
     ] {
         let plan = TrialPlan::counted(0, Purpose::Decide, Load::Rate(rate), 1, 2000);
         let measurement = VirtualEngine::run(

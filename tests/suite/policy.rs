@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use servetune::domain::{Ending, Entry, Event, Launch};
-use servetune::policy::{self, Action, Planner, Room};
+use servetune::policy::{self, Action, Policy, Room};
 use servetune::store::{Folder, Run};
 use tempfile::TempDir;
 
@@ -77,8 +77,7 @@ fn trial_after(run: &Run, demands: &[Demand], index: usize, done: &Trial) -> Opt
         now: done.ended_at,
         ..Room::default()
     };
-    let Action::Start(again) = policy::next(&Planner::new(&cut.header, demands), cut, room).action
-    else {
+    let Action::Start(again) = Policy::new(&cut, demands).next(cut, room).action else {
         return None;
     };
     let task = again
@@ -144,15 +143,15 @@ fn assert_resumes_alike(run: &Run) {
     let next = |at: f64| {
         let dir = TempDir::new().unwrap();
         let run = resumed(run, at, dir.path());
-        policy::next(
-            &Planner::new(&run.header, &demands),
-            run,
-            Room {
-                now: at,
-                ..Room::default()
-            },
-        )
-        .action
+        Policy::new(&run, &demands)
+            .next(
+                run,
+                Room {
+                    now: at,
+                    ..Room::default()
+                },
+            )
+            .action
     };
     let jobs = jobs(run);
     assert!(jobs.len() >= 2);
@@ -207,12 +206,9 @@ fn candidates_on_two_models_of_gpu_end_the_run() {
         for (state, model) in run.states.iter_mut().zip(models) {
             state.ready[0].0.gpu_model = Some(model.to_owned());
         }
-        policy::next(
-            &Planner::new(&run.header, &demands(&run)),
-            run,
-            Room::default(),
-        )
-        .action
+        Policy::new(&run, &demands(&run))
+            .next(run, Room::default())
+            .action
     };
     assert_eq!(on(["H100", "H100"]), Action::End(Ending::Complete));
     assert!(matches!(

@@ -84,7 +84,7 @@ proptest! {
 
     #[test]
     fn the_engine_reads_back_the_command_line_that_it_wrote(candidate in candidates()) {
-        let (leading, groups) = DEFAULT.split(&DEFAULT.words(&candidate.flags));
+        let (leading, groups) = servetune::engine::split(&DEFAULT.words(&candidate.flags));
         let read = groups.iter().map(|(typed, words)| (DEFAULT.setting_name(typed), words[0].parse::<Value>().unwrap()));
         prop_assert!(leading.is_empty() && read.eq(candidate.flags));
     }

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use nix::sys::signal::Signal;
 
+use crate::side_by_side::SERVERS;
 use crate::support::{QUICK, Scratch, vllm, wait_until};
 
 /// Our jobs in the queue, as "id name".
@@ -63,6 +64,17 @@ fn a_sweep_uses_both_nodes_and_survives_scancel_and_a_killed_submitter() {
             && queue(&scratch).is_empty()
     );
     scratch.assert_clean_soon();
+}
+
+#[test]
+#[ignore = "needs Slurm"]
+fn each_of_several_servers_is_confirmed_in_its_own_jobs() {
+    let scratch = Scratch::with(&format!("{QUICK}{SERVERS}slurm: {{time: 10m}}"));
+    scratch.sweep("").exits(0).says("against old");
+    let servers = &scratch.json("out/result.json")["workloads"][0]["servers"];
+    assert!((0..2).all(|it| servers[it]["recommended_rate"].is_number()));
+    assert_eq!(scratch.column("out", "candidate")[0], "new_seqs-4");
+    assert!(queue(&scratch).is_empty());
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
+use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 
 use super::check::{Check, Status, valid, within};
@@ -44,18 +45,22 @@ pub async fn checks(sweep: &Sweep, deadline: Instant) -> Vec<Check> {
     let gpus = valid(sweep).map(|it| it.gpus()).max().unwrap_or(1);
     let quota = async { vec![check("quota", namespace.check_quota(gpus).await)] };
     checks.extend(within(deadline, "quota", quota).await);
-    // A script beside the sweep file is copied into the pod.
-    let program = match &sweep.target {
-        Target::Command { words, .. } if !Path::new(&words[0]).starts_with(&sweep.dir) => {
-            Some(words[0].as_str())
-        }
-        _ => None,
+    let image = async |own: Sweep| {
+        // A script beside the sweep file is copied into the pod.
+        let program = match &own.target {
+            Target::Command { words, .. } if !Path::new(&words[0]).starts_with(&own.dir) => {
+                Some(words[0].as_str())
+            }
+            _ => None,
+        };
+        let image = own.image_of(&own.candidates[0]);
+        check(
+            "image",
+            namespace.check_image(image, program, deadline).await,
+        )
     };
     if may_submit {
-        checks.push(check(
-            "image",
-            namespace.check_image(program, deadline).await,
-        ));
+        checks.extend(join_all(sweep.by_server().into_iter().map(image)).await);
     }
     checks
 }

@@ -1,6 +1,7 @@
 //! Whether the server can be started or reached: its command, its flags, and the container engine or Slurm.
 
 use anyhow::{Context, Result, ensure};
+use futures_util::future::join_all;
 use indexmap::IndexSet;
 use tokio::time::Instant;
 
@@ -34,6 +35,13 @@ async fn running_server(sweep: &Sweep, endpoint: &Endpoint) -> Result<String> {
 }
 
 pub async fn checks(sweep: &Sweep, deadline: Instant) -> Vec<Check> {
+    let servers = sweep.by_server();
+    let each = servers.iter().map(|own| checks_of_one(own, deadline));
+    join_all(each).await.into_iter().flatten().collect()
+}
+
+async fn checks_of_one(sweep: &Sweep, deadline: Instant) -> Vec<Check> {
+    let engine = sweep.candidates[0].engine;
     let program = match &sweep.target {
         Target::Url(endpoint) => {
             return within(deadline, "server", async {
@@ -74,7 +82,7 @@ pub async fn checks(sweep: &Sweep, deadline: Instant) -> Vec<Check> {
     // Another release may have the value.
     let is_other = version
         .as_ref()
-        .is_some_and(|it| !sweep.engine().is_checked(it));
+        .is_some_and(|it| !engine.engine().is_checked(it));
     let status = if is_other {
         Status::Warning
     } else {
@@ -82,7 +90,7 @@ pub async fn checks(sweep: &Sweep, deadline: Instant) -> Vec<Check> {
     };
     let release = version.map_or(
         "the version shows at the first start".to_owned(),
-        |version| format!("vLLM {version}"),
+        |version| format!("{engine} {version}"),
     );
     let mut checks = vec![Check::new(
         "command",
@@ -114,7 +122,7 @@ pub async fn checks(sweep: &Sweep, deadline: Instant) -> Vec<Check> {
     match objections.unanswered {
         Some(reason) => {
             let message = format!(
-                "vLLM did not judge every flag ({reason}); mend what is shown here, and run doctor again"
+                "{engine} did not judge every flag ({reason}); mend what is shown here, and run doctor again"
             );
             checks.push(Check::new("flags", Status::Warning, message));
             checks.extend(by_our_list());
@@ -178,6 +186,11 @@ pub async fn launcher(sweep: &Sweep) -> Vec<Check> {
         };
         return vec![Check::of("slurm", ask.await)];
     }
+    let each = join_all(sweep.by_server().iter().map(container_engine)).await;
+    each.into_iter().flatten().collect()
+}
+
+async fn container_engine(sweep: &Sweep) -> Vec<Check> {
     let Target::Command { words, stop_words } = &sweep.target else {
         return Vec::new();
     };

@@ -147,6 +147,7 @@ impl Variables {
             "" => (!on_gpu).then(|| "auto".to_owned()),
             _ => Some(text::word(
                 &crate::config::flag_values::setting(
+                    crate::engine::DEFAULT,
                     Knob::Memory.key(),
                     &self.node("GPU_MEMORY_UTILIZATION")?,
                 )?

@@ -8,8 +8,8 @@ use serde_json::{Map, Value};
 use super::auto_tune::{RESULT_KEYS, Variables, batch_entries, is_variable, variable_name};
 use super::scrapes;
 use crate::config::node::{Node, read_text};
+use crate::engine::scrape::Scrape;
 use crate::engine::vllm::names;
-use crate::engine::vllm::scrape::Scrape;
 
 use super::shell_variables;
 use crate::config::secret_signs::is_secret;

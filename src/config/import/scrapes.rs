@@ -10,8 +10,9 @@ use crate::config::file::MOST_GROUPS;
 use crate::config::node::read_text_up_to;
 use crate::config::read_lengths::LONGEST;
 use crate::config::yaml_text::{self as yaml, section};
+use crate::domain::EngineName;
 use crate::domain::{EngineLimits, text};
-use crate::engine::vllm::scrape::{Lengths, OUTPUTS, PROMPTS, Scrape, as_page};
+use crate::engine::scrape::{Lengths, OUTPUTS, PROMPTS, Scrape, as_page};
 use crate::workload::{Length, Prefix, WorkloadSpec};
 
 /// One engine's page has about 60 kB.
@@ -127,7 +128,10 @@ pub fn sweep_file(
         }
         _ => (scrapes.remove(0).1, None),
     };
-    let [prompts, outputs] = [PROMPTS, OUTPUTS].map(|name| counted.lengths(name).with_context(|| format!("the histogram vllm:{name} is missing or cut short; save the whole page, from a server without --disable-log-stats")));
+    let [prompts, outputs] = [PROMPTS, OUTPUTS].map(|name| counted.lengths(name).with_context(|| match counted.engine {
+        EngineName::Vllm => format!("the histogram vllm:{name} is missing or cut short; save the whole page, from a server without --disable-log-stats"),
+        EngineName::Sglang => "a histogram of the requests' lengths is missing or cut short; save the whole page, after the server has had traffic".to_owned(),
+    }));
     let (prompts, outputs) = (prompts?, outputs?);
     ensure!(
         prompts.requests > 0.0 && outputs.requests > 0.0,
@@ -169,8 +173,13 @@ pub fn sweep_file(
         Some(None) => "# The files do not show the time between them, so there is no rate; give --interval, as in --interval 10m.\n".to_owned(),
         None => "# One scrape gives no rate. Import two, for the traffic between them.\n".to_owned(),
     };
+    let engine = counted.engine;
+    let server = section(
+        "server",
+        &Vec::from_iter((!engine.is_default()).then(|| format!("engine: {}", engine.key()))),
+    );
     Ok(format!(
-        "# From {} in vLLM's metrics.\n{UNKNOWN}model: {}\n{}{capacity}# Add your budget, as in `slo: {{p95-e2el: 5s}}`, and `sweep: auto` to tune the flags.\n",
+        "# From {} in {engine}'s metrics.\n{UNKNOWN}model: {}\n{server}{}{capacity}# Add your budget, as in `slo: {{p95-e2el: 5s}}`, and `sweep: auto` to tune the flags.\n",
         text::count(prompts.requests as usize, "request"),
         model.or(served).map_or(
             "MODEL # the metrics name no model: put yours here".to_owned(),
@@ -207,7 +216,7 @@ fn cache_lines(counted: &Scrape, spec: WorkloadSpec, mean_prompt: f64) -> Vec<St
             let groups = footprint::prefix_groups(&spec, limits, local, MOST_GROUPS);
             format!("prefix-groups: {groups} # as many as give those hits in its KV cache of {tokens} tokens")
         }
-        None => "# The metrics lack vllm:cache_config_info, so this is one prefix, which no cache loses; set prefix-groups.".to_owned(),
+        None => "# The metrics lack the size of the KV cache, so this is one prefix, which no cache loses; set prefix-groups.".to_owned(),
     };
     vec![format!("cache-hit-pct: {percent:.1}% # {hit}"), groups]
 }

@@ -1,42 +1,47 @@
 //! vLLM as an `Engine`.
 
 use std::io;
-use std::net::IpAddr;
 use std::path::Path;
 
 use serde_json::{Value, json};
 
 use super::version::{KNOWN_MINOR, Version};
 use super::{command_line, features, image, log, metrics, names, plugin, refusals, server_info};
-use crate::domain::{Candidate, Cause, Fault, FaultKind, Flags, ServerInfo, text};
+use crate::domain::{Candidate, EngineName, Flags, Scheduling, ServerInfo};
+use crate::engine::log::Phrases;
 use crate::engine::{
-    Contract, Drafter, Engine, Exposure, Features, Gauges, Group, Image, Knob, ParserAnswer,
-    Plugin, Role, Takes,
+    Contract, Drafter, Engine, Features, Gauges, Image, Knob, Plugin, Role, Takes,
 };
 
 const CONTRACT: Contract = Contract {
+    name: EngineName::Vllm,
     release: "vLLM 0.35",
     program: ["vllm", "serve"],
     help: "vllm serve --help=all",
+    version_word: "--version",
+    model_flag: None,
     port: 8000,
+    container_words: &[],
     switch_prefixes: &[
         "enable-", "disable-", "enforce-", "trust-", "skip-", "async-", "use-", "no-",
     ],
     health: "/health",
+    ready: None,
     version: "/version",
     info: "/server_info?config_format=json",
     metrics: "/metrics",
     tokenize: "/tokenize",
     reset_cache: "/reset_prefix_cache",
+    reset_advice: "is VLLM_SERVER_DEV_MODE=1 passed to it?",
     profile: ["/stop_profile", "/start_profile"],
     load_gauges: ["vllm:num_requests_running", "vllm:num_requests_waiting"],
     kv_gauge: "vllm:kv_cache_usage_perc",
-    measuring_variables: &[("VLLM_SERVER_DEV_MODE", "1"), ("PYTHONUNBUFFERED", "1")],
     // It seeds a racy scan for internal ports.
-    unset_variable: "VLLM_PORT",
+    unset_variables: &["VLLM_PORT"],
     key_variable: "VLLM_API_KEY",
-    cpu_cache_variable: "VLLM_CPU_KVCACHE_SPACE",
-    plugin_variable: plugin::IMPORT_PATH,
+    reads_key_variable: true,
+    cpu_cache_variable: Some("VLLM_CPU_KVCACHE_SPACE"),
+    plugin_variable: Some(plugin::IMPORT_PATH),
 };
 
 pub struct Vllm;
@@ -44,6 +49,10 @@ pub struct Vllm;
 impl Engine for Vllm {
     fn contract(&self) -> &'static Contract {
         &CONTRACT
+    }
+
+    fn phrases(&self) -> &'static Phrases {
+        &log::PHRASES
     }
 
     fn resolve(&self, typed: &str) -> (String, bool) {
@@ -84,10 +93,6 @@ impl Engine for Vllm {
         command_line::program_length(words)
     }
 
-    fn split(&self, words: &[String]) -> (Vec<String>, Vec<Group>) {
-        command_line::split(words)
-    }
-
     fn words(&self, flags: &Flags) -> Vec<String> {
         command_line::words(flags)
     }
@@ -99,6 +104,20 @@ impl Engine for Vllm {
         fill: &dyn Fn(&str) -> String,
     ) -> anyhow::Result<String> {
         command_line::config_file(model, flags, fill)
+    }
+
+    fn measuring_flags(&self, flags: &mut Flags, names: Vec<Value>) {
+        flags.insert(Knob::ServedName.to_string(), names.into());
+    }
+
+    /// The first opens the routes that reset the cache and tell the limits.
+    fn measuring_variables(&self, _: &Candidate, _: &str) -> Vec<(&'static str, String)> {
+        let names = ["VLLM_SERVER_DEV_MODE", "PYTHONUNBUFFERED"];
+        names.map(|name| (name, "1".to_owned())).into()
+    }
+
+    fn scheduling(&self, _: &Candidate) -> Scheduling {
+        Scheduling::MIXED
     }
 
     fn features<'a>(&self, candidate: &'a Candidate) -> Features<'a> {
@@ -132,18 +151,6 @@ impl Engine for Vllm {
         }
     }
 
-    fn exposure(&self, flags: &Flags) -> Exposure {
-        let given = |flag: &str| flags.get(flag).map(text::word);
-        let is_loopback = |host: String| {
-            host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
-        };
-        Exposure {
-            is_local: given("uds").is_some() || given("host").is_some_and(is_loopback),
-            has_tls: given("ssl-certfile").is_some(),
-            checks_clients: given("ssl-cert-reqs").is_some_and(|wanted| wanted == "2"),
-        }
-    }
-
     fn refusal(&self, candidate: &Candidate) -> Option<String> {
         refusals::refusal(candidate)
     }
@@ -154,6 +161,7 @@ impl Engine for Vllm {
 
     fn supports(&self, knob: Knob, version: Option<&str>) -> bool {
         let first_minor = match knob {
+            Knob::StaticMemory | Knob::MixedSteps => return false,
             Knob::ApiServers => 10,
             Knob::LargestGraph | Knob::Speculation | Knob::StreamInterval => 12,
             Knob::ShutdownTimeout => 19,
@@ -216,18 +224,6 @@ impl Engine for Vllm {
 
     fn read_gauges(&self, page: &str) -> Gauges {
         metrics::read(page)
-    }
-
-    fn explain(&self, log: &str, what: &str, otherwise: FaultKind) -> Fault {
-        log::explain(log, what, otherwise)
-    }
-
-    fn stated_limit(&self, line: &str) -> Option<Cause> {
-        log::stated_limit(line)
-    }
-
-    fn parser_answer(&self, log: &str) -> Option<ParserAnswer> {
-        log::parser_answer(log)
     }
 
     fn kv_tokens(&self, log: &str) -> Option<u64> {

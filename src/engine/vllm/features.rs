@@ -1,14 +1,8 @@
 //! What a candidate's flags make vLLM do.
 
 use crate::domain::{Candidate, text};
+use crate::engine::layout::is_as_stored;
 use crate::engine::{Features, Knob, Pooling, head};
-
-/// Values of `quantization` that only name what the checkpoint is already.
-const AS_STORED: &str = "awq gptq marlin compressed-tensors modelopt mxfp4 moe_wna16 fbgemm_fp8";
-
-fn is_as_stored(method: &str) -> bool {
-    AS_STORED.split(' ').any(|known| method.contains(known))
-}
 
 fn unsizable_flag(candidate: &Candidate) -> Option<&str> {
     let is_beyond_us = |name: &&String| {
@@ -88,6 +82,7 @@ pub fn of(candidate: &Candidate) -> Features<'_> {
                 || head(flag) == "compilation-config"
                     && format!("{flag}{}", candidate.flags[flag]).contains("cudagraph_capture")
         }),
+        needs_room_for_context: true,
         pipeline_partition: variable("VLLM_PP_LAYER_PARTITION")
             .filter(|given| !given.contains('$'))
             .map(|given| given.split(',').map(layers).collect()),

@@ -1,35 +1,19 @@
-//! Finds the cause of a failure in vLLM's log.
+//! What vLLM writes when it fails, and what it says of its KV cache.
 
 use std::sync::LazyLock;
 
 use regex::Regex;
 
-use crate::domain::{Cause, Fault, FaultKind, text};
-use crate::engine::ParserAnswer;
+use crate::domain::{Cause, FaultKind};
+use crate::engine::log::{BAD_VALUE, GATED, NO_MODEL, OUT_OF_MEMORY, Phrases, UNKNOWN_FLAG};
 
-const GATED: [&str; 2] = ["gated repo", "GatedRepoError"];
-const NO_MODEL: [&str; 2] = [
-    "Invalid repository ID or local directory",
-    "is not a local folder",
-];
 const CONTEXT_TOO_LONG: &str = "is greater than the derived max_model_len";
 /// The first number in brackets after each of these is a limit.
 const STATE_SLOTS: &str = "exceeds available Mamba cache";
 const UNSPLIT_ITEM: &str = "Chunked MM input disabled";
-const UNKNOWN_FLAG: &str = "unrecognized arguments";
 const PAST_PARSER: [&str; 2] = ["non-default args", "Starting vLLM server"];
 const KV_SIZE: &str = "KV cache size: ";
-const BAD_VALUE: &str = "error: argument";
 
-const OUT_OF_MEMORY: [&str; 7] = [
-    "CUDA out of memory",
-    "CUDA error: out of memory",
-    "CUBLAS_STATUS_ALLOC_FAILED",
-    "HIP out of memory",
-    "HIP error: out of memory",
-    "not enough GPU memory",
-    "RESOURCE_EXHAUSTED",
-];
 /// Signs that the weights are being loaded, in a message or a traceback.
 const LOADING: [&str; 5] = [
     "to load model",
@@ -132,97 +116,26 @@ static DECORATION: LazyLock<Regex> = LazyLock::new(|| {
 });
 static WORKER: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"\(\w*Worker[\w =]* pid=\d+\)").expect("the pattern is valid"));
-static EXCEPTION: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"^\s*(Value error, |[\w.]*(Error|Exception|error): )")
-        .expect("the pattern is valid")
-});
+
+pub static PHRASES: Phrases = Phrases {
+    causes: &CAUSES,
+    loading: &LOADING,
+    loaded: &LOADED,
+    wrappers: &WRAPPERS,
+    past_parser: &PAST_PARSER,
+    context_too_long: CONTEXT_TOO_LONG,
+    decoration: &DECORATION,
+    worker: &WORKER,
+    setting_name: super::names::setting_name,
+    stated_limit,
+};
 
 /// Every phrase that we look for, so that it can be checked against vLLM's source.
 pub fn phrases() -> Vec<&'static str> {
-    let causes = CAUSES.iter().flat_map(|(signs, ..)| *signs);
-    causes
-        .chain(&LOADING)
-        .chain(&LOADED)
-        .chain(&WRAPPERS)
-        .chain(&PAST_PARSER)
-        .chain(&[KV_SIZE])
-        .copied()
-        .collect()
+    [PHRASES.all(), vec![KV_SIZE]].concat()
 }
 
-fn mentions(line: &str, signs: &[&str]) -> bool {
-    let line = line.to_lowercase();
-    signs.iter().any(|sign| line.contains(&sign.to_lowercase()))
-}
-
-/// The last exception of the first worker that had one, since the processes above it only pass that on. Or the last.
-fn deepest_exception(raw: &[&str], lines: &[String]) -> Option<usize> {
-    let exceptions = || {
-        (0..lines.len()).filter(|&place| {
-            EXCEPTION.is_match(&lines[place]) && !mentions(&lines[place], &WRAPPERS)
-        })
-    };
-    let worker = |place: usize| WORKER.find(raw[place]).map(|tag| tag.as_str());
-    let first_to_fail = exceptions().find_map(worker);
-    exceptions().rfind(|&place| worker(place) == first_to_fail)
-}
-
-pub fn explain(log: &str, what: &str, otherwise: FaultKind) -> Fault {
-    // Healthy logs have warnings that quote exceptions.
-    let raw: Vec<&str> = log
-        .lines()
-        .filter(|line| !line.contains("WARNING"))
-        .collect();
-    let lines: Vec<String> = raw
-        .iter()
-        .map(|line| DECORATION.replace_all(line, "").into_owned())
-        .collect();
-    let last = |signs: &[&str]| lines.iter().rposition(|line| mentions(line, signs));
-    let at = |place: usize, kind, cure: &str| Fault {
-        kind,
-        cause: cause(&lines[place]),
-        message: format!(
-            "{what}: {}{cure}",
-            text::excerpt(&lines[place], 300).trim_end_matches('.')
-        ),
-        log_excerpt: excerpt(&lines, place + 3),
-    };
-    let known = CAUSES
-        .iter()
-        .find_map(|(signs, kind, cure)| Some((last(signs)?, *kind, cure)));
-    let last_words = lines.iter().rposition(|line| !line.trim().is_empty());
-    // The weights are loaded before the utilisation counts, so lowering that cannot help.
-    if let Some(place) = last(&OUT_OF_MEMORY)
-        && last(&LOADING).is_some()
-        && last(&LOADED).is_none()
-    {
-        let cure = "; the model needs more GPUs or quantisation: raise tensor-parallel-size, or use a quantised checkpoint";
-        at(place, FaultKind::Refused, cure).because(Cause::Weights)
-    } else if let Some((place, kind, cure)) = known {
-        at(place, kind, &format!("; {cure}"))
-    } else if let Some(place) = deepest_exception(&raw, &lines) {
-        at(place, otherwise, "")
-    } else if let Some(place) = last_words
-        && otherwise == FaultKind::SetUp
-    {
-        at(place, otherwise, "")
-    } else {
-        Fault {
-            log_excerpt: excerpt(&lines, lines.len()),
-            ..Fault::new(otherwise, what)
-        }
-    }
-}
-
-fn named_flags(line: &str) -> Vec<String> {
-    let words = line.split([' ', ':', '/', '=', ';', ',']);
-    words
-        .filter(|word| word.starts_with("--"))
-        .map(super::names::setting_name)
-        .collect()
-}
-
-pub fn stated_limit(line: &str) -> Option<Cause> {
+fn stated_limit(line: &str) -> Option<Cause> {
     let number_after = |sign: &str| {
         line.split_once(sign)?
             .1
@@ -236,31 +149,6 @@ pub fn stated_limit(line: &str) -> Option<Cause> {
         .or(number_after(UNSPLIT_ITEM).map(Cause::LeastTokens))
 }
 
-fn cause(line: &str) -> Cause {
-    let named = named_flags(line);
-    let mut about_model = GATED.iter().chain(&NO_MODEL).chain(&[CONTEXT_TOO_LONG]);
-    if let Some(limit) = stated_limit(line) {
-        limit
-    } else if line.contains(UNKNOWN_FLAG) {
-        Cause::UnknownFlags(named)
-    } else if about_model.any(|sign| line.contains(sign)) {
-        Cause::Model
-    } else if named.is_empty() || !line.contains(BAD_VALUE) {
-        Cause::Unknown
-    } else {
-        Cause::FlagValues(named)
-    }
-}
-
-fn excerpt(lines: &[String], end: usize) -> Option<String> {
-    let end = end.min(lines.len());
-    let shown: Vec<String> = lines[end.saturating_sub(14)..end]
-        .iter()
-        .map(|line| text::excerpt(line, 300))
-        .collect();
-    (!shown.is_empty()).then(|| shown.join("\n"))
-}
-
 /// The size of one engine's KV cache. Blocks times their size is not that, with sliding windows or Mamba.
 pub fn kv_tokens(log: &str) -> Option<u64> {
     log.rsplit_once(KV_SIZE)?
@@ -272,17 +160,6 @@ pub fn kv_tokens(log: &str) -> Option<u64> {
         .ok()
 }
 
-pub fn parser_answer(log: &str) -> Option<ParserAnswer> {
-    if let Some(line) = log.lines().rfind(|line| line.contains(UNKNOWN_FLAG)) {
-        return Some(ParserAnswer::UnknownFlags(named_flags(line)));
-    } else if mentions(log, &PAST_PARSER) {
-        return Some(ParserAnswer::Passed);
-    }
-    let (flag, complaint) = log.rsplit_once(BAD_VALUE)?.1.split_once(": ")?;
-    let flag = named_flags(flag).into_iter().next()?;
-    Some(ParserAnswer::BadValue(flag, complaint.to_owned()))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -292,7 +169,7 @@ mod tests {
         let log = "WARNING 12-25 ulimit OSError: x\n\
             (EngineCore pid=7) ERROR 12-25 19:16:47 [core.py:1] ValueError: To serve at least one request, more is needed\n\
             (APIServer pid=6) RuntimeError: Engine core initialization failed. See root cause above.\n";
-        let fault = explain(log, "it exited", FaultKind::SetUp);
+        let fault = PHRASES.explain(log, "it exited", FaultKind::SetUp);
         assert_eq!(fault.kind, FaultKind::Refused);
         assert!(
             fault
@@ -301,7 +178,7 @@ mod tests {
             "{}",
             fault.message
         );
-        let unknown = explain(
+        let unknown = PHRASES.explain(
             &log.replace("To serve at least", "Odd"),
             "it exited",
             FaultKind::SetUp,

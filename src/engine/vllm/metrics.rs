@@ -2,8 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::samples::Sample;
 use crate::engine::Gauges;
+use crate::engine::samples::Sample;
 
 /// From a line of the HTTP server's own count, which has statuses by their first digit.
 fn errors(line: &str) -> Option<f64> {

@@ -9,8 +9,6 @@ mod metrics;
 pub mod names;
 pub mod plugin;
 mod refusals;
-mod samples;
-pub mod scrape;
 mod server_info;
 mod version;
 

@@ -1,29 +1,11 @@
 //! The names of vLLM's flags, what each takes, and the other ways to spell them.
 
-use std::collections::BTreeMap;
-use std::ops::Bound;
 use std::sync::LazyLock;
 
-use crate::domain::text;
+use crate::engine::flag_list::FlagList;
 use crate::engine::{Takes, head};
 
-/// The flags of vLLM 0.35 by what they take, and as `None` some that only other releases have.
-static KNOWN: LazyLock<BTreeMap<&str, Option<Takes>>> = LazyLock::new(|| {
-    let (mut known, mut takes) = (BTreeMap::new(), None);
-    for word in include_str!("flags.txt").split_whitespace() {
-        match word {
-            "value:" => takes = Some(Takes::Value),
-            "switch:" => takes = Some(Takes::Switch),
-            "bare:" => takes = Some(Takes::Bare),
-            "list:" => takes = Some(Takes::List),
-            "repeated:" => takes = Some(Takes::Repeated),
-            "json:" => takes = Some(Takes::Json),
-            "older:" => takes = None,
-            name => drop(known.insert(name, takes)),
-        }
-    }
-    known
-});
+static KNOWN: LazyLock<FlagList> = LazyLock::new(|| FlagList::read(include_str!("flags.txt")));
 
 const ALIASES: [(&str, &str); 25] = [
     ("asc", "api-server-count"),
@@ -55,17 +37,16 @@ const ALIASES: [(&str, &str); 25] = [
 
 /// `None` for a flag that vLLM 0.35 lacks.
 pub fn takes(name: &str) -> Option<Takes> {
-    *KNOWN.get(name)?
+    KNOWN.takes(name)
 }
 
 /// Whether any release that we know has the flag.
 pub fn is_known(name: &str) -> bool {
-    KNOWN.contains_key(head(name))
+    KNOWN.is_known(name)
 }
 
 pub fn nearest(name: &str) -> Option<&'static str> {
-    let current = KNOWN.keys().filter(|name| takes(name).is_some());
-    text::nearest(head(name), current.copied())
+    KNOWN.nearest(name)
 }
 
 /// The setting that a flag controls, and whether this spelling turns it off.
@@ -86,23 +67,13 @@ pub fn resolve(typed: &str) -> (String, bool) {
         .map_or((&*lower, false), |flag| (flag, true));
     let opposite = [("enable-", "disable-"), ("disable-", "enable-")]
         .into_iter()
-        .find_map(|(own, other)| complete(&format!("{other}{}", flag.strip_prefix(own)?)))
+        .find_map(|(own, other)| KNOWN.complete(&format!("{other}{}", flag.strip_prefix(own)?)))
         .filter(|name| takes(name) == Some(Takes::Switch));
-    match (complete(flag), opposite) {
+    match (KNOWN.complete(flag), opposite) {
         (Some(name), _) => (format!("{name}{field}"), negated),
         (None, Some(name)) => (format!("{name}{field}"), !negated),
         (None, None) => (format!("{flag}{field}"), negated),
     }
-}
-
-/// The flag of this name, or else the only one that begins with it.
-fn complete(start: &str) -> Option<&'static str> {
-    let mut longer = KNOWN
-        .range::<str, _>((Bound::Included(start), Bound::Unbounded))
-        .map(|(name, _)| *name)
-        .take_while(|name| name.starts_with(start));
-    let first = longer.next()?;
-    (first == start || longer.next().is_none()).then_some(first)
 }
 
 pub fn setting_name(typed: &str) -> String {

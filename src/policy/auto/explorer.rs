@@ -124,7 +124,7 @@ impl Explorer {
             .device
             .clone()
             .unwrap_or_else(Device::h100)
-            .default_limits();
+            .default_limits(&candidates[0]);
         let first = candidates
             .iter()
             .zip(states)
@@ -244,7 +244,7 @@ impl Explorer {
             .and_then(cure)
             .filter(|(flag, _)| !auto.fixes(flag))
         {
-            let why = format!("vLLM refused the {flag} of {}", from.id);
+            let why = format!("{} refused the {flag} of {}", from.engine, from.id);
             return Vec::from_iter(open((vec![(flag, value.into())], why)));
         }
         let mut predicted = Combinations {

@@ -25,11 +25,12 @@ pub fn all_setups(auto: &Auto, baseline: &Candidate) -> Vec<Candidate> {
     };
     let mut all = vec![baseline.clone()];
     if !auto.has_command {
-        all[0].id = format!(
+        let name = format!(
             "{}-{}",
             Knob::TensorParallel.label(),
             baseline.layout().tensor
         );
+        all[0].id = baseline.with_server_in(&name);
     }
     for lossy in [Vec::new()].into_iter().chain(lossy_sets(auto, baseline)) {
         let narrowed = with(baseline, &lossy);
@@ -57,7 +58,10 @@ pub fn first_candidates(auto: &Auto, mut baseline: Candidate) -> Vec<Candidate> 
             .min_by_key(|candidate| doubt(auto, candidate))
             .unwrap_or(baseline);
     }
-    baseline.diff = BaselineDiff::default();
+    baseline.diff = BaselineDiff {
+        other_server: baseline.diff.other_server,
+        ..BaselineDiff::default()
+    };
     if doubt(auto, &baseline) < 2 && baseline.invalid.is_none() {
         return vec![baseline];
     }

@@ -151,7 +151,10 @@ impl LineSearch<'_> {
             ),
         };
         let candidate = self.mutator.child(from, &changes, &why);
-        (candidate.invalid.is_none() && !self.mutator.auto.fixes(flag)).then_some(candidate)
+        (candidate.invalid.is_none()
+            && !self.mutator.auto.fixes(flag)
+            && candidate.engine().supports(flag, None))
+        .then_some(candidate)
     }
 
     fn grid_point(&self, candidate: Candidate) -> Option<GridPoint> {

@@ -12,6 +12,8 @@ use crate::space::{Allowance, Auto};
 const BUSY_FRONT_END: (f64, f64) = (7000.0, 150.0);
 /// Graphs of larger steps take minutes to capture, and save next to nothing.
 const LARGE_GRAPH: u64 = 2048;
+/// By itself SGLang takes about 0.83 of an H100, and keeps the rest for activations and graphs.
+const ROOMY_STATIC_MEMORY: f64 = 0.9;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -156,7 +158,7 @@ const LOSSLESS: Move = Move {
     evidence: |_, _, _| None,
 };
 
-pub const MOVES: [Move; 19] = [
+pub const MOVES: [Move; 21] = [
     Move {
         flag: Knob::TensorParallel,
         when: "up if the KV cache is full or steps are too slow, down if the GPUs mostly communicate",
@@ -226,6 +228,34 @@ pub const MOVES: [Move; 19] = [
         optimism: 1.02,
         values: memory,
         evidence: |seen, _, _| seen.full_kv(),
+        ..LOSSLESS
+    },
+    Move {
+        flag: Knob::StaticMemory,
+        when: "raised if the KV cache is full",
+        optimism: 1.08,
+        values: |auto, from| {
+            let is_open = auto.gpus > 0 && !from.features().fixes_kv_cache;
+            let is_lower = from.setting(Knob::StaticMemory).as_f64() < Some(ROOMY_STATIC_MEMORY);
+            set_if(is_open && is_lower, Knob::StaticMemory, ROOMY_STATIC_MEMORY)
+        },
+        evidence: |seen, _, _| seen.full_kv(),
+        ..LOSSLESS
+    },
+    Move {
+        flag: Knob::MixedSteps,
+        kind: Kind::Predicted,
+        when: "if decoding suffers from waiting for prefills",
+        optimism: 1.05,
+        values: |_, from| {
+            let is_possible = from.chunks_prefill() && !from.features().speculates;
+            set_if(
+                is_possible && from.scheduling().prefills_alone,
+                Knob::MixedSteps,
+                true,
+            )
+        },
+        evidence: |seen, _, _| once_started(seen, "nothing decodes while a prompt is prefilled"),
         ..LOSSLESS
     },
     Move {
@@ -457,6 +487,8 @@ pub fn possible_moves(auto: &Auto, first: &Candidate) -> Vec<(Knob, &'static str
         ),
     ];
     let others = open_moves(auto, first).filter(|it| !Knob::LIMITS.contains(&it.flag));
-    let limits = limits.into_iter().filter(|(flag, _)| !auto.fixes(flag));
+    let limits = limits
+        .into_iter()
+        .filter(|(flag, _)| !auto.fixes(flag) && first.engine().supports(*flag, None));
     limits.chain(others.map(|it| (it.flag, it.when))).collect()
 }

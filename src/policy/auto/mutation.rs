@@ -116,7 +116,7 @@ impl Mutator<'_> {
                 .memory(child)?
                 .most_states(self.auto.model_of(child)?, child)?;
             let cap = child
-                .limits_or(self.auto.device.as_ref()?.default_limits())
+                .limits_or(self.auto.device.as_ref()?.default_limits(child))
                 .0;
             (8..cap)
                 .contains(&most)
@@ -160,7 +160,7 @@ impl Mutator<'_> {
         }
         child.swept = child.changes_from(self.baseline);
         child.diff = child.diff_from(self.baseline);
-        child.id = name(&child, self.auto);
+        child.id = child.with_server_in(&name(&child, self.auto));
         child.invalid = child
             .refusal()
             .or(self.stated.refusal(&child).map(|fault| fault.message))

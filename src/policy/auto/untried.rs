@@ -67,7 +67,8 @@ fn described(
 
 /// The most promising first. Each is one change to the winner, as far off as the roofline may be.
 pub fn untried(winner: &Row) -> Option<Vec<Untried>> {
-    let (run, sweep) = (winner.run, winner.run.sweep());
+    let (run, _) = winner.run.of_server(&winner.candidate.server);
+    let sweep = run.sweep();
     let auto = sweep
         .auto
         .as_ref()
@@ -136,9 +137,11 @@ pub fn untried(winner: &Row) -> Option<Vec<Untried>> {
             gain_pct_high: gain_pct(error)?.round(),
         })
     };
-    let predicted = MOVES
-        .iter()
-        .filter(|it| [Kind::Layout, Kind::Predicted].contains(&it.kind) && !auto.fixes(it.flag));
+    let predicted = MOVES.iter().filter(|it| {
+        [Kind::Layout, Kind::Predicted].contains(&it.kind)
+            && !auto.fixes(it.flag)
+            && own.engine().supports(it.flag, None)
+    });
     let mut all: Vec<Untried> = predicted.filter_map(promising).collect();
     all.sort_by(|a, b| b.gain_pct_high.total_cmp(&a.gain_pct_high));
     Some(all)

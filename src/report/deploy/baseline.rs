@@ -4,6 +4,21 @@ use crate::conclude::Row;
 use crate::config::import::{Wanted, faults, patch};
 use crate::report::best::deployed_flags;
 
+/// Which image or installation to move to is more than a file's flags can say.
+fn change_of_server(row: &Row) -> Option<String> {
+    let (sweep, winner) = (row.run.sweep(), row.candidate);
+    let name = winner
+        .server
+        .as_ref()
+        .filter(|_| winner.diff.other_server)?;
+    let version = row.state.info().and_then(|info| info.version.as_deref());
+    let release = || format!("{} {}", winner.engine, version.unwrap_or("of its release"));
+    let what = sweep
+        .image_of(winner)
+        .map_or_else(release, |image| format!("the image {image}"));
+    Some(format!("move to {what}, as the server `{name}` has it"))
+}
+
 /// The patch, which is absent if no file changes, and the note.
 pub fn files(row: &Row, replicas: Option<u64>) -> Option<(Option<String>, String)> {
     let sweep = row.run.sweep();
@@ -19,11 +34,16 @@ pub fn files(row: &Row, replicas: Option<u64>) -> Option<(Option<String>, String
         &winner.id,
     );
     let made = match patch(file, &sweep.dir, &wanted) {
-        Ok(made) => made,
+        Ok(mut made) => {
+            made.by_hand.extend(change_of_server(row));
+            made
+        }
         Err(error) => {
             return Some((
                 None,
-                format!("There is no patch, because {name} cannot be read: {error:#}\n"),
+                format!(
+                    "There is no patch, because {name} cannot be read as a server of this winner: {error:#}\n"
+                ),
             ));
         }
     };

@@ -1,6 +1,6 @@
 # For `docker compose up`: {{ heading | safe }}.
 {%- if not is_exact_image %}
-# The measured vLLM is no numbered release: set the image to your own build of it.
+# The measured {{ engine | safe }} is no numbered release: set the image to your own build of it.
 {%- endif %}
 {%- if left_out %}
 # These variables of the measured server name its machine's files, and are left out: {{ left_out | join(", ") | safe }}.
@@ -15,7 +15,7 @@
 services:
   {{ name }}:
     image: {{ image }}
-    entrypoint: ["vllm", "serve"]
+    entrypoint: [{{ program[0] }}, {{ program[1] }}]
     command:
 {%- for word in compose.args %}
       - {{ word }}

@@ -1,6 +1,6 @@
 # For `kubectl apply -f`: {{ heading | safe }}.
 {%- if not is_exact_image %}
-# The measured vLLM is no numbered release: set the image to your own build of it.
+# The measured {{ engine | safe }} is no numbered release: set the image to your own build of it.
 {%- endif %}
 {%- if folder %}
 # The model is a local folder: mount it at the same path, as any other file that a flag names.
@@ -54,9 +54,9 @@ spec:
       # The GPU's model was not measured. Add a nodeSelector for the one that this is sized for.
 {%- endif %}
       containers:
-        - name: vllm
+        - name: {{ program[0] | safe }}
           image: {{ image }}
-          command: ["vllm", "serve"]
+          command: [{{ program[0] }}, {{ program[1] }}]
           args:
 {%- for word in kubernetes.args %}
             - {{ word }}
@@ -98,6 +98,7 @@ spec:
           startupProbe: # the measured start took {{ start | safe }}, and this also allows for a slow download
             {{ probe | safe }}
             periodSeconds: {{ probe_period_s }}
+            timeoutSeconds: 5
             failureThreshold: {{ probes }}
           readinessProbe:
             {{ probe | safe }}

@@ -17,10 +17,10 @@ use crate::config::references::Part;
 use crate::config::{Sweep, Target, container_image, yaml_text};
 use crate::domain::{Candidate, Routing};
 use crate::domain::{ServerInfo, text};
-use crate::engine::Image;
 use crate::engine::Knob;
 use crate::engine::Role;
 use crate::engine::variables;
+use crate::engine::{Engine, Exposure, Image};
 use crate::report::subject::Report;
 
 /// The names' ending makes every value in them JSON, which YAML reads unchanged.
@@ -41,7 +41,7 @@ const UNSIZED: &str = "give capacity.target-rate to have this sized";
 const PROBE_PERIOD_S: f64 = 10.0;
 
 /// A name that Kubernetes and Compose both allow.
-fn resource_name(model: &str) -> String {
+fn resource_name(engine: &str, model: &str) -> String {
     let last = model
         .trim_end_matches('/')
         .rsplit('/')
@@ -51,7 +51,7 @@ fn resource_name(model: &str) -> String {
     let words = last
         .split(|c: char| !c.is_ascii_alphanumeric())
         .filter(|word| !word.is_empty());
-    let name: String = ["vllm"]
+    let name: String = [engine]
         .into_iter()
         .chain(words)
         .collect::<Vec<_>>()
@@ -82,20 +82,25 @@ fn spelled(handover: &Handover, reference: fn(&str) -> String) -> Value {
     })
 }
 
-/// The image that was measured, or else today's if that is the user's own build, or else vLLM's of the measured release.
-fn image(sweep: &Sweep, info: &ServerInfo) -> Image {
-    let measured = match &sweep.target {
-        Target::Command { words, .. } => container_image(words),
+/// The image that was measured, or else today's if that is the user's own build, or else the makers' of the measured release.
+fn image(sweep: &Sweep, winner: &Candidate, info: &ServerInfo) -> Image {
+    let in_cluster = || sweep.kubernetes.as_ref()?.image.as_deref();
+    let measured = match sweep.target_of(winner) {
+        Target::Command { words, .. } => container_image(words)
+            .or(sweep.image_of(winner))
+            .or_else(in_cluster),
         _ => None,
     };
-    let released = sweep
-        .engine()
-        .image(info.version.as_deref(), info.device.as_deref());
-    match measured.or(sweep
+    let (engine, spoken) = (winner.engine(), info.engine == winner.engine);
+    let released = engine.image(
+        info.version.as_deref().filter(|_| spoken),
+        info.device.as_deref(),
+    );
+    let todays = sweep
         .baseline_image
         .as_deref()
-        .filter(|image| !sweep.engine().is_official(image)))
-    {
+        .filter(|_| !winner.diff.other_server);
+    match measured.or(todays.filter(|image| !engine.is_official(image))) {
         Some(name) => Image {
             name: name.to_owned(),
             is_exact: true,
@@ -127,10 +132,10 @@ fn replicas(report: &Report) -> (u64, &'static str) {
 }
 
 /// A container listens on every address of its own, so today's address decides where its port is published.
-fn access(sweep: &Sweep) -> Value {
+fn access(sweep: &Sweep, engine: &dyn Engine) -> Value {
     let flags = sweep.access.flags.iter();
     let files = flags
-        .filter(|(flag, _)| sweep.engine().role(flag) == Role::TlsFile)
+        .filter(|(flag, _)| engine.role(flag) == Role::TlsFile)
         .map(|(flag, path)| (flag, text::word(path)));
     // Compose would look for a relative path in deploy/.
     let files = files.map(|(flag, path)| {
@@ -143,7 +148,7 @@ fn access(sweep: &Sweep) -> Value {
             },
         )
     });
-    let mut access = json!(sweep.engine().exposure(&sweep.access.flags));
+    let mut access = json!(Exposure::of(&sweep.access.flags));
     access["tls_files"] = files
         .map(|(flag, path)| json!({"key": flag, "path": tls_path(flag), "source": path}))
         .collect();
@@ -211,11 +216,12 @@ fn context(report: &Report, row: &Row) -> Value {
         &row.candidate.model,
         deployed_flags(row),
     );
+    let (engine, contract) = (row.candidate.engine(), row.candidate.engine().contract());
     let mut tls = sweep.access.flags.clone();
-    tls.retain(|flag, _| sweep.engine().role(flag) != Role::Address);
+    tls.retain(|flag, _| engine.role(flag) != Role::Address);
     for (flag, value) in tls
         .iter_mut()
-        .filter(|(flag, _)| sweep.engine().role(flag) == Role::TlsFile)
+        .filter(|(flag, _)| engine.role(flag) == Role::TlsFile)
     {
         *value = tls_path(flag).into();
     }
@@ -230,14 +236,14 @@ fn context(report: &Report, row: &Row) -> Value {
     let drain_s = own_drain_s
         .or(operation.as_ref().map(|it| it.drain_s))
         .unwrap_or(LEAST_DRAIN_S as u64);
-    if own_drain_s.is_none()
-        && sweep
-            .engine()
-            .supports(Knob::ShutdownTimeout, info.version.as_deref())
-    {
+    if own_drain_s.is_none() && engine.supports(Knob::ShutdownTimeout, info.version.as_deref()) {
         tls.insert(Knob::ShutdownTimeout.to_string(), drain_s.into());
     }
     let mut handover = Handover::of(sweep, row, &tls);
+    let listening = contract.container_words.iter();
+    handover
+        .args
+        .extend(listening.map(|word| vec![Part::Text((*word).to_owned())]));
     let measured = row.resolved().env;
     let is_local = |name: &String| {
         measured
@@ -252,7 +258,7 @@ fn context(report: &Report, row: &Row) -> Value {
     let secrets = handover.variables();
     let kubernetes = spelled(&handover, |name| format!("$({name})"));
     let compose = spelled(&handover, |name| format!("${{{name}:?}}"));
-    let image = image(sweep, &info);
+    let image = image(sweep, row.candidate, &info);
     let start_s = row
         .state
         .ready
@@ -267,7 +273,7 @@ fn context(report: &Report, row: &Row) -> Value {
         .map_or(model.clone(), |names| {
             text::word(names.get(0).unwrap_or(names))
         });
-    let gauges = sweep.engine().contract().load_gauges.map(|gauge| {
+    let gauges = contract.load_gauges.map(|gauge| {
         format!(
             "sum(avg_over_time({gauge}{{model_name={}}}[1m]))",
             Value::from(served.as_str())
@@ -275,9 +281,11 @@ fn context(report: &Report, row: &Row) -> Value {
     });
     let (replicas, replicas_reason) = replicas(report);
     json!({
-        "access": access(sweep),
+        "access": access(sweep, engine),
         "heading": text::excerpt(&format!("{}. {}", row.candidate.id, report.source()), 300),
-        "name": resource_name(model),
+        "name": resource_name(contract.program[0], model),
+        "engine": contract.name.to_string(),
+        "program": contract.program,
         "image": image.name,
         "is_exact_image": image.is_exact,
         "gpu_resource": image.resource,
@@ -288,15 +296,15 @@ fn context(report: &Report, row: &Row) -> Value {
         "pre_stop_s": PRE_STOP_S,
         "grace_s": PRE_STOP_S + drain_s + 15,
         "router": router(report, operation.as_ref(), replicas),
-        "metrics": sweep.engine().contract().metrics,
+        "metrics": contract.metrics,
         "folder": Path::new(model).is_absolute().then_some(model),
         "compose_folder": model.replace('$', "$$"),
         "kubernetes": kubernetes,
         "compose": compose,
         "secrets": secrets,
         "needs_hub_token": !secrets.iter().any(|name| *name == "HF_TOKEN") && !Path::new(model).is_absolute(),
-        "port": sweep.engine().contract().port,
-        "health": sweep.engine().contract().health,
+        "port": contract.port,
+        "health": contract.health,
         "start": text::duration(start_s),
         "start_s": start_s.ceil() as u64,
         "probe_period_s": PROBE_PERIOD_S as u64,

@@ -59,7 +59,7 @@ fn section(report: &Report, ranking: &Ranking, charts: Value, keys: &[&str]) -> 
         "near_miss": ranking.near_miss,
         "cause": ranking.about_no_winner(),
         "advice": ranking.advice,
-        "gain": ranking.gain_fact().into_iter().chain(winner.into_iter().flat_map(|row| ranking.about_answers(row))).chain(ranking.about_untried()).collect::<Vec<_>>(),
+        "gain": ranking.gain_fact().into_iter().chain(ranking.about_servers()).chain(winner.into_iter().flat_map(|row| ranking.about_answers(row))).chain(ranking.about_untried()).collect::<Vec<_>>(),
         "steps": ranking.steps.iter().map(step).collect::<Vec<_>>(),
         "confirmations": winner.into_iter().chain(shared).filter_map(|row| confirmation(ranking, row)).collect::<Vec<_>>(),
         "proof": ranking.capacity_fact().into_iter().chain(winner.into_iter().flat_map(|row| ranking.about_load(row))).chain(winner.and(ranking.tie_fact())).collect::<Vec<_>>(),

@@ -17,9 +17,16 @@ fn winners(old: &Run) -> impl Iterator<Item = &Candidate> {
 
 /// Under `auto`, adds the candidate that has the changes of `earlier`, if this run could make them and `wanted` agrees.
 fn adopt(sweep: &mut Sweep, earlier: &Candidate, wanted: impl Fn(Candidate) -> Option<Candidate>) {
-    let carried = sweep.auto.as_ref().and_then(|auto| {
-        inherit(auto, &sweep.candidates[0], earlier)
-            .filter(|it| it.gpus() as usize <= auto.gpus.max(1))
+    let own = sweep.of_server(&earlier.server);
+    let carried = own.auto.as_ref().and_then(|auto| {
+        inherit(
+            auto,
+            own.candidates
+                .first()
+                .filter(|it| it.server == earlier.server)?,
+            earlier,
+        )
+        .filter(|it| it.gpus() as usize <= auto.gpus.max(1))
     });
     let carried = carried.filter(|it| !sweep.candidates.iter().any(|other| other.is_same(it)));
     sweep.candidates.extend(carried.and_then(wanted));
@@ -62,13 +69,19 @@ pub fn add_unlisted_winners(sweep: &mut Sweep, old: &Run) {
         if sweep.candidates.iter().any(|it| it.id == winner.id) {
             continue;
         }
-        let tonight = sweep.candidates.iter().min_by_key(|it| it.baseline);
+        let alike = sweep
+            .candidates
+            .iter()
+            .filter(|it| it.server == winner.server);
+        let Some(tonight) = alike.min_by_key(|it| it.baseline) else {
+            continue;
+        };
         let mut carried = Candidate {
             id: winner.id.clone(),
             swept: winner.swept.clone(),
             baseline: false,
             only_compared: true,
-            ..tonight.unwrap_or(winner).clone()
+            ..tonight.clone()
         };
         keys.iter()
             .for_each(|key| carried.set(key, winner.setting(key)));

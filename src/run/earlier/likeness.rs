@@ -45,7 +45,7 @@ pub fn differences(old: &Run, new: &Sweep, gpu_model: Option<&str>) -> Vec<Strin
         ),
         (
             "the server's command, profile or URL",
-            !was.target.is_same_server(&new.target),
+            !has_same_servers(was, new),
         ),
         ("server.hardware", was.hardware != new.hardware),
         ("quality", was.quality != new.quality),
@@ -57,6 +57,16 @@ pub fn differences(old: &Run, new: &Sweep, gpu_model: Option<&str>) -> Vec<Strin
             .map(|(what, _)| format!("{what} has changed")),
     );
     found
+}
+
+/// A server that only one of the two has costs the others nothing.
+fn has_same_servers(was: &Sweep, now: &Sweep) -> bool {
+    let mut both = now
+        .servers
+        .iter()
+        .filter_map(|(name, now)| Some((was.servers.get(name)?, now)));
+    both.all(|(was, now)| was.target.is_same_server(&now.target) && was.image == now.image)
+        && (!now.servers.is_empty() || was.target.is_same_server(&now.target))
 }
 
 /// The place in `old` of the same server, if that was measured.

@@ -138,6 +138,10 @@ impl Attempt<'_> {
         }
     }
 
+    fn image(&self) -> Option<&str> {
+        self.workspace.sweep.image_of(&self.job.candidate)
+    }
+
     /// A state that lasts is told once.
     fn say(&self, watch: &mut Watch, line: String) {
         if text::gist(&line) != text::gist(&watch.said) {
@@ -160,6 +164,7 @@ impl Attempt<'_> {
             run: self.run,
             candidate: &self.job.candidate.id,
             submitted_at: self.submission.at,
+            image: self.image(),
             gpus: Some(self.job.candidate.gpus()),
         };
         match self.namespace.submit(&order).await {
@@ -277,7 +282,7 @@ impl Attempt<'_> {
     async fn attend(&self, pod: &str, watch: &mut Watch<'_>) -> Result<End> {
         self.queue.note_progress();
         if watch.installed_in.as_deref() != Some(pod) {
-            self.namespace.install(pod).await??;
+            self.namespace.install(pod, self.image()).await??;
             watch.installed_in = Some(pod.to_owned());
         }
         let job = (self.job, watch.journals.ids());
@@ -290,7 +295,9 @@ impl Attempt<'_> {
             return match status {
                 Status::Working => continue,
                 Status::Done => Ok(End::Done),
-                Status::Stopped => Ok(End::Lost("its pod was evicted or deleted".to_owned())),
+                Status::Stopped => Ok(End::Lost(
+                    "its pod was evicted, deleted or out of lease".to_owned(),
+                )),
                 Status::Diverged => Ok(End::Lost("its journal was changed meanwhile".to_owned())),
                 Status::Failed(reason) => bail!("the pod {pod} cannot do its work: {reason}"),
             };

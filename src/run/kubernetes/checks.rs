@@ -53,7 +53,7 @@ impl Namespace {
     /// `waiting` is kept up to date with what it waits for.
     async fn try_image(
         &self,
-        name: &str,
+        &Order { name, image, .. }: &Order<'_>,
         program: Option<&str>,
         waiting: &mut String,
     ) -> Result<()> {
@@ -68,21 +68,26 @@ impl Namespace {
             }
             sleep(Duration::from_millis(500)).await;
         };
-        self.install(&pod).await??;
+        self.install(&pod, image).await??;
         if let Some(program) = program {
             let search = self.exec(&pod, &["sh", "-c", r#"command -v "$0""#, program]);
             let output = Kubectl::output(search, &[], self.lease()).await?;
             ensure!(
                 output.status.success(),
                 "the image {} has no `{program}` on its PATH; choose another, or set server.command",
-                self.image()
+                self.image(image)
             );
         }
         Ok(())
     }
 
     /// Starts a pod of the template without a GPU, and looks there for the server's `program`.
-    pub async fn check_image(&self, program: Option<&str>, deadline: Instant) -> Result<Finding> {
+    pub async fn check_image(
+        &self,
+        image: Option<&str>,
+        program: Option<&str>,
+        deadline: Instant,
+    ) -> Result<Finding> {
         const FOR_DELETION: Duration = Duration::from_secs(3);
         let name = format!("servetune-doctor-{:08x}", rand::random::<u32>());
         let order = Order {
@@ -90,18 +95,19 @@ impl Namespace {
             run: "doctor",
             candidate: "none",
             submitted_at: Clock::default().now(),
+            image,
             gpus: None,
         };
         let mut waiting = "a large image takes minutes to pull".to_owned();
         let trial = async {
             self.submit(&order).await?;
-            self.try_image(&name, program, &mut waiting).await
+            self.try_image(&order, program, &mut waiting).await
         };
         let outcome = timeout_at(deadline - FOR_DELETION, trial).await;
         let _ = timeout(FOR_DELETION, self.remove(&name)).await;
         Ok(match outcome {
             Ok(outcome) => Finding::Fine(
-                outcome.map(|()| format!("{} starts, and runs servetune", self.image()))?,
+                outcome.map(|()| format!("{} starts, and runs servetune", self.image(image)))?,
             ),
             Err(_) => Finding::Doubt(format!(
                 "a pod without GPUs did not start in time ({waiting}); try again"

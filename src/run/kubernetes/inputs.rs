@@ -57,7 +57,14 @@ fn texts(sweep: &Sweep, job: &Job) -> BTreeSet<String> {
         .map(|it| &it.spec.tokenizer)
         .collect();
     let (model, env) = (&job.candidate.model, &job.candidate.env);
-    let mut all = json!([model, flags, env, sweep.target, sweep.quality, tokenizers]);
+    let mut all = json!([
+        model,
+        flags,
+        env,
+        sweep.target_of(&job.candidate),
+        sweep.quality,
+        tokenizers
+    ]);
     let mut texts = BTreeSet::new();
     for_each_text("", &mut all, &mut |_, text| {
         texts.insert(text.clone());

@@ -113,12 +113,15 @@ fn push(list: &mut Value, item: Value) {
     }
 }
 
-fn pod_spec(template: &PodTemplate, gpus: Option<u32>) -> Value {
+fn pod_spec(template: &PodTemplate, &Order { image, gpus, .. }: &Order) -> Value {
     let mut spec = json!(without(&template.spec, |key| DROPPED_FROM_POD.contains(&key)));
     let mut container = json!(without(&template.container, |key| DROPPED_FROM_CONTAINER
         .contains(&key)));
     let wait =
         format!("trap 'exit 143' TERM; until [ -x {BINARY} ]; do sleep 1; done; exec {BINARY} pod");
+    if let Some(image) = image {
+        container["image"] = image.into();
+    }
     container["command"] = json!(["sh", "-c", wait]);
     container["terminationMessagePolicy"] = "FallbackToLogsOnError".into();
     let node = json!({"fieldRef": {"fieldPath": "spec.nodeName"}});
@@ -173,6 +176,8 @@ pub struct Order<'a> {
     pub run: &'a str,
     pub candidate: &'a str,
     pub submitted_at: f64,
+    /// In place of the template's.
+    pub image: Option<&'a str>,
     /// Without a number, the Job only tries the image.
     pub gpus: Option<u32>,
 }
@@ -212,7 +217,7 @@ pub fn job(settings: &Kubernetes, template: &PodTemplate, order: &Order) -> Valu
             "ttlSecondsAfterFinished": KEPT_AFTER_END_S,
             "template": {
                 "metadata": {"labels": labels, "annotations": notes},
-                "spec": pod_spec(template, order.gpus),
+                "spec": pod_spec(template, order),
             },
         },
     })

@@ -49,6 +49,7 @@ impl Namespace {
             run: "none",
             candidate: "none",
             submitted_at: 0.0,
+            image: None,
             gpus: Some(1),
         };
         let job = manifest::job(&settings, &template, &order);
@@ -75,8 +76,9 @@ impl Namespace {
         Kubectl(&self.settings)
     }
 
-    pub fn image(&self) -> String {
-        text::word(&self.template.container["image"])
+    /// A server's own, or else the template's.
+    pub(super) fn image(&self, own: Option<&str>) -> String {
+        own.map_or(text::word(&self.template.container["image"]), str::to_owned)
     }
 
     pub(super) fn lease(&self) -> Duration {
@@ -151,7 +153,11 @@ impl Namespace {
     }
 
     /// Copies servetune into a pod that lacks it, whose first process then becomes it. The inner error is the connection's.
-    pub(super) async fn install(&self, pod: &str) -> Result<Result<(), Failure>> {
+    pub(super) async fn install(
+        &self,
+        pod: &str,
+        image: Option<&str>,
+    ) -> Result<Result<(), Failure>> {
         // This path holds even if the binary is replaced during the night.
         let path = self
             .settings
@@ -178,7 +184,7 @@ impl Namespace {
             output.status.code() != Some(CANNOT_RUN),
             "the image {} cannot run this servetune, which is {version} for {} with glibc: {}; build it for the nodes' \
              processor on a system no newer than the image, and name that build in kubernetes.binary",
-            self.image(),
+            self.image(image),
             std::env::consts::ARCH,
             text::excerpt(&String::from_utf8_lossy(&output.stdout), 300)
         );

@@ -76,6 +76,12 @@ fn of_container(pod: &Value, status: &Value, is_init: bool) -> Option<Phase> {
     })
 }
 
+/// The status of our container. An admission controller may have added others after it.
+fn server(pod: &Value) -> Option<&Value> {
+    let name = &pod["spec"]["containers"][0]["name"];
+    items(&pod["status"]["containerStatuses"]).find(|it| it["name"] == *name)
+}
+
 fn of_pod(pod: &Value, warning: Option<&Value>) -> Phase {
     let status = &pod["status"];
     let disruption = condition(pod, "DisruptionTarget", "True");
@@ -86,14 +92,8 @@ fn of_pod(pod: &Value, warning: Option<&Value>) -> Phase {
     } else if let Some(cause) = condition(pod, "PodScheduled", "False") {
         return Phase::Pending(said(cause));
     }
-    // An admission controller may have added containers after ours.
-    let name = &pod["spec"]["containers"][0]["name"];
-    let server = items(&status["containerStatuses"]).find(|it| it["name"] == *name);
-    if server.is_some_and(|it| it["state"]["running"].is_object()) {
-        return Phase::Running(text::word(&pod["metadata"]["name"]));
-    }
     let mut inits = items(&status["initContainerStatuses"]);
-    let fault = (server.and_then(|it| of_container(pod, it, false)))
+    let fault = (server(pod).and_then(|it| of_container(pod, it, false)))
         .or_else(|| inits.find_map(|it| of_container(pod, it, true)));
     match (fault, warning.map(said)) {
         (Some(fault), _) => fault,
@@ -106,6 +106,14 @@ fn of_pod(pod: &Value, warning: Option<&Value>) -> Phase {
 
 /// `warning` is the latest such event of the pod, or of a Job that has none.
 pub fn phase(job: Option<&Value>, pod: Option<&Value>, warning: Option<&Value>) -> Phase {
+    // Also while it is being ended, when it may still have a trial to hand over.
+    let runs = |pod: &&Value| {
+        pod["status"]["phase"] == "Running"
+            && server(pod).is_some_and(|it| it["state"]["running"].is_object())
+    };
+    if let Some(pod) = pod.filter(runs) {
+        return Phase::Running(text::word(&pod["metadata"]["name"]));
+    }
     let Some(job) = job else {
         return Phase::Absent;
     };

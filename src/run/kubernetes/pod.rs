@@ -27,8 +27,8 @@ use crate::store::Folder;
 
 /// A poll is answered after this long, even if nothing has happened.
 const LONGEST_SILENCE: Duration = Duration::from_secs(2);
-/// How long a pod that is being ended waits for the submitter to take its last entries.
-const LAST_WORDS: Duration = Duration::from_secs(5);
+/// How long a pod that is being ended waits for the submitter to take its last entries. Its server has had 5 s of the 30.
+const LAST_WORDS: Duration = Duration::from_secs(22);
 
 fn socket() -> PathBuf {
     Path::new(HOME).join("link")
@@ -60,7 +60,7 @@ impl Pod {
         sweep.secrets.receive(variables);
         // Relative paths in production's flags start at the image's working folder.
         sweep.dir = std::env::current_dir()?;
-        check_program(&sweep).context("in the pod's image")?;
+        check_program(&sweep.of_server(&job.candidate.server)).context("in the pod's image")?;
         let workloads = restore_from(&sweep, unpack_datasets()?)?;
         let (observing, noting) = (Rc::clone(self), Rc::clone(self));
         let observer = move |update: Update| match update {

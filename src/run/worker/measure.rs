@@ -151,11 +151,20 @@ impl<S: Server> Worker<'_, S> {
         startup_s: f64,
     ) -> anyhow::Result<CandidateSearch> {
         let (workspace, state, workload) = (self.workspace, &self.journal.state, task.workload);
+        let (mut limits, mut classes) = (
+            info.limits(),
+            workspace.sweep.workloads[workload].spec.classes(),
+        );
+        if let Some(limits) = &mut limits
+            && classes.all(|class| !class.ignore_eos)
+        {
+            limits.scheduling = limits.scheduling.with_open_answers();
+        }
         let context = Context {
             settings: workspace.sweep.search.clone(),
             demand: workspace.demands[workload].clone(),
             task: task.clone(),
-            limits: info.limits(),
+            limits,
             startup_s,
             time_left_s: f64::MAX,
         };

@@ -236,8 +236,9 @@ impl<S: Server> Worker<'_, S> {
             .zip(info.version.as_ref())
             .filter(|(before, now)| before != now)
         {
+            let engine = info.engine;
             let message = format!(
-                "the run began with vLLM {before}, and the server is now {now}; their \
+                "the run began with {engine} {before}, and the server is now {now}; their \
                  rates cannot be ranked together, so begin a new run"
             );
             return Err(Fault::new(FaultKind::Changed, message));

@@ -7,7 +7,7 @@ use crate::domain::{
     Cause, Entry, Event, Fault, FaultKind, Launch, Server, ServerInfo, Sharing, SharingFailure,
     Task,
 };
-use crate::policy::{Planner, Timetable, next_variant};
+use crate::policy::{Policy, Timetable};
 use crate::run::Update;
 use crate::store::{CandidateJournal, Run};
 
@@ -22,7 +22,7 @@ impl<S: Server> Worker<'_, S> {
         startup_s: f64,
     ) -> Result<(), Halt> {
         let (workspace, mut warmed) = (self.workspace, Vec::new());
-        let planner = Planner::new(&Run::read_header(&workspace.folder)?, &workspace.demands);
+        let policy = Policy::new(&Run::read(workspace.folder.clone())?, &workspace.demands);
         let timetable = Timetable::of(&self.job);
         loop {
             let limits = match launch.sharing {
@@ -48,22 +48,22 @@ impl<S: Server> Worker<'_, S> {
                     self.measure(&served, startup_s, &mut warmed).await?;
                 }
             }
-            let Some((index, tasks)) = self.next_variant(&planner).await? else {
+            let Some((index, tasks)) = self.next_variant(&policy).await? else {
                 return Ok(());
             };
             self.move_on(index, tasks)?;
         }
     }
 
-    async fn next_variant(&self, planner: &Planner) -> Result<Option<(usize, Vec<Task>)>> {
+    async fn next_variant(&self, policy: &Policy) -> Result<Option<(usize, Vec<Task>)>> {
         let workspace = self.workspace;
         if self.job.variants.is_empty() {
             return Ok(None);
         }
         // Other jobs may have found a better leader meanwhile.
-        let (planner, run) = (planner.clone(), Run::read(workspace.folder.clone())?);
+        let (policy, run) = (policy.clone(), Run::read(workspace.folder.clone())?);
         let (job, now) = (self.job.clone(), workspace.clock.now());
-        let choosing = tokio::task::spawn_blocking(move || next_variant(&planner, &run, &job, now));
+        let choosing = tokio::task::spawn_blocking(move || policy.next_variant(&run, &job, now));
         // Planning a large sweep takes a minute, which must not come out of the finalist's time.
         tokio::select! {
             chosen = choosing => Ok(chosen?),

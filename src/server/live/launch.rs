@@ -55,12 +55,13 @@ impl LiveServer {
         let sweep = &self.site.sweep;
         let endpoint = Endpoint {
             url: self.url.clone(),
-            api_key_env: Some(sweep.engine().contract().key_variable.to_owned()),
+            api_key_env: Some(self.engine.contract().key_variable.to_owned()),
             ..Endpoint::default()
         };
         let control = Connection::new(&endpoint, &sweep.secrets)
             .and_then(Control::new)
-            .map_err(set_up)?;
+            .map_err(set_up)?
+            .expecting(self.engine.contract().name);
         let Some(process) = &mut self.process else {
             return Err(set_up("the server was not started"));
         };
@@ -78,9 +79,8 @@ impl LiveServer {
         self.download_s = download.lasted_s();
         let models = models.map_err(|(what, kind)| {
             let fault =
-                self.site
-                    .sweep
-                    .engine()
+                self.engine
+                    .phrases()
                     .explain(&read_log(&self.log, self.log_start), &what, kind);
             if process.never_ran {
                 fault.because(Cause::Program)
@@ -122,7 +122,7 @@ impl LiveServer {
         context: Option<u32>,
     ) -> Result<ServerInfo, Fault> {
         let (said, config) = control.info().await;
-        if let Some((flag, asked, reported)) = control.engine.ignored_knob(&config, candidate)
+        if let Some((flag, asked, reported)) = control.engine().ignored_knob(&config, candidate)
             && self.process.is_some()
         {
             return Err(set_up(format!(
@@ -130,11 +130,7 @@ impl LiveServer {
                  make server.command pass on its arguments, as \"$@\" does"
             )));
         }
-        let logged = self
-            .site
-            .sweep
-            .engine()
-            .kv_tokens(&read_log(&self.log, self.log_start));
+        let logged = self.engine.kv_tokens(&read_log(&self.log, self.log_start));
         let ranks = candidate.ranks();
         let flagged = |knob| candidate.over_ranks(candidate.number(knob));
         let first_gpu = self.lease.gpus.first();
@@ -151,7 +147,8 @@ impl LiveServer {
             offloaded_tokens: (self.site.sweep.sizes.as_ref())
                 .and_then(|sizes| sizes.models.get(&candidate.model))
                 .map_or(0, |model| model.offloaded_tokens(candidate)),
-            ranks: ranks as u32,
+            ranks: (ranks as u32).max(said.ranks),
+            scheduling: said.scheduling.or(Some(candidate.scheduling())),
             long_prefill: candidate.long_prefill(),
             download_s: self.download_s,
             inherited: inputs::inherited(&self.site.sweep, candidate),

@@ -21,7 +21,7 @@ use crate::domain::{
     TrialPlan, Variant, Watch,
 };
 use crate::engine::Knob;
-use crate::engine::Plugin;
+use crate::engine::{DEFAULT, Engine, Plugin};
 use crate::load::count_warnings;
 use crate::store::read_log;
 use crate::workload::{Bodies, Workload};
@@ -39,6 +39,8 @@ pub struct Site {
 pub struct LiveServer {
     site: Rc<Site>,
     lease: Lease,
+    /// The one whose log and routes the present server has.
+    engine: &'static dyn Engine,
     log: PathBuf,
     /// Where the present process's part of the log begins.
     log_start: u64,
@@ -79,6 +81,7 @@ impl LiveServer {
         LiveServer {
             site,
             lease,
+            engine: DEFAULT,
             log,
             log_start: 0,
             download_s: 0.0,
@@ -115,7 +118,7 @@ impl LiveServer {
         }
         let ending = tokio::time::timeout(Duration::from_secs(2), process.ended()).await;
         let how = ending.map_or("its engine died".to_owned(), |ending| ending.description);
-        let mut fault = self.site.sweep.engine().explain(
+        let mut fault = self.engine.phrases().explain(
             &read_log(&self.log, self.log_start),
             &format!("the server crashed ({how})"),
             FaultKind::Crash,
@@ -146,11 +149,14 @@ impl Server for LiveServer {
     async fn start(&mut self, candidate: &Candidate) -> Result<ServerInfo, Fault> {
         let site = Rc::clone(&self.site);
         let sweep = &site.sweep;
+        self.engine = sweep.interface_of(candidate);
         let reach = async {
             let Target::Url(endpoint) = &sweep.target else {
                 return self.start_process(candidate).await;
             };
-            let control = Control::of(endpoint, &sweep.secrets).map_err(set_up)?;
+            let control = Control::of(endpoint, &sweep.secrets)
+                .map_err(set_up)?
+                .expecting(candidate.engine);
             control.check_backends(sweep.startup_timeout_s).await?;
             let model = control.choose_model(
                 &candidate.model,
@@ -219,7 +225,7 @@ impl Server for LiveServer {
             .ok_or_else(not_started)?
             .check_answers();
         answered.map_err(
-            |reason| match self.site.sweep.engine().stated_limit(&reason) {
+            |reason| match (self.engine.phrases().stated_limit)(&reason) {
                 Some(limit) => Fault::new(
                     FaultKind::Refused,
                     format!("{reason}; raise {}", Knob::MaxTokens),

@@ -5,6 +5,7 @@ pub mod chromium;
 pub mod cluster;
 pub mod paced;
 pub mod router;
+pub mod sglang;
 pub mod stand_in;
 pub mod vllm;
 

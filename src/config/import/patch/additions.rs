@@ -146,6 +146,7 @@ fn after_model(text: &str, model: Range<usize>, words: &[String]) -> Vec<Edit> {
 /// Near the end of the command first.
 pub fn of_flag(text: &str, model: &str, flag: &str, value: &Value) -> Vec<Edit> {
     let mut anchors: Vec<Range<usize>> = flags_in(text).map(|(range, _)| range).collect();
+    anchors.dedup();
     anchors.reverse();
     anchors.sort_by_key(|anchor| !text[anchor.clone()].starts_with('-'));
     let beside = anchors

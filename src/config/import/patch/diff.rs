@@ -8,9 +8,9 @@ use similar::TextDiff;
 
 use super::edit::pattern;
 use crate::config::secret_signs::{holds_password, is_secret};
+use crate::domain::EngineName;
 use crate::domain::mask::masked;
 use crate::engine::Engine;
-use crate::engine::vllm::Vllm;
 
 /// The least that `git apply` takes. Each line more is one more that may hold a secret.
 const CONTEXT_LINES: usize = 1;
@@ -36,9 +36,12 @@ fn secret_lines(text: &str) -> Vec<usize> {
             !word.starts_with(['$', '{', '-', '#']) && !word.ends_with(':') && word.len() >= 4;
         let is_reference =
             ["KEY", "SECRET_KEY_REF", "SECRETKEYREF", "SECRETNAME"].contains(&key.as_str());
-        let flag = Vllm.setting_name(name.as_str());
+        let is_public = |engine: &dyn Engine| {
+            let flag = engine.setting_name(name.as_str());
+            engine.is_known(&flag) && !engine.role(&flag).is_secret()
+        };
         let is_public_flag =
-            name.as_str().contains('-') && Vllm.is_known(&flag) && !Vllm.role(&flag).is_secret();
+            name.as_str().contains('-') && EngineName::ALL.iter().any(|it| is_public(it.engine()));
         (is_named && is_literal && !is_reference && !is_public_flag && is_secret(&key, word))
             .then(|| name.end() + value.start())
     });

@@ -20,7 +20,8 @@ pub fn faults(text: &str, served: &Candidate, routing: Routing) -> Vec<&'static 
     let downloads = !served.model.starts_with(['/', '.']);
     let all = [
         (
-            !served.has(Knob::ShutdownTimeout),
+            !served.has(Knob::ShutdownTimeout)
+                && served.engine().supports(Knob::ShutdownTimeout, None),
             "Without --shutdown-timeout, vLLM cuts every open stream when it is stopped. Set it to the time of your longest request.",
         ),
         (

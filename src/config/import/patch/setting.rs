@@ -3,15 +3,15 @@
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use regex::Regex;
 use serde_json::Value;
 
 use super::edit::{Edit, line, pattern};
 use crate::config::Today;
 use crate::config::units::count;
-use crate::domain::{Candidate, Flags, text};
-use crate::engine::vllm::{command_line, names};
+use crate::domain::{Candidate, EngineName, Flags, text};
+use crate::engine::vllm::command_line;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Setting {
@@ -27,11 +27,10 @@ pub type Settings = IndexMap<Setting, Value>;
 static WORD: LazyLock<Regex> = LazyLock::new(|| pattern(r"-{0,2}[A-Za-z_][\w.+-]*"));
 static NUMBER: LazyLock<Regex> = LazyLock::new(|| pattern(r"\b\d[\w.]*"));
 
+/// Flags have the names that they have in a file, which are the engine's own.
 pub fn of_candidate(candidate: &Candidate) -> Settings {
-    let flags = candidate
-        .flags
-        .iter()
-        .map(|(name, value)| (Setting::Flag(name.clone()), value.clone()));
+    let flags = candidate.engine().spelled(&candidate.flags).into_iter();
+    let flags = flags.map(|(name, value)| (Setting::Flag(name), value));
     let variables = candidate
         .env
         .iter()
@@ -56,7 +55,23 @@ pub fn words(flag: &str, value: &Value) -> Vec<String> {
     command_line::words(&Flags::from([(flag.to_owned(), value.clone())]))
 }
 
-/// Each word that may be one of vLLM's flags, with its setting's name.
+/// What each engine that has such a flag calls it.
+fn own_names(typed: &str) -> IndexSet<String> {
+    let of = |engine: EngineName| {
+        let (name, negated) = engine.engine().resolve(typed);
+        let known = engine
+            .engine()
+            .is_known(&name)
+            .then(|| (name, (!negated).into()));
+        engine
+            .engine()
+            .spelled(&Flags::from_iter(known))
+            .into_keys()
+    };
+    EngineName::ALL.into_iter().flat_map(of).collect()
+}
+
+/// Each word that may be a flag, with its setting's name.
 pub fn flags_in(text: &str) -> impl Iterator<Item = (Range<usize>, String)> {
     let is_code = |start: usize| !text[line(text, start).start..start].contains('#');
     let all = WORD
@@ -69,8 +84,11 @@ pub fn flags_in(text: &str) -> impl Iterator<Item = (Range<usize>, String)> {
                 .trim_start_matches(['"', '\''])
                 .starts_with(':')
     });
-    all.map(|word| (word.range(), names::setting_name(word.as_str())))
-        .filter(|(_, name)| names::is_known(name))
+    all.flat_map(|word| {
+        own_names(word.as_str())
+            .into_iter()
+            .map(move |name| (word.range(), name))
+    })
 }
 
 impl Setting {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::Value;
 
 use super::edit::{Edit, applied, line, pattern};
@@ -235,9 +235,10 @@ fn goal(file: &State, today: &Today, wanted: &Wanted) -> Settings {
     let mut goal: Settings = dropped
         .map(|(setting, _)| (setting.clone(), Value::Null))
         .collect();
+    let deployed = engine.spelled(wanted.deployed);
     let kept = winner.iter().filter(|(setting, value)| match setting {
         _ if measured.get(*setting) == Some(value) && file.settings.contains_key(*setting) => false,
-        Setting::Flag(name) => wanted.deployed.contains_key(name) && is_ours(setting, value),
+        Setting::Flag(name) => deployed.contains_key(name) && is_ours(setting, value),
         Setting::Variable(name) => {
             is_ours(setting, value) && !variables::names_a_place(name, &text::word(value))
         }
@@ -275,6 +276,12 @@ pub fn patch(file: &Path, dir: &Path, wanted: &Wanted) -> Result<Patch> {
         goal: Settings::new(),
     };
     let (mut state, today) = patcher.read(Texts::new())?;
+    ensure!(
+        today.engine == wanted.winner.engine,
+        "it starts {}, and the winner needs {}; the other files of deploy/ start the winner",
+        today.engine,
+        wanted.winner.engine
+    );
     (patcher.original, patcher.goal) = (state.texts.clone(), goal(&state, &today, wanted));
     // A diff is of bytes, so a file in another encoding than UTF-8 gets none.
     patcher

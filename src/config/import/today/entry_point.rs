@@ -6,7 +6,8 @@ use super::files::Files;
 use super::search::Search;
 use super::server::Server;
 use crate::domain::text;
-use crate::engine::vllm::{command_line, image, names};
+use crate::engine;
+use crate::engine::vllm::{image, names};
 use crate::shell::Call;
 use anyhow::{Result, bail};
 use std::path::Path;
@@ -14,7 +15,7 @@ use std::rc::Rc;
 
 /// Whether they name a model, and have only flags of vLLM.
 pub fn are_servers_arguments(words: &[String]) -> bool {
-    let (leading, groups) = command_line::split(words);
+    let (leading, groups) = engine::split(words);
     let settings = || groups.iter().map(|(name, _)| names::setting_name(name));
     let has_model = leading.len() == 1 && leading[0].contains('/') && !leading[0].ends_with(".sh")
         || settings().any(|name| name == "model");
@@ -24,7 +25,7 @@ pub fn are_servers_arguments(words: &[String]) -> bool {
 impl Search {
     pub(super) fn container(&mut self, container: Container) -> Result<()> {
         let is_vllms = container.image.as_deref().is_some_and(image::starts_vllm);
-        let names_program = command_line::program_length(&container.args).is_some();
+        let names_program = engine::started_by(&container.args).is_some();
         let is_guess = container.entrypoint.is_none()
             && !is_vllms
             && !names_program
@@ -72,7 +73,9 @@ impl Search {
         };
         self.take_calls(&inside)?;
         if self.servers.len() == found
-            && container.image.is_some_and(|image| image.contains("vllm"))
+            && container
+                .image
+                .is_some_and(|image| engine::is_named_in(&image))
         {
             let what = last.map_or("the image's own entry point".to_owned(), |word| {
                 format!("`{}`", text::excerpt(&word, 80))
@@ -121,7 +124,12 @@ impl Search {
                 call.place,
                 text::excerpt(program, 80)
             ),
-            None if call.words.iter().any(|word| word.contains("vllm serve")) => {
+            None if call.words.iter().any(|word| {
+                ["vllm serve", "sglang serve", "sglang.launch_server "]
+                    .iter()
+                    .any(|it| word.contains(it))
+            }) =>
+            {
                 format!(
                     "{}: `{}` is given the command as text, which is not followed; give that command alone",
                     call.place,

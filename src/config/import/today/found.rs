@@ -1,10 +1,11 @@
 //! What a deployment file says of the server that runs today.
 
-use crate::domain::Flags;
+use crate::domain::{EngineName, Flags};
 use indexmap::IndexMap;
 
 #[derive(Default)]
 pub struct Today {
+    pub engine: EngineName,
     pub model: Option<String>,
     /// With references in place of its keys.
     pub flags: Flags,

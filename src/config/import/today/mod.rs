@@ -26,9 +26,7 @@ pub use docker_run::container_image;
 
 use crate::config::node::Node;
 use crate::domain::{Candidate, text};
-use crate::engine::Engine;
 use crate::engine::Role;
-use crate::engine::vllm::Vllm;
 use crate::engine::vllm::names;
 use crate::shell::{Place, Shell};
 use files::Files;
@@ -154,7 +152,9 @@ impl Search {
     fn nothing_found(&self, given: &str, is_file: bool) -> anyhow::Error {
         match self.obstacles.last() {
             Some(obstacle) => anyhow!("{obstacle}"),
-            None if is_file => anyhow!("{given}: nothing in it starts `vllm serve`"),
+            None if is_file => {
+                anyhow!("{given}: nothing in it starts `vllm serve` or `sglang serve`")
+            }
             None => anyhow!(
                 "--baseline: found neither a file nor a `vllm serve` command; give the command in quotes, or the file that holds it"
             ),
@@ -198,8 +198,8 @@ impl Search {
             .collect::<Result<Vec<Today>>>()?;
         let settings = |today: &Today| {
             let mut own = today.flags.clone();
-            own.retain(|flag, _| Vllm.role(flag) != Role::Address);
-            (own, today.env.clone())
+            own.retain(|flag, _| today.engine.engine().role(flag) != Role::Address);
+            (today.engine, own, today.env.clone())
         };
         if all.iter().any(|today| settings(today) != settings(&all[0])) {
             bail!(
@@ -236,6 +236,7 @@ impl Search {
 impl Today {
     pub fn candidate(&self) -> Candidate {
         Candidate {
+            engine: self.engine,
             flags: self.flags.clone(),
             ..Candidate::default()
         }

@@ -1,4 +1,4 @@
-//! One call of vLLM, and what a sweep file keeps of it.
+//! One call of an engine, and what a sweep file keeps of it.
 
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -15,21 +15,14 @@ use crate::config::node::Node;
 use crate::config::read_flags::{Reader, from_groups, read_flags};
 use crate::config::secret_signs::is_harmless;
 use crate::config::{Access, references, secrets::Secrets, units};
-use crate::domain::{Flags, text};
-use crate::engine::Engine;
-use crate::engine::Group;
-use crate::engine::Knob;
-use crate::engine::Role;
-use crate::engine::Takes;
-use crate::engine::variables;
-use crate::engine::vllm::Vllm;
-use crate::engine::vllm::command_line::{self};
-use crate::engine::vllm::names::{self};
+use crate::domain::{EngineName, Flags, text};
+use crate::engine::{self, Engine, Group, Knob, Role, Takes, variables};
 use crate::shell::{Call, Place, Shell, Surroundings};
 
 #[derive(Clone, Default)]
 pub struct Server {
-    /// What follows `vllm serve`.
+    pub engine: EngineName,
+    /// What follows the program.
     pub words: Vec<String>,
     pub env: IndexMap<String, String>,
     pub dir: PathBuf,
@@ -43,9 +36,8 @@ pub struct Server {
 impl Server {
     /// The server that a call starts in the same surroundings as this one.
     pub fn started_by(&self, call: &Call) -> Option<Server> {
-        let (front, words) = call
-            .words
-            .split_at(command_line::program_length(&call.words)?);
+        let (engine, length) = engine::started_by(&call.words)?;
+        let (front, words) = call.words.split_at(length);
         if words
             .iter()
             .any(|word| word.starts_with("--help") || word == "-h" || word == "--version")
@@ -57,6 +49,7 @@ impl Server {
             .filter_map(|word| word.split_once('='))
             .filter(|(name, _)| variables::is_own(name) || variables::affects_engine(name));
         let mut server = Server {
+            engine,
             words: words.to_vec(),
             env: call.env.clone(),
             dir: call.dir.clone(),
@@ -70,15 +63,19 @@ impl Server {
         Some(server)
     }
 
+    fn engine(&self) -> &'static dyn Engine {
+        self.engine.engine()
+    }
+
     fn values_of(&self, flag: &str) -> Vec<String> {
-        let mut groups = command_line::split(&self.words).1.into_iter();
+        let mut groups = engine::split(&self.words).1.into_iter();
         groups
-            .rfind(|(name, _)| names::setting_name(name) == flag)
+            .rfind(|(name, _)| self.engine().setting_name(name) == flag)
             .map_or(Vec::new(), |(_, values)| values)
     }
 
     pub fn model(&self) -> Option<String> {
-        command_line::split(&self.words)
+        engine::split(&self.words)
             .0
             .into_iter()
             .chain(self.values_of("model"))
@@ -109,19 +106,23 @@ impl Server {
 
     /// A flag's values, once they are known to hide no other flag. Keys and unknown addresses become references.
     fn checked(&self, shell: &Shell, (name, mut values): Group) -> Result<Group> {
-        let flag = names::setting_name(&name);
-        let secret = match Vllm.role(&flag) {
-            Role::Secret(variable) => Some(variable),
+        let flag = self.engine().setting_name(&name);
+        let secret = match self.engine().role(&flag) {
+            Role::Secret(variable) | Role::Credential(variable) => Some(variable),
             _ => None,
         };
-        let has_value = !matches!(names::takes(&flag), Some(Takes::Switch | Takes::Bare));
-        let is_list = names::takes(&flag) == Some(Takes::List);
+        let has_value = !matches!(
+            self.engine().takes(&flag),
+            Some(Takes::Switch | Takes::Bare)
+        );
+        let is_list = self.engine().takes(&flag) == Some(Takes::List);
         if let Some(doubt) = shell.doubts_in(&name).next() {
             bail!("{doubt}; write that flag out");
         }
         for (place, value) in values.iter_mut().enumerate() {
             let is_own = has_value && (place == 0 || (is_list && secret.is_some()));
-            let is_excused = is_own && (secret.is_some() || Vllm.role(&flag).is_about_access());
+            let is_excused =
+                is_own && (secret.is_some() || self.engine().role(&flag).is_about_access());
             if let Some(doubt) = shell
                 .doubts_in(value)
                 .find(|doubt| !(is_excused && doubt.is_value))
@@ -138,7 +139,7 @@ impl Server {
             {
                 return Err(error);
             } else if !has_value && units::switch(value).is_none()
-                || place > 0 && names::takes(&flag) == Some(Takes::Value)
+                || place > 0 && self.engine().takes(&flag) == Some(Takes::Value)
             {
                 bail!(
                     "{}: `{}` stands after --{flag}, which takes no such value; put the model first, and remove any stray word",
@@ -153,7 +154,7 @@ impl Server {
     }
 
     fn flags(&self, shell: &Shell, remarks: &mut Vec<String>) -> Result<Flags> {
-        let (mut leading, groups) = command_line::split(&self.words);
+        let (mut leading, groups) = engine::split(&self.words);
         let doubt = leading
             .iter()
             .flat_map(|word| shell.doubts_in(word))
@@ -172,11 +173,14 @@ impl Server {
             return Err(self.unset(extra).unwrap_or_else(stray));
         }
         let groups = groups.into_iter().map(|group| self.checked(shell, group));
-        let typed = read_flags(&from_groups(
-            &Node::at(&self.place),
-            leading.pop().as_ref(),
-            groups.collect::<Result<_>>()?,
-        ))?;
+        let typed = read_flags(
+            self.engine(),
+            &from_groups(
+                &Node::at(&self.place),
+                leading.pop().as_ref(),
+                groups.collect::<Result<_>>()?,
+            ),
+        )?;
         let mut all = Flags::new();
         if let Some(path) = typed
             .get("config")
@@ -197,6 +201,7 @@ impl Server {
                 )
             })?;
             let mut reader = Reader {
+                engine: self.engine,
                 dir: &self.dir,
                 secrets: &mut Secrets::default(),
                 access: &mut Access::default(),
@@ -211,25 +216,38 @@ impl Server {
 
     /// Puts references in place of the keys, and the address at which clients reach it in place of the container's.
     fn protect(&self, today: &mut Today) {
-        let has_variable = self.env.contains_key(Vllm.contract().key_variable);
+        let reads_variable = self.engine().contract().reads_key_variable;
+        let has_variable =
+            reads_variable && self.env.contains_key(self.engine().contract().key_variable);
         let keys = match today.flags.get(Knob::ApiKey.key()) {
             Some(Value::Array(keys)) => keys.len(),
-            given => {
-                usize::from(given.is_some() || has_variable || self.deployment.secret.is_some())
-            }
+            given => usize::from(
+                given.is_some()
+                    || has_variable
+                    || (reads_variable && self.deployment.secret.is_some()),
+            ),
         };
         if let Some(secret) = self
             .deployment
             .secret
             .as_ref()
-            .filter(|_| !has_variable && !today.flags.contains_key("api-key"))
+            .filter(|_| reads_variable && !has_variable && !today.flags.contains_key("api-key"))
         {
-            today.remarks.push(format!("the Secret {secret} may hold {}, so a key is assumed; remove `api-key` if it does not", Vllm.contract().key_variable));
+            today.remarks.push(format!("the Secret {secret} may hold {}, so a key is assumed; remove `api-key` if it does not", self.engine().contract().key_variable));
         }
-        today.flags.retain(|flag, _| !Vllm.role(flag).is_secret());
-        let mut references: Vec<Value> = variables::api_keys(Vllm.contract().key_variable, keys)
-            .map(|name| format!("${{{name}}}").into())
-            .collect();
+        today
+            .flags
+            .retain(|flag, value| match self.engine().role(flag) {
+                Role::Credential(variable) => {
+                    *value = format!("${{{variable}}}").into();
+                    true
+                }
+                role => !role.is_secret(),
+            });
+        let mut references: Vec<Value> =
+            variables::api_keys(self.engine().contract().key_variable, keys)
+                .map(|name| format!("${{{name}}}").into())
+                .collect();
         let value = if keys > 1 {
             Some(references.into())
         } else {
@@ -252,6 +270,7 @@ impl Server {
                 .filter(|text| shell.doubts_in(text).next().is_none() && !text.contains("${"))
         };
         let mut today = Today {
+            engine: self.engine,
             image: known(&self.deployment.image),
             replicas: self.deployment.replicas,
             gpu: self.deployment.gpu.clone(),
@@ -271,7 +290,7 @@ impl Server {
         self.protect(&mut today);
         for (name, value) in &self.env {
             match shell.doubts_in(value).next() {
-                _ if name == Vllm.contract().key_variable => {}
+                _ if name == self.engine().contract().key_variable => {}
                 _ if !variables::affects_engine(name) => today.other_variables.push(name.clone()),
                 Some(doubt) => bail!("{doubt}; write the value of {name} out"),
                 None if is_harmless(name, value) && value != &format!("${{{name}}}") => {

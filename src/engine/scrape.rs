@@ -6,16 +6,15 @@ use anyhow::{Result, ensure};
 
 use serde_json::Value;
 
-pub use super::samples::Cache;
+pub use super::samples::{Cache, OUTPUTS, PROMPTS};
 use super::samples::{Labels, Sample, server};
-use crate::domain::text;
-
-pub const PROMPTS: &str = "request_prompt_tokens";
-pub const OUTPUTS: &str = "request_generation_tokens";
+use super::sglang::in_vllms_words;
+use crate::domain::{EngineName, text};
 
 /// Only the counters that describe traffic, by name and labels.
 #[derive(Default)]
 pub struct Scrape {
+    pub engine: EngineName,
     counters: BTreeMap<(String, Labels), f64>,
     /// By model, when they began to count. vLLM leaves this out when it has several API servers.
     births: BTreeSet<(Option<String>, String)>,
@@ -69,7 +68,7 @@ pub fn as_page(text: String) -> Result<String> {
         .collect();
     ensure!(
         Scrape::is_one(&page),
-        "it is an answer of Prometheus without the present values of vLLM's own series; ask /api/v1/query for {{__name__=~\"vllm.*\"}}"
+        "it is an answer of Prometheus without the present values of vLLM's own series; ask /api/v1/query for {{__name__=~\"vllm.*\"}}, or for those of SGLang"
     );
     Ok(page)
 }
@@ -93,7 +92,9 @@ impl Scrape {
         let mut scrape = Scrape::default();
         let mut collected: BTreeMap<(String, Labels), f64> = BTreeMap::new();
         for sample in text.lines().filter_map(Sample::parse) {
-            let name = sample.name;
+            let renamed = in_vllms_words(sample.name).filter(|_| !sample.engine.is_default());
+            let name = renamed.as_deref().unwrap_or(sample.name);
+            scrape.engine = sample.engine;
             if let Some(cache) = sample.cache() {
                 scrape.caches.push(cache);
             } else if name.strip_suffix("_created") == Some(PROMPTS) {
@@ -113,8 +114,10 @@ impl Scrape {
                     .filter(|value| (0.0..1e18).contains(value));
                 ensure!(
                     value.is_some(),
-                    "`{}` is no count, in vllm:{name}",
-                    text::excerpt(sample.value, 40)
+                    "`{}` is no count, in {}:{}",
+                    text::excerpt(sample.value, 40),
+                    sample.engine.key(),
+                    sample.name
                 );
                 *collected
                     .entry((name.to_owned(), sample.labels()))
@@ -146,6 +149,14 @@ impl Scrape {
             .collect()
     }
 
+    fn servers(&self) -> BTreeSet<String> {
+        let named = self
+            .counters
+            .keys()
+            .filter_map(|(_, labels)| server(labels));
+        named.cloned().collect()
+    }
+
     pub fn keep_model(&mut self, model: &str) {
         let is_alone = self.models().len() <= 1;
         self.counters
@@ -153,11 +164,7 @@ impl Scrape {
         self.births
             .retain(|(name, _)| name.as_ref().is_none_or(|name| name == model));
         // A cache names no model, so among several only its server tells whose it is.
-        let servers: BTreeSet<&String> = self
-            .counters
-            .keys()
-            .filter_map(|(_, labels)| server(labels))
-            .collect();
+        let servers = self.servers();
         self.caches.retain(|cache| {
             is_alone
                 || cache
@@ -180,7 +187,13 @@ impl Scrape {
         for (series, earlier) in &before.counters {
             *counters.get_mut(series).filter(|now| **now >= *earlier)? -= earlier;
         }
-        (counters.len() == before.counters.len()).then(|| Scrape {
+        // SGLang adds a series when it first counts something in it, so there only a new server tells.
+        let is_same = match self.engine {
+            EngineName::Vllm => counters.len() == before.counters.len(),
+            EngineName::Sglang => self.servers() == before.servers(),
+        };
+        is_same.then(|| Scrape {
+            engine: self.engine,
             counters,
             births: BTreeSet::new(),
             at_s: self.at_s,

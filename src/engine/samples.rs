@@ -1,9 +1,15 @@
-//! The one reader of Prometheus's text format, for the series that vLLM exports.
+//! The one reader of Prometheus's text format, for the series that the engines export.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use regex::Regex;
+
+use crate::domain::EngineName;
+
+/// The histograms of the requests' lengths, by vLLM's names.
+pub const PROMPTS: &str = "request_prompt_tokens";
+pub const OUTPUTS: &str = "request_generation_tokens";
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -15,13 +21,14 @@ fn pattern(text: &str) -> Regex {
 /// `gpu_` before some names.
 static SAMPLE: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
-        r#"^[ \t]*(?:\w+[:_])?vllm[:_](?:gpu_)?(\w+)(?:\{((?:[^"}]|"(?:[^"\\]|\\.)*")*)\})?[ \t]+(\S+)(?:[ \t]+(\d\S*))?"#,
+        r#"^[ \t]*(?:\w+[:_])?(vllm|sglang)[:_](?:gpu_)?(\w+)(?:\{((?:[^"}]|"(?:[^"\\]|\\.)*")*)\})?[ \t]+(\S+)(?:[ \t]+(\d\S*))?"#,
     )
 });
 static LABEL: LazyLock<Regex> = LazyLock::new(|| pattern(r#"(\w+)\s*=\s*"((?:[^"\\]|\\.)*)""#));
 
 pub struct Sample<'a> {
-    /// Without the `vllm:` in front.
+    pub engine: EngineName,
+    /// Without the engine's in front.
     pub name: &'a str,
     pub label_text: &'a str,
     pub value: &'a str,
@@ -33,10 +40,15 @@ impl<'a> Sample<'a> {
         let parts = SAMPLE.captures(line)?;
         let part = |index| parts.get(index).map_or("", |part| part.as_str());
         Some(Sample {
-            name: part(1),
-            label_text: part(2),
-            value: part(3),
-            time: part(4).parse().ok(),
+            engine: if part(1) == "sglang" {
+                EngineName::Sglang
+            } else {
+                EngineName::Vllm
+            },
+            name: part(2),
+            label_text: part(3),
+            value: part(4),
+            time: part(5).parse().ok(),
         })
     }
 
@@ -49,6 +61,13 @@ impl<'a> Sample<'a> {
 
     /// One engine's KV cache, if this is the sample that describes it.
     pub fn cache(&self) -> Option<Cache> {
+        if self.engine == EngineName::Sglang && self.name == "max_total_num_tokens" {
+            return Some(Cache {
+                server: server(&self.labels()).cloned(),
+                block_size: Some(1),
+                tokens: self.value.parse::<f64>().ok().map(|tokens| tokens as u64),
+            });
+        }
         let labels = (self.name == "cache_config_info").then(|| self.labels())?;
         let label = |key: &str| labels.get(key)?.parse::<u64>().ok();
         let is_uniform = label("sliding_window")
