@@ -45,7 +45,7 @@ pub fn summary(errors: impl Iterator<Item = f64> + Clone) -> String {
 fn judge<'a>(case: &'a Case, constants: &Constants) -> Option<Judged<'a>> {
     let (measured, predicted, ttft) = match case.kind {
         Kind::Closed {
-            is_own_engine: true,
+            is_vllm: true,
             users,
             ttft,
             tpot,
@@ -86,22 +86,16 @@ fn judge<'a>(case: &'a Case, constants: &Constants) -> Option<Judged<'a>> {
     })
 }
 
-fn is_own_engine(it: &&Judged) -> bool {
-    matches!(
-        it.case.kind,
-        Kind::Closed {
-            is_own_engine: true,
-            ..
-        }
-    )
+fn is_vllm(it: &&Judged) -> bool {
+    matches!(it.case.kind, Kind::Closed { is_vllm: true, .. })
 }
 
 /// Returns the median errors of TPOT and of the mean TTFT, and how often the interval holds.
 fn print_row(name: &str, all: &[Judged]) -> [f64; 3] {
-    let closed = || all.iter().filter(is_own_engine);
+    let closed = || all.iter().filter(is_vllm);
     let others = |is_saturated: bool| {
         let own = all.iter().filter(|it| {
-            !is_own_engine(it) && matches!(it.case.kind, Kind::Saturated { .. }) == is_saturated
+            !is_vllm(it) && matches!(it.case.kind, Kind::Saturated { .. }) == is_saturated
         });
         summary(own.map(|it| it.error))
     };
@@ -123,10 +117,10 @@ fn print_row(name: &str, all: &[Judged]) -> [f64; 3] {
     [typical(closed().map(|it| it.error)), ttft[0], holds]
 }
 
-/// The closed loops by what they have in common apart from the layout, and by that too if `by_layout`.
+/// The closed loops of vLLM by what they have in common apart from the layout, and by that too if `by_layout`.
 fn grouped<'a, 'b>(all: &'b [Judged<'a>], by_layout: bool) -> Vec<Vec<&'b Judged<'a>>> {
     let mut groups = BTreeMap::<String, Vec<_>>::new();
-    for it in all.iter().filter(is_own_engine) {
+    for it in all.iter().filter(is_vllm) {
         let Kind::Closed { users, lengths, .. } = it.case.kind else {
             continue;
         };
@@ -176,7 +170,7 @@ fn layouts(all: &[Judged]) {
 /// A sweep is one model, GPU and pair of lengths on three layouts or more, under a limit on TPOT that a quarter, half or all of its runs meet.
 fn sweeps(all: &[Judged]) {
     let mut groups = BTreeMap::<String, Vec<(String, f64, &Judged)>>::new();
-    for it in all.iter().filter(is_own_engine) {
+    for it in all.iter().filter(is_vllm) {
         let Kind::Closed { users, lengths, .. } = it.case.kind else {
             continue;
         };
@@ -283,19 +277,27 @@ pub fn sglang() {
             .collect::<Vec<_>>()
     });
     println!(
-        "| Model left out | Closed loops | TPOT: median error, bias, worst | Interval holds | Mean TTFT | Median TTFT | | |\n{}|",
-        "|---".repeat(8)
+        "| Model left out | Runs | E2EL: median error, bias, worst | Interval holds | Nine in ten are within |\n|---|---|---|---|---|"
     );
-    for (name, own) in names.iter().zip(&judged) {
-        print_row(name, own);
-        let mut sizes: Vec<f32> = own.iter().map(|it| it.error.abs() as f32).collect();
-        println!(
-            "Nine in ten are within a logarithm of {:.2}",
-            servetune::stats::sample::quantile(&mut sizes, 0.9).unwrap()
+    let row = |name: &str, own: &[Judged]| {
+        let (errors, holds) = (
+            own.iter().map(|it| it.error),
+            percent(own.iter().map(|it| it.is_within)),
         );
+        let mut sizes: Vec<f32> = errors.clone().map(|it| it.abs() as f32).collect();
+        let most = servetune::stats::sample::quantile(&mut sizes, 0.9).unwrap();
+        println!(
+            "| {name} | {} | {} | {holds:.0}% | {most:.2} |",
+            own.len(),
+            summary(errors.clone())
+        );
+        (typical(errors), holds)
+    };
+    for (name, own) in names.iter().zip(&judged) {
+        row(name, own);
     }
-    let [tpot, _, holds] = print_row("**All**", &judged.concat());
-    expect(tpot <= 12.0, "SGLang: the median error of TPOT");
+    let (error, holds) = row("**All**", &judged.concat());
+    expect(error <= 12.0, "SGLang: the median error");
     expect((85.0..=95.0).contains(&holds), "SGLang: the interval");
 }
 
@@ -345,7 +347,7 @@ pub fn accuracy() {
         for has_experts in [false, true] {
             let mut own: Vec<f32> = judged
                 .iter()
-                .filter(|it| is_own_engine(it) && it.case.model.has_experts() == has_experts)
+                .filter(|it| is_vllm(it) && it.case.model.has_experts() == has_experts)
                 .map(|it| it.error.abs() as f32)
                 .collect();
             println!(

@@ -23,8 +23,7 @@ pub type Row = HashMap<String, String>;
 pub enum Kind {
     /// A benchmark of ten requests for each user, with its mean TTFT and TPOT in seconds.
     Closed {
-        /// Whether the candidate has the engine that was measured. SGLang's runs also tell vLLM's constants about the GPUs.
-        is_own_engine: bool,
+        is_vllm: bool,
         users: usize,
         lengths: (u32, u32),
         ttft: f64,
@@ -142,7 +141,7 @@ fn closed_loops() -> Vec<Case> {
     let one = |row: &Row| {
         let [users, input, output] = ["users", "input_len", "output_len"].map(|it| number(row, it));
         let kind = Kind::Closed {
-            is_own_engine: row["engine"] == "vllm",
+            is_vllm: row["engine"] == "vllm",
             users: users as usize,
             lengths: (input as u32, output as u32),
             ttft: number(row, "ttft_ms") / 1e3,
@@ -170,19 +169,12 @@ fn closed_loops() -> Vec<Case> {
 
 /// SGLang's runs, under its own scheduler.
 pub fn sglang() -> Vec<Case> {
-    let own = |mut case: Case| {
-        let Kind::Closed {
-            is_own_engine: is_own @ false,
-            ..
-        } = &mut case.kind
-        else {
-            return None;
-        };
-        *is_own = true;
+    let mut own = closed_loops();
+    own.retain(|it| matches!(it.kind, Kind::Closed { is_vllm: false, .. }));
+    for case in &mut own {
         case.candidate.engine = EngineName::Sglang;
-        Some(case)
-    };
-    closed_loops().into_iter().filter_map(own).collect()
+    }
+    own
 }
 
 fn saturated() -> Vec<Case> {
@@ -314,7 +306,7 @@ impl Case {
     pub fn errors(&self, constants: &Constants) -> [f64; 2] {
         let ratios = match self.kind {
             Kind::Closed {
-                is_own_engine,
+                is_vllm,
                 users,
                 lengths,
                 ttft,
@@ -322,8 +314,8 @@ impl Case {
             } => {
                 let it = self.served(constants, users, 10 * users, false);
                 let (own, output) = (it.mean_tpot.unwrap(), 0.9 * f64::from(lengths.1));
-                // SGLang divides a request's time otherwise between TTFT and TPOT, but does the same work.
-                match is_own_engine {
+                // In many of SGLang's runs the users stayed in step, which moves time from TPOT to TTFT and leaves their sum.
+                match is_vllm {
                     true => [own / tpot, it.mean_ttft / ttft],
                     false => [(it.mean_ttft + output * own) / (ttft + output * tpot), 1.0],
                 }

@@ -87,10 +87,7 @@ fn weights(cases: &[&Case]) -> Vec<f64> {
     let both = |it: &&Case| {
         let at_most = |runs: f64| (runs / counts[&group(it)]).min(1.0);
         match it.kind {
-            Kind::Closed {
-                is_own_engine: true,
-                ..
-            } => [at_most(60.0), 0.25 * at_most(60.0)],
+            Kind::Closed { is_vllm: true, .. } => [at_most(60.0), 0.25 * at_most(60.0)],
             Kind::Closed { .. } => [0.36 * at_most(60.0), 0.0],
             Kind::Saturated { .. } => [1.0, 0.0],
             Kind::Step { is_kernels, .. } => [at_most(if is_kernels { 10.0 } else { 40.0 }), 0.0],

@@ -92,8 +92,23 @@ pub const FITTED: Constants = Constants {
     tokenizing_s: 2.71e-6,
 };
 
-/// Those that an engine's kernels and its host code decide, fitted anew to SGLang's runs.
-const FITTED_SGLANG: Constants = Constants { ..FITTED };
+/// Those that an engine's kernels and its host code decide, fitted anew to SGLang's runs by the part `fit-sglang`.
+const FITTED_SGLANG: Constants = Constants {
+    experts_bandwidth: 0.787,
+    cache_bandwidth: 0.741,
+    matrix_flops: 0.77,
+    experts_flops: 0.348,
+    attention_flops: 0.507,
+    layer_s: 4.61e-5,
+    expert_layer_s: 1.73e-5,
+    step_s: 0.000282,
+    sample_s: 1.46e-5,
+    reduce_s: 2.98e-6,
+    eager_layer_s: 0.000616,
+    streaming_s: 7.2e-5,
+    request_s: 0.00514,
+    ..FITTED
+};
 
 impl Constants {
     pub fn of(engine: EngineName) -> &'static Constants {
@@ -104,5 +119,10 @@ impl Constants {
     }
 }
 
-/// Nine in ten runs of a model that the fit left out are within this logarithm of the predicted TPOT: dense, and with experts.
-pub const ERRORS: [f64; 2] = [0.15, 0.27];
+/// Nine in ten runs of a model that the fit left out are within this logarithm of the prediction: dense, and with experts.
+pub fn errors(engine: EngineName) -> [f64; 2] {
+    match engine {
+        EngineName::Vllm => [0.15, 0.27],
+        EngineName::Sglang => [0.26, 0.37],
+    }
+}

@@ -17,7 +17,7 @@ mod splitting;
 
 pub use architecture::Architecture;
 pub use config::ModelConfig;
-pub use constants::{Constants, ERRORS, FITTED};
+pub use constants::{Constants, FITTED};
 pub use device::{Device, GIB, nominal_memory};
 pub use displacement::{Sizes, TYPICAL, displaced_kv_tokens};
 pub use memory::{Memory, Room};

@@ -1,7 +1,7 @@
 //! A candidate's roofline, from the model's dimensions and the GPU's data sheet.
 
 use super::architecture::Architecture;
-use super::constants::{Constants, ERRORS};
+use super::constants::{Constants, errors};
 use super::device::Device;
 use super::part::Part;
 use super::sheets::Generation;
@@ -283,7 +283,7 @@ impl Speed<'_> {
             self.device.generation(),
             Generation::Instinct | Generation::Unknown
         );
-        ERRORS[usize::from(self.model.has_experts())]
+        errors(self.candidate.engine)[usize::from(self.model.has_experts())]
             .hypot(UNSEEN_ERRORS.0 * (self.unseen().len() as f64).sqrt())
             .hypot(UNSEEN_ERRORS.1 * f64::from(is_foreign))
     }

@@ -104,7 +104,7 @@ fn one_file_serves_both_engines_and_a_flag_that_does_not_carry_over_is_refused()
 fn auto_searches_each_server_with_the_flags_that_it_has() {
     let scratch = Scratch::with(&format!(
         "model: ./model\nserver: {{simulate: auto, hardware: {{gpu: H100, count: 1}}}}\n{SERVERS}\
-         baseline: {{max-num-seqs: 1, max-model-len: 4096}}\nsweep: auto\nauto: {{max-starts: 3}}\nworkload: {{input-len: 100, output-len: 4}}\n\
+         baseline: {{max-num-seqs: 1, max-model-len: 4096}}\nsweep: auto\nauto: {{max-starts: 3}}\nworkload: {{input-len: 1000, output-len: 4}}\n\
          slo: {{p90-e2el: 400ms}}\nsearch: {{max-trial-time: 1s, tolerance: 20%}}"
     ));
     scratch.write("model/config.json", LLAMA_8B);
@@ -200,7 +200,6 @@ fn the_metrics_of_sglang_give_its_traffic() {
     scratch.write("a", scrape(100).split("sglang:cached").next().unwrap());
     scratch.write("b", scrape(1300));
     let imported = scratch.run("import a b --interval 10m").exits(0);
-    println!("{}", imported.stdout);
     imported
         .says("25.0% hit")
         .says("KV cache of 50000 tokens")
