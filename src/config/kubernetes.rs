@@ -9,7 +9,7 @@ use super::node::{Node, locate};
 use super::pod_template::PodTemplate;
 use super::sweep::{Kubernetes, Sweep, Target};
 use super::values::At;
-use crate::domain::Candidate;
+use crate::domain::{Candidate, EngineName};
 use crate::engine;
 
 /// The lease is renewed four times in its length, and each renewal is a call of kubectl.
@@ -77,7 +77,9 @@ pub fn read(
         let reason = format!("{object} selects pods with these labels; remove one of them");
         given.node.refuse(&["labels"], &reason)?;
     }
-    for name in template.variable_names() {
+    // On a pod's loopback a server needs no key, and it has one wherever the template gives it one.
+    let keys = EngineName::ALL.map(|it| it.engine().contract().key_variable);
+    for name in template.variable_names().chain(keys) {
         sweep.secrets.leave_to_server(name);
     }
     // One image is unlikely to hold two engines under their usual names.

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use super::executor::{Admission, Executor, Outcome};
 use super::workspace::{Update, Workspace};
-use crate::domain::{Entry, Event, Fault, Job, mix};
+use crate::domain::{Entry, Event, Fault, FaultKind, Job, SharingFailure, mix};
 use crate::store::{CandidateJournal, Run, Tail, write_atomically};
 
 const JOB_FILE: &str = "job.json";
@@ -150,12 +150,16 @@ pub fn is_over(workspace: &Workspace, job: &Job, has_started: bool) -> bool {
     workspace.is_interrupted() || end.is_some_and(|end| workspace.clock.now() > end)
 }
 
-/// For a job that ended early. Once a shared server's first candidate is done, the coordinator makes a new job of the rest.
-pub fn is_worth_repeating(workspace: &Workspace, job: &Job) -> Result<bool> {
+/// Once a shared server's first candidate is done, the coordinator makes a new job of the rest.
+fn is_lead_done(workspace: &Workspace, job: &Job) -> Result<bool> {
     let lead = workspace.folder.state(&job.candidate.id)?;
     let mut findings = job.tasks.iter().map(|task| lead.finding(task.workload));
-    let is_lead_done = job.launch.is_some() && findings.all(|finding| finding.is_some());
-    Ok(!is_lead_done && !is_over(workspace, job, false))
+    Ok(job.launch.is_some() && findings.all(|finding| finding.is_some()))
+}
+
+/// For a job that ended early.
+pub fn is_worth_repeating(workspace: &Workspace, job: &Job) -> Result<bool> {
+    Ok(!is_lead_done(workspace, job)? && !is_over(workspace, job, false))
 }
 
 /// Call only when the job has ended, so that its journal has no other writer.
@@ -164,8 +168,16 @@ pub fn give_up(workspace: &Workspace, job: &Job, fault: Fault) -> Result<Outcome
         Event::Warning {
             text: format!("no profiler trace was saved: {fault}"),
         }
-    } else {
+    } else if job.launch.is_none() || fault.kind == FaultKind::SetUp {
         Event::Failed { fault }
+    } else if is_lead_done(workspace, job)? {
+        return Ok(Outcome::Ended);
+    } else {
+        // A shared server is larger than its candidates, so its end is no verdict on them.
+        Event::Withdrawn {
+            setback: SharingFailure::Oversized,
+            fault: Some(fault),
+        }
     };
     workspace.tell(Update::Event(&job.candidate.id, &event));
     CandidateJournal::open(&workspace.folder, &job.candidate.id)?.append(Entry {

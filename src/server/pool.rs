@@ -77,6 +77,10 @@ impl Lease {
         lease
     }
 
+    pub fn gpu_count(&self) -> usize {
+        self.gpus.len()
+    }
+
     /// Whether the driver has freed what a server of ours held.
     pub(super) fn has_memory_back(&self) -> bool {
         let mut gpus = self.gpus.iter().zip(&self.held);

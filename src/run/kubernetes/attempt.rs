@@ -127,13 +127,27 @@ impl Attempt<'_> {
         } else {
             lease / 4
         };
+        let mut counted_from = self.submission.at;
         loop {
             sleep(pause).await;
-            let age_s = (Clock::default().now() - self.submission.at).max(0.0);
-            let seconds = (age_s + lease.as_secs_f64()).ceil() as u64;
+            let now = Clock::default().now();
+            let seconds = ((now - counted_from).max(0.0) + lease.as_secs_f64()).ceil() as u64;
             let patch = json!({"spec": {"activeDeadlineSeconds": seconds}}).to_string();
-            let arguments = ["patch", "job", name, "--type=merge", "--patch", &patch];
+            let shown = "--output=jsonpath={.spec.suspend}";
+            let arguments = [
+                "patch",
+                "job",
+                name,
+                "--type=merge",
+                "--patch",
+                &patch,
+                shown,
+            ];
             let renewed = self.namespace.kubectl().text(&arguments, "").await;
+            // The time that a queue holds it back does not count towards its deadline.
+            if renewed.as_deref().is_ok_and(|it| it.trim() == "true") {
+                counted_from = now;
+            }
             pause = lease / if renewed.is_ok() { 4 } else { 16 };
         }
     }

@@ -49,6 +49,8 @@ const DROPPED_FROM_CONTAINER: [&str; 7] = [
 ];
 /// The load shares the server's container, where a limit would throttle both.
 const LOAD_CORES: f64 = 2.0;
+/// For the binary to arrive over a slow link.
+const LEAST_WAIT_S: f64 = 300.0;
 /// Long enough to read why a Job has failed.
 pub const KEPT_AFTER_END_S: u64 = 60;
 
@@ -113,12 +115,16 @@ fn push(list: &mut Value, item: Value) {
     }
 }
 
-fn pod_spec(template: &PodTemplate, &Order { image, gpus, .. }: &Order) -> Value {
+fn pod_spec(template: &PodTemplate, &Order { image, gpus, .. }: &Order, lease_s: f64) -> Value {
     let mut spec = json!(without(&template.spec, |key| DROPPED_FROM_POD.contains(&key)));
     let mut container = json!(without(&template.container, |key| DROPPED_FROM_CONTAINER
         .contains(&key)));
-    let wait =
-        format!("trap 'exit 143' TERM; until [ -x {BINARY} ]; do sleep 1; done; exec {BINARY} pod");
+    // A queue may admit the Job long after its submitter has gone.
+    // Kubernetes reads `$$` as `$`.
+    let seconds = lease_s.max(LEAST_WAIT_S).ceil();
+    let wait = format!(
+        "trap 'exit 143' TERM; n=0; until [ -x {BINARY} ]; do n=$$((n+1)); [ $n -le {seconds} ] || exit 1; sleep 1; done; exec {BINARY} pod"
+    );
     if let Some(image) = image {
         container["image"] = image.into();
     }
@@ -163,6 +169,8 @@ fn pod_spec(template: &PodTemplate, &Order { image, gpus, .. }: &Order) -> Value
         }
     }
     spec["containers"] = json!([container]);
+    // A Service named vllm-server would set variables that pass for settings of vLLM.
+    spec["enableServiceLinks"] = false.into();
     spec["restartPolicy"] = "Never".into();
     spec["terminationGracePeriodSeconds"] = 30.into();
     // Nothing ever sets this condition, so no Service takes the pod, whatever it selects.
@@ -217,7 +225,7 @@ pub fn job(settings: &Kubernetes, template: &PodTemplate, order: &Order) -> Valu
             "ttlSecondsAfterFinished": KEPT_AFTER_END_S,
             "template": {
                 "metadata": {"labels": labels, "annotations": notes},
-                "spec": pod_spec(template, order),
+                "spec": pod_spec(template, order, settings.lease_s),
             },
         },
     })

@@ -137,13 +137,16 @@ impl Namespace {
         };
         let (job, pod) = (newest("Job"), newest("Pod"));
         let known = phase(job, pod, None);
-        let (Phase::Starting(_), Some(subject)) = (&known, pod.or(job)) else {
+        let (Phase::Starting(_) | Phase::Stuck(_), Some(subject)) = (&known, pod.or(job)) else {
             return Ok(known);
         };
         let uid = text::word(&subject["metadata"]["uid"]);
-        let filter = format!("--field-selector=type=Warning,involvedObject.uid={uid}");
+        let filter = format!("--field-selector=involvedObject.uid={uid}");
         let events = self.kubectl().list("events", &[&filter]).await?;
-        let latest = events.iter().max_by_key(|it| it["lastTimestamp"].as_str());
+        // Times are in whole seconds, and a warning follows from the event that shares its time.
+        let latest = events
+            .iter()
+            .max_by_key(|it| (it["lastTimestamp"].as_str(), it["type"] == "Warning"));
         Ok(phase(job, pod, latest))
     }
 

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::manifest::quantity;
+use super::manifest::{NODE_VARIABLE, quantity};
 use crate::domain::text;
 
 /// Each with its reason, where it has one.
@@ -62,7 +62,7 @@ fn of_container(pod: &Value, status: &Value, is_init: bool) -> Option<Phase> {
             said(ended)
         )),
         "OOMKilled" => {
-            let limit = quantity(&pod["spec"]["containers"][0]["resources"]["limits"]["memory"]);
+            let limit = quantity(&ours(pod)?["resources"]["limits"]["memory"]);
             let limit = limit.map_or("none".to_owned(), |bytes| text::bytes(bytes as u64));
             Phase::OutOfMemory(format!(
                 "the pod ran out of host memory and was killed (OOMKilled); raise its memory limit, which is {limit}"
@@ -76,13 +76,23 @@ fn of_container(pod: &Value, status: &Value, is_init: bool) -> Option<Phase> {
     })
 }
 
-/// The status of our container. An admission controller may have added others after it.
+/// A service mesh may have added other containers, also in front.
+fn ours(pod: &Value) -> Option<&Value> {
+    let is_ours = |it: &&Value| items(&it["env"]).any(|it| it["name"] == NODE_VARIABLE);
+    items(&pod["spec"]["containers"]).find(is_ours)
+}
+
+/// The status of our container.
 fn server(pod: &Value) -> Option<&Value> {
-    let name = &pod["spec"]["containers"][0]["name"];
+    let name = &ours(pod)?["name"];
     items(&pod["status"]["containerStatuses"]).find(|it| it["name"] == *name)
 }
 
-fn of_pod(pod: &Value, warning: Option<&Value>) -> Phase {
+fn warning(event: Option<&Value>) -> Option<String> {
+    event.filter(|it| it["type"] == "Warning").map(said)
+}
+
+fn of_pod(pod: &Value, event: Option<&Value>) -> Phase {
     let status = &pod["status"];
     let disruption = condition(pod, "DisruptionTarget", "True");
     if let Some(cause) = disruption.or(Some(status).filter(|it| it["reason"].is_string())) {
@@ -90,22 +100,34 @@ fn of_pod(pod: &Value, warning: Option<&Value>) -> Phase {
     } else if pod["metadata"]["deletionTimestamp"].is_string() {
         return Phase::Lost("its pod was deleted".to_owned());
     } else if let Some(cause) = condition(pod, "PodScheduled", "False") {
-        return Phase::Pending(said(cause));
+        let cause = said(cause);
+        return match cause.contains("persistentvolumeclaim \"") && cause.contains("not found") {
+            true => Phase::Stuck(format!("a volume of the pod is missing ({cause})")),
+            false => Phase::Pending(cause),
+        };
     }
     let mut inits = items(&status["initContainerStatuses"]);
     let fault = (server(pod).and_then(|it| of_container(pod, it, false)))
         .or_else(|| inits.find_map(|it| of_container(pod, it, true)));
-    match (fault, warning.map(said)) {
+    let is_pulling = event.is_some_and(|it| it["reason"] == "Pulling");
+    match (fault, warning(event)) {
+        // While a pull is tried again, the container still shows why the last one failed.
+        (None | Some(Phase::Stuck(_)), _) if is_pulling => Phase::Starting(None),
         (Some(fault), _) => fault,
-        (None, Some(cause)) if cause.starts_with("FailedMount") && cause.contains("not found") => {
+        (None, Some(cause))
+            if cause.starts_with("FailedMount") && cause.ends_with("\" not found") =>
+        {
             Phase::Stuck(format!("a volume of the pod is missing ({cause})"))
         }
+        (None, Some(cause)) if cause.contains("Multi-Attach") => Phase::Pending(format!(
+            "another node has its volume; use a claim that several nodes can mount ({cause})"
+        )),
         (None, cause) => Phase::Starting(cause.filter(|it| !it.starts_with("FailedScheduling"))),
     }
 }
 
-/// `warning` is the latest such event of the pod, or of a Job that has none.
-pub fn phase(job: Option<&Value>, pod: Option<&Value>, warning: Option<&Value>) -> Phase {
+/// `event` is the latest of the pod, or of a Job that has none.
+pub fn phase(job: Option<&Value>, pod: Option<&Value>, event: Option<&Value>) -> Phase {
     // Also while it is being ended, when it may still have a trial to hand over.
     let runs = |pod: &&Value| {
         pod["status"]["phase"] == "Running"
@@ -118,7 +140,7 @@ pub fn phase(job: Option<&Value>, pod: Option<&Value>, warning: Option<&Value>) 
         return Phase::Absent;
     };
     let failure = condition(job, "Failed", "True").or(condition(job, "FailureTarget", "True"));
-    match (pod, warning.map(said)) {
+    match (pod, warning(event)) {
         _ if job["metadata"]["deletionTimestamp"].is_string() => {
             Phase::Lost("its Job was deleted".to_owned())
         }
@@ -128,7 +150,7 @@ pub fn phase(job: Option<&Value>, pod: Option<&Value>, warning: Option<&Value>) 
         _ if job["spec"]["suspend"] == true => {
             Phase::Pending("its queue has not admitted it yet".to_owned())
         }
-        (Some(pod), _) => of_pod(pod, warning),
+        (Some(pod), _) => of_pod(pod, event),
         (None, _) if failure.or(condition(job, "Complete", "True")).is_some() => {
             Phase::Lost("its pod was deleted".to_owned())
         }
@@ -142,5 +164,67 @@ pub fn of_refusal(cause: &str) -> Phase {
     match cause.split_once("exceeded quota: ") {
         Some((_, quota)) => Phase::Pending(format!("the namespace's quota is full ({quota})")),
         None => Phase::Stuck(format!("the cluster refuses the pod ({cause})")),
+    }
+}
+
+/// What a single node without a mesh, a registry or a storage driver cannot show.
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn seen(state: Value, conditions: Value, event: Value) -> Phase {
+        let containers =
+            json!([{"name": "proxy"}, {"name": "vllm", "env": [{"name": NODE_VARIABLE}]}]);
+        let statuses =
+            json!([{"name": "proxy", "state": {"running": {}}}, {"name": "vllm", "state": state}]);
+        let pod = json!({"spec": {"containers": containers}, "status": {"phase": "Running", "containerStatuses": statuses, "conditions": conditions}});
+        phase(Some(&json!({})), Some(&pod), Some(&event))
+    }
+
+    #[test]
+    fn a_proxy_in_front_does_not_hide_the_servers_end() {
+        let killed = json!({"terminated": {"reason": "OOMKilled"}});
+        assert!(matches!(
+            seen(killed, Value::Null, Value::Null),
+            Phase::OutOfMemory(_)
+        ));
+    }
+
+    #[test]
+    fn only_a_fault_that_will_last_stops_the_run() {
+        let waiting = |reason: &str| json!({"waiting": {"reason": reason}});
+        let warned = |reason: &str, message: &str| {
+            let event = json!({"type": "Warning", "reason": reason, "message": message});
+            seen(waiting("ContainerCreating"), Value::Null, event)
+        };
+        let pull = |event: &str| {
+            seen(
+                waiting("ImagePullBackOff"),
+                Value::Null,
+                json!({"reason": event}),
+            )
+        };
+        let unscheduled = |message: &str| {
+            let condition = json!({"type": "PodScheduled", "status": "False", "message": message});
+            seen(Value::Null, json!([condition]), Value::Null)
+        };
+        let lasting = [
+            pull("BackOff"),
+            warned("FailedMount", "secret \"token\" not found"),
+            unscheduled("persistentvolumeclaim \"models\" not found. preemption: none"),
+        ];
+        assert!(lasting.iter().all(|it| matches!(it, Phase::Stuck(_))));
+        let passing = [
+            pull("Pulling"),
+            warned(
+                "FailedMount",
+                "driver name efs not found in the list of registered CSI drivers",
+            ),
+            warned("FailedAttachVolume", "Multi-Attach error for volume"),
+            unscheduled("2 Insufficient nvidia.com/gpu"),
+        ];
+        assert!(!passing.iter().any(|it| matches!(it, Phase::Stuck(_))));
     }
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tokio::io::BufReader;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Notify, oneshot, watch};
@@ -82,6 +82,12 @@ impl Pod {
             )
         };
         let lease = Lease::inherited(sweep.hardware.as_ref(), NODE_VARIABLE);
+        let (seen, given) = (lease.gpu_count(), job.candidate.gpus() as usize);
+        ensure!(
+            seen <= given,
+            "it sees {seen} GPUs and was given {given}, so it would measure on those of others; \
+             give `kubernetes.pod-from` a template that is not privileged"
+        );
         let site = Rc::new(Site {
             sweep,
             workloads,
