@@ -127,7 +127,7 @@ impl<'a> Row<'a> {
         }
         let awaits_score = run.sweep().quality.as_ref().is_some_and(|quality| {
             let least = quality.least_score(&run.sweep().candidates, &run.states);
-            candidate.is_lossy() && (least.is_none() || state.scored.is_none())
+            candidate.needs_score() && (least.is_none() || state.scored.is_none())
         });
         let trial = estimate.as_ref().and(best_trial(state, workload));
         if let Some(trial) = trial.filter(|trial| trial.judgement.under_sampled) {

@@ -91,7 +91,6 @@ pub fn expand(
             candidates.push(candidate);
         }
     }
-    let is_measured = baseline.is_measured;
     if let Some(baseline) = read_baseline(baseline, base, &candidates, reader)? {
         let protective = baseline
             .flags
@@ -106,9 +105,8 @@ pub fn expand(
             }
         }
         match candidates.iter_mut().find(|it| it.is_same(&baseline)) {
-            Some(same) => same.baseline = is_measured,
-            None if is_measured => candidates.push(baseline),
-            None => {}
+            Some(same) => same.baseline = true,
+            None => candidates.push(baseline),
         }
     }
     Ok(candidates)
@@ -227,7 +225,8 @@ pub struct Baseline<'a> {
     /// The one that they are written for, and whether this is its server.
     pub engine: EngineName,
     pub is_todays: bool,
-    pub is_measured: bool,
+    /// The keys in which another server's own entry wins over them.
+    pub overridden: &'a [String],
 }
 
 /// Another engine gets what says which model is served on which GPUs, and begins with its own defaults for the rest.
@@ -298,6 +297,12 @@ pub fn read_baseline(
             given
         }
     };
+    given.retain(|key, _| {
+        !baseline
+            .overridden
+            .iter()
+            .any(|own| own == key || own == head(key))
+    });
     if base.engine != baseline.engine {
         port(&mut given, base, reader.warnings);
     }

@@ -144,5 +144,10 @@ pub(super) fn check_variables(sweep: &mut Sweep) -> Result<(), String> {
         }
         sweep.warnings.push(problem);
     }
+    let engine = sweep.candidates.first().map(|it| it.engine().contract());
+    let cure = engine.and_then(|it| Some((it.name, obstacle(words, it.loopback_variable?)?)));
+    sweep.warnings.extend(cure.map(|(engine, cure)| {
+        format!("{engine} opens an internal port on all of the container's interfaces, since the variable that prevents it does not reach it; {cure}")
+    }));
     Ok(())
 }

@@ -11,7 +11,7 @@ use super::read_sweep::with_assignments;
 use super::secrets::for_each_text;
 use super::sweep::Sweep;
 use super::yaml_text;
-use crate::domain::Candidate;
+use crate::domain::{Candidate, mask};
 
 /// The keys whose value may be a path that does not look like one.
 const PATHS: [&str; 6] = [
@@ -72,6 +72,10 @@ pub fn narrowed(
         !["sweep", "auto", "baseline"].contains(&canonical_key(key).as_str())
             && !key.starts_with("x-")
     });
+    if let Some(Value::Object(mut servers)) = take(&mut top, "servers") {
+        servers.retain(|name, _| candidates.iter().any(|it| it.server.as_ref() == Some(name)));
+        top.insert("servers".to_owned(), servers.into());
+    }
     let mut server = take(&mut top, "server")
         .and_then(|it| it.as_object().cloned())
         .unwrap_or_default();
@@ -102,6 +106,7 @@ pub fn narrowed(
         {
             *text = text.replace(&value, &format!("${{{name}}}"));
         }
+        *text = mask::masked(text);
         let is_path = PATHS.contains(&canonical_key(key).as_str())
             || text.starts_with("./")
             || text.starts_with("../");

@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use super::file::{self, File};
 use super::read_command;
 use super::read_server::locate_model;
-use super::secrets::Secrets;
+use super::secrets::{Scope, Secrets};
 use super::values::At;
 use crate::domain::Flags;
 use crate::model::{Architecture, GIB};
@@ -91,7 +91,8 @@ pub fn quality(given: &At<file::Quality>, dir: &Path, secrets: &mut Secrets) -> 
             .error("`command` is missing; give one whose last line of output is a score"));
     };
     Ok(Quality {
-        words: read_command::side_command(command, dir, secrets)?,
+        todays: None,
+        words: read_command::side_command(command, dir, secrets, Scope::AllServers)?,
         max_drop: *given.max_drop.as_deref().unwrap_or(&0.01),
         timeout_s: *given.timeout.as_deref().unwrap_or(&7200.0),
     })

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::node::locate;
 use super::node::{Node, read_text};
 use super::read_flags::{from_groups, read_flags};
-use super::secrets::Secrets;
+use super::secrets::{Scope, Secrets};
 use crate::domain::{EngineName, Flags};
 use crate::engine::Knob;
 use crate::engine::{self, Engine};
@@ -18,6 +18,7 @@ pub fn command(
     node: &Node,
     dir: &Path,
     secrets: &mut Secrets,
+    scope: Scope,
 ) -> Result<(Vec<String>, Flags)> {
     let mut words = public_words(node)?;
     let tail =
@@ -67,12 +68,17 @@ pub fn command(
         return Err(node
             .error("servetune cannot count the GPUs from here; move the file to `server.config`"));
     }
-    Ok((storable(node, words, dir, secrets)?, flags))
+    Ok((storable(node, words, dir, secrets, scope)?, flags))
 }
 
 /// One that is not the server, and is run as it stands.
-pub fn side_command(node: &Node, dir: &Path, secrets: &mut Secrets) -> Result<Vec<String>> {
-    storable(node, public_words(node)?, dir, secrets)
+pub fn side_command(
+    node: &Node,
+    dir: &Path,
+    secrets: &mut Secrets,
+    scope: Scope,
+) -> Result<Vec<String>> {
+    storable(node, public_words(node)?, dir, secrets, scope)
 }
 
 fn public_words(node: &Node) -> Result<Vec<String>> {
@@ -99,9 +105,10 @@ fn storable(
     mut words: Vec<String>,
     dir: &Path,
     secrets: &mut Secrets,
+    scope: Scope,
 ) -> Result<Vec<String>> {
     for word in &mut words {
-        *word = secrets.keep_from_word(word);
+        *word = secrets.keep_from_word(word, scope);
     }
     let program = words
         .first_mut()

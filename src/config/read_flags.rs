@@ -11,7 +11,7 @@ use super::node::{Kind, Node, read_text};
 use super::secrets::Secrets;
 use super::sweep::Access;
 use crate::domain::text;
-use crate::domain::{EngineName, Flags};
+use crate::domain::{EngineName, Flags, mask};
 use crate::engine::Group;
 use crate::engine::Knob;
 use crate::engine::Knob::MaxLen;
@@ -190,15 +190,25 @@ impl Reader<'_> {
             .flatten()
             .filter(|(_, value)| value.is_null());
         merged.extend(removed);
-        let engine = self.engine.engine();
+        // Under `servers`, one engine's credential may stand in the arguments of all.
+        let role = |flag: &str| {
+            let mut all = EngineName::ALL.into_iter().map(|it| it.engine().role(flag));
+            all.find(|role| role.is_secret())
+                .unwrap_or(self.engine.engine().role(flag))
+        };
         for (flag, value) in &mut merged {
-            if let Role::Credential(variable) = engine.role(flag)
+            if let Role::Credential(variable) = role(flag)
                 && !value.is_null()
             {
+                let given = text::word(value);
+                if !given.starts_with('$') {
+                    mask::add(&given);
+                }
                 *value = format!("${{{variable}}}").into();
             }
         }
-        let about_access = merged.extract_if(.., |flag, _| engine.role(flag).is_about_access());
+        let engine = self.engine.engine();
+        let about_access = merged.extract_if(.., |flag, _| role(flag).is_about_access());
         overlay(&mut self.access.flags, &about_access.collect());
         self.access.keys = match merged.get(Knob::ApiKey.key()) {
             Some(Value::Array(keys)) => keys.len(),

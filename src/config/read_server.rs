@@ -11,7 +11,7 @@ use super::node::locate;
 use super::node::{Kind, Node};
 use super::read_flags::{Reader, read_flags};
 use super::secret_signs::{assigned_secret, is_harmless};
-use super::secrets::Secrets;
+use super::secrets::{Scope, Secrets};
 use super::sweep::{Endpoint, Slurm, Target};
 use super::values::At;
 use super::{read_command, references};
@@ -55,6 +55,7 @@ pub fn target(
     engine: EngineName,
     dir: &Path,
     secrets: &mut Secrets,
+    scope: Scope,
 ) -> Result<(Target, Flags)> {
     let ways = ["command", "simulate", "url"];
     if let Some(first) = ways
@@ -104,7 +105,7 @@ pub fn target(
         return Ok((Target::Simulate(name), Flags::new()));
     }
     let (mut words, flags) = match &server.command {
-        Some(node) => read_command::command(engine.engine(), node, dir, secrets)?,
+        Some(node) => read_command::command(engine.engine(), node, dir, secrets, scope)?,
         None => (
             engine
                 .engine()
@@ -116,7 +117,7 @@ pub fn target(
         ),
     };
     let stop_words = match &server.stop_command {
-        Some(node) => Some(read_command::side_command(node, dir, secrets)?),
+        Some(node) => Some(read_command::side_command(node, dir, secrets, scope)?),
         None => super::container::removal(&mut words),
     };
     Ok((Target::Command { words, stop_words }, flags))
@@ -278,7 +279,7 @@ pub fn slurm(given: &file::Slurm, secrets: &mut Secrets) -> Result<Slurm> {
         let texts = if are_words { node.words()? } else { texts };
         Ok(texts
             .iter()
-            .map(|text| secrets.keep_from_word(text))
+            .map(|text| secrets.keep_from_word(text, Scope::AllServers))
             .collect())
     };
     let named = [

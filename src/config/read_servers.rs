@@ -6,12 +6,13 @@ use indexmap::IndexMap;
 use super::candidates::slug;
 use super::file::{File, Server};
 use super::node::{Kind, Node, canonical_key};
-use super::read_flags::Reader;
+use super::read_flags::{Reader, read_flags};
 use super::read_server::{self, locate_model};
+use super::secrets::Scope;
 use super::sweep::Target;
 use super::values::At;
 use crate::domain::{Candidate, EngineName, text};
-use crate::engine;
+use crate::engine::{self, Engine, Role};
 
 const MOST_SERVERS: usize = 16;
 const LONGEST_NAME: usize = 32;
@@ -24,6 +25,26 @@ pub struct Start {
     pub image: Option<String>,
     /// The server's name and engine, and the model, flags and variables that all of its candidates begin with.
     pub base: Candidate,
+    /// The flags and variables that its own entry sets or removes.
+    pub own_keys: Vec<String>,
+}
+
+fn own_keys(own: &At<Server>, engine: &dyn Engine) -> Result<Vec<String>> {
+    let mut keys = Vec::new();
+    if let Some(args) = own.args.as_deref() {
+        keys.extend(read_flags(engine, args)?.into_keys());
+        if let Some(flag) = keys
+            .iter()
+            .find(|it| matches!(engine.role(it), Role::Secret(_)))
+        {
+            return Err(args.error(format!(
+                "`{flag}` is the same for all servers; move it to `server.args`"
+            )));
+        }
+    }
+    let variables = own.env.as_deref().map_or(Ok(&[][..]), Node::entries)?;
+    keys.extend(variables.iter().map(|(name, _)| format!("env.{name}")));
+    Ok(keys)
 }
 
 /// By its key, or else by its command.
@@ -62,8 +83,12 @@ fn start(
     layers: &[&At<Server>],
     reader: &mut Reader,
 ) -> Result<Start> {
+    let scope = match layers {
+        [_] => Scope::AllServers,
+        _ => Scope::OneServer,
+    };
     let (target, in_command) =
-        read_server::target(whole, reader.engine, reader.dir, reader.secrets)?;
+        read_server::target(whole, reader.engine, reader.dir, reader.secrets, scope)?;
     let mut env = IndexMap::new();
     for (place, layer) in layers.iter().enumerate() {
         read_server::add_env(&mut env, layer, place == 0, reader.secrets)?;
@@ -74,6 +99,7 @@ fn start(
     Ok(Start {
         target,
         image: whole.image.clone(),
+        own_keys: Vec::new(),
         base: Candidate {
             model: model
                 .map(|it| locate_model(it.trim(), reader.dir))
@@ -127,6 +153,7 @@ pub fn starts(file: &File, shared: &At<Server>, reader: &mut Reader) -> Result<V
         let whole = merged(shared, own, reader.engine == usual)?;
         let mut start = start(file, &whole, &[shared, own], reader)?;
         start.base.server = Some(name.clone());
+        start.own_keys = own_keys(own, reader.engine.engine())?;
         starts.push(start);
     }
     Ok(starts)

@@ -74,6 +74,7 @@ fn first_candidates(
         target,
         image,
         base,
+        own_keys,
     } in starts
     {
         let is_todays = base.server == today.base.server;
@@ -81,7 +82,7 @@ fn first_candidates(
             node,
             engine: today.base.engine,
             is_todays,
-            is_measured: is_todays || needs_baseline,
+            overridden: if is_todays { &[] } else { own_keys },
         };
         let mut own_maps = Vec::new();
         for map in &maps {

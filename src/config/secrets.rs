@@ -43,6 +43,13 @@ pub fn for_each_text(key: &str, value: &mut Value, visit: &mut dyn FnMut(&str, &
     }
 }
 
+/// Whom a command is for.
+#[derive(Clone, Copy)]
+pub enum Scope {
+    AllServers,
+    OneServer,
+}
+
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Secrets {
     /// Variables that must be set for the run to go on.
@@ -91,9 +98,21 @@ impl Secrets {
         format!("${{{name}}}")
     }
 
+    /// Returns the reference to it. A variable under its own name goes to every server.
+    fn keep_variable(&mut self, name: &str, value: &str, scope: Scope) -> String {
+        match scope {
+            Scope::OneServer if !value.starts_with('$') => self.keep_as(name, value),
+            Scope::OneServer => value.to_owned(),
+            Scope::AllServers => {
+                self.keep_or_need(name, value.to_owned());
+                format!("${{{name}}}")
+            }
+        }
+    }
+
     /// One word of a command or one line of a script, with references for its secrets: `NAME=value`, a URL's password,
     /// or a field of JSON.
-    pub fn keep_from_word(&mut self, word: &str) -> String {
+    pub fn keep_from_word(&mut self, word: &str, scope: Scope) -> String {
         static WHOLE: LazyLock<Regex> = LazyLock::new(|| {
             Regex::new(r"^(-e|--env=)?([A-Z][A-Z0-9_]*)=(\S*)$").expect("the pattern is valid")
         });
@@ -115,8 +134,8 @@ impl Secrets {
             .captures(&word)
             .filter(|found| is_withheld(&found[2], &found[3]))
         {
-            self.keep_or_need(&found[2], found[3].to_owned());
-            return format!("{}${{{}}}", &word[..word.len() - found[3].len()], &found[2]);
+            let reference = self.keep_variable(&found[2], &found[3], scope);
+            return format!("{}{reference}", &word[..word.len() - found[3].len()]);
         }
         let replace = |found: &Captures| {
             let whole = found.get_match();
@@ -131,8 +150,7 @@ impl Secrets {
                 found.name("key"),
             ) {
                 (Some(name), _) if is_withheld(name, value.as_str()) => {
-                    self.keep_or_need(name, value.as_str().to_owned());
-                    format!("${{{name}}}")
+                    self.keep_variable(name, value.as_str(), scope)
                 }
                 (_, Some(key)) if is_credential(key.as_str(), &value.as_str().into()) => {
                     self.keep_as(key.as_str(), value.as_str())

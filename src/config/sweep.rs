@@ -340,10 +340,13 @@ impl Sweep {
     /// Notes how far each candidate is from the baseline.
     pub fn note_diffs(&mut self) {
         let baseline = self.candidates.iter().find(|it| it.baseline).cloned();
+        let Some(first) = self.candidates.first().cloned() else {
+            return;
+        };
         for candidate in &mut self.candidates {
             candidate.diff = match &baseline {
                 Some(baseline) => candidate.diff_from(baseline),
-                None => candidate.diff_without_baseline(),
+                None => candidate.diff_without_baseline(&first),
             };
         }
     }

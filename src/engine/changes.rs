@@ -80,26 +80,34 @@ impl Candidate {
         })
     }
 
+    /// Whether it has to show under `quality` that it answers as well as today's.
+    pub fn needs_score(&self) -> bool {
+        self.diff.lossy || self.diff.other_server
+    }
+
     pub fn diff_from(&self, baseline: &Candidate) -> BaselineDiff {
         let mut answers = self.answers().into_iter().zip(baseline.answers());
         BaselineDiff {
-            lossy: answers.any(|(own, usual)| !own.is_null() && own != usual),
+            lossy: baseline.diff.lossy
+                || answers.any(|(own, usual)| !own.is_null() && own != usual),
             other_server: baseline.diff.other_server || self.server != baseline.server,
             changes: self.changes_from(baseline).len(),
         }
     }
 
-    /// Where no candidate is the baseline, one model or revision is as good as another.
-    pub fn diff_without_baseline(&self) -> BaselineDiff {
+    /// Where no candidate is the baseline, one model or revision is as good as another, and the server of `first` is today's.
+    pub fn diff_without_baseline(&self, first: &Candidate) -> BaselineDiff {
+        let other_server = self.server != first.server;
         let mut answers = Candidate::CHANGES_ANSWERS.into_iter().zip(self.answers());
         let narrows = |key| {
             Knob::among([Knob::Quantization, Knob::KvType], key).is_some()
-                && self.swept.contains_key(key)
+                && (self.swept.contains_key(key)
+                    || (other_server && self.setting(key) != first.setting(key)))
         };
         let is_change = |(key, value): &(&String, &Value)| *key != "label" && !value.is_null();
         BaselineDiff {
             lossy: answers.any(|(key, value)| narrows(key) && !value.is_null()),
-            other_server: false,
+            other_server,
             changes: self.swept.iter().filter(is_change).count(),
         }
     }

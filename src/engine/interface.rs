@@ -161,6 +161,8 @@ pub struct Contract {
     pub reads_key_variable: bool,
     /// The size of the KV cache on a CPU, in GiB.
     pub cpu_cache_variable: Option<&'static str>,
+    /// The one without which it listens on other interfaces too.
+    pub loopback_variable: Option<&'static str>,
     /// The one through which the plugin is found.
     pub plugin_variable: Option<&'static str>,
 }

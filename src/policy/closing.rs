@@ -132,7 +132,11 @@ impl Situation {
 
     /// The best candidate for all workloads together, where there are several.
     fn shared_setting(&self) -> Option<usize> {
-        (self.workloads().len() > 1).then(|| Some(best_for_all(&self.run)?.0))?
+        match &self.room.others {
+            _ if self.workloads().len() == 1 => None,
+            Some(others) => others.shared_setting,
+            None => Some(best_for_all(&self.run)?.0),
+        }
     }
 
     fn unconfirmed_workloads(&self, index: usize) -> Vec<usize> {
@@ -173,7 +177,10 @@ impl Situation {
 
     /// The winner once more, with whichever way of switching the profiler on its release has.
     fn profiling(&self) -> Option<Assignment> {
-        let index = self.leader(0).filter(|_| self.sweep().profile)?;
+        let is_beaten = self.room.others.as_ref().is_some_and(|it| it.have_winner);
+        let index = self
+            .leader(0)
+            .filter(|_| self.sweep().profile && !is_beaten)?;
         let state = &self.run.states[index];
         if self.has_had(index, JobKind::Profile)
             || state.profiled == Some(true)

@@ -6,6 +6,17 @@ use super::timetable::Timetable;
 use crate::domain::{Ending, Event, Job, JobKind};
 use crate::store::RunEvent;
 
+/// What the rest of a run means for one of its servers.
+#[derive(Clone, Default)]
+pub struct OtherServers {
+    pub jobs: Vec<JobKind>,
+    pub have_winner: bool,
+    /// Whether one has a rate that owes nothing to an earlier run.
+    pub have_new_rate: bool,
+    /// The best of all for all workloads together, if it is this server's.
+    pub shared_setting: Option<usize>,
+}
+
 /// The present state of the executor and the clock.
 #[derive(Clone, Default)]
 pub struct Room {
@@ -14,8 +25,8 @@ pub struct Room {
     pub timetable: Option<Timetable>,
     /// The running jobs by their first candidate, each with the variants that may follow it.
     pub running: BTreeMap<usize, (JobKind, Vec<usize>)>,
-    /// Those of the run's other `servers`, where only one is looked at.
-    pub of_other_servers: Vec<JobKind>,
+    /// Where only one of several `servers` is looked at.
+    pub others: Option<OtherServers>,
     /// By a server's number of GPUs, how many can run at a time.
     pub slots: BTreeMap<u32, usize>,
     /// The numbers of GPUs for which our own jobs leave no room, and those for which someone else leaves none.
@@ -26,7 +37,7 @@ pub struct Room {
 impl Room {
     pub(super) fn all_jobs(&self) -> impl Iterator<Item = JobKind> {
         let own = self.running.values().map(|(kind, _)| *kind);
-        own.chain(self.of_other_servers.iter().copied())
+        own.chain(self.others.iter().flat_map(|it| it.jobs.iter().copied()))
     }
 
     pub(super) fn slots(&self, gpus: u32) -> usize {

@@ -82,7 +82,7 @@ impl Situation {
         let (sweep, candidate) = (self.sweep(), self.candidate(index));
         let is_unknown =
             || Quality::score_for(self.candidates(), &self.run.states, candidate).is_none();
-        if sweep.quality.is_none() || !(candidate.baseline || candidate.is_lossy()) {
+        if sweep.quality.is_none() || !(candidate.baseline || candidate.needs_score()) {
             Scoring::Never
         } else if candidate.baseline || goal == Goal::Confirm {
             Scoring::AtOnce

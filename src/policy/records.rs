@@ -200,10 +200,11 @@ impl Situation {
         }
     }
 
-    /// Reopens the best of the earlier run, if something that only this one has measured is about to displace it.
+    /// Reopens the best of the earlier run, if something that only this one has measured is about to displace it, or is compared with it as another server.
     pub fn recheck(&mut self) -> bool {
         let states = &self.run.states;
         let is_checked = |state: &CandidateState| !state.before_recheck.is_empty();
+        let has_new_rival = self.room.others.as_ref().is_some_and(|it| it.have_new_rate);
         let displaced = |workload: usize| {
             let order = standings(&self.run, workload);
             let is_old = |index: &usize| {
@@ -211,7 +212,7 @@ impl Situation {
             };
             order
                 .first()
-                .filter(|leader| states[**leader].carried_trials == 0)?;
+                .filter(|leader| has_new_rival || states[**leader].carried_trials == 0)?;
             order.into_iter().find(is_old)
         };
         let due = self.workloads().find_map(displaced);

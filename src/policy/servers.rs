@@ -1,9 +1,9 @@
 //! The policy of a whole run. Each of its servers is searched and confirmed as if it were alone, and they take turns.
 
-use super::decision::{Action, Decision, Room};
+use super::decision::{Action, Decision, OtherServers, Room};
 use super::planner::Planner;
 use super::{next, variants};
-use crate::conclude::standings;
+use crate::conclude::{best_for_all, standings};
 use crate::domain::{Ending, Job, JobKind, Task};
 use crate::rate::Demand;
 use crate::store::{Run, RunEvent};
@@ -27,17 +27,32 @@ impl Places {
         indices.iter_mut().for_each(|index| *index = self.0[*index]);
     }
 
-    fn room(&self, whole: &Room) -> Room {
-        let mut room = whole.clone();
-        room.running.clear();
-        for (first, (kind, variants)) in &whole.running {
-            let variants = variants.iter().filter_map(|it| self.own(it)).collect();
-            match self.own(first) {
-                Some(first) => drop(room.running.insert(first, (*kind, variants))),
-                None => room.of_other_servers.push(*kind),
-            }
+    fn others(&self, run: &Run, room: &Room) -> OtherServers {
+        let is_other = |index: &usize| self.own(index).is_none();
+        let order = standings(run, 0);
+        let jobs = room.running.iter().filter(|(first, _)| is_other(first));
+        let is_new = |index: &usize| is_other(index) && run.states[*index].carried_trials == 0;
+        OtherServers {
+            jobs: jobs.map(|(_, (kind, _))| *kind).collect(),
+            have_winner: order.first().is_some_and(is_other),
+            have_new_rate: order.iter().any(is_new),
+            shared_setting: best_for_all(run).and_then(|(index, _)| self.own(&index)),
         }
-        room
+    }
+
+    fn room(&self, run: &Run, whole: &Room) -> Room {
+        let own = whole
+            .running
+            .iter()
+            .filter_map(|(first, (kind, variants))| {
+                let variants = variants.iter().filter_map(|it| self.own(it)).collect();
+                Some((self.own(first)?, (*kind, variants)))
+            });
+        Room {
+            running: own.collect(),
+            others: (run.sweep().servers.len() > 1).then(|| self.others(run, whole)),
+            ..whole.clone()
+        }
     }
 
     /// Adds a decision about this server's candidates to `all`, and returns its action. The run had `known` candidates.
@@ -124,12 +139,16 @@ impl Policy {
         let (mut all, known) = (Decision::to(Action::Wait), run.states.len());
         let (mut endings, mut closing) = (Vec::new(), Vec::new());
         // Taking turns spreads a time limit and the machine's drift evenly.
-        let mut parts: Vec<_> = self.parts(&run).map(|it| (it.2.room(&room), it)).collect();
+        let mut parts: Vec<_> = self
+            .parts(&run)
+            .map(|it| (it.2.room(&run, &room), it))
+            .collect();
         parts.sort_by_key(|(room, (_, part, _))| part.starts() + room.running.len());
         for (room, (planner, part, places)) in parts {
+            let lacks_winner = room.others.as_ref().is_some_and(|it| it.have_winner);
             let decision = next::next(planner, part, room);
             if matches!(&decision.action, Action::Start(it) if it.job.kind != JobKind::Search) {
-                closing.push((places, decision));
+                closing.push((lacks_winner, places, decision));
                 continue;
             }
             match places.merge(decision, &mut all, known) {
@@ -139,9 +158,7 @@ impl Policy {
             }
         }
         // No search is left. If there is time for only one confirmation, it is the winner's.
-        let leader = standings(&run, 0).first().copied();
-        let lacks_leader = |places: &Places| leader.and_then(|it| places.own(&it)).is_none();
-        if let Some((places, decision)) = closing.into_iter().min_by_key(|it| lacks_leader(&it.0)) {
+        if let Some((_, places, decision)) = closing.into_iter().min_by_key(|it| it.0) {
             all.action = places.merge(decision, &mut all, known);
         } else if endings.len() == self.planners.len() {
             all.action = Action::End(joint_ending(endings));

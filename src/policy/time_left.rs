@@ -43,12 +43,14 @@ pub fn expected_candidates(run: &Run) -> usize {
         _ if run.ending.is_some() || is_closing => begun,
         Some(auto)
             if run.starts() + auto.reserved_starts(sweep.workloads.len())
-                >= auto.max_starts * sweep.servers.len().max(1) =>
+                >= auto.max_starts * sweep.server_names().len() =>
         {
             begun
         }
         Some(_) => begun + PER_AUTO_START,
-        None => valid.min(5 + valid / 10).max(begun),
+        None => valid
+            .min(5 * sweep.server_names().len() + valid / 10)
+            .max(begun),
     }
 }
 
@@ -104,10 +106,11 @@ pub fn seconds_left(run: &Run, now: f64) -> Option<f64> {
     let searches_s = (waiting * (search_s + starts_each * start_s) + in_hand_s.sum::<f64>())
         / holding().count().max(1) as f64;
 
-    let closing_s = |workload: usize| {
+    let closing_s = |workload: usize, server: &Option<String>| {
         let leader = ranking(&sweep.candidates, states, workload)
-            .first()
-            .map(|index| &states[*index])
+            .into_iter()
+            .find(|index| sweep.candidates[*index].server == *server)
+            .map(|index| &states[index])
             .or(first)?;
         let usual_s = || Some(CONFIRM_REQUESTS as f64 / leader.trials.last()?.judgement.throughput);
         let expected_s = leader.finding(workload).and_then(|it| it.confirm_s);
@@ -125,10 +128,13 @@ pub fn seconds_left(run: &Run, now: f64) -> Option<f64> {
             None => Some(whole_s),
         }
     };
-    let whole_s = searches_s
-        + (0..sweep.workloads.len())
-            .filter_map(closing_s)
+    let mut whole_s = searches_s;
+    for server in sweep.server_names() {
+        let workloads = 0..sweep.workloads.len();
+        whole_s += workloads
+            .filter_map(|it| closing_s(it, &server))
             .sum::<f64>();
+    }
     let allowed_s = sweep
         .time_limit_s
         .map(|limit_s| run.created_at + limit_s - now);

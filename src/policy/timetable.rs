@@ -108,16 +108,17 @@ pub fn expected_duration_s(sweep: &Sweep, slots: usize, launches: usize) -> (f64
         .filter(|candidate| candidate.invalid.is_none())
         .count() as f64;
     // `auto` seldom needs all of its starts, screens a few variants on each, and makes most of them one after another.
+    let servers = sweep.server_names().len();
     let (valid, launches, slots) = match &sweep.auto {
         Some(auto) => (
-            3.0 * auto.max_starts.min(7) as f64,
-            auto.max_starts.min(7),
-            slots.min(2),
+            (3 * servers * auto.max_starts.min(7)) as f64,
+            servers * auto.max_starts.min(7),
+            slots.min(2 * servers),
         ),
         None => (valid, launches, slots),
     };
     let started = if sweep.search.strategy == Strategy::Guided && sweep.auto.is_none() {
-        valid.min(5.0 + 0.1 * valid)
+        valid.min(5.0 * servers as f64 + 0.1 * valid)
     } else {
         valid
     };
@@ -141,7 +142,7 @@ pub fn expected_duration_s(sweep: &Sweep, slots: usize, launches: usize) -> (f64
     let [short, long] = guesses.map(|(start_s, trial_s, confirm_s)| {
         let total_s = start_rounds * start_s
             + search_rounds * workloads * trials * trial_s.min(longest_s)
-            + workloads * (start_s + confirm_s.min(2.0 * longest_s));
+            + servers as f64 * workloads * (start_s + confirm_s.min(2.0 * longest_s));
         total_s.min(sweep.time_limit_s.unwrap_or(f64::MAX))
     });
     (short, long)

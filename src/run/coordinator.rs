@@ -141,7 +141,7 @@ impl<'a, E: Executor> Coordinator<'a, E> {
             now: self.now(),
             timetable: self.timetable,
             running: self.assigned.clone(),
-            of_other_servers: Vec::new(),
+            others: None,
             slots: counts().map(|it| (it, self.executor.slots(it))).collect(),
             full: counts().filter(|it| !self.executor.has_room(*it)).collect(),
             occupied: self

@@ -131,6 +131,11 @@ impl Run {
         let own = |index: usize| places.binary_search(&index).ok();
         let mut part = self.clone();
         part.header.sweep = self.sweep().of_server(name);
+        if let Some(quality) = &mut part.header.sweep.quality
+            && !places.iter().any(|it| candidates[*it].baseline)
+        {
+            quality.todays = Some(quality.reference(candidates, &self.states));
+        }
         let hints = self.header.hints.iter();
         part.header.hints = hints
             .filter_map(|it| {

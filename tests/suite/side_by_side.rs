@@ -1,9 +1,11 @@
 //! `server.engine` and `servers`, with the simulator in the place of each engine.
 
+use std::collections::BTreeSet;
+
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{LLAMA_8B, ONE, QUICK, Scratch, number};
+use crate::support::{LLAMA_8B, ONE, QUICK, SERVE, Scratch, number};
 
 /// The second is twice as fast.
 pub const SERVERS: &str = "servers: {old: {}, new: {engine: sglang, args: {sim-speed: 2}}}\n";
@@ -49,7 +51,7 @@ fn a_server_that_cannot_start_leaves_the_other_its_result() {
         "{}servers: {{bad: {{command: ./missing-module}}, good: {{command: ./serve}}}}",
         QUICK.replace("server: {simulate: h100-8b}\n", "")
     ));
-    scratch.script("serve", crate::support::SERVE);
+    scratch.script("serve", SERVE);
     scratch.script(
         "missing-module",
         "echo 'error: unrecognized arguments: --x' >&2; exit 2",
@@ -121,6 +123,75 @@ fn auto_searches_each_server_with_the_flags_that_it_has() {
         command.contains("--context-length 4096") && !command.contains("--max-running-requests 1 ")
     );
     assert!(rows.iter().filter(|row| row["server"] == "new").count() > 1);
+}
+
+/// `./serve` notes the variable `WHOSE` of each start.
+fn wrapped(servers: &str) -> Scratch {
+    let sweep = QUICK.replace("simulate: h100-8b", "command: ./serve");
+    let scratch = Scratch::with(&format!("{sweep}{servers}"));
+    scratch.script("serve", &format!("echo \"<$WHOSE>\" >> whose\n{SERVE}"));
+    scratch
+}
+
+#[test]
+fn a_variable_in_one_servers_command_reaches_no_other() {
+    let scratch = wrapped(
+        "servers: {a: {command: env WHOSE=/opt/first ./serve}, b: {command: env WHOSE=/opt/second ./serve}, c: {}}",
+    );
+    scratch.sweep(ONE).exits(0);
+    let starts = scratch.read("whose");
+    assert_eq!(
+        BTreeSet::from_iter(starts.lines()),
+        ["</opt/first>", "</opt/second>", "<>"].into()
+    );
+    // With equal rates, the first server stays.
+    assert_eq!(scratch.column("out", "server")[0], "a");
+}
+
+#[test]
+fn another_server_has_to_answer_as_well_as_todays() {
+    let scratch = wrapped(
+        "servers: {old: {}, new: {env: {WHOSE: broken}, args: {sim-speed: 2}}}\nquality: {command: ./score}",
+    );
+    scratch.script(
+        "score",
+        "tail -1 whose | grep -q broken && echo 0.5 || echo 0.8",
+    );
+    scratch.sweep("--set 'sweep={max-num-seqs: [4]}'").exits(0);
+    let rows = scratch.table("out/results.csv");
+    assert!(rows[0]["server"] == "old", "{rows:?}");
+    let mut others = rows.iter().filter(|row| row["server"] == "new");
+    assert!(others.all(|row| row["status"] == "low_quality"), "{rows:?}");
+}
+
+#[test]
+fn a_server_that_is_added_later_is_compared_with_a_new_measurement_of_the_old() {
+    let scratch = Scratch::with(QUICK);
+    let sets = "--set 'sweep={max-num-seqs: [4]}' --set 'servers={old: {}}'";
+    scratch.sweep(sets).exits(0);
+    scratch
+        .run(&format!(
+            "run sweep.yaml --extend out --out more {sets} --set servers.new.args.sim-speed=0.5"
+        ))
+        .exits(0)
+        .says("old_seqs-4: starting")
+        .says("against old");
+}
+
+#[test]
+fn a_servers_own_entry_wins_over_the_baseline_and_its_key_stays_out_of_files() {
+    const KEY: &str = "made-up-admin-51c2";
+    let scratch = Scratch::with(&format!(
+        "{QUICK}baseline: {{seed: 4, max-logprobs: 7}}\nservers: {{old: {{}}, new: {{args: {{seed: null}}}}, s: {{engine: sglang}}}}"
+    ));
+    let sets = format!("{ONE} --set server.args.admin-api-key={KEY}");
+    let planned = commands(&scratch, &sets);
+    assert_eq!(
+        ["--seed 4", "--max-logprobs 7", KEY].map(|it| planned.matches(it).count()),
+        [1, 2, 0]
+    );
+    scratch.sweep(&sets).exits(0).omits(KEY);
+    assert_eq!(scratch.files_holding("out", KEY), "");
 }
 
 #[test]

@@ -33,6 +33,7 @@ const CONTRACT: Contract = Contract {
     key_variable: "SGLANG_API_KEY",
     reads_key_variable: false,
     cpu_cache_variable: None,
+    loopback_variable: Some(MEETING_VARIABLE),
     plugin_variable: None,
 };
 

@@ -41,6 +41,7 @@ const CONTRACT: Contract = Contract {
     key_variable: "VLLM_API_KEY",
     reads_key_variable: true,
     cpu_cache_variable: Some("VLLM_CPU_KVCACHE_SPACE"),
+    loopback_variable: None,
     plugin_variable: Some(plugin::IMPORT_PATH),
 };
 

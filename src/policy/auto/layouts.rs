@@ -58,10 +58,9 @@ pub fn first_candidates(auto: &Auto, mut baseline: Candidate) -> Vec<Candidate> 
             .min_by_key(|candidate| doubt(auto, candidate))
             .unwrap_or(baseline);
     }
-    baseline.diff = BaselineDiff {
-        other_server: baseline.diff.other_server,
-        ..BaselineDiff::default()
-    };
+    if !baseline.diff.other_server {
+        baseline.diff = BaselineDiff::default();
+    }
     if doubt(auto, &baseline) < 2 && baseline.invalid.is_none() {
         return vec![baseline];
     }

@@ -76,7 +76,7 @@ impl<S: Server> Worker<'_, S> {
         }
         let score = self.journal.state.scored.flatten();
         let passes =
-            self.job.candidate.baseline || (score.is_some() && score >= self.job.least_score);
+            !self.job.candidate.needs_score() || (score.is_some() && score >= self.job.least_score);
         self.job.scoring = Scoring::BeforeConfirming;
         if !passes {
             self.job.variants.clear();
