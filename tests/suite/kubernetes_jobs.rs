@@ -101,7 +101,6 @@ fn each_server_runs_in_its_own_image() {
     );
     let team = Team::new("servers", 3, &format!("{QUICK}{ON_CLUSTER}{servers}"));
     let refused = team.scratch.sweep(ONE);
-    println!("{refused:?}");
     refused.says("localhost/missing:1");
     team.scratch
         .run(&format!(

@@ -4,7 +4,7 @@ use crate::support::{Scratch, number, paced};
 
 #[test]
 #[ignore = "needs paced vLLM"]
-fn a_short_sweep_finds_the_cap_that_binds_and_a_rate_near_the_roofline() {
+fn long_a_short_sweep_finds_the_cap_that_binds_and_a_rate_near_the_roofline() {
     let scratch = paced::scratch();
     scratch.write("sweep.yaml", format!(
         "model: {}\nserver: {{command: '{} serve', args: {{max-model-len: 2048}}}}\n\

@@ -193,7 +193,7 @@ fn embeddings_are_counted_exactly() {
 
 #[test]
 #[ignore = "needs real vLLM and the model hub"]
-fn reranking_is_counted_exactly() {
+fn long_reranking_is_counted_exactly() {
     let best = sweep_with_exact_counts(
         &vllm::scratch(),
         &vllm::download("cross-encoder/ms-marco-MiniLM-L6-v2", ""),
