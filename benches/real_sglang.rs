@@ -38,7 +38,7 @@ fn sweep(scratch: &Scratch, url: &str, out: &str, rest: &str) -> harness::Row {
 fn own_client(scratch: &Scratch, url: &str, rate: f64, seed: usize) -> f64 {
     const REQUESTS: usize = 600;
     let line = format!(
-        "-m sglang.benchmark.serving --backend sglang-oai --base-url {url} --model {} --dataset-name random-ids \
+        "-m sglang.benchmark.server_traffic --backend sglang --base-url {url} --model {} --dataset-name random-ids \
          --tokenize-prompt --random-input-len 128 --random-output-len 16 --random-range-ratio 1 --num-prompts {REQUESTS} \
          --request-rate {rate} --seed {seed} --disable-tqdm --output-file {seed}.jsonl",
         vllm::model()
