@@ -174,8 +174,11 @@ fn config_file(report: &Report, row: &Row, stem: &str) -> Result<String> {
             "# It was measured with the variables in {stem}.env: run `set -a; . ./{stem}.env` first.\n"
         );
     }
+    // SGLang looks for the model before it reads the file.
+    let model = contract.model_flag.map(|flag| format!(" {flag} MODEL"));
+    let model = model.unwrap_or_default();
     Ok(format!(
-        "# For `{} --config`: {}. {source}.\n{advice}{body}",
+        "# For `{}{model} --config`: {}. {source}.\n{advice}{body}",
         contract.program.join(" "),
         row.candidate.id
     ))

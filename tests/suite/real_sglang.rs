@@ -81,7 +81,9 @@ fn a_sweep_confirms_its_winner_counts_exactly_and_listens_on_loopback() {
 fn long_the_winners_file_starts_a_server_that_is_recognised_by_url_and_imported() {
     let scratch = alone("");
     scratch.sweep("--set 'search.rates=[3]'").exits(0);
-    let (server, url) = sglang::serve(&scratch, "--config out/best.yaml --load-format dummy");
+    let model = vllm::model();
+    let line = format!("--model-path {model} --config out/best.yaml --load-format dummy");
+    let (server, url) = sglang::serve(&scratch, &line);
     scratch.write("before", page(&url, "/metrics").unwrap());
     let by_url = format!("--set 'server={{url: \"{url}\", reset-cache: true}}'");
     scratch
