@@ -101,7 +101,8 @@ fn long_the_winners_file_starts_a_server_that_is_recognised_by_url_and_imported(
     let imported = scratch.run("import before after").exits(0);
     println!("{}", imported.stdout);
     let file: serde_json::Value = serde_saphyr::from_str(&imported.stdout).unwrap();
-    let hits = file["workload"]["cache-hit-pct"].as_f64().unwrap();
+    let hits = file["workload"]["cache-hit-pct"].as_str().unwrap();
+    let hits: f64 = hits.trim_end_matches('%').parse().unwrap();
     assert!((35.0..=50.0).contains(&hits));
     drop(server);
     scratch.assert_clean_soon();
